@@ -1,0 +1,20 @@
+# Settings that all of Smalt's own targets share.
+add_library(smalt_internal INTERFACE)
+target_include_directories(smalt_internal INTERFACE ${PROJECT_SOURCE_DIR}/src)
+# Products and sums fuse only where the code says so. Kernels read neither errno nor the
+# floating-point flags, and saying so lets their loops vectorise.
+target_compile_options(
+  smalt_internal INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
+                           -Wno-missing-field-initializers $<$<BOOL:${SMALT_WERROR}>:-Werror>)
+
+# A library that the runtime opens from lib/smalt/. It exports its entry points and nothing else.
+function(smalt_add_module name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE smalt smalt_internal)
+  target_link_options(${name} PRIVATE LINKER:--no-undefined
+                      LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/module.map)
+  set_target_properties(
+    ${name} PROPERTIES PREFIX "" INSTALL_RPATH "$ORIGIN/.."
+                       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/smalt)
+  install(TARGETS ${name} LIBRARY DESTINATION lib/smalt)
+endfunction()

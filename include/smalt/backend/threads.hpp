@@ -1,0 +1,26 @@
+// The process's one pool of worker threads.
+#pragma once
+
+#include "smalt/export.hpp"
+#include "smalt/kernel/types.hpp"
+
+namespace smalt::backend {
+
+// SMALT_NUM_THREADS, or else the processors that affinity and the cgroup's quota allow.
+SMALT_API int thread_count();
+
+SMALT_API void run_tasks(i64 count, void (*task)(const void* context, i64 index),
+                         const void* context);
+
+// Calls task(index) for each index below `count`, on the pool and the calling thread, and rethrows
+// the first exception. A call made while the pool is busy runs on its own thread alone.
+template <class Task>
+void parallel_for(i64 count, const Task& task) {
+  run_tasks(
+      count, [](const void* context, i64 index) { (*static_cast<const Task*>(context))(index); },
+      &task);
+}
+
+SMALT_API void parallel_copy(void* to, const void* from, i64 bytes);
+
+}  // namespace smalt::backend

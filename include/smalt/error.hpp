@@ -1,0 +1,46 @@
+// Smalt reports every failure as a standard exception: std::invalid_argument for a bad value,
+// std::runtime_error for a failure of the machine, and the two refinements below.
+#pragma once
+
+#include <new>
+#include <sstream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "smalt/export.hpp"
+#include "smalt/kernel/dtype.hpp"
+
+namespace smalt {
+
+// An array or value of the wrong type.
+class SMALT_API TypeError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+class SMALT_API OutOfMemory : public std::bad_alloc {
+ public:
+  explicit OutOfMemory(const std::string& message) : message_(message) {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  std::runtime_error message_;  // A string that copies without throwing.
+};
+
+SMALT_API std::string_view name_of(DType dtype);
+inline std::ostream& operator<<(std::ostream& out, DType dtype) { return out << name_of(dtype); }
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+// Warnings go to standard error unless a front end takes them. A handler may throw.
+using WarningHandler = void (*)(const std::string& message);
+SMALT_API void set_warning_handler(WarningHandler handler);
+SMALT_API void warn(const std::string& message);
+
+}  // namespace smalt

@@ -1,0 +1,17 @@
+// Memory access on real hardware, where views cost nothing.
+#pragma once
+
+#include "smalt/kernel/types.hpp"
+
+namespace smalt::target {
+
+struct Site {
+  static constexpr Site here() { return {}; }
+};
+
+template <class T>
+SMALT_INLINE T& element(T* data, i64 /*size*/, i64 index, Site /*site*/) {
+  return data[index];
+}
+
+}  // namespace smalt::target

@@ -1,0 +1,67 @@
+// Scalar types and the few type utilities that kernels need. NVRTC has no standard library.
+#pragma once
+
+#define SMALT_INLINE inline __attribute__((always_inline))
+
+#if defined(__CUDACC__) || defined(__clang__)
+#define SMALT_UNROLL _Pragma("unroll")
+#else
+#define SMALT_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace smalt {
+
+// The same types as <cstdint>'s on every LP64 platform.
+using i8 = signed char;
+using u8 = unsigned char;
+using i16 = short;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned int;
+using i64 = long;
+using u64 = unsigned long;
+static_assert(sizeof(i64) == 8, "Smalt needs an LP64 platform");
+
+template <class A, class B>
+inline constexpr bool is_same = false;
+template <class A>
+inline constexpr bool is_same<A, A> = true;
+
+namespace detail {
+template <class T>
+struct Unqualified {
+  using type = T;
+};
+template <class T>
+struct Unqualified<const T> {
+  using type = T;
+};
+}  // namespace detail
+
+// T without const. As a parameter's type it also stops deduction, so that arguments convert.
+template <class T>
+using Plain = typename detail::Unqualified<T>::type;
+
+template <class To, class From>
+SMALT_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+#ifdef __CUDACC__
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+#else
+  return __builtin_bit_cast(To, from);
+#endif
+}
+
+template <class T>
+constexpr T ceil_div(T value, Plain<T> divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+constexpr T round_up(T value, Plain<T> multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+}  // namespace smalt

@@ -1,0 +1,191 @@
+#include "array.hpp"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <functional>
+#include <numeric>
+
+#include "bindings.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::python {
+namespace {
+
+using namespace nb::literals;
+using AnyArray = nb::ndarray<nb::ro>;
+
+constexpr int kDTypeCount = static_cast<int>(DType::boolean) + 1;
+
+nb::dlpack::dtype to_dlpack(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const Code code = dtype == DType::bfloat16  ? Code::Bfloat
+                    : dtype == DType::boolean ? Code::Bool
+                    : dtype >= DType::uint8   ? Code::UInt
+                    : dtype >= DType::int8    ? Code::Int
+                                              : Code::Float;
+  return {static_cast<u8>(code), static_cast<u8>(8 * size_of(dtype)), 1};
+}
+
+DType from_dlpack(nb::dlpack::dtype type) {
+  for (int index = 0; index < kDTypeCount; ++index) {
+    if (to_dlpack(static_cast<DType>(index)) == type) return static_cast<DType>(index);
+  }
+  throw TypeError(concat("arrays of DLPack type ", int{type.code}, " with ", int{type.bits},
+                         " bits are not supported; convert to float32"));
+}
+
+std::shared_ptr<void> share(nb::object owner) {
+  return {owner.release().ptr(), [](void* object) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(static_cast<PyObject*>(object));
+          }};
+}
+
+std::optional<Queue> queue_of(const std::optional<Device>& device, std::uintptr_t stream) {
+  return device ? std::optional(device->adopt_queue(stream)) : std::nullopt;
+}
+
+Array import_array(const AnyArray& source, bool writable, const std::optional<Device>& device) {
+  return {const_cast<void*>(source.data()),
+          from_dlpack(source.dtype()),
+          {source.shape_ptr(), source.shape_ptr() + source.ndim()},
+          {source.stride_ptr(), source.stride_ptr() + source.ndim()},
+          queue_of(device, 0),
+          writable,
+          std::make_shared<AnyArray>(source)};
+}
+
+template <class Framework>
+nb::ndarray<Framework> export_array(const Array& array, int device_type, int device_id) {
+  const std::vector<std::size_t> shape(array.shape.begin(), array.shape.end());
+  const nb::capsule owner(new std::shared_ptr<void>(array.owner), [](void* held) noexcept {
+    delete static_cast<std::shared_ptr<void>*>(held);
+  });
+  return {array.data,           shape.size(),           shape.data(), owner,
+          array.strides.data(), to_dlpack(array.dtype), device_type,  device_id};
+}
+
+void copy_into(const Array& to, const Array& from) {
+  if (to.shape != from.shape || to.dtype != from.dtype || !to.is_row_major() ||
+      !from.is_row_major() || !to.writable || to.queue.has_value() == from.queue.has_value()) {
+    throw std::invalid_argument("a copy needs like row-major arrays, one of them on the host");
+  }
+  const i64 bytes = to.size() * size_of(to.dtype);
+  if (to.queue) to.queue->upload(to.data, from.data, bytes);
+  if (from.queue) from.queue->download(to.data, from.data, bytes);
+}
+
+std::string shape_text(const std::vector<i64>& shape) {
+  std::string text;
+  for (const i64 extent : shape) text += concat(text.empty() ? "" : ", ", extent);
+  return concat("(", text, shape.size() == 1 ? ",)" : ")");
+}
+
+}  // namespace
+
+DType parse_dtype(std::string_view name) {
+  for (int index = 0; index < kDTypeCount; ++index) {
+    if (name_of(static_cast<DType>(index)) == name) return static_cast<DType>(index);
+  }
+  throw TypeError(concat("arrays of dtype ", name, " are not supported; convert to float32"));
+}
+
+Array Array::empty(const Queue& queue, std::vector<i64> shape, DType dtype) {
+  Array array{.dtype = dtype, .shape = std::move(shape), .queue = queue, .owner_is_foreign = false};
+  array.strides.resize(array.shape.size());
+  std::exclusive_scan(array.shape.rbegin(), array.shape.rend(), array.strides.rbegin(), i64{1},
+                      std::multiplies{});
+  const auto buffer = std::make_shared<Buffer<u8>>(queue, array.size() * size_of(dtype));
+  array.data = buffer->data();
+  array.owner = buffer;
+  return array;
+}
+
+i64 Array::size() const {
+  return std::accumulate(shape.begin(), shape.end(), i64{1}, std::multiplies{});
+}
+
+bool Array::is_row_major() const {
+  i64 expected = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0; expected *= shape[axis]) {
+    if (shape[axis] > 1 && strides[axis] != expected) return size() == 0;
+  }
+  return true;
+}
+
+ArrayRef Array::matrix(std::string_view what) const {
+  if (shape.size() != 2) {
+    throw std::invalid_argument(concat(what, " has shape ", shape_text(shape),
+                                       "; it must have two dimensions, (rows, columns)"));
+  }
+  return {{data, shape[0], shape[1], shape[0] > 1 ? strides[0] : shape[1],
+           shape[1] > 1 ? strides[1] : 1, dtype},
+          queue};
+}
+
+ArrayRef Array::column(std::string_view what) const {
+  if (shape.size() != 1) {
+    throw std::invalid_argument(
+        concat(what, " has shape ", shape_text(shape), "; it must have one dimension"));
+  }
+  return {{data, shape[0], 1, shape[0] > 1 ? strides[0] : 1, 1, dtype}, queue};
+}
+
+void Array::hold_until_done() const {
+  if (queue && owner_is_foreign) queue->keep_alive(owner);
+}
+
+void bind_arrays(nb::module_& module) {
+  nb::class_<Array>(module, "Array")
+      .def_static("from_dlpack", import_array, "source"_a.noconvert(), "writable"_a,
+                  "device"_a = nb::none(),
+                  nb::sig("def from_dlpack(source: object, writable: bool, "
+                          "device: Device | None = None) -> Array"))
+      .def_static(
+          "from_pointer",
+          [](std::uintptr_t address, std::string_view dtype, std::vector<i64> shape,
+             std::vector<i64> strides, const std::optional<Device>& device, std::uintptr_t stream,
+             nb::object owner) {
+            return Array{reinterpret_cast<void*>(address),
+                         parse_dtype(dtype),
+                         std::move(shape),
+                         std::move(strides),
+                         queue_of(device, stream),
+                         true,
+                         share(std::move(owner))};
+          },
+          "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a.none(), "stream"_a, "owner"_a)
+      .def_static(
+          "empty",
+          [](const Device& device, std::vector<i64> shape, std::string_view dtype) {
+            return Array::empty(device.queue(), std::move(shape), parse_dtype(dtype));
+          },
+          "device"_a, "shape"_a, "dtype"_a, ReleaseGil())
+      .def_ro("shape", &Array::shape)
+      .def_prop_ro("dtype", [](const Array& array) { return name_of(array.dtype); })
+      .def_prop_ro("device",
+                   [](const Array& array) {
+                     return array.queue ? std::optional(array.queue->device()) : std::nullopt;
+                   })
+      .def(
+          "viewed_as",
+          [](Array array, std::string_view name) {
+            const DType dtype = parse_dtype(name);
+            if (size_of(dtype) != size_of(array.dtype)) {
+              throw TypeError(concat(array.dtype, " cannot be viewed as ", dtype));
+            }
+            array.dtype = dtype;
+            return array;
+          },
+          "dtype"_a)
+      .def("copy_from", copy_into, "source"_a, ReleaseGil())
+      .def("to_dlpack", export_array<nb::array_api>, "device_type"_a, "device_id"_a,
+           nb::sig("def to_dlpack(self, device_type: int, device_id: int) -> object"));
+}
+
+}  // namespace smalt::python

@@ -1,0 +1,41 @@
+// Any Python array, reduced to what the core needs.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "smalt/array.hpp"
+
+namespace smalt::python {
+
+struct Array {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  std::vector<i64> shape;
+  std::vector<i64> strides;    // In elements.
+  std::optional<Queue> queue;  // Absent on the host.
+  bool writable = true;
+  std::shared_ptr<void> owner;  // May be released without the GIL.
+  bool owner_is_foreign = true;
+
+  // Uninitialised and row-major, in the device's memory.
+  static Array empty(const Queue& queue, std::vector<i64> shape, DType dtype);
+
+  i64 size() const;
+  bool is_row_major() const;
+
+  // Throws unless the array has two dimensions; `what` names it.
+  ArrayRef matrix(std::string_view what) const;
+  // The same for one dimension, as a single column.
+  ArrayRef column(std::string_view what) const;
+
+  // Call after giving work to the array's queue, so that its library cannot free it too early.
+  void hold_until_done() const;
+};
+
+// Throws TypeError unless `name` is one of NumPy's real dtypes or "bfloat16".
+DType parse_dtype(std::string_view name);
+
+}  // namespace smalt::python

@@ -1,0 +1,20 @@
+// Shared by the files of the smalt._core module, which is private to the Python package.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace smalt::python {
+
+namespace nb = nanobind;
+using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+
+// A static object of this type adds a file's bindings to the module, after those of devices and
+// arrays.
+struct Bindings {
+  explicit Bindings(void (*bind)(nb::module_& module));
+};
+
+void bind_devices(nb::module_& module);
+void bind_arrays(nb::module_& module);
+
+}  // namespace smalt::python

@@ -1,0 +1,146 @@
+"""Borrowing other libraries' arrays, and making results of the same kind.
+
+No library is imported here: one that the caller has not loaded cannot have made the array.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalt import _core
+from smalt._core import Array, Device
+
+_DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
+_DLPACK_CUDA = (2, 13)  # Device and managed memory.
+_LEGACY_DEFAULT_STREAM = 1
+
+
+def borrow(array: Any, what: str) -> Array:
+    """Describes `array` to the core, in place if its layout allows. `what` names it in errors."""
+    if isinstance(array, np.ndarray):
+        return _borrow_numpy(array, what)
+    if isinstance(array, Array):
+        return array
+    if _is_instance(array, "torch", "Tensor"):
+        return _borrow_torch(array, what)
+    if _is_instance(array, "cupy", "ndarray"):
+        return _borrow_cupy(array)
+    if hasattr(array, "__dlpack_device__"):
+        return _borrow_dlpack(array, what)
+    try:
+        converted = np.asarray(array)
+    except ValueError as error:
+        raise ValueError(f"{what} is not a rectangular array: {error}") from None
+    return _borrow_numpy(converted, what)
+
+
+def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    """An uninitialised array on `like`'s device, to `borrow`, fill and pass to `finish`."""
+    if _is_instance(like, "torch", "Tensor"):
+        return like.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype))
+    if _is_instance(like, "cupy", "ndarray"):
+        with like.device:
+            return sys.modules["cupy"].empty(shape, dtype)
+    if isinstance(like, Array) and like.device is not None:
+        return Array.empty(like.device, shape, dtype)
+    if hasattr(like, "__dlpack_device__") and like.__dlpack_device__()[0] in _DLPACK_CUDA:
+        return Array.empty(_cuda_device(like.__dlpack_device__()[1]), shape, dtype)
+    return np.empty(shape, dtype)
+
+
+def finish(like: Any, result: Any) -> Any:
+    """A filled array from `empty_of_kind`, as `like`'s library knows it."""
+    if type(result) is type(like) or not hasattr(like, "__dlpack_device__"):
+        return result
+    if isinstance(result, Array):
+        assert result.device is not None
+        result.device.synchronize()  # The consumer's stream is unknown.
+        result = result.to_dlpack(_DLPACK_CUDA[0], like.__dlpack_device__()[1])
+    if hasattr(like, "__array_namespace__") and not isinstance(like, np.ndarray):
+        return like.__array_namespace__().from_dlpack(result)
+    return result
+
+
+def to_device(array: NDArray[Any], device: Device) -> Array:
+    """A copy of a NumPy array in a device's own memory."""
+    host = borrow(np.ascontiguousarray(array), "array")
+    copy = Array.empty(device, host.shape, host.dtype)
+    copy.copy_from(host)
+    return copy
+
+
+def to_numpy(array: Array) -> NDArray[Any]:
+    """A copy of a row-major array that is on a device."""
+    host = np.empty(array.shape, array.dtype)
+    borrow(host, "array").copy_from(array)
+    return host
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+@cache
+def _cuda_device(index: int) -> Device:
+    return _core.find_device(f"cuda:{index}")
+
+
+def _borrow_numpy(array: NDArray[Any], what: str) -> Array:
+    dtype = array.dtype
+    if dtype.kind not in "fiub" or dtype.itemsize > 8:
+        if dtype.name == "bfloat16":
+            return _borrow_numpy(array.view(np.uint16), what).viewed_as("bfloat16")
+        raise TypeError(f"{what} has dtype {dtype}; give an array of real numbers, such as float32")
+    flags = array.flags
+    if not (dtype.isnative and flags.aligned and (flags.c_contiguous or _has_plain_strides(array))):
+        # Writes to the copy would be lost.
+        return Array.from_dlpack(np.array(array, dtype.newbyteorder("="), order="C"), False)
+    return Array.from_dlpack(array, flags.writeable)
+
+
+def _has_plain_strides(array: Any) -> bool:
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+
+
+def _borrow_torch(tensor: Any, what: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+        raise TypeError(
+            f"{what} is a {tensor.layout} tensor on {tensor.device}; "
+            "give a dense one on the CPU or a CUDA device"
+        )
+    tensor = tensor.resolve_neg()
+    device, stream = None, 0
+    if tensor.is_cuda:
+        index = tensor.get_device()
+        device, stream = _cuda_device(index), torch._C._cuda_getCurrentRawStream(index)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return Array.from_pointer(
+        tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor
+    )
+
+
+def _borrow_cupy(array: Any) -> Array:
+    with array.device:
+        if not _has_plain_strides(array):
+            array = array.copy()
+        stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+    strides = [stride // array.itemsize for stride in array.strides]
+    device = _cuda_device(array.device.id)
+    return Array.from_pointer(
+        array.data.ptr, array.dtype.name, array.shape, strides, device, stream, array
+    )
+
+
+def _borrow_dlpack(array: Any, what: str) -> Array:
+    kind, index = array.__dlpack_device__()
+    if kind in _DLPACK_HOST:
+        return Array.from_dlpack(array.__dlpack__(), True)
+    if kind in _DLPACK_CUDA:
+        capsule = array.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
+        return Array.from_dlpack(capsule, True, _cuda_device(index))
+    raise TypeError(f"{what} is on a device that Smalt cannot use ({kind!r}); move it to the host")

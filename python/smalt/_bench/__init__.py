@@ -1,0 +1,66 @@
+"""The benchmarks. Each module here lists its own in a `WORKLOADS` dictionary.
+
+A workload checks its answer against a reference before it reports a time, and raises
+RuntimeError if it is wrong.
+"""
+
+import importlib
+import pkgutil
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from smalt import _core
+from smalt._core import Device
+
+_ROUNDS = 9
+_SECONDS_A_ROUND = 0.02
+
+
+@dataclass(frozen=True)
+class Result:
+    """One measured row."""
+
+    workload: str
+    task: str  # "train", "iteration"
+    size: str  # "2^20 rows, float16"
+    seconds: float
+    variant: str = ""  # The kernels that ran.
+    compile_seconds: float = 0.0
+    peers: dict[str, float] = field(default_factory=dict)  # Seconds, measured in the same run.
+    recorded: dict[str, float] = field(default_factory=dict)  # Seconds, on the same kind of GPU.
+    notes: dict[str, float | int | str] = field(default_factory=dict)
+
+
+# Takes the device, and whether to run the peers that are installed.
+Workload = Callable[[Device, bool], Iterable[Result]]
+
+
+def workloads() -> dict[str, Workload]:
+    """Every workload, by name."""
+    found: dict[str, Workload] = {}
+    for module in pkgutil.iter_modules(__path__):
+        found |= getattr(importlib.import_module(f"{__name__}.{module.name}"), "WORKLOADS", {})
+    return found
+
+
+def median_seconds(call: Callable[[int], object], synchronize: Callable[[], object]) -> float:
+    """The time of one `call(i)`, after warming up: the median of rounds of calls back to back."""
+
+    def round_of(calls: int) -> float:
+        synchronize()
+        start = time.perf_counter()
+        for index in range(calls):
+            call(index)
+        synchronize()
+        return (time.perf_counter() - start) / calls
+
+    round_of(1)
+    calls = 4 * max(1, round(_SECONDS_A_ROUND / round_of(4) / 4))
+    return statistics.median(round_of(calls) for _ in range(_ROUNDS))
+
+
+def compile_seconds() -> float:
+    """How long this process has spent compiling kernels."""
+    return _core.compile_stats().seconds

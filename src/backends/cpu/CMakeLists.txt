@@ -1,0 +1,18 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+smalt_add_module(smalt_backend_cpu ${sources})
+
+# Everything in tuned/ is compiled once for each instruction set.
+file(GLOB kernel_sources CONFIGURE_DEPENDS tuned/*.cpp)
+function(add_kernel_library name)
+  smalt_add_module(smalt_cpu_${name} ${kernel_sources})
+  target_compile_options(smalt_cpu_${name} PRIVATE ${ARGN})
+endfunction()
+
+add_kernel_library(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  add_kernel_library(avx2 ${avx2})
+  # Kernels use the bf16 instructions only where the device's architecture is "avx512bf16".
+  add_kernel_library(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16
+                     -mprefer-vector-width=512)
+endif()

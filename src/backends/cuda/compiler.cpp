@@ -1,0 +1,171 @@
+#include "backends/cuda/compiler.hpp"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+#include <vector>
+
+#include "smalt/backend/compile_cache.hpp"
+#include "smalt/backend/environment.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kOldestMajor = 12;  // The first with C++20.
+constexpr int kNewestMajor = 13;
+
+// In order of preference: the process's own (PyTorch's), Python packages, a toolkit.
+std::vector<fs::path> candidate_libraries(int driver_major) {
+  std::vector<fs::path> loaded;
+  std::vector<fs::path> packaged;
+  std::vector<fs::path> installed;
+  for (int major = std::min(driver_major, kNewestMajor); major >= kOldestMajor; --major) {
+    const std::string file = concat("libnvrtc.so.", major);
+    if (dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) loaded.emplace_back(file);
+    for (const fs::path& packages : backend::package_directories()) {
+      packaged.push_back(packages / "nvidia" / concat("cu", major) / "lib" / file);
+      packaged.push_back(packages / "nvidia" / "cuda_nvrtc" / "lib" / file);
+    }
+    if (const auto home = backend::environment("CUDA_HOME")) {
+      installed.push_back(fs::path(*home) / "lib64" / file);
+    }
+    installed.emplace_back(file);
+    installed.push_back(fs::path("/usr/local/cuda/lib64") / file);
+  }
+  loaded.insert(loaded.end(), packaged.begin(), packaged.end());
+  loaded.insert(loaded.end(), installed.begin(), installed.end());
+  return loaded;
+}
+
+std::string translation_unit(const KernelSource& kernel) {
+  const std::string bounds = kernel.group_size == 0
+                                 ? ""
+                                 : concat("__launch_bounds__(", kernel.group_size, ", ",
+                                          std::max(kernel.groups_per_unit, 1), ") ");
+  return concat("#define SMALT_TARGET_HEADER \"smalt/kernel/target/cuda.hpp\"\n",
+                "#include \"smalt/kernel.hpp\"\n", kernel.source, "\n#line 1 \"<entry>\"\n",
+                "extern \"C\" __global__ void ", bounds, Compiler::entry_name(kernel),
+                "(const __grid_constant__ ", kernel.type, " kernel) {\n",
+                "  smalt::Group group{smalt::target::Member{}};\n  kernel(group);\n}\n");
+}
+
+}  // namespace
+
+// nvrtc.h ships only with the 90 MB library, so these few functions are declared here.
+struct Compiler::Nvrtc {
+  using Program = void*;
+
+  explicit Nvrtc(const fs::path& path) : library(path) {
+    library.function<int(int*, int*)>("nvrtcVersion")(&major, &minor);
+    // NVRTC opens its second half by name, which finds nothing in a Python package's folder.
+    Dl_info self{};
+    if (dladdr(reinterpret_cast<void*>(create), &self) != 0) {
+      const fs::path builtins = fs::path(self.dli_fname).parent_path() /
+                                concat("libnvrtc-builtins.so.", major, ".", minor);
+      dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
+    }
+  }
+
+  bool knows(int capability) const {
+    int count = 0;
+    library.function<int(int*)>("nvrtcGetNumSupportedArchs")(&count);
+    std::vector<int> known(count);
+    library.function<int(int*)>("nvrtcGetSupportedArchs")(known.data());
+    return std::ranges::find(known, capability) != known.end();
+  }
+
+  // `part` is "CUBIN" or "ProgramLog".
+  std::string read(Program program, const std::string& part) const {
+    std::size_t size = 0;
+    library.function<int(Program, std::size_t*)>(("nvrtcGet" + part + "Size").c_str())(program,
+                                                                                       &size);
+    std::string bytes(size, '\0');
+    library.function<int(Program, char*)>(("nvrtcGet" + part).c_str())(program, bytes.data());
+    return bytes;
+  }
+
+  using Create = int(Program*, const char*, const char*, int, const char**, const char**);
+  using Compile = int(Program, int, const char**);
+
+  backend::Library library;
+  Create* create = library.function<Create>("nvrtcCreateProgram");
+  Compile* compile = library.function<Compile>("nvrtcCompileProgram");
+  int (*destroy)(Program*) = library.function<int(Program*)>("nvrtcDestroyProgram");
+  int major = 0;
+  int minor = 0;
+};
+
+Compiler::Compiler(int capability, int driver_major)
+    : architecture_(concat("sm_", capability, capability == 90 ? "a" : "")) {
+  if (driver_major < kOldestMajor) {
+    throw std::runtime_error(concat("the NVIDIA driver supports only CUDA ", driver_major,
+                                    "; install driver 525 or later"));
+  }
+  for (const fs::path& path : candidate_libraries(driver_major)) {
+    try {
+      nvrtc_ = std::make_shared<const Nvrtc>(path);
+    } catch (const std::runtime_error&) {
+      continue;
+    }
+    version_ = concat(nvrtc_->major, ".", nvrtc_->minor);
+    if (nvrtc_->knows(capability)) return;
+  }
+  constexpr int kOldestCapabilityInCuda13 = 75;
+  const int major =
+      capability < kOldestCapabilityInCuda13 ? kOldestMajor : std::min(driver_major, kNewestMajor);
+  throw std::runtime_error(
+      concat(nvrtc_ ? concat("NVRTC ", version_, " cannot compile for ", architecture_)
+                    : "NVRTC is not installed",
+             "; run: pip install --upgrade ",
+             major == 12 ? "nvidia-cuda-nvrtc-cu12" : "'nvidia-cuda-nvrtc<14'"));
+}
+
+std::string Compiler::entry_name(const KernelSource& kernel) {
+  std::string name = "smalt_" + kernel.name.substr(0, kernel.name.find('<'));
+  std::ranges::replace_if(name, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
+  return name;
+}
+
+Compiled Compiler::compile(const KernelSource& kernel) const {
+  std::vector<const char*> texts;
+  std::vector<const char*> paths;
+  for (const backend::EmbeddedHeader& header : backend::embedded_headers()) {
+    texts.push_back(header.text);
+    paths.push_back(header.path);
+  }
+  Nvrtc::Program program = nullptr;
+  if (nvrtc_->create(&program, translation_unit(kernel).c_str(), "smalt_kernel.cu",
+                     static_cast<int>(texts.size()), texts.data(), paths.data()) != 0) {
+    throw std::runtime_error(concat("NVRTC could not start on ", kernel.name));
+  }
+  const std::unique_ptr<Nvrtc::Program, int (*)(Nvrtc::Program*)> owner(&program, nvrtc_->destroy);
+  const std::string architecture = "--gpu-architecture=" + architecture_;
+  // Without --no-source-include, headers would be looked for in the working directory.
+  std::vector<const char*> options{architecture.c_str(), "--std=c++20", "-default-device",
+                                   "--fmad=false",       "-lineinfo",   "--no-source-include",
+                                   "--ptxas-options=-v"};
+  if (std::pair(nvrtc_->major, nvrtc_->minor) >= std::pair(12, 9)) {
+    options.push_back("--no-cache");  // NVRTC's own cache would only duplicate ours.
+  }
+  const int status = nvrtc_->compile(program, static_cast<int>(options.size()), options.data());
+  std::string log = nvrtc_->read(program, "ProgramLog");
+  std::erase(log, '\0');
+  if (status != 0) {
+    throw std::runtime_error(
+        concat(kernel.name, " does not compile for ", architecture_, ":\n", log));
+  }
+  return {nvrtc_->read(program, "CUBIN"), log};
+}
+
+std::string Compiler::compile_cached(const KernelSource& kernel) const {
+  return backend::compile_cached(
+      concat("nvrtc ", version_, " ", architecture_, "\n", translation_unit(kernel)),
+      [&] { return compile(kernel).cubin; });
+}
+
+}  // namespace smalt::cuda

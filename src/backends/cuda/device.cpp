@@ -1,0 +1,155 @@
+// The cuda back end: finds the GPUs, and gives each its memory, queues and kernels.
+#include <array>
+#include <filesystem>
+
+#include "backends/cuda/compiler.hpp"
+#include "backends/cuda/queue.hpp"
+#include "smalt/backend/registry.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kCollectiveBytes = 1024;  // Static shared memory; see kernel/target/cuda.hpp.
+
+int attribute(CUdevice device, CUdevice_attribute which) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, which, device), "describe the device");
+  return value;
+}
+
+int capability_of(CUdevice device) {
+  return 10 * attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+         attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+class CudaDevice final : public backend::Device {
+ public:
+  CudaDevice(int number, CUdevice device, int driver_version)
+      : context_(device),
+        staging_(context_),
+        compiler_(capability_of(device), driver_version / 1000) {
+    std::array<char, 256> product{};
+    check(driver().cuDeviceGetName(product.data(), product.size(), device), "name the device");
+    std::size_t memory = 0;
+    check(driver().cuDeviceTotalMem(&memory, device), "describe the device");
+    info_.name = concat("cuda:", number);
+    info_.description = product.data();
+    info_.architecture = concat("sm_", capability_of(device));
+    info_.kind = DeviceKind::gpu;
+    info_.memory_bytes = static_cast<i64>(memory);
+    info_.compute_units = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    info_.min_group_size = kWarp;
+    info_.max_group_size = attribute(device, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK);
+    info_.scratchpad_bytes =
+        attribute(device, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) - kCollectiveBytes;
+    info_.fastest_precision = DType::float16;
+    info_.details = {
+        {"driver", concat("CUDA ", driver_version / 1000, ".", driver_version % 1000 / 10)},
+        {"compiler", "NVRTC " + compiler_.version()}};
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  void* allocate(i64 bytes) override {
+    const Context::Scope scope(context_);
+    CUdeviceptr block = 0;
+    const CUresult result = driver().cuMemAlloc(&block, bytes);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    check(result, "allocate memory");
+    return reinterpret_cast<void*>(block);
+  }
+
+  void free(void* block) noexcept override {
+    context_.clean_up([&] {
+      driver().cuCtxSynchronize();
+      driver().cuMemFree(reinterpret_cast<CUdeviceptr>(block));
+    });
+  }
+
+  std::unique_ptr<backend::Queue> create_queue() override {
+    return std::make_unique<CudaQueue>(context_, staging_);
+  }
+
+  std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t native_stream) override {
+    return std::make_unique<CudaQueue>(context_, staging_,
+                                       reinterpret_cast<CUstream>(native_stream));
+  }
+
+  void* load(const KernelSource& source) override {
+    const std::string cubin = compiler_.compile_cached(source);
+    const Context::Scope scope(context_);
+    CUmodule module = nullptr;
+    check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
+    auto kernel = std::make_unique<LoadedKernel>();
+    check(driver().cuModuleGetFunction(&kernel->function, module,
+                                       Compiler::entry_name(source).c_str()),
+          "find a kernel");
+    check(driver().cuFuncGetAttribute(&kernel->max_group_size,
+                                      CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel->function),
+          "describe a kernel");
+    check(driver().cuFuncSetAttribute(kernel->function,
+                                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                      static_cast<int>(info_.scratchpad_bytes)),
+          "give a kernel its shared memory");
+    return kernel.release();
+  }
+
+  void* extension(std::string_view interface) override {
+    return backend::extensions().find(interface);
+  }
+
+ private:
+  Context context_;
+  Staging staging_;
+  Compiler compiler_;
+  DeviceInfo info_;
+};
+
+bool has_nvidia_kernel_module() {
+  std::error_code ignored;
+  return std::filesystem::exists("/dev/nvidiactl", ignored);
+}
+
+backend::Discovery discover() {
+  backend::Discovery found;
+  try {
+    driver();
+  } catch (const std::runtime_error& error) {
+    found.problem = concat("the NVIDIA driver is not installed (", error.what(),
+                           "); with an NVIDIA GPU, install driver 525 or later");
+    found.unusable_gpu = has_nvidia_kernel_module();
+    return found;
+  }
+  const CUresult started = driver().cuInit(0);
+  if (started == CUDA_ERROR_NO_DEVICE || started == CUDA_ERROR_STUB_LIBRARY) {
+    found.problem = "the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES";
+    return found;
+  }
+  found.unusable_gpu = true;
+  if (started != CUDA_SUCCESS) {
+    found.problem = concat("the NVIDIA driver does not start (error ", started,
+                           "); run nvidia-smi to see why, and reboot if it was just updated");
+    return found;
+  }
+  int version = 0;
+  int count = 0;
+  check(driver().cuDriverGetVersion(&version), "read the driver's version");
+  check(driver().cuDeviceGetCount(&count), "count the devices");
+  for (int number = 0; number < count; ++number) {
+    try {
+      CUdevice device = 0;
+      check(driver().cuDeviceGet(&device, number), "open the device");
+      found.devices.push_back(std::make_unique<CudaDevice>(number, device, version));
+    } catch (const std::runtime_error& error) {
+      found.problem = error.what();
+    }
+  }
+  return found;
+}
+
+}  // namespace
+}  // namespace smalt::cuda
+
+SMALT_BACKEND(smalt::cuda::discover)

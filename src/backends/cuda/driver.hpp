@@ -1,0 +1,96 @@
+// The CUDA driver, loaded at run time.
+#pragma once
+
+#include <cuda.h>
+
+#include <exception>
+#include <mutex>
+
+namespace smalt::cuda {
+
+// cuda.h maps some of these names to versioned ones, such as cuMemAlloc_v2.
+#define SMALT_CUDA_FUNCTIONS(X) \
+  X(cuInit)                     \
+  X(cuDriverGetVersion)         \
+  X(cuGetErrorString)           \
+  X(cuDeviceGetCount)           \
+  X(cuDeviceGet)                \
+  X(cuDeviceGetName)            \
+  X(cuDeviceGetAttribute)       \
+  X(cuDeviceTotalMem)           \
+  X(cuDevicePrimaryCtxRetain)   \
+  X(cuCtxGetCurrent)            \
+  X(cuCtxSetCurrent)            \
+  X(cuCtxSynchronize)           \
+  X(cuMemAlloc)                 \
+  X(cuMemFree)                  \
+  X(cuMemHostAlloc)             \
+  X(cuMemcpyHtoDAsync)          \
+  X(cuMemcpyDtoHAsync)          \
+  X(cuMemcpyDtoDAsync)          \
+  X(cuMemsetD8Async)            \
+  X(cuStreamCreate)             \
+  X(cuStreamDestroy)            \
+  X(cuStreamSynchronize)        \
+  X(cuStreamWaitEvent)          \
+  X(cuEventCreate)              \
+  X(cuEventDestroy)             \
+  X(cuEventRecord)              \
+  X(cuEventQuery)               \
+  X(cuEventSynchronize)         \
+  X(cuEventElapsedTime)         \
+  X(cuModuleLoadData)           \
+  X(cuModuleGetFunction)        \
+  X(cuFuncGetAttribute)         \
+  X(cuFuncSetAttribute)         \
+  X(cuLaunchKernel)
+
+struct Driver {
+#define SMALT_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)
+  SMALT_CUDA_FUNCTIONS(SMALT_DECLARE)
+#undef SMALT_DECLARE
+};
+
+// Throws if the driver's library is missing.
+const Driver& driver();
+
+// Throws unless `result` is success. `action` completes "CUDA could not ...".
+void check(CUresult result, const char* action);
+
+// A device's primary context, which PyTorch and CuPy use too. It is made on first use, so that
+// listing devices takes none of their memory.
+class Context {
+ public:
+  explicit Context(CUdevice device) : device_(device) {}
+
+  // Makes the context current for a scope, then restores the thread's own.
+  class Scope {
+   public:
+    explicit Scope(Context& context);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    CUcontext to_restore_ = nullptr;
+  };
+
+  // For destructors. Does nothing in a forked child, or once the driver has shut down.
+  template <class Cleanup>
+  void clean_up(const Cleanup& cleanup) noexcept {
+    try {
+      const Scope scope(*this);
+      cleanup();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing is left to free.
+    }
+  }
+
+ private:
+  CUcontext handle();
+
+  CUdevice device_;
+  std::once_flag retained_;
+  CUcontext handle_ = nullptr;
+};
+
+}  // namespace smalt::cuda

@@ -1,0 +1,70 @@
+#include "backends/cuda/queue.hpp"
+
+#include <algorithm>
+
+#include "smalt/error.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
+
+}  // namespace
+
+CudaQueue::CudaQueue(Context& context, Staging& staging)
+    : context_(context), staging_(staging), owns_stream_(true) {
+  const Context::Scope scope(context_);
+  check(driver().cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING), "create a stream");
+}
+
+CudaQueue::~CudaQueue() {
+  if (owns_stream_) context_.clean_up([&] { driver().cuStreamDestroy(stream_); });
+}
+
+void CudaQueue::launch(const backend::Launch& launch) {
+  const auto& kernel = *static_cast<const LoadedKernel*>(launch.loaded);
+  void* arguments = const_cast<std::byte*>(launch.arguments.data());
+  const Context::Scope scope(context_);
+  const CUresult result =
+      driver().cuLaunchKernel(kernel.function, launch.shape.groups, 1, 1,
+                              std::min(launch.shape.group_size, kernel.max_group_size), 1, 1,
+                              launch.shape.scratch_bytes, stream_, &arguments, nullptr);
+  if (result != CUDA_SUCCESS) check(result, concat("launch ", launch.kernel.name).c_str());
+}
+
+void CudaQueue::upload(void* device, const void* host, i64 bytes) {
+  staging_.upload(stream_, address(device), host, bytes);
+}
+
+void CudaQueue::download(void* host, const void* device, i64 bytes) {
+  staging_.download(stream_, host, address(device), bytes);
+}
+
+void CudaQueue::copy(void* to, const void* from, i64 bytes) {
+  const Context::Scope scope(context_);
+  check(driver().cuMemcpyDtoDAsync(address(to), address(from), bytes, stream_), "copy memory");
+}
+
+void CudaQueue::fill(void* device, u8 byte, i64 bytes) {
+  const Context::Scope scope(context_);
+  check(driver().cuMemsetD8Async(address(device), byte, bytes, stream_), "fill memory");
+}
+
+std::shared_ptr<backend::Event> CudaQueue::record(bool timed) {
+  auto event = std::make_shared<CudaEvent>(context_, timed);
+  event->record(stream_);
+  return event;
+}
+
+void CudaQueue::wait(backend::Event& event) {
+  const Context::Scope scope(context_);
+  check(driver().cuStreamWaitEvent(stream_, dynamic_cast<CudaEvent&>(event).handle(), 0),
+        "wait for an event");
+}
+
+void CudaQueue::synchronize() {
+  const Context::Scope scope(context_);
+  check(driver().cuStreamSynchronize(stream_), "finish earlier work");
+}
+
+}  // namespace smalt::cuda

@@ -1,0 +1,11 @@
+// Every portable kernel, for back ends that compile ahead of time.
+#pragma once
+
+#include "kernels/kmeans/list.hpp"
+#include "kernels/nn/list.hpp"
+
+namespace smalt {
+
+using PortableKernels = decltype(nn::Kernels{} + kmeans::Kernels{});
+
+}  // namespace smalt

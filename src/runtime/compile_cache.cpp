@@ -1,0 +1,125 @@
+// An entry is one file: a checksum, the whole key, then the result. It is renamed into place, so
+// readers need no lock, and processes that race write the same bytes.
+#include "smalt/backend/compile_cache.hpp"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <iomanip>
+
+#include "smalt/backend/environment.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::backend {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::size_t kDigestLength = 16;
+
+std::atomic<i64> compilations = 0;
+std::atomic<i64> cache_hits = 0;
+std::atomic<double> compile_seconds = 0;
+
+// FNV-1a. A collision between keys is only a miss, since entries hold their key.
+std::string digest(std::string_view bytes) {
+  u64 hash = 0xcbf29ce484222325U;
+  for (const char byte : bytes) hash = (hash ^ static_cast<u8>(byte)) * 0x100000001b3U;
+  return concat(std::hex, std::setw(kDigestLength), std::setfill('0'), hash);
+}
+
+void warn_not_caching(const std::string& reason) {
+  static std::atomic<bool> warned = false;
+  if (warned.exchange(true)) return;
+  warn(concat("compiled kernels are not being kept, because ", reason,
+              ". Set SMALT_CACHE_DIR to a folder of your own"));
+}
+
+std::optional<fs::path> configured_directory() {
+  if (const auto chosen = environment("SMALT_CACHE_DIR")) return fs::absolute(*chosen);
+  const auto caches = environment("XDG_CACHE_HOME");
+  if (caches && fs::path(*caches).is_absolute()) return fs::path(*caches) / "smalt";
+  if (const auto home = environment("HOME")) return fs::path(*home) / ".cache" / "smalt";
+  return std::nullopt;
+}
+
+std::optional<std::string> read_entry(const fs::path& path, std::string_view label) {
+  std::ostringstream contents;
+  contents << std::ifstream(path, std::ios::binary).rdbuf();
+  const std::string_view entry = contents.view();
+  if (entry.size() < kDigestLength) return std::nullopt;
+  const std::string_view body = entry.substr(kDigestLength);
+  if (!entry.starts_with(digest(body)) || !body.starts_with(label)) return std::nullopt;
+  return std::string(body.substr(label.size()));
+}
+
+void write_entry(const fs::path& path, const std::string& body) {
+  std::string temporary = path.string() + ".XXXXXX";
+  const int descriptor = mkstemp(temporary.data());
+  if (descriptor >= 0) {
+    close(descriptor);
+    std::ofstream file(temporary, std::ios::binary);
+    file << digest(body) << body;
+    file.close();
+    if (file && std::rename(temporary.c_str(), path.c_str()) == 0) return;
+  }
+  const std::string reason = std::strerror(errno);
+  if (descriptor >= 0) unlink(temporary.c_str());
+  warn_not_caching(concat(path.parent_path(), " cannot be written (", reason, ")"));
+}
+
+}  // namespace
+
+std::optional<fs::path> cache_directory() {
+  auto directory = configured_directory();
+  if (!directory) {
+    warn_not_caching("HOME is not set");
+    return std::nullopt;
+  }
+  std::error_code failure;
+  fs::create_directories(directory->parent_path(), failure);
+  struct stat status{};
+  if ((mkdir(directory->c_str(), S_IRWXU) != 0 && errno != EEXIST) ||
+      stat(directory->c_str(), &status) != 0) {
+    const std::string reason = std::strerror(errno);
+    warn_not_caching(concat(*directory, " cannot be created (", reason, ")"));
+    return std::nullopt;
+  }
+  // Entries are code that we will run. A folder that root filled ahead of time is trusted too.
+  if ((status.st_uid != geteuid() && status.st_uid != 0) ||
+      (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
+    warn_not_caching(concat("other users can write to ", *directory));
+    return std::nullopt;
+  }
+  return directory;
+}
+
+std::string compile_cached(std::string_view key, const std::function<std::string()>& compile) {
+  const std::string label = concat(embedded_headers_digest(), ' ', key.size(), ' ', key);
+  std::optional<fs::path> path = cache_directory();
+  if (path) {
+    *path /= digest(label) + ".kernel";
+    if (auto stored = read_entry(*path, label)) {
+      ++cache_hits;
+      return std::move(*stored);
+    }
+  }
+  const auto start = std::chrono::steady_clock::now();
+  std::string result = compile();
+  ++compilations;
+  compile_seconds +=
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  if (path) write_entry(*path, label + result);
+  return result;
+}
+
+CompileStats compile_stats() { return {compilations, cache_hits, compile_seconds}; }
+
+}  // namespace smalt::backend

@@ -1,0 +1,113 @@
+#include "smalt/queue.hpp"
+
+#include <algorithm>
+#include <vector>
+
+#include "runtime/state.hpp"
+#include "runtime/trace.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt {
+namespace detail {
+
+QueueState::~QueueState() {
+  try {
+    backend->synchronize();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
+  }
+  device.allocator.release(this);
+}
+
+void QueueState::release_finished() {
+  // Owners die after the lock is gone: their destructors may take others, such as Python's.
+  std::vector<Held> finished;
+  const std::scoped_lock lock(device.mutex);
+  while (!held.empty() && held.front().until.done()) {
+    finished.push_back(std::move(held.front()));
+    held.pop_front();
+  }
+}
+
+}  // namespace detail
+
+bool Event::done() const { return event_->done(); }
+
+void Event::wait() const { event_->wait(); }
+
+double Event::seconds_since(const Event& earlier) const {
+  wait();
+  return event_->seconds_since(earlier.backend());
+}
+
+Device Queue::device() const { return Device(state_->device); }
+
+backend::Queue& Queue::backend() const { return *state_->backend; }
+
+void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> arguments,
+                         LaunchShape shape) const {
+  constexpr i64 kMaxGroups = 0x7fffffff;
+  const DeviceInfo& info = device().info();
+  if (shape.groups < 0 || shape.groups > kMaxGroups) {
+    throw std::invalid_argument(concat(kernel.source().name, " asks for ", shape.groups,
+                                       " groups; a launch takes 0 to ", kMaxGroups));
+  }
+  if (shape.scratch_bytes < 0 || shape.scratch_bytes > info.scratchpad_bytes) {
+    throw std::invalid_argument(concat(kernel.source().name, " asks for ", shape.scratch_bytes,
+                                       " bytes of scratchpad, but ", info.name, " has ",
+                                       info.scratchpad_bytes));
+  }
+  if (shape.groups == 0) return;
+  shape.group_size =
+      round_up(std::clamp(shape.group_size, 1, info.max_group_size), info.min_group_size);
+  detail::launch_traced(*this, {kernel.source(), kernel.load(device()), arguments, shape});
+}
+
+void Queue::upload(void* device, const void* host, i64 bytes) const {
+  if (bytes > 0) backend().upload(device, host, bytes);
+}
+
+void Queue::download(void* host, const void* device, i64 bytes) const {
+  if (bytes > 0) backend().download(host, device, bytes);
+  state_->release_finished();
+}
+
+void Queue::copy(void* to, const void* from, i64 bytes) const {
+  if (bytes > 0) backend().copy(to, from, bytes);
+}
+
+void Queue::fill(void* device, u8 byte, i64 bytes) const {
+  if (bytes > 0) backend().fill(device, byte, bytes);
+}
+
+Event Queue::record() const { return Event(backend().record(false)); }
+
+Event Queue::record_timed() const { return Event(backend().record(true)); }
+
+void Queue::wait(const Event& event) const { backend().wait(event.backend()); }
+
+void Queue::synchronize() const {
+  backend().synchronize();
+  state_->release_finished();
+}
+
+void Queue::keep_alive(std::shared_ptr<void> owner) const {
+  Event until = record();
+  {
+    const std::scoped_lock lock(state_->device.mutex);
+    state_->held.push_back({std::move(until), std::move(owner)});
+  }
+  state_->release_finished();
+}
+
+QueueVisit::QueueVisit(Queue home, Queue guest) : home_(std::move(home)), guest_(std::move(guest)) {
+  if (home_ != guest_) guest_.wait(home_.record());
+}
+
+QueueVisit::~QueueVisit() {
+  try {
+    if (home_ != guest_) home_.wait(guest_.record());
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
+  }
+}
+
+}  // namespace smalt

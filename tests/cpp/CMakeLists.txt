@@ -1,0 +1,29 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  set(BUILD_GMOCK OFF)
+  FetchContent_Declare(
+    googletest URL https://github.com/google/googletest/archive/refs/tags/v1.15.2.tar.gz)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+# Files named cuda_*_test.cpp plan and compile GPU kernels, which needs NVRTC but no GPU.
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB cuda_tests CONFIGURE_DEPENDS cuda_*_test.cpp)
+list(FILTER tests EXCLUDE REGEX "/cuda_[^/]*$")
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_link_libraries(${name} PRIVATE smalt smalt_internal GTest::gtest_main)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+add_test_program(smalt_tests ${tests})
+if(TARGET smalt_cuda)
+  add_test_program(smalt_cuda_compile_tests ${cuda_tests})
+  target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)
+  target_compile_definitions(smalt_cuda_compile_tests PRIVATE SMALT_SITE_PACKAGES="${Python_SITELIB}")
+endif()

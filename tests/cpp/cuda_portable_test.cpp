@@ -1,0 +1,45 @@
+#include "cuda_support.hpp"
+#include "kernels/all.hpp"
+
+namespace smalt::testing {
+namespace {
+
+using PortableOnCuda = CompileTest;
+SMALT_FOR_EVERY_GPU(PortableOnCuda);
+
+TEST_P(PortableOnCuda, EveryKernelCompiles) {
+  PortableKernels::for_each(
+      []<class Kernel> { EXPECT_FALSE(compile(kernel_of<Kernel>().source()).cubin.empty()); });
+}
+
+TEST_P(PortableOnCuda, TheWholeLanguageCompiles) {
+  const std::string source = R"(
+    using namespace smalt;
+    struct Everything {
+      View<float> reals;
+      View<i64> wide;
+      Matrix matrix;
+      void operator()(Group& group) const {
+        const View<double> shared = group.scratch<double>(group.scratch_capacity<double>());
+        for (const i64 i : group.each(shared.size())) shared[i] = exp(double{reals[i]});
+        group.barrier();
+        const double total = group.sum(shared[0]) + group.exclusive_sum(group.rank());
+        for (const i64 i : group.items(reals.size())) {
+          group.atomic_add(reals, i, group.max(tanh(matrix.load(i, 0))));
+          group.atomic_add(wide, i, group.atomic_min(wide, 0, 1));
+          group.atomic_compare_exchange(wide, 1, 2, group.atomic_max(wide, 0, 1));
+          matrix.store(i, 1, fma(float(total), 2.F, 1.F));
+        }
+      }
+    };)";
+  EXPECT_EQ(spilled_bytes(compile({.name = "all", .type = "Everything", .source = source})), 0);
+}
+
+TEST_P(PortableOnCuda, ErrorsNameTheFileAndLine) {
+  const KernelSource broken{
+      .name = "broken", .type = "int", .source = "#line 7 \"a.hpp\"\nnope x;"};
+  EXPECT_TRUE(throws<std::runtime_error>([&] { compile(broken); }, "a.hpp(7)"));
+}
+
+}  // namespace
+}  // namespace smalt::testing

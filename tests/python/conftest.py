@@ -1,0 +1,30 @@
+"""Options and fixtures that all the tests share."""
+
+import pytest
+
+import smalt
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", action="append", help="test this device; default: every one")
+    parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs once on each, and gets its name."""
+    if "device" in metafunc.fixturenames:
+        names = metafunc.config.getoption("device") or [found.name for found in smalt.devices()]
+        metafunc.parametrize("device", names)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("huge"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
+        items[:] = [item for item in items if not item.get_closest_marker("huge")]
+
+
+@pytest.fixture(params=["tuned", "portable"])
+def variant(request, monkeypatch):
+    """Runs a test on the kernels that the planner picks, then on the portable ones."""
+    monkeypatch.setenv("SMALT_PORTABLE", "1" if request.param == "portable" else "0")
+    return request.param
