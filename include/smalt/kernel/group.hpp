@@ -58,8 +58,8 @@ class Group {
 
   // This member's part of `total` items that its own group divides.
   template <class Integer>
-  SMALT_INLINE Range<Integer> each(Integer total) const {
-    return {static_cast<Integer>(rank()), total, static_cast<Integer>(size())};
+  SMALT_INLINE Range<ValueOf<Integer>> each(Integer total) const {
+    return {static_cast<ValueOf<Integer>>(rank()), total, static_cast<ValueOf<Integer>>(size())};
   }
 
   // The next `length` values of the group's scratchpad, uninitialised. All members must ask for
@@ -85,26 +85,26 @@ class Group {
   // Collectives. Every member must call them, and each is also a barrier. Values combine in an
   // order that depends on the group's size alone.
   template <class T, class Combine>
-  T reduce(T value, Combine combine, Site site = Site::here()) const {
-    static_assert(sizeof(T) <= 32, "reduce takes values of at most 32 bytes");
-    return member_.reduce(value, combine, site);
+  ValueOf<T> reduce(T value, Combine combine, Site site = Site::here()) const {
+    static_assert(sizeof(ValueOf<T>) <= 32, "reduce takes values of at most 32 bytes");
+    return member_.reduce<ValueOf<T>>(value, combine, site);
   }
   template <class T>
-  T sum(T value, Site site = Site::here()) const {
-    return reduce(value, [](T a, T b) { return a + b; }, site);
+  ValueOf<T> sum(T value, Site site = Site::here()) const {
+    return reduce(value, [](ValueOf<T> a, ValueOf<T> b) { return a + b; }, site);
   }
   template <class T>
-  T max(T value, Site site = Site::here()) const {
-    return reduce(value, [](T a, T b) { return a < b ? b : a; }, site);
+  ValueOf<T> max(T value, Site site = Site::here()) const {
+    return reduce(value, [](ValueOf<T> a, ValueOf<T> b) { return a < b ? b : a; }, site);
   }
   template <class T>
-  T min(T value, Site site = Site::here()) const {
-    return reduce(value, [](T a, T b) { return b < a ? b : a; }, site);
+  ValueOf<T> min(T value, Site site = Site::here()) const {
+    return reduce(value, [](ValueOf<T> a, ValueOf<T> b) { return b < a ? b : a; }, site);
   }
   // The sum over the members of lower rank.
   template <class T>
-  T exclusive_sum(T value, Site site = Site::here()) const {
-    return member_.exclusive_sum(value, site);
+  ValueOf<T> exclusive_sum(T value, Site site = Site::here()) const {
+    return member_.exclusive_sum<ValueOf<T>>(value, site);
   }
 
   // Atomics return the previous value and order no other access. All take 32- and 64-bit

@@ -36,15 +36,24 @@ template <class T>
 struct Unqualified<const T> {
   using type = T;
 };
+template <class T>
+struct Loaded {
+  using type = T;
+};
 }  // namespace detail
+
+// The type of the value in a T that was deduced from `view[i]`, which on the emulator is a proxy.
+template <class T>
+using ValueOf = typename detail::Loaded<T>::type;
 
 // T without const. As a parameter's type it also stops deduction, so that arguments convert.
 template <class T>
 using Plain = typename detail::Unqualified<T>::type;
 
 template <class To, class From>
-SMALT_INLINE To bit_cast(const From& from) {
-  static_assert(sizeof(To) == sizeof(From));
+SMALT_INLINE To bit_cast(const From& source) {
+  const ValueOf<From>& from = source;
+  static_assert(sizeof(To) == sizeof(from));
 #ifdef __CUDACC__
   To to;
   memcpy(&to, &from, sizeof(To));
@@ -55,12 +64,12 @@ SMALT_INLINE To bit_cast(const From& from) {
 }
 
 template <class T>
-constexpr T ceil_div(T value, Plain<T> divisor) {
+constexpr ValueOf<T> ceil_div(T value, ValueOf<T> divisor) {
   return (value + divisor - 1) / divisor;
 }
 
 template <class T>
-constexpr T round_up(T value, Plain<T> multiple) {
+constexpr ValueOf<T> round_up(T value, ValueOf<T> multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 

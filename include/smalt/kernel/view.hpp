@@ -39,7 +39,11 @@ class View {
     return target::element(data_, size_, index.value, index.site);
   }
 
-  constexpr View slice(i64 first, i64 count) const { return {data_ + first, count}; }
+  // `count` values from `first` on. Unless there are none, they must lie within this view.
+  constexpr View slice(i64 first, i64 count, Site site = Site::here()) const {
+    target::check_slice(data_, size_, first, count, site);
+    return {data_ + first, count};
+  }
 
   // The same bytes as another type, for which they must be aligned.
   template <class Other>

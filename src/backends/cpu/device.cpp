@@ -8,6 +8,7 @@
 #include "backends/cpu/instruction_set.hpp"
 #include "backends/cpu/kernel_table.hpp"
 #include "smalt/backend/environment.hpp"
+#include "smalt/backend/host_compiler.hpp"
 #include "smalt/backend/immediate_queue.hpp"
 #include "smalt/backend/threads.hpp"
 #include "smalt/error.hpp"
@@ -45,6 +46,13 @@ std::string processor_name() {
     if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
   }
   return "CPU";
+}
+
+// Not -march=native: machines that share a home folder share its cache.
+std::vector<std::string> flags_for(std::string_view architecture) {
+  if (architecture.starts_with("avx512")) return {"-O3", "-march=x86-64-v4"};
+  if (architecture == "avx2") return {"-O3", "-march=x86-64-v3"};
+  return {"-O3"};
 }
 
 class CpuQueue final : public backend::ImmediateQueue {
@@ -89,9 +97,10 @@ class CpuDevice final : public backend::Device {
   }
 
   void* load(const KernelSource& kernel) override {
-    const Entry entry = tables_.kernels->find(kernel.type);
-    if (entry == nullptr) throw std::runtime_error(concat("cpu has no kernel ", kernel.type));
-    return reinterpret_cast<void*>(entry);
+    if (const Entry entry = tables_.kernels->find(kernel.type))
+      return reinterpret_cast<void*>(entry);
+    return backend::build_entry(kernel, {.device = "cpu", .flags = flags_for(info_.architecture)},
+                                "backends/cpu/kernels/entry.hpp", "smalt::cpu::run_group");
   }
 
   void* extension(std::string_view interface) override {

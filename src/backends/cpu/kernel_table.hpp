@@ -4,13 +4,11 @@
 
 #include <cstring>
 
+#include "backends/cpu/kernels/entry.hpp"
 #include "smalt/backend/registry.hpp"
-#include "smalt/kernel/group.hpp"
 #include "smalt/kernel/list.hpp"
 
 namespace smalt::cpu {
-
-using Entry = void (*)(const void* arguments, const target::Member& member);
 
 // What a kernel library gives the back end, through `void smalt_cpu_tables(Tables*)`.
 struct Tables {
@@ -21,14 +19,6 @@ struct Tables {
 inline backend::Registry<Entry>& kernels() {
   static backend::Registry<Entry> registry;
   return registry;
-}
-
-template <class Kernel>
-void run_group(const void* arguments, const target::Member& member) {
-  // A local copy, which the compiler knows that no store of the kernel's can change.
-  const Kernel kernel = *static_cast<const Kernel*>(arguments);
-  Group group(member);
-  kernel(group);
 }
 
 // A static object of this type makes a KernelList launchable. Tuned kernels are ordinary kernels

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <cstdio>
 
 #include "smalt/kernel/target/unchecked.hpp"
 

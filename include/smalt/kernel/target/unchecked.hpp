@@ -14,4 +14,8 @@ SMALT_INLINE T& element(T* data, i64 /*size*/, i64 index, Site /*site*/) {
   return data[index];
 }
 
+template <class T>
+constexpr void check_slice(T* /*data*/, i64 /*size*/, i64 /*first*/, i64 /*count*/, Site /*site*/) {
+}
+
 }  // namespace smalt::target

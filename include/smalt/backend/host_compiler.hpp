@@ -1,0 +1,29 @@
+// Compiling a kernel at run time into a shared library, with a compiler found on this machine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "smalt/backend/environment.hpp"
+#include "smalt/launch.hpp"
+
+namespace smalt::backend {
+
+struct HostBuild {
+  std::string device;                // For errors.
+  std::vector<std::string> command;  // The compiler; if empty, CXX or else the system's own.
+  std::vector<std::string> flags;    // After those that every kernel is compiled with.
+  std::string target_header;         // An embedded header; if empty, the serial target.
+  std::string entry;                 // Follows the kernel's source, and exports what is wanted.
+};
+
+// Compiles `kernel.source` against the embedded headers, unless the cache holds the result, and
+// loads it. Throws std::runtime_error with the compiler's messages.
+SMALT_API Library build_library(const KernelSource& kernel, const HostBuild& build);
+
+// For a back end whose embedded `header` defines a function template `runner`: the address of
+// runner<the kernel's type>. Supplies `build.entry`.
+SMALT_API void* build_entry(const KernelSource& kernel, HostBuild build, std::string_view header,
+                            std::string_view runner);
+
+}  // namespace smalt::backend

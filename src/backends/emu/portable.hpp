@@ -1,0 +1,13 @@
+// The library's own kernels, compiled for the emulator.
+#pragma once
+
+#include <string_view>
+
+#include "backends/emu/kernels/entry.hpp"
+
+namespace smalt::emu {
+
+// Null if there is none of this type.
+Entry find_portable_kernel(std::string_view type);
+
+}  // namespace smalt::emu

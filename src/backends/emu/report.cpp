@@ -1,0 +1,162 @@
+#include "backends/emu/report.hpp"
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <ranges>
+
+namespace smalt::emu {
+namespace {
+
+const char* verb(Use use) {
+  if (use == Use::atomic) return "atomically updates";
+  return use == Use::read ? "reads" : "writes";
+}
+
+std::string position(Site site) { return concat(site.file, ":", site.line); }
+
+// The line itself, if its file is on this machine.
+std::string quotation(Site site) {
+  std::ifstream file(site.file);
+  std::string text;
+  for (int line = 0; line < site.line && std::getline(file, text); ++line) {
+  }
+  const auto start = text.find_first_not_of(" \t");
+  return file && start != std::string::npos ? concat("      ", text.substr(start), "\n") : "";
+}
+
+i64 distance(const void* from, const void* to) {
+  return static_cast<i64>(reinterpret_cast<u64>(to) - reinterpret_cast<u64>(from));
+}
+
+}  // namespace
+
+// A device buffer is known by the argument that points into it, the nearest below `address`.
+Report::Buffer Report::identify(const Block* block, const void* address) const {
+  if (block == nullptr) return {concat("the memory at ", address), address};
+  if (block->state == Block::State::scratchpad) {
+    for (const ScratchArray& array : scratch_ | std::views::reverse) {
+      const u8* start = block->pages.data() + array.offset;
+      if (static_cast<u64>(distance(start, address)) < static_cast<u64>(array.bytes)) {
+        const std::string file = std::filesystem::path(array.site.file).filename();
+        return {concat("the scratch array from ", file, ":", array.site.line), start};
+      }
+    }
+    return {"the scratchpad", block->pages.data()};
+  }
+  const std::string size = concat("buffer of ", block->bytes, " bytes");
+  Buffer best{"a " + size, nullptr};
+  const std::map<i64, std::string> names;
+  for (i64 offset = 0; offset + 8 <= std::ssize(launch_.arguments); offset += 8) {
+    const void* pointer = nullptr;
+    std::memcpy(static_cast<void*>(&pointer), &launch_.arguments[offset], sizeof pointer);
+    if (!block->pages.holds(pointer) || distance(pointer, address) < 0) continue;
+    const auto named = names.find(offset);
+    if (best.start == pointer && named != names.end()) {
+      best.name += concat(" (also passed as '", named->second, "')");
+    } else if (distance(best.start, pointer) > 0) {
+      best = {named != names.end() ? concat("'", named->second, "'")
+                                   : concat("the ", size, " at byte ", offset, " of the arguments"),
+              pointer};
+    }
+  }
+  if (best.start == nullptr) best.start = block->pages.data();
+  return best;
+}
+
+std::string Report::name_of(const Block* block, const Element& element) const {
+  const Buffer buffer = identify(block, element.data);
+  const i64 first = distance(buffer.start, element.data) / element.layout.size;
+  if (first == 0) return concat("index ", element.index, " of ", buffer.name);
+  return concat("index ", static_cast<i64>(u64(first) + u64(element.index)), " of ", buffer.name,
+                " (index ", element.index, " of a slice)");
+}
+
+std::string Report::line(const Actor& actor, const std::string& deed) const {
+  return concat("  tile (", actor.tile % columns_, ", ", actor.tile / columns_, ") of group ",
+                actor.group, " ", deed, "\n",
+                actor.site.line == 0
+                    ? ""
+                    : concat("    at ", position(actor.site), "\n", quotation(actor.site)));
+}
+
+Report::Error Report::error(const char* kind, const std::string& lines,
+                            const std::string& remedy) const {
+  return Error(concat(kind, " in kernel ", launch_.kernel.name, " on emu:\n", lines, "  ", remedy));
+}
+
+Report::Error Report::bad_address(const Actor& actor, const Block* block,
+                                  const Element& element) const {
+  const std::string deed = line(actor, "accesses " + name_of(block, element));
+  if (element.index < 0 || element.index >= element.size) {
+    return error("out-of-bounds access", deed, concat("The view has ", element.size, " values."));
+  }
+  if (block == nullptr) {
+    return error("invalid address", deed,
+                 "That is not the device's memory. Copy host data to a Buffer first.");
+  }
+  if (block->state == Block::State::freed) {
+    return error("use after free", deed, "The buffer was freed before this launch.");
+  }
+  if (reinterpret_cast<u64>(element.data) % element.layout.alignment != 0) {
+    return error(
+        "misaligned access", deed,
+        concat("Its type needs a multiple of ", element.layout.alignment,
+               " bytes, but the view starts at byte ", block->offset_of(element.data), "."));
+  }
+  return error("out-of-bounds access", deed,
+               concat("The view is longer than its buffer, which has ", block->bytes, " bytes."));
+}
+
+Report::Error Report::bad_slice(const Actor& actor, const Block* block, const Element& first,
+                                i64 count) const {
+  return error("out-of-bounds access",
+               line(actor, concat("slices ", count, " values from ", name_of(block, first))),
+               concat("The view has ", first.size, " values."));
+}
+
+Report::Error Report::uninitialised(const Actor& actor, Use use, const Block& block,
+                                    const Element& element) const {
+  return error("read of uninitialised memory",
+               line(actor, concat(verb(use), " ", name_of(&block, element))),
+               block.state == Block::State::scratchpad
+                   ? "Nothing has written it. Each group's scratchpad starts uninitialised."
+                   : "Nothing has written it since the buffer was allocated.");
+}
+
+Report::Error Report::race(const Actor& actor, Use use, const Block& block, const Element& element,
+                           const Actor& other, Use other_use) const {
+  return error("data race",
+               line(actor, concat(verb(use), " ", name_of(&block, element))) +
+                   line(other, concat(verb(other_use), " it too")),
+               actor.group == other.group
+                   ? "No barrier lies between the two. Add group.barrier(), or use atomics."
+                   : "Nothing orders two groups of a launch. Use atomics, or a second launch.");
+}
+
+Report::Error Report::scratch_overflow(const Actor& actor, i64 offset, i64 bytes,
+                                       i64 device_bytes) const {
+  return error(
+      "scratchpad overflow",
+      line(actor, concat("asks for a scratch array of ", bytes, " bytes, from byte ", offset)),
+      concat("The launch has ", launch_.shape.scratch_bytes, " bytes, of the device's ",
+             device_bytes, ". group.scratch_capacity<T>() says what fits."));
+}
+
+Report::Error Report::divergence(const Actor& first, int waiting, const Actor& stray) const {
+  const std::string company = waiting > 1 ? concat(", with ", waiting - 1, " more") : "";
+  return error("divergent barrier",
+               line(first, "waits at a barrier" + company) +
+                   line(stray, stray.site.line == 0 ? "returns without reaching it"
+                                                    : "waits at a different one"),
+               "Every tile of a group must reach the same barriers and collectives.");
+}
+
+Report::Error Report::endless_wait(const Actor& actor, const Block* block,
+                                   const Element& element) const {
+  return error("deadlock", line(actor, "spins on " + name_of(block, element)),
+               "No running tile changes it. Groups need not run at the same time, so one cannot "
+               "wait for another.");
+}
+
+}  // namespace smalt::emu

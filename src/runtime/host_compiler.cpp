@@ -1,0 +1,202 @@
+#include "smalt/backend/host_compiler.hpp"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/utsname.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <iterator>
+#include <system_error>
+
+#include "smalt/backend/compile_cache.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::backend {
+namespace {
+
+namespace fs = std::filesystem;
+using Words = std::vector<std::string>;
+
+[[noreturn]] void fail(int code, const std::string& action) {
+  throw std::system_error(code, std::generic_category(), "cannot " + action);
+}
+
+std::optional<fs::path> find_program(const std::string& name) {
+  const auto runnable = [](const fs::path& path) {
+    return access(path.c_str(), X_OK) == 0 && fs::is_regular_file(path);
+  };
+  if (name.find('/') != std::string::npos) {
+    return runnable(name) ? std::optional(fs::absolute(name)) : std::nullopt;
+  }
+  std::istringstream folders(environment("PATH").value_or("/usr/local/bin:/usr/bin:/bin"));
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    // The working directory must not supply code.
+    if (const fs::path path = fs::path(folder) / name; path.is_absolute() && runnable(path)) {
+      return path;
+    }
+  }
+  return std::nullopt;
+}
+
+// The command, with its program's full path.
+Words find_compiler(const HostBuild& build) {
+  Words command = build.command;
+  if (command.empty()) {
+    std::istringstream chosen(environment("CXX").value_or(""));
+    command.assign(std::istream_iterator<std::string>(chosen), {});
+  }
+  const bool named = !command.empty();
+  for (const std::string& name : named ? Words{command[0]} : Words{"c++", "g++", "clang++"}) {
+    if (const auto path = find_program(name)) {
+      command.resize(std::max<std::size_t>(command.size(), 1));
+      command[0] = *path;
+      return command;
+    }
+  }
+  throw std::runtime_error(
+      concat("custom kernels on ", build.device, " need a C++20 compiler, and ",
+             named ? concat("'", command[0], "' was not found") : "there is none on the PATH",
+             build.command.empty() ? "; install g++ or clang++, or name one in CXX" : ""));
+}
+
+// Changes when the compiler is replaced, and costs no process to find out.
+std::string identity_of(const std::string& program) {
+  struct stat file{};
+  stat(program.c_str(), &file);
+  utsname system{};
+  uname(&system);
+  return concat(system.machine, " ", file.st_size, " ", file.st_mtime);
+}
+
+class TemporaryFolder {
+ public:
+  TemporaryFolder() {
+    std::string name = fs::absolute(environment("TMPDIR").value_or("/tmp")) / "smalt-XXXXXX";
+    const std::string parent = fs::path(name).parent_path();
+    if (mkdtemp(name.data()) == nullptr) {
+      const int code = errno;
+      fail(code, concat("compile in ", parent, " (set TMPDIR to a folder that you can write)"));
+    }
+    path_ = name;
+  }
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  std::string operator/(const fs::path& name) const { return path_ / name; }
+
+ private:
+  fs::path path_;
+};
+
+void write_file(const fs::path& path, std::string_view text) {
+  fs::create_directories(path.parent_path());
+  if (!(std::ofstream(path, std::ios::binary) << text << std::flush)) {
+    const int code = errno;
+    fail(code, concat("write ", path));
+  }
+}
+
+std::string read_file(const fs::path& path) {
+  std::ostringstream contents;
+  contents << std::ifstream(path, std::ios::binary).rdbuf();
+  return contents.str();
+}
+
+// Whether the command may have succeeded: a process that ignores SIGCHLD never learns.
+bool run(Words command, const std::string& log) {
+  std::vector<char*> arguments;
+  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int code = posix_spawn(&child, arguments[0], &files, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&files);
+  if (code != 0) fail(code, "start " + command[0]);
+  int status = 0;
+  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  }
+  return status == 0;
+}
+
+std::string compile(Words command, const std::string& unit, const std::string& failure) {
+  const TemporaryFolder folder;
+  const std::string headers = folder / "include/";
+  for (const EmbeddedHeader& header : embedded_headers()) {
+    write_file(headers + header.path, header.text);
+  }
+  write_file(folder / "kernel.cpp", unit);
+  command.insert(command.end(), {"-I" + headers, concat("-ffile-prefix-map=", headers, "="),
+                                 folder / "kernel.cpp", "-o", folder / "kernel.so"});
+  const bool succeeded = run(std::move(command), folder / "log");
+  std::string library = read_file(folder / "kernel.so");
+  if (succeeded && !library.empty()) return library;
+  std::string log = read_file(folder / "log");
+  for (auto at = log.find(headers); at != std::string::npos; at = log.find(headers, at)) {
+    log.erase(at, headers.size());
+  }
+  throw std::runtime_error(failure + log);
+}
+
+// From memory, since every folder may be read-only or forbid execution. The descriptor stays open:
+// its path is the library's name to the loader and to debuggers.
+Library load_image(const std::string& image) {
+  const int descriptor = memfd_create("smalt-kernel", MFD_CLOEXEC);
+  if (descriptor < 0) fail(errno, "load a compiled kernel");
+  try {
+    const fs::path path =
+        "/proc" / fs::read_symlink("/proc/self") / "fd" / std::to_string(descriptor);
+    write_file(path, image);
+    return Library(path);
+  } catch (...) {
+    close(descriptor);
+    throw;
+  }
+}
+
+}  // namespace
+
+Library build_library(const KernelSource& kernel, const HostBuild& build) {
+  Words command = find_compiler(build);
+  // The floating-point flags are the library's own, so that devices agree.
+  command.insert(command.end(), {"-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
+                                 "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
+                                 "-Werror=format", "-Werror=return-type"});
+  command.insert(command.end(), build.flags.begin(), build.flags.end());
+  const std::string target = build.target_header.empty() ? ""
+                                                         : concat("#define SMALT_TARGET_HEADER \"",
+                                                                  build.target_header, "\"\n");
+  const std::string unit = concat(target, "#include \"smalt/kernel.hpp\"\n", kernel.source,
+                                  "\n#line 1 \"<entry>\"\n", build.entry);
+  std::string key = identity_of(command[0]);
+  for (const std::string& word : command) key += " " + word;
+  return load_image(compile_cached(concat(key, "\n", unit), [&] {
+    return compile(command, unit,
+                   concat(kernel.name, " does not compile for ", build.device, ":\n"));
+  }));
+}
+
+void* build_entry(const KernelSource& kernel, HostBuild build, std::string_view header,
+                  std::string_view runner) {
+  if (kernel.source.empty()) {
+    throw std::runtime_error(concat(build.device, " has no kernel ", kernel.type));
+  }
+  build.entry = concat("#include \"", header, "\"\n",
+                       "extern \"C\" [[gnu::visibility(\"default\")]] void* smalt_entry() {\n",
+                       "  return reinterpret_cast<void*>(&", runner, "<", kernel.type, ">);\n}\n");
+  return build_library(kernel, build).function<void*()>("smalt_entry")();
+}
+
+}  // namespace smalt::backend
