@@ -3,6 +3,7 @@
 
 #include <array>
 #include <atomic>
+#include <map>
 #include <string>
 #include <typeinfo>
 
@@ -31,6 +32,8 @@ struct KernelSource {
   // set the compiler's register budget; zero leaves it the choice.
   int group_size = 0;
   int groups_per_unit = 0;
+  // The struct's members by byte offset, where known, for the emulator's errors.
+  std::map<i64, std::string> argument_names;
 };
 
 // A kernel, and what each device has made of it so far.
