@@ -2,6 +2,7 @@
 
 #include <cstdio>
 
+#include "runtime/profile.hpp"
 #include "smalt/backend/environment.hpp"
 
 namespace smalt::detail {
@@ -14,6 +15,7 @@ void launch_traced(const Queue& queue, const backend::Launch& launch) {
                  launch.kernel.variant.c_str(), launch.shape.groups, launch.shape.group_size,
                  launch.shape.scratch_bytes);
   }
+  if (is_profiling()) return launch_profiled(queue, launch);
   queue.backend().launch(launch);
 }
 

@@ -6,7 +6,7 @@
 
 namespace smalt::detail {
 
-// Launches, and first prints a line to standard error if SMALT_TRACE is set.
+// Launches, under any Profiler, and first prints a line to standard error if SMALT_TRACE is set.
 void launch_traced(const Queue& queue, const backend::Launch& launch);
 
 }  // namespace smalt::detail

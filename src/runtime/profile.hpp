@@ -1,0 +1,13 @@
+// How launches reach the profilers.
+#pragma once
+
+#include "smalt/backend/backend.hpp"
+#include "smalt/queue.hpp"
+
+namespace smalt::detail {
+
+bool is_profiling();
+// Launches between two events, and tells every Profiler.
+void launch_profiled(const Queue& queue, const backend::Launch& launch);
+
+}  // namespace smalt::detail
