@@ -37,7 +37,7 @@ std::optional<fs::path> find_program(const std::string& name) {
   std::istringstream folders(environment("PATH").value_or("/usr/local/bin:/usr/bin:/bin"));
   for (std::string folder; std::getline(folders, folder, ':');) {
     // The working directory must not supply code.
-    if (const fs::path path = fs::path(folder) / name; path.is_absolute() && runnable(path)) {
+    if (fs::path path = fs::path(folder) / name; path.is_absolute() && runnable(path)) {
       return path;
     }
   }

@@ -12,8 +12,8 @@ using Site = target::Site;
 struct Subscript {
   template <class Integer>
   // NOLINTNEXTLINE(google-explicit-constructor): callers write plain integers.
-  SMALT_INLINE Subscript(Integer&& index, Site where = Site::here())
-      : value(static_cast<i64>(static_cast<Integer&&>(index))), site(where) {}
+  SMALT_INLINE Subscript(const Integer& index, Site where = Site::here())
+      : value(static_cast<i64>(index)), site(where) {}
 
   i64 value;
   Site site;

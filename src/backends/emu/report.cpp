@@ -46,7 +46,7 @@ Report::Buffer Report::identify(const Block* block, const void* address) const {
   }
   const std::string size = concat("buffer of ", block->bytes, " bytes");
   Buffer best{"a " + size, nullptr};
-  const std::map<i64, std::string> names;
+  const auto& names = launch_.kernel.argument_names;
   for (i64 offset = 0; offset + 8 <= std::ssize(launch_.arguments); offset += 8) {
     const void* pointer = nullptr;
     std::memcpy(static_cast<void*>(&pointer), &launch_.arguments[offset], sizeof pointer);

@@ -1,4 +1,5 @@
 // Indexing a mutable view must mean on the emulator what it means on hardware.
+// The comments give what each line must emit.
 #include <smalt/kernel.hpp>
 
 using namespace smalt;
@@ -64,7 +65,7 @@ struct References {
 
     flags[0] = real[0] == 2;
     flags[0] &= !whole.empty();
-    if (flags[0]) emit(1);
+    if (flags[0]) emit(1);  // 1
 
     float own[2] = {};
     View<float>(own, 2)[1] += 6;

@@ -83,20 +83,14 @@ class Reference : public Snapshot<T> {
   SMALT_COMPOUND(>>=)
 #undef SMALT_COMPOUND
 
-#define SMALT_STEP(op)                           \
-  T operator op() const&& {                      \
-    T value = held_value();                      \
-    return store_element(op value, false);       \
-  }                                              \
-  T operator op(int) const&& {                   \
-    op static_cast<const Reference&&>(*this);    \
-    return held_value();                         \
-  }                                              \
-  T& operator op() & { return op held_value(); } \
-  T operator op(int) & { return held_value() op; }
-  SMALT_STEP(++)
-  SMALT_STEP(--)
-#undef SMALT_STEP
+  T operator++() const&& { return store_element(held_value() + 1, false); }
+  T operator--() const&& { return store_element(held_value() - 1, false); }
+  T operator++(int) const&& { return store_element(held_value() + 1, false), held_value(); }
+  T operator--(int) const&& { return store_element(held_value() - 1, false), held_value(); }
+  T& operator++() & { return ++held_value(); }
+  T& operator--() & { return --held_value(); }
+  T operator++(int) & { return held_value()++; }
+  T operator--(int) & { return held_value()--; }
 
  private:
   T& held_value() {
