@@ -1,10 +1,13 @@
 """The emulator finds each kind of bug and says where it is. tests/cpp has those of buffers."""
 
+import itertools
 import json
 import os
 import shutil
 import subprocess
 import sys
+from collections import namedtuple
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +112,11 @@ CASES = {
         did((0, 0), 0, "waits at a barrier, with 4 more", "most wait here"),
         did((2, 1), 0, "waits at a different one", "one waits here"),
     ),
+    "WaitsOnAPlainLoad": (
+        "data race",
+        did((2, 1), 0, "writes index 0 of 'data'", "flag"),
+        did((0, 0), 0, "reads it too", "poll"),
+    ),
     "WaitsForAnotherGroup": ("deadlock", did((0, 0), 0, "spins on index 0 of 'data'", "spin")),
 }
 
@@ -136,12 +144,53 @@ def test_a_bug_is_located_and_its_twin_passes(name):
     run(name, True)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if CASES[name][0] != "deadlock"])
+@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("Waits")])
 def test_the_verdict_does_not_depend_on_the_schedule(name):
+    """Those that spin are left out, since each takes a second to find."""
     for seed in range(1, 20):
         with pytest.raises(RuntimeError, match=f"^{CASES[name][0]}"):
             run(name, False, seed=seed)
         run(name, True, seed=seed)
+
+
+Step = namedtuple("Step", "group epoch rank action width index")
+READ, WRITE, ATOMIC = range(3)
+
+
+def random_step(random):
+    action = random.choice([READ, WRITE, ATOMIC], p=[0.5, 0.15, 0.35])
+    width = random.choice([4, 8] if action == ATOMIC else [1, 2, 4, 8])
+    group, epoch = random.random(2) < [0.15, 0.4]
+    return Step(
+        int(group), int(epoch), random.integers(3), action, width, random.integers(16 // width)
+    )
+
+
+def is_race(a, b):
+    """The definition in docs/emulator.md."""
+    ordered = a.group == b.group and (a.rank == b.rank or a.epoch != b.epoch)
+    overlap = (
+        a.index * a.width < (b.index + 1) * b.width and b.index * b.width < (a.index + 1) * a.width
+    )
+    return overlap and not ordered and (a.action != b.action or a.action == WRITE)
+
+
+def test_exactly_the_races_of_the_definition_are_found():
+    """Each script is free of races but for one added step, which may or may not make one."""
+    script, random = smalt.load_kernel(BUGS.with_name("script.hpp")), np.random.default_rng(0)
+    races = 0
+    for trial in range(2000):
+        steps = []
+        for step in (random_step(random) for _ in range(12)):
+            if not any(is_race(step, other) for other in steps):
+                steps.append(step)
+        steps.insert(random.integers(len(steps) + 1), random_step(random))
+        expected = any(itertools.starmap(is_race, itertools.combinations(steps, 2)))
+        races += expected
+        outcome = pytest.raises(RuntimeError, match=r"^data race") if expected else nullcontext()
+        with smalt.use_emulator("3x1", seed=trial % 5, checks=True), outcome:
+            script(np.array(steps, np.int32), np.zeros(16, np.uint8), 2, groups=2)
+    assert 500 < races < 1500
 
 
 def test_a_seed_picks_a_schedule_and_repeats_it():

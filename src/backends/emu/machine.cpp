@@ -10,8 +10,9 @@
 namespace smalt::emu {
 namespace {
 
-// This many atomics in a row that change nothing, with no other access between, are a spin.
+// A spin is this many loads of one element, or atomics that change nothing, with nothing between.
 constexpr i64 kLongestSpin = i64{1} << 25;
+constexpr i64 kShortSpin = 1024;
 
 bool same_place(Site first, Site second) {
   return first.line == second.line &&
@@ -45,11 +46,7 @@ SMALT_INLINE void Machine::guarded(const Step& step) {
 }
 
 GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& settings) {
-  if (scratchpad_ == nullptr || scratchpad_->bytes != launch.shape.scratch_bytes) {
-    if (scratchpad_ != nullptr) memory_.free(std::exchange(scratchpad_, nullptr)->pages.data());
-    scratchpad_ = memory_.allocate(launch.shape.scratch_bytes, Block::State::scratchpad);
-    if (scratchpad_ == nullptr) throw OutOfMemory("emu has no memory left for a scratchpad");
-  }
+  reserve_scratchpad(launch.shape.scratch_bytes);
   const int tiles = settings.columns * settings.rows;
   launch_ = &launch;
   settings_ = settings;
@@ -57,7 +54,7 @@ GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& s
   counts_.assign(tiles, {});
   meeting_values_.resize(tiles);
   group_starts_.clear();
-  failure_ = uninitialised_read_ = nullptr;
+  failure_ = suspicion_ = nullptr;
   sites_.make_room();
   scheduler_.prepare(tiles, settings.seed, [this] { run_tile(); });
   clock_.launch = clock_.epoch + kOneEpoch;
@@ -69,8 +66,18 @@ GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& s
     run_group(group);
     if (failure_) std::rethrow_exception(failure_);
   }
-  if (uninitialised_read_) std::rethrow_exception(uninitialised_read_);
+  if (suspicion_) std::rethrow_exception(suspicion_);
   return {settings.columns, std::move(counts_)};
+}
+
+void Machine::reserve_scratchpad(i64 bytes) {
+  if (scratchpad_ == nullptr || scratchpad_->bytes < bytes) {
+    if (scratchpad_ != nullptr) memory_.free(std::exchange(scratchpad_, nullptr)->pages.data());
+    scratchpad_ = memory_.allocate(bytes, Block::State::scratchpad);
+    if (scratchpad_ == nullptr) throw OutOfMemory("emu has no memory left for a scratchpad");
+  }
+  // Or one kernel's narrow accesses would slow the checks of all that follow.
+  scratchpad_->shadow = Shadow(scratchpad_->bytes, true);
 }
 
 void Machine::run_group(i64 group) {
@@ -78,7 +85,7 @@ void Machine::run_group(i64 group) {
   clock_.group = clock_.epoch;
   group_starts_.push_back({clock_.group, group});
   place_.group = group;
-  scratchpad_->poison(scratchpad_->bytes);
+  scratchpad_->poison(place_.scratchpad_bytes);
   scratch_arrays_.clear();
   finished_ = 0;
   referred_.block = nullptr;
@@ -106,6 +113,7 @@ void Machine::begin_epoch() {
 SMALT_INLINE void Machine::become_current() {
   now_ = clock_.epoch | static_cast<Stamp>(scheduler_.current()) << kSiteBits;
   own_counts_ = &counts_[scheduler_.current()];
+  last_read_ = nullptr;
 }
 
 // The block is the one that the view starts in, so that running into the next one shows too.
@@ -150,6 +158,13 @@ SMALT_INLINE void Machine::check(const Access& access) {
   } else if (kUse == Use::write) {
     shadow.mark_written(offset, bytes, kByHost);
   }
+  const void* const read = kUse == Use::read ? access.element.address() : nullptr;
+  rereads_ = read != nullptr && read == last_read_ ? rereads_ + 1 : 0;
+  last_read_ = read;
+  // Once one tile has stalled, others that wait as it did should not each take as long.
+  if (rereads_ >= kShortSpin && (suspicion_ || rereads_ == kLongestSpin)) [[unlikely]] {
+    raise_spin(access);
+  }
 }
 
 // The tile has moved on, so what it last referred to was a load.
@@ -160,19 +175,27 @@ SMALT_INLINE void Machine::settle() {
   check<Use::read>(access);
 }
 
-// A read that comes before its write is a race if the write is on its way, whichever ran first. So
-// the reader stops for good, and the other tiles and groups go on to show which bug this is.
 [[gnu::noinline]] void Machine::raise(const Access& access, Use use, Hazard hazard) {
   const Actor self = actor(sites_[access.site]);
   if (hazard.kind == Hazard::Kind::race) {
     throw report().race(self, use, *access.block, access.element, actor(hazard.stamp), hazard.use);
   }
-  if (!uninitialised_read_) {
-    uninitialised_read_ =
+  if (!suspicion_)
+    suspicion_ =
         std::make_exception_ptr(report().uninitialised(self, use, *access.block, access.element));
-  }
-  scheduler_.wait();
+  stall();
 }
+
+[[gnu::noinline]] void Machine::raise_spin(const Access& access) {
+  if (!suspicion_)
+    suspicion_ = std::make_exception_ptr(
+        report().endless_wait(actor(sites_[access.site]), access.block, access.element));
+  stall();
+}
+
+// A read that misses a write is a race if that write is on its way, whichever ran first. So the
+// reader stops for good, and the other tiles and groups go on to show which bug this is.
+void Machine::stall() { scheduler_.wait(); }
 
 Actor Machine::actor(Stamp stamp) const {
   const auto after = std::ranges::upper_bound(group_starts_, stamp, {}, &GroupStart::stamp);
@@ -222,7 +245,7 @@ void Machine::watch_for_endless_wait(const Access& access) {
   watched_ = access.element;
   watched_value_ = bytes_of(watched_);
   if (++idle_atomics_ < kLongestSpin) return;
-  if (uninitialised_read_) std::rethrow_exception(uninitialised_read_);
+  if (suspicion_) std::rethrow_exception(suspicion_);
   throw report().endless_wait(actor(sites_[access.site]), access.block, access.element);
 }
 
@@ -237,7 +260,7 @@ void Machine::refuse_slice(const void* data, i64 size, i64 first, i64 count, Lay
 u8* Machine::scratch(i64 offset, i64 bytes, Site site) {
   guarded([&] {
     settle();
-    if (bytes < 0 || (bytes > 0 && bytes > scratchpad_->bytes - offset)) {
+    if (bytes < 0 || (bytes > 0 && bytes > place_.scratchpad_bytes - offset)) {
       throw report().scratch_overflow(actor(site), offset, bytes, settings_.scratchpad_bytes);
     }
     const bool known = std::ranges::any_of(scratch_arrays_, [&](const ScratchArray& array) {

@@ -41,6 +41,7 @@ class Machine final : public target::Machine {
     i64 group;
   };
 
+  void reserve_scratchpad(i64 bytes);
   void run_group(i64 group);
   void run_tile();
   void begin_epoch();
@@ -54,6 +55,8 @@ class Machine final : public target::Machine {
   void check(const Access& access);
   void settle();
   void raise(const Access& access, Use use, Hazard hazard);
+  void raise_spin(const Access& access);
+  void stall();
   void watch_for_endless_wait(const Access& access);
   void require_all_arrive() const;
 
@@ -74,7 +77,7 @@ class Machine final : public target::Machine {
   std::vector<TileCounts> counts_;
   std::vector<GroupStart> group_starts_;
   std::exception_ptr failure_;
-  std::exception_ptr uninitialised_read_;
+  std::exception_ptr suspicion_;  // Why a tile first stalled: the error, unless a race shows.
 
   // The group.
   std::vector<ScratchArray> scratch_arrays_;
@@ -88,6 +91,8 @@ class Machine final : public target::Machine {
   // The running tile.
   Stamp now_ = 0;
   TileCounts* own_counts_ = nullptr;
+  const void* last_read_ = nullptr;
+  i64 rereads_ = 0;
   Access referred_{};  // Not yet known to be a load or a store, if it has a block.
 
   // The latest atomic's bytes as it found them, and how long all atomics have changed nothing.

@@ -192,3 +192,16 @@ struct WaitsForAnotherGroup {
     }
   }
 };
+
+struct WaitsOnAPlainLoad {
+  View<int> data;
+  bool fixed;
+  void operator()(Group& group) const {
+    if (group.index() > 0) return;
+    if (group.rank() == 5) data[0] = 1;  // flag
+    if (fixed) group.barrier();
+    const View<const int> flag = data;
+    while (flag[0] == 0) {  // poll
+    }
+  }
+};

@@ -46,10 +46,13 @@ class Reference : public Snapshot<T> {
   Reference(const Reference&) = default;
 
   // Makes `condition ? floats[i] : 0` ambiguous. It would otherwise be an int: write 0.0f.
+  // Clang would overlook a deleted constructor.
   template <class Narrower>
     requires(std::is_arithmetic_v<T> && std::is_arithmetic_v<Narrower> &&
              !std::is_same_v<std::common_type_t<T, Narrower>, Narrower>)
-  Reference(Narrower) = delete;
+  Reference(Narrower /*value*/) {
+    static_assert(sizeof(Narrower) == 0, "give both sides of ?: the element's type");
+  }
   // NOLINTEND(google-explicit-constructor)
 
   // NOLINTBEGIN(misc-unconventional-assign-operator,bugprone-unhandled-self-assignment)
