@@ -1,9 +1,20 @@
 #pragma once
 
+#include "kernels/kmeans/assign.hpp"
+#include "kernels/kmeans/distances.hpp"
+#include "kernels/kmeans/filter.hpp"
+#include "kernels/kmeans/seeding.hpp"
+#include "kernels/kmeans/survey.hpp"
+#include "kernels/kmeans/update.hpp"
 #include "smalt/kernel/list.hpp"
 
 namespace smalt::kmeans {
 
-using Kernels = KernelList<>;
+template <class T>
+using KernelsOf = KernelList<GatherRows<T>, SurveyRows<T>, FoldFacts<T>, WeighSpans<T>, DrawSeeds<T>,
+                             TrySeeds<T>, FrameCentres<T>, Assign<T>, UpdateCentres<T>,
+                             ConcludeIteration<T>, Lend<T>, MeasureCost<T>, Transform<T>>;
+
+using Kernels = decltype(KernelsOf<float>{} + KernelsOf<double>{});
 
 }  // namespace smalt::kmeans

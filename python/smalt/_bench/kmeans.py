@@ -1,0 +1,240 @@
+"""KMeans: the time of a Lloyd iteration, of seeding, and of a whole small fit."""
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalt import _arrays
+from smalt._bench import Result, Workload, compile_seconds, median_seconds
+from smalt._core import Device
+from smalt._devices import use_device
+
+Floats = NDArray[np.float32]
+# Runs so many iterations from the first rows, and returns the centres.
+Fit = Callable[[int], Any]
+
+_SHORT, _LONG = 2, 22
+_CHECKED_ROWS = 1 << 15
+_PATIENCE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class _Shape:
+    columns: int
+    on_gpu: tuple[int, int]  # The logarithm of the rows, and the clusters.
+    on_cpu: tuple[int, int]
+    flash_on_h100: float  # Seconds an iteration, in float32.
+
+
+_SHAPES = {
+    "colours": _Shape(3, (24, 64), (20, 64), 2.11e-3),
+    "table": _Shape(14, (23, 127), (20, 127), 1.37e-3),
+    "descriptors": _Shape(128, (20, 1024), (17, 1024), 1.57e-3),
+    "embeddings": _Shape(768, (20, 4096), (16, 1024), 41.4e-3),
+}
+
+
+def _mixture(rows: int, columns: int) -> Floats:
+    """Each row is one of 256 standard-normal centres, plus standard-normal noise."""
+    centres = np.random.default_rng(0).standard_normal((256, columns), np.float32)
+    X = np.empty((rows, columns), np.float32)
+
+    def fill(seed: int, part: Floats) -> None:
+        rng = np.random.default_rng(seed)
+        rng.standard_normal(dtype=np.float32, out=part)
+        part += centres[rng.integers(len(centres), size=len(part))]
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, range(1, 65), np.array_split(X, 64)))
+    return X
+
+
+def _sized(shape: _Shape, device: Device) -> tuple[Floats, Any, int, str]:
+    """The rows on the host and where the device wants them, the clusters, and a description."""
+    logarithm, clusters = shape.on_gpu if device.kind == "gpu" else shape.on_cpu
+    X = _mixture(1 << logarithm, shape.columns)
+    resident = X if device.kind == "cpu" else _arrays.to_device(X, device)
+    return X, resident, clusters, f"2^{logarithm} x {shape.columns}, k = {clusters}"
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def _median(measure: Callable[[], float]) -> float:
+    """Of up to nine measurements; a slow one is made only once."""
+    deadline = time.perf_counter() + _PATIENCE_SECONDS
+    times = [measure()]
+    while len(times) < 9 and time.perf_counter() < deadline:
+        times.append(measure())
+    return statistics.median(times)
+
+
+def _iteration_seconds(fit: Fit) -> float:
+    def measure() -> float:
+        return (_seconds(lambda: fit(_LONG)) - _seconds(lambda: fit(_SHORT))) / (_LONG - _SHORT)
+
+    fit(1)
+    return _median(measure)
+
+
+def _nearest(X: Floats, centres: Any) -> tuple[NDArray[np.intp], float]:
+    """Labels and inertia in float64."""
+    wide = np.asarray(centres, np.float64)
+    norms = (wide**2).sum(axis=1) / 2
+    blocks = np.array_split(X, max(1, len(X) // 2048))
+    labels = np.concatenate([(norms - block @ wide.T).argmin(axis=1) for block in blocks])
+    return labels, float(((X - wide[labels]) ** 2).sum())
+
+
+def _estimator_fit(kind: Any, X: Any, init: Floats, iterations: int) -> Any:
+    model = kind(len(init), init=init, n_init=1, max_iter=iterations, tol=0).fit(X)
+    if model.n_iter_ != iterations:
+        raise RuntimeError(f"it stopped after {model.n_iter_} of {iterations} iterations")
+    return model.cluster_centers_
+
+
+def _faiss_fit(X: Floats, init: Floats, iterations: int) -> Any:
+    import faiss
+
+    model = faiss.Kmeans(X.shape[1], len(init), niter=iterations, max_points_per_centroid=len(X))
+    model.train(X, init_centroids=init)
+    return model.centroids
+
+
+def _flash_fit(X: Floats, init: Floats, device: Device) -> Fit:
+    import torch
+    from flash_kmeans import batch_kmeans_Euclid
+
+    padding = (0, max(0, 16 - X.shape[1]))
+    rows, start = (
+        torch.nn.functional.pad(torch.from_numpy(array).to(device.name), padding)[None]
+        for array in (X, init)
+    )
+
+    def fit(iterations: int) -> Any:
+        _, centres, _ = batch_kmeans_Euclid(
+            rows, len(init), max_iters=iterations, tol=0.0, init_centroids=start.clone()
+        )
+        return centres[0, :, : X.shape[1]].cpu().numpy()
+
+    return fit
+
+
+def _peers(X: Floats, init: Floats, device: Device) -> Iterator[tuple[str, Fit]]:
+    from sklearn.cluster import KMeans
+
+    # At a GPU's sizes, a CPU can need many minutes.
+    if X.size * len(init) < 1 << 38:
+        yield "scikit-learn", partial(_estimator_fit, KMeans, X, init)
+        if importlib.util.find_spec("faiss"):
+            yield "faiss", partial(_faiss_fit, X, init)
+        if importlib.util.find_spec("sklearnex"):
+            intel = importlib.import_module("sklearnex.cluster").KMeans
+            yield "scikit-learn-intelex", partial(_estimator_fit, intel, X, init)
+    if device.name.startswith("cuda") and importlib.util.find_spec("flash_kmeans"):
+        yield "Flash-KMeans", _flash_fit(X, init, device)
+
+
+def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
+    from smalt.sklearn import KMeans
+
+    shape = _SHAPES[name]
+    X, resident, clusters, size = _sized(shape, device)
+    init = X[:clusters].copy()
+    checked = slice(None, None, max(1, len(X) // _CHECKED_ROWS))
+    compiled = compile_seconds()
+    with use_device(device):
+        model = KMeans(clusters, init=init, max_iter=_LONG, tol=0).fit(resident)
+        labels, inertia = _nearest(X[checked], model.cluster_centers_)
+        if wrong := int((labels != model.labels_[checked]).sum()):
+            raise RuntimeError(f"{name}: {wrong} of {len(labels)} labels differ from float64's")
+        seconds = _iteration_seconds(partial(_estimator_fit, KMeans, resident, init))
+
+    peers: dict[str, float] = {}
+    notes: dict[str, float | int | str] = {"wrong labels": f"0 of {len(labels)} checked"}
+    for peer, fit in _peers(X, init, device) if with_peers else ():
+        centres: dict[int, Any] = {}
+        try:
+            elapsed = _iteration_seconds(partial(_keeping, fit, centres))
+        except RuntimeError as error:
+            notes[peer] = f"not timed: {error}"
+            continue
+        ratio = _nearest(X[checked], centres[_LONG])[1] / inertia
+        if abs(ratio - 1) < 0.01:
+            peers[peer] = elapsed
+        else:
+            notes[peer] = f"not timed: its inertia is {ratio:.3f} times ours"
+    recorded = {"Flash float32": shape.flash_on_h100} if "H100" in device.description else {}
+    compiled = compile_seconds() - compiled
+    yield Result(name, "iteration", size, seconds, "", compiled, peers, recorded, notes)
+
+
+def _keeping(fit: Fit, centres: dict[int, Any], iterations: int) -> None:
+    centres[iterations] = fit(iterations)
+
+
+def _seeding(device: Device, with_peers: bool) -> Iterator[Result]:
+    import sklearn.cluster
+
+    from smalt.sklearn import kmeans_plusplus
+
+    X, resident, clusters, size = _sized(_SHAPES["table"], device)
+    compiled = compile_seconds()
+    with use_device(device):
+        seed = partial(kmeans_plusplus, resident, clusters, random_state=0)
+        seeds, _ = seed()
+        # A greedy choice must clearly beat rows taken as they come.
+        sample = X[-_CHECKED_ROWS:]
+        if _nearest(sample, seeds)[1] > 0.97 * _nearest(sample, X[:clusters])[1]:
+            raise RuntimeError("seeding: the seeds are no better than random rows")
+        seconds = _median(lambda: _seconds(seed))
+    peers = {}
+    if with_peers:
+        stock = partial(sklearn.cluster.kmeans_plusplus, X, clusters, random_state=0)
+        peers["scikit-learn"] = _median(lambda: _seconds(stock))
+    yield Result("seeding", "k-means++", size, seconds, "", compile_seconds() - compiled, peers)
+
+
+def _small_fit(device: Device, with_peers: bool) -> Iterator[Result]:
+    """With "auto" such a fit stays on the CPU, so it is timed there whatever the device."""
+    import sklearn.cluster
+
+    from smalt.sklearn import KMeans
+
+    X = _mixture(1000, 4).astype(np.float64)
+    ours, stock = KMeans(8, random_state=0), sklearn.cluster.KMeans(8, random_state=0)
+    with use_device("cpu"):
+        if (ours.fit_predict(X) != stock.fit_predict(X)).any():
+            raise RuntimeError("small-fit: the labels differ from scikit-learn's")
+        seconds = median_seconds(lambda _: ours.fit(X), lambda: None)
+    peers = {}
+    if with_peers:
+        peers["scikit-learn"] = median_seconds(lambda _: stock.fit(X), lambda: None)
+    yield Result("small-fit", "fit", "1000 x 4, k = 8, on the cpu", seconds, peers=peers)
+
+
+def _needing_sklearn(workload: Workload) -> Workload:
+    def run(device: Device, with_peers: bool) -> Iterator[Result]:
+        if importlib.util.find_spec("sklearn") is None:
+            raise RuntimeError("the KMeans workloads need scikit-learn; run: pip install scikit-learn")
+        yield from workload(device, with_peers)
+
+    return run
+
+
+WORKLOADS: dict[str, Workload] = {
+    **{name: _needing_sklearn(partial(_iteration, name)) for name in _SHAPES},
+    "seeding": _needing_sklearn(_seeding),
+    "small-fit": _needing_sklearn(_small_fit),
+}

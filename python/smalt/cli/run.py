@@ -1,0 +1,34 @@
+"""Run a script or a command, so that it and its child processes use Smalt."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+_STARTUP = str(Path(__file__).resolve().parent.parent / "_startup")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", metavar="SCRIPT_OR_COMMAND")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = [*_launcher(arguments.program), *arguments.arguments]
+    inherited = os.environ.get("PYTHONPATH")
+    path = os.pathsep.join([_STARTUP, inherited]) if inherited else _STARTUP
+    # Python ignores these, and an ignored signal would stay so in the program.
+    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored, signal.SIG_DFL)
+    os.execve(command[0], command, os.environ | {"PYTHONPATH": path})
+
+
+def _launcher(program: str) -> list[str]:
+    executable = shutil.which(program)
+    if os.path.isfile(program) and (program.endswith(".py") or executable is None):
+        return [sys.executable, program]
+    if executable is None:
+        raise ValueError(f"{program!r} is neither a script nor a command on the PATH")
+    return [executable]

@@ -1,0 +1,127 @@
+"""Checking arrays as scikit-learn does, but leaving those on a GPU where they are."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
+
+from smalt import _arrays, _core
+from smalt._core import Array, Device
+from smalt._devices import device_was_chosen, resolve_device
+
+_REALS = ("float16", "bfloat16", "float32", "float64")
+_DLPACK_HOST = (1, 3)
+
+# The core looks for NaN and infinity during a pass that it makes anyway.
+_CHECKS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+
+# Below this many products in one pass, a CPU is done before a GPU has started.
+_WORTH_A_GPU = 1 << 27
+
+
+class Rows:
+    """X, checked, with the type and the device of the work on it."""
+
+    def __init__(self, X: Any, estimator: Any = None, *, reset: bool = False) -> None:
+        if is_on_device(X):
+            self.values = _as_reals(X)
+            self.array = _arrays.borrow(self.values, "X")
+            _check_shape(self.array.shape)
+            if estimator is not None:
+                shape_alone = np.broadcast_to(0.0, self.array.shape)
+                validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
+        else:
+            X = to_host(X)
+            self.values = (
+                check_array(X, **_CHECKS)
+                if estimator is None
+                else validate_data(estimator, X, reset=reset, **_CHECKS)
+            )
+            self.array = _arrays.borrow(self.values, "X")
+        self.count, self.columns = self.array.shape
+        self.dtype = "float64" if self.array.dtype == "float64" else "float32"
+
+    def device(self, clusters: int) -> Device:
+        if self.array.device is not None:
+            return self.array.device
+        if not device_was_chosen() and self.count * self.columns * (clusters + 16) < _WORTH_A_GPU:
+            return _core.find_device("cpu")
+        return resolve_device(float64=self.dtype == "float64")
+
+    def centres_of(self, model: _core.KMeans, clusters: int) -> NDArray[Any]:
+        centres = np.empty((clusters, self.columns), self.dtype)
+        model.copy_centres(_arrays.borrow(centres, "the centres"))
+        return centres
+
+    def weights(self, sample_weight: Any) -> Array | None:
+        if sample_weight is None:
+            return None
+        if is_on_device(sample_weight):
+            weights = _arrays.borrow(_as_type(sample_weight, self.dtype), "sample_weight")
+            if weights.device == self.array.device and weights.shape == [self.count]:
+                return weights
+        shape_alone = np.broadcast_to(np.zeros(1, self.dtype), self.array.shape)
+        checked = _check_sample_weight(to_host(sample_weight), shape_alone, dtype=shape_alone.dtype)
+        return _arrays.borrow(checked, "sample_weight")
+
+
+def is_on_device(array: Any) -> bool:
+    if isinstance(array, Array):
+        return array.device is not None
+    if is_tensor(array):
+        return bool(array.is_cuda)
+    return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOST
+
+
+def is_tensor(array: Any) -> bool:
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def to_host(array: Any) -> Any:
+    """Anything that NumPy cannot read by itself as a NumPy array, and the rest as it is."""
+    if is_tensor(array):
+        tensor = array.detach().cpu()
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    if not is_on_device(array):
+        return array
+    return array.get() if hasattr(array, "get") else _arrays.to_numpy(_arrays.borrow(array, "X"))
+
+
+def centres_array(centres: Any, name: str, dtype: Any = _CHECKS["dtype"]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):  # The check's quick sum may add opposite infinities.
+        checked: NDArray[Any] = check_array(to_host(centres), dtype=dtype, input_name=name)
+    return checked
+
+
+def _dtype_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+def _as_reals(array: Any) -> Any:
+    return array if _dtype_name(array) in _REALS else _as_type(array, "float64")
+
+
+def _as_type(array: Any, dtype: str) -> Any:
+    if "complex" in _dtype_name(array):
+        raise ValueError(f"Complex data not supported: the array has dtype {array.dtype}")
+    if _dtype_name(array) == dtype:
+        return array
+    if is_tensor(array):
+        return array.detach().to(getattr(sys.modules["torch"], dtype))
+    return array.astype(dtype)
+
+
+def _check_shape(shape: list[int]) -> None:
+    if len(shape) != 2:
+        raise ValueError(
+            f"Expected 2D array, got {len(shape)}D array instead. "
+            "Reshape your data to (n_samples, n_features)."
+        )
+    for extent, noun in zip(shape, ("sample", "feature"), strict=True):
+        if extent == 0:
+            raise ValueError(
+                f"Found array with 0 {noun}(s) (shape={tuple(shape)}) "
+                "while a minimum of 1 is required."
+            )

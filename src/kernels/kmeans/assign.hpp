@@ -1,0 +1,176 @@
+// One pass over the rows: each gets its nearest centre, and those that changed cluster take their
+// share of the sums with them.
+#pragma once
+
+#include "kernels/kmeans/nearest.hpp"
+#include "kernels/kmeans/sums.hpp"
+
+namespace smalt::kmeans {
+
+// The words that say how far a fit has come. The host enqueues several iterations at once, and
+// their kernels do nothing once the state is no longer `running`.
+enum ProgressWord : u8 { kState, kIterations, kLabelsChanged, kProgressWords };
+enum State : u8 { kRunning, kHasEmptyCluster, kSameLabels, kSmallShift };
+
+SMALT_INLINE bool is_running(View<const i32> progress) { return progress[kState] == kRunning; }
+
+template <class T>
+struct Pass {
+  Data<T> data;
+  Centres<T> centres;
+  View<i32> labels;  // -1 for a row that is in no cluster yet.
+  Sums sums;         // Without words when only the labels are wanted.
+  View<i32> progress;
+
+  Pass slice(i64 first, i64 count) const {
+    Pass part = *this;
+    part.data.rows = data.rows.row_range(first, count);
+    if (data.weighted()) part.data.weights = data.weights.row_range(first, count);
+    part.labels = labels.slice(first, count);
+    return part;
+  }
+};
+
+// The end of every assignment kernel. Where the sums fit in what is left of the scratchpad, a group
+// gathers its changes there. All members must construct it and call finish().
+template <class T>
+class Settler {
+ public:
+  SMALT_INLINE Settler(Group& group, const Pass<T>& pass)
+      : group_(group),
+        pass_(pass),
+        gathered_(group.scratch<i64>(
+            pass.sums.words.size() <= group.scratch_capacity<i64>() ? pass.sums.words.size() : 0)) {
+    for (const i64 at : group.each(gathered_.size())) gathered_[at] = 0;
+    group.barrier();
+  }
+
+  template <class Team>
+  SMALT_INLINE void assign(i64 row, int label) {
+    // The reduction keeps a team's leader from writing before the others have read.
+    const int previous = team_max<Team, int>(pass_.labels[row]);
+    if (previous == label) return;
+    if (Team::rank() == 0) pass_.labels[row] = label;
+    changed_ = 1;
+    if (!pass_.sums.words.empty()) move<Team>(row, previous, label);
+  }
+
+  template <class Team>
+  SMALT_INLINE void move(i64 row, int from, int to) const {
+    const i64 stride = pass_.sums.cluster_words();
+    pass_.sums.template contribution<Team>(pass_.data, row, [&](i64 offset, i64 amount) {
+      add(to * stride + offset, amount);
+      if (from >= 0) add(from * stride + offset, -amount);
+    });
+  }
+
+  SMALT_INLINE void finish() const {
+    if (group_.max(changed_) != 0 && group_.rank() == 0) {
+      group_.atomic_max(pass_.progress, kLabelsChanged, 1);
+    }
+    for (const i64 at : group_.each(gathered_.size())) {
+      const i64 amount = gathered_[at];
+      if (amount != 0) group_.atomic_add(pass_.sums.words, at, amount);
+    }
+  }
+
+ private:
+  SMALT_INLINE void add(i64 at, i64 amount) const {
+    if (gathered_.empty()) {
+      group_.atomic_add(pass_.sums.words, at, amount);
+    } else if (target::Member::kSerial) {
+      gathered_[at] = i64{gathered_[at]} + amount;
+    } else {
+      group_.atomic_add(gathered_, at, amount);
+    }
+  }
+
+  const Group& group_;
+  const Pass<T>& pass_;
+  View<i64> gathered_;
+  int changed_ = 0;
+};
+
+// Tries every centre for every row.
+template <class T, class Team = Solo>
+struct Assign {
+  static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
+  static constexpr i64 kRowsPerTask = 256;
+
+  Pass<T> pass;
+
+  void operator()(Group& group) const {
+    if (!is_running(pass.progress)) return;
+    Settler<T> settler(group, pass);
+    const Spans tasks{pass.data.rows.rows, kRowsPerTask};
+    for (const i64 task : group.tasks(tasks.count())) {
+      for (const i64 slot : team_rows<Team>(group, tasks.size(task))) {
+        const i64 row = tasks.first(task) + slot;
+        settler.template assign<Team>(row,
+                                      nearest<Team>(pass.data, row, pass.centres, EveryCentre{}));
+      }
+    }
+    settler.finish();
+  }
+};
+
+struct Loan {
+  i64 row;
+  int to;
+};
+
+// Lends rows to empty clusters, or takes them back. Their labels stay as they are.
+template <class T>
+struct Lend {
+  static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
+
+  Pass<T> pass;
+  View<const Loan> loans;
+  bool take_back;
+
+  void operator()(Group& group) const {
+    const Settler<T> settler(group, pass);
+    for (const i64 index : group.items(loans.size())) {
+      const Loan loan = loans[index];
+      const int home = pass.labels[loan.row];
+      settler.template move<Solo>(loan.row, take_back ? loan.to : home, take_back ? home : loan.to);
+    }
+    settler.finish();
+  }
+};
+
+// What the rows cost at their labels.
+template <class T>
+struct SpanCost {
+  Wide<T> inertia;
+  T farthest;
+};
+
+template <class T, class Team = Solo>
+struct MeasureCost {
+  static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
+
+  Pass<T> pass;
+  Spans spans;
+  View<SpanCost<T>> costs;
+  View<T> distances;  // For each row, if wanted.
+
+  void operator()(Group& group) const {
+    for (const i64 span : group.tasks(spans.count())) {
+      Wide<T> inertia{};
+      T farthest = 0;
+      for (const i64 slot : team_rows<Team>(group, spans.size(span))) {
+        const i64 row = spans.first(span) + slot;
+        const T found = distance<Team>(pass.data, row, pass.centres[pass.labels[row]]);
+        if (Team::rank() != 0) continue;
+        inertia += found * pass.data.scaled_weight(row);
+        farthest = max(farthest, found);
+        if (!distances.empty()) distances[row] = found;
+      }
+      const SpanCost<T> cost{group.sum(inertia), group.max(farthest)};
+      if (group.rank() == 0) costs[span] = cost;
+    }
+  }
+};
+
+}  // namespace smalt::kmeans

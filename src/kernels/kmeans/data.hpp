@@ -1,0 +1,88 @@
+// The caller's rows and weights, as kernels see them. T is the job's arithmetic, float or double;
+// the arrays may be stored more narrowly.
+#pragma once
+
+#include "kernels/kmeans/real.hpp"
+
+namespace smalt::kmeans {
+
+template <class T>
+SMALT_INLINE T element(const Matrix& matrix, i64 row, i64 column) {
+  if constexpr (is_same<T, double>) {
+    if (matrix.dtype == DType::float64) {
+      return matrix.values<const double>()[matrix.offset(row, column)];
+    }
+  }
+  return matrix.load(row, column);
+}
+
+// Calls body(matrix), having shown the compiler the usual type, so that its loads need no branch.
+template <class T, class Body>
+SMALT_INLINE void with_usual_type(const Matrix& matrix, const Body& body) {
+  if (matrix.dtype != dtype_of<T>) return body(matrix);
+  Matrix usual = matrix;
+  usual.dtype = dtype_of<T>;
+  body(usual);
+}
+
+template <class T>
+struct Data {
+  Matrix rows;
+  Matrix weights;  // One column, or no rows at all.
+  // Powers of two that keep sums of weighted squared distances far from both ends of T's range.
+  T scale;
+  T weight_scale;
+
+  SMALT_INLINE int columns() const { return static_cast<int>(rows.columns); }
+  SMALT_INLINE bool weighted() const { return weights.rows != 0; }
+  SMALT_INLINE T scaled_weight(i64 row) const {
+    return weighted() ? element<T>(weights, row, 0) * weight_scale : T{1};
+  }
+};
+
+// Consecutive runs of rows. Floating-point totals are kept by span, so that they do not depend on
+// how many groups share the work.
+struct Spans {
+  i64 rows;
+  i64 length;
+
+  constexpr i64 count() const { return ceil_div(rows, length); }
+  constexpr i64 first(i64 span) const { return span * length; }
+  constexpr i64 size(i64 span) const { return min(length, rows - first(span)); }
+};
+
+// A team is the members that work on one row together; a group holds several. This is the
+// portable team. Back ends define wider ones, whose reductions give every member the same value.
+struct Solo {
+  static constexpr int kSize = 1;
+
+  static constexpr int rank() { return 0; }
+  template <class Value, class Combine>
+  static SMALT_INLINE Value reduce(Value value, Combine /*combine*/) {
+    return value;
+  }
+};
+
+template <class Team, class Value>
+SMALT_INLINE Value team_sum(Value value) {
+  return Team::reduce(value, [](Value a, Value b) { return a + b; });
+}
+
+template <class Team, class Value>
+SMALT_INLINE Value team_max(Value value) {
+  return Team::reduce(value, [](Value a, Value b) { return max(a, b); });
+}
+
+// This member's part of `total` columns that its team divides.
+template <class Team>
+SMALT_INLINE Range<int> team_columns(int total) {
+  return {Team::rank(), total, Team::kSize};
+}
+
+// This team's part of `total` rows that its group divides.
+template <class Team>
+SMALT_INLINE Range<i64> team_rows(const Group& group, i64 total) {
+  return {group.rank() / Team::kSize, total, group.size() / Team::kSize};
+}
+
+}  // namespace smalt::kmeans

@@ -1,0 +1,149 @@
+// Distances from a tile of rows to a dozen points at a time, for seeding and transform.
+#pragma once
+
+#include "kernels/kmeans/data.hpp"
+
+namespace smalt::kmeans {
+
+inline constexpr int kQuad = 4;
+inline constexpr int kPointsPerBatch = 3 * kQuad;
+
+// Scaled points, stored as [point / 4][column][point % 4] and padded with zeros.
+template <class T>
+struct Points {
+  struct alignas(kQuad * sizeof(T)) Quad {
+    T values[kQuad];
+  };
+
+  View<T> values;
+  int count;
+  int columns;
+
+  constexpr i64 offset(i64 point, i64 column) const {
+    return (point / kQuad * columns + column) * kQuad + point % kQuad;
+  }
+  SMALT_INLINE View<const Quad> quad(int point) const {
+    return values.slice(offset(point, 0), i64{columns} * kQuad).template as<const Quad>();
+  }
+};
+
+// The portable tile. A back end may supply another with the same members.
+template <class T>
+class StagedTile {
+ public:
+  static constexpr const char* kVariant = "portable";
+
+  // A kernel takes up to two arrays of kPointsPerBatch * rows() values after making its tile.
+  static constexpr i64 scratch_bytes(i64 /*columns*/) {
+    return kMaxRows * kValuesPerRow * sizeof(T) + kPadding;
+  }
+
+  SMALT_INLINE StagedTile(Group& group, const Data<T>& data)
+      : group_(group),
+        data_(data),
+        rows_(static_cast<int>(min(
+            kMaxRows, (group.scratch_capacity<u8>() - kPadding) / i64{kValuesPerRow * sizeof(T)}))),
+        staged_(group.scratch<T>(rows_ * kPitch)) {
+    while (shift_ > 0 && (1 << (shift_ - 1)) >= data.columns()) --shift_;
+  }
+
+  SMALT_INLINE int rows() const { return rows_; }
+
+  // Sets out[point * rows() + slot] for a batch of points and the slots of group.each(count).
+  SMALT_INLINE void measure(i64 first_row, int count, const Points<T>& points, int first_point,
+                            View<T> out) {
+    const int batch = min(kPointsPerBatch, points.count - first_point);
+    for (int first = 0; first < data_.columns(); first += kColumns) {
+      const int width = min(kColumns, data_.columns() - first);
+      if (first_row != held_row_ || width != data_.columns()) stage(first_row, count, first, width);
+      for (const int slot : group_.each(count)) {
+        for (int point = 0; point < batch; point += kQuad) {
+          const auto quads = points.quad(first_point + point);
+          T sums[kQuad] = {};
+          for (int column = 0; column < width; ++column) {
+            const T value = staged_[slot * kPitch + column];
+            const typename Points<T>::Quad quad = quads[first + column];
+            for (int i = 0; i < kQuad; ++i) {
+              sums[i] = multiply_add(value - quad.values[i], value - quad.values[i], sums[i]);
+            }
+          }
+          for (int i = 0; i < kQuad; ++i) {
+            const int at = (point + i) * rows_ + slot;
+            out[at] = first == 0 ? sums[i] : T{out[at]} + sums[i];
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr i64 kMaxRows = 256;
+  static constexpr int kColumnBits = 4;
+  static constexpr int kColumns = 1 << kColumnBits;
+  static constexpr int kPitch = kColumns + 1;  // Odd, to spread a column over memory banks.
+  static constexpr i64 kValuesPerRow = kPitch + 2 * kPointsPerBatch;
+  static constexpr i64 kPadding = 3 * Group::kScratchAlignment;
+
+  SMALT_INLINE void stage(i64 first_row, int count, int first, int width) {
+    constexpr int kInFlight = 8;
+    const int items = count << shift_;
+    const int mask = (1 << shift_) - 1;
+    group_.barrier();
+    with_usual_type<T>(data_.rows, [&](const Matrix& matrix) {
+      for (const int base : Range(group_.rank(), items, kInFlight * group_.size())) {
+        T values[kInFlight];
+        SMALT_UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          const int item = min(base + i * group_.size(), items - 1);
+          values[i] =
+              element<T>(matrix, first_row + (item >> shift_), first + min(item & mask, width - 1));
+        }
+        SMALT_UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
+          const int item = base + i * group_.size();
+          if (item < items) staged_[(item >> shift_) * kPitch + (item & mask)] = values[i] * data_.scale;
+        }
+      }
+    });
+    group_.barrier();
+    held_row_ = first_row;
+  }
+
+  const Group& group_;
+  const Data<T>& data_;
+  int rows_;
+  View<T> staged_;
+  int shift_ = kColumnBits;
+  i64 held_row_ = -1;
+};
+
+template <class T, class Tile = StagedTile<T>>
+struct Transform {
+  static constexpr const char* kHeader = "kernels/kmeans/distances.hpp";
+  static constexpr const char* kVariant = Tile::kVariant;
+
+  Data<T> data;
+  Points<T> centres;
+  Matrix distances;  // Of T.
+
+  void operator()(Group& group) const {
+    Tile tile(group, data);
+    const View<T> squares = group.scratch<T>(kPointsPerBatch * tile.rows());
+    const Spans tiles{data.rows.rows, tile.rows()};
+    const T unscale = 1 / data.scale;
+    for (const i64 task : group.tasks(tiles.count())) {
+      const auto count = static_cast<int>(tiles.size(task));
+      for (int first = 0; first < centres.count; first += kPointsPerBatch) {
+        tile.measure(tiles.first(task), count, centres, first, squares);
+        for (const int slot : group.each(count)) {
+          for (int point = 0; point < min(kPointsPerBatch, centres.count - first); ++point) {
+            distances.values<T>()[distances.offset(tiles.first(task) + slot, first + point)] =
+                sqrt(T{squares[point * tile.rows() + slot]}) * unscale;
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace smalt::kmeans

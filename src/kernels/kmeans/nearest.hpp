@@ -1,0 +1,116 @@
+// The one definition of a row's nearest centre. Every faster search only shortens the list of
+// candidates that comes here.
+#pragma once
+
+#include "kernels/kmeans/data.hpp"
+
+namespace smalt::kmeans {
+
+// The squared distance from a row to the point whose coordinates are point(column), times
+// data.scale squared. Its relative error is below kDistanceError, however many columns there are.
+template <class T>
+inline constexpr T kDistanceError = 16 * Real<T>::kEpsilon;
+
+template <class Team, class T, class Point>
+SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
+  constexpr int kBlock = 16 * Team::kSize;
+  Wide<T> total{};
+  for (int first = Team::rank(); first < data.columns(); first += kBlock) {
+    T block = 0;
+    for (const int column : Range(first, min(first + kBlock, data.columns()), Team::kSize)) {
+      const T difference =
+          element<T>(data.rows, row, column) * data.scale - point(column) * data.scale;
+      block = multiply_add(difference, difference, block);
+    }
+    total += block;
+  }
+  const T sum = team_sum<Team>(total.high);
+  return is_finite(sum) ? sum : infinity<T>();  // Compensation turns an overflow into NaN.
+}
+
+// The unscaled squared distance in twice T's precision. It neither overflows nor underflows.
+template <class Team, class T, class Point>
+SMALT_INLINE Scaled<T> precise_distance(const Data<T>& data, i64 row, const Point& point) {
+  T largest = 0;
+  for (const int column : team_columns<Team>(data.columns())) {
+    largest = max(largest, abs(element<T>(data.rows, row, column) - point(column)));
+  }
+  largest = team_max<Team>(largest);
+  const int halvings = is_finite(largest) ? 0 : 1;
+  const int exponent =
+      min(to_binary(largest).exponent + Real<T>::kFractionBits, Real<T>::kBias - 1);
+  const T before = power_of_two<T>(-halvings);
+  const T after = power_of_two<T>(-exponent);
+  Wide<T> total{};
+  for (const int column : team_columns<Team>(data.columns())) {
+    const Wide<T> difference =
+        Wide<T>::sum(element<T>(data.rows, row, column) * before, -point(column) * before)
+            .scaled(after);
+    total += difference * difference;
+  }
+  return {team_sum<Team>(total), 2 * (exponent + halvings)};
+}
+
+// Whether `a` is below `b` by more than their own rounding, which must not break an exact tie.
+template <class T>
+SMALT_INLINE bool is_nearer(Scaled<T> a, Scaled<T> b) {
+  constexpr int kDecisive = 90;
+  constexpr T kTie = 1024 * Real<T>::kEpsilon * Real<T>::kEpsilon;
+  const T align = power_of_two<T>(clamp(a.exponent - b.exponent, -kDecisive, kDecisive));
+  return (b.value - a.value.scaled(align)).high > kTie * b.value.high;
+}
+
+// A row-major table of centres.
+template <class T>
+struct Centres {
+  View<const T> values;
+  int count;
+  int columns;
+
+  SMALT_INLINE auto operator[](int centre) const {
+    return [point = values.slice(i64{centre} * columns, columns)](int column) -> T {
+      return point[column];
+    };
+  }
+};
+
+// Candidates call visit(centre) for at least one centre below `count`, in any order, with repeats.
+struct EveryCentre {
+  template <class Visit>
+  SMALT_INLINE void for_each(int count, const Visit& visit) const {
+    for (int centre = 0; centre < count; ++centre) visit(centre);
+  }
+};
+
+// The nearest candidate; of equally near ones, the lowest.
+template <class Team, class T, class Candidates>
+SMALT_INLINE int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
+                         const Candidates& candidates) {
+  int label = -1;
+  T best = infinity<T>();
+  T second = best;
+  candidates.for_each(centres.count, [&](int centre) {
+    if (centre == label) return;
+    const T found = distance<Team>(data, row, centres[centre]);
+    second = min(second, max(best, found));
+    if (found < best) label = centre;
+    best = min(best, found);
+  });
+  const T underflow = power_of_two<T>(32 - Real<T>::kBias);
+  const T limit = best * (1 + 2 * kDistanceError<T>)+underflow;
+  if (second > limit) return label;
+
+  label = -1;
+  Scaled<T> least{};
+  candidates.for_each(centres.count, [&](int centre) {
+    if (distance<Team>(data, row, centres[centre]) > limit) return;
+    const Scaled<T> found = precise_distance<Team>(data, row, centres[centre]);
+    if (label < 0 || (centre < label ? !is_nearer(least, found) : is_nearer(found, least))) {
+      least = found;
+      label = centre;
+    }
+  });
+  return label;
+}
+
+}  // namespace smalt::kmeans

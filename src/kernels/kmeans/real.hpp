@@ -1,0 +1,107 @@
+// Floating-point numbers taken apart, and pairs of them. Float32 jobs cannot lean on double,
+// which some GPUs lack.
+#pragma once
+
+#include "smalt/kernel.hpp"
+
+namespace smalt::kmeans {
+
+template <class T>
+struct Real;
+template <>
+struct Real<float> {
+  using Bits = u32;
+  static constexpr int kFractionBits = 23;
+  static constexpr int kBias = 127;
+  static constexpr float kEpsilon = 0x1p-23F;
+};
+template <>
+struct Real<double> {
+  using Bits = u64;
+  static constexpr int kFractionBits = 52;
+  static constexpr int kBias = 1023;
+  static constexpr double kEpsilon = 0x1p-52;
+};
+
+// The exponent is brought within the normal range.
+template <class T>
+SMALT_INLINE T power_of_two(int exponent) {
+  const int biased = clamp(exponent + Real<T>::kBias, 1, 2 * Real<T>::kBias);
+  return bit_cast<T>(static_cast<typename Real<T>::Bits>(biased) << Real<T>::kFractionBits);
+}
+
+// The bits of |value|, which order as magnitudes do, with NaN above infinity.
+template <class T>
+SMALT_INLINE typename Real<T>::Bits magnitude_bits(T value) {
+  return bit_cast<typename Real<T>::Bits>(value) << 1 >> 1;
+}
+
+// |value| = digits * 2^exponent. The default is 1.
+struct Binary {
+  u64 digits = 1;
+  int exponent = 0;
+  bool negative = false;
+};
+
+template <class T>
+SMALT_INLINE Binary to_binary(T value) {
+  constexpr int kFractionBits = Real<T>::kFractionBits;
+  const auto bits = magnitude_bits(value);
+  const int biased = max(static_cast<int>(bits >> kFractionBits), 1);
+  return {bits - (static_cast<typename Real<T>::Bits>(biased - 1) << kFractionBits),
+          biased - Real<T>::kBias - kFractionBits, value < 0};
+}
+
+// The unevaluated sum high + low: twice T's precision.
+template <class T>
+struct Wide {
+  T high;
+  T low;
+
+  static SMALT_INLINE Wide sum(T a, T b) {
+    const T rounded = a + b;
+    const T of_b = rounded - a;
+    return {rounded, (a - (rounded - of_b)) + (b - of_b)};
+  }
+
+  SMALT_INLINE Wide operator+(Wide other) const {
+    const Wide highs = sum(high, other.high);
+    return normalised(highs.high, highs.low + (low + other.low));
+  }
+  SMALT_INLINE Wide operator-(Wide other) const { return *this + Wide{-other.high, -other.low}; }
+  SMALT_INLINE void operator+=(Wide other) { *this = *this + other; }
+  SMALT_INLINE void operator+=(T value) { *this = *this + Wide{value, 0}; }
+
+  SMALT_INLINE Wide operator*(Wide other) const {
+    const T product = high * other.high;
+    const T error = fma(high, other.high, -product);
+    return normalised(product, error + (high * other.low + low * other.high));
+  }
+  // Exact for a power of two.
+  SMALT_INLINE Wide scaled(T factor) const { return {high * factor, low * factor}; }
+
+  // Rounded to T.
+  SMALT_INLINE T operator/(Wide divisor) const {
+    const T estimate = high / divisor.high;
+    return estimate + (*this - divisor * Wide{estimate, 0}).high / divisor.high;
+  }
+
+  SMALT_INLINE bool operator<(Wide other) const {
+    return high < other.high || (high == other.high && low < other.low);
+  }
+
+ private:
+  static SMALT_INLINE Wide normalised(T large, T small) {
+    const T rounded = large + small;
+    return {rounded, small - (rounded - large)};
+  }
+};
+
+// value * 2^exponent, for numbers that may lie beyond T's range.
+template <class T>
+struct Scaled {
+  Wide<T> value;
+  int exponent;
+};
+
+}  // namespace smalt::kmeans

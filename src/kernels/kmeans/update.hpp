@@ -1,0 +1,85 @@
+// The rest of an iteration: new centres from the sums, and the decision to stop.
+#pragma once
+
+#include "kernels/kmeans/assign.hpp"
+
+namespace smalt::kmeans {
+
+template <class T>
+struct ClusterUpdate {
+  Scaled<T> weight;
+  T shift;  // Squared, in the units of distance().
+};
+
+template <class T>
+struct UpdateCentres {
+  static constexpr const char* kHeader = "kernels/kmeans/update.hpp";
+
+  Pass<T> pass;
+  View<T> next;
+  View<ClusterUpdate<T>> updates;
+  int heaviest;  // The cluster that weightless ones copy, or -1 to leave them where they are.
+
+  void operator()(Group& group) const {
+    if (!is_running(pass.progress)) return;
+    const int columns = pass.centres.columns;
+    for (const i64 cluster : group.tasks(pass.centres.count)) {
+      const Scaled<T> own = pass.sums.template total<T>(cluster, columns);
+      const i64 source = own.value.high > 0 ? cluster : heaviest;
+      const Scaled<T> weight =
+          source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
+      T shift = 0;
+      for (const int column : group.each(columns)) {
+        const T old = pass.centres.values[cluster * columns + column];
+        const T mean = source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
+        next[cluster * columns + column] = mean;
+        const T step = mean * pass.data.scale - old * pass.data.scale;
+        shift += step * step;
+      }
+      shift = group.sum(shift);
+      if (group.rank() == 0) updates[cluster] = ClusterUpdate<T>{own, shift};
+    }
+  }
+
+ private:
+  static SMALT_INLINE T divide(Scaled<T> sum, Scaled<T> weight) {
+    const int exponent = sum.exponent - weight.exponent;
+    return sum.value / weight.value * power_of_two<T>(exponent / 2) *
+           power_of_two<T>(exponent - exponent / 2);
+  }
+};
+
+// Runs as one group.
+template <class T>
+struct ConcludeIteration {
+  static constexpr const char* kHeader = "kernels/kmeans/update.hpp";
+
+  View<const ClusterUpdate<T>> updates;
+  View<i32> progress;
+  T tolerance;
+  bool relocated;  // The host has already done what it can for empty clusters.
+
+  void operator()(Group& group) const {
+    if (!is_running(progress)) return;
+    T shift = 0;
+    int weightless = 0;
+    for (const i64 cluster : group.each(updates.size())) {
+      const ClusterUpdate<T> update = updates[cluster];
+      shift += update.shift;
+      if (update.weight.value.high <= 0) weightless = 1;
+    }
+    shift = group.sum(shift);
+    weightless = group.max(weightless);
+    if (group.rank() != 0) return;
+    if (weightless != 0 && !relocated) {
+      progress[kState] = kHasEmptyCluster;
+      return;
+    }
+    const int changed = progress[kLabelsChanged];
+    progress[kState] = changed == 0 ? kSameLabels : shift <= tolerance ? kSmallShift : kRunning;
+    progress[kIterations] = i32{progress[kIterations]} + 1;
+    progress[kLabelsChanged] = 0;
+  }
+};
+
+}  // namespace smalt::kmeans

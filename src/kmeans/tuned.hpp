@@ -1,0 +1,127 @@
+// What a back end may offer in place of the portable KMeans kernels.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+
+#include "kernels/kmeans/filter.hpp"
+#include "smalt/buffer.hpp"
+
+namespace smalt::kmeans {
+
+// Everything here outlives the Assigner that is made from it.
+template <class T>
+struct Job {
+  Queue queue;
+  Data<T> data;
+  Frame<T> frame;
+  int clusters = 0;
+  std::function<void()> poll;  // Never empty. May throw.
+
+  const DeviceInfo& device() const { return queue.device().info(); }
+};
+
+// Does what the Assign kernel does, to the bit, for one job's rows.
+template <class T>
+class Assigner {
+ public:
+  virtual ~Assigner() = default;
+  virtual void assign(const Pass<T>& pass) = 0;
+};
+
+// A kernel that takes the arguments of a portable one.
+struct Substitute {
+  const Kernel* kernel = nullptr;
+  i64 scratch_bytes = 0;
+};
+
+// A null or empty answer leaves that step to the portable kernel.
+template <class T>
+class Tuned {
+ public:
+  static constexpr const char* kName = is_same<T, float> ? "kmeans.float32" : "kmeans.float64";
+
+  virtual ~Tuned() = default;
+  virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
+  virtual Substitute measure_cost(const Job<T>& /*job*/) const { return {}; }
+  virtual Substitute try_seeds(const Job<T>& /*job*/) const { return {}; }
+  virtual Substitute transform(const Job<T>& /*job*/) const { return {}; }
+};
+
+// A shape for a kernel that loops over Group::tasks(tasks), and does `work` simple operations.
+inline LaunchShape shape_for_tasks(const DeviceInfo& device, i64 tasks, i64 work) {
+  LaunchShape shape = shape_for_items(device, std::max<i64>(work, 1));
+  shape.groups = std::min(shape.groups, tasks);
+  return shape;
+}
+
+// The centres as a filter in T reads them, padded to a multiple of `multiple`. See FrameCentres.
+template <class T>
+class FramedCentres {
+ public:
+  FramedCentres(const Job<T>& job, int multiple, int interleave, int pitch)
+      : job_(job),
+        interleave_(interleave),
+        pitch_(pitch),
+        values_(job.queue, i64{round_up(job.clusters, multiple)} * pitch) {}
+
+  FilterBound<T> bound() const { return FilterBound<T>::native(job_.data.columns()); }
+  View<T> view() const { return values_.view(); }
+
+  void write(const Pass<T>& pass) const {
+    job_.queue.launch(FrameCentres<T>{pass, job_.frame, bound().range, interleave_, pitch_, view()},
+                      shape_for_items(job_.device(), values_.size() / pitch_, pitch_));
+  }
+
+ private:
+  const Job<T>& job_;
+  int interleave_;
+  int pitch_;
+  Buffer<T> values_;
+};
+
+// Scratchpad in which a Settler can gather its changes, or zero if it should use atomics instead.
+template <class T>
+i64 settler_bytes(const Pass<T>& pass, i64 groups, i64 available) {
+  const i64 bytes = pass.sums.words.size() * i64{sizeof(i64)};
+  const bool repaid = pass.data.rows.rows >= 4 * groups * pass.centres.count;
+  return repaid && bytes <= available ? bytes : 0;
+}
+
+// Calls run(first, count) on slices of the rows, and polls between them.
+template <class T, class Run>
+void in_slices(const Job<T>& job, i64 products_per_unit, const Run& run) {
+  const i64 per_row = job.data.rows.columns * (job.clusters + 16);
+  const Spans slices{job.data.rows.rows,
+                     job.device().compute_units * round_up(products_per_unit / per_row + 1, 768)};
+  for (i64 slice = 0; slice < slices.count(); ++slice) {
+    run(slices.first(slice), slices.size(slice));
+    job.poll();
+  }
+}
+
+// Runs the Assign kernel, or one that takes its arguments.
+template <class T>
+class ExhaustiveAssigner final : public Assigner<T> {
+ public:
+  ExhaustiveAssigner(const Job<T>& job, const Kernel& kernel) : job_(job), kernel_(kernel) {}
+
+  void assign(const Pass<T>& pass) override {
+    constexpr i64 kMostScratch = 48 << 10;
+    in_slices(job_, i64{1} << 28, [&](i64 first, i64 count) {
+      const Pass<T> part = pass.slice(first, count);
+      LaunchShape shape = shape_for_tasks(job_.device(), ceil_div(count, Assign<T>::kRowsPerTask),
+                                          count * pass.centres.values.size());
+      shape.scratch_bytes =
+          settler_bytes(part, shape.groups, std::min(kMostScratch, job_.device().scratchpad_bytes));
+      job_.queue.launch(kernel_, Assign<T>{part}, shape);
+    });
+  }
+
+ private:
+  const Job<T>& job_;
+  const Kernel& kernel_;
+};
+
+}  // namespace smalt::kmeans

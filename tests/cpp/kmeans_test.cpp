@@ -1,0 +1,92 @@
+#include "smalt/kmeans.hpp"
+
+#include <cmath>
+
+#include "smalt/error.hpp"
+#include "support.hpp"
+
+namespace smalt::testing {
+namespace {
+
+template <class T>
+ArrayRef column(std::vector<T>& values) {
+  return ArrayRef::host(values.data(), std::ssize(values), 1);
+}
+
+class KMeansTest : public DeviceTest {
+ protected:
+  KMeans from(const std::vector<double>& centres) const {
+    return KMeans(
+        {.clusters = std::ssize(centres), .initial_centres = [centres] { return centres; }},
+        device_);
+  }
+
+  std::vector<float> rows_{0, 1, 2, 10, 11, 12};
+};
+SMALT_ON_EVERY_DEVICE(KMeansTest);
+
+TEST_P(KMeansTest, FitsPredictsTransformsAndScores) {
+  std::vector<float> weights{1, 1, 1, 2, 2, 2};
+  std::vector<i32> labels(6);
+  KMeans model = from({0, 1});
+  const KMeansFit fit = model.fit(column(rows_), column(weights), column(labels));
+  EXPECT_EQ(labels, (std::vector{0, 0, 0, 1, 1, 1}));
+  EXPECT_EQ(fit.inertia, 6);
+  EXPECT_EQ(fit.distinct_labels, 2);
+  EXPECT_EQ(model.centres().load(1, 0), 11);
+  EXPECT_EQ(model.score(column(rows_)), -4);
+
+  std::vector<float> others{6, 7};
+  labels.resize(2);
+  model.predict(column(others), column(labels));
+  EXPECT_EQ(labels, (std::vector{0, 1}));
+  std::vector<float> distances(4);
+  model.transform(column(others), ArrayRef::host(distances.data(), 2, 2));
+  EXPECT_EQ(distances, (std::vector<float>{5, 5, 6, 4}));
+}
+
+TEST_P(KMeansTest, UsesArraysOnTheDeviceInPlace) {
+  const Queue other = device_.create_queue();
+  const Buffer<float> rows(queue_, rows_);
+  const Buffer<i32> labels(other, 6);
+  from({12, 0}).fit(ArrayRef::device(queue_, rows.data(), 6, 1), {},
+                    ArrayRef::device(other, labels.data(), 6, 1));
+  EXPECT_EQ(labels.to_host(), (std::vector{1, 1, 1, 0, 0, 0}));
+}
+
+// numpy.random.RandomState(0) begins 0.5488, 0.7152, 0.6028.
+TEST_P(KMeansTest, ASeedGivesTheNumbersOfNumPy) {
+  std::vector<float> rows(1000);
+  KMeans model({.clusters = 3, .seeding = KMeansOptions::Seeding::random}, device_);
+  EXPECT_EQ(model.seed(column(rows)), (std::vector<i64>{548, 715, 602}));
+}
+
+TEST_P(KMeansTest, SumsSurviveCancellation) {
+  std::vector<float> rows{1e30F, 3, -1e30F, 5};
+  KMeans model = from({0});
+  model.fit(column(rows));
+  EXPECT_EQ(model.centres().load(0, 0), 2);
+}
+
+TEST_P(KMeansTest, BadInputIsNamedAndLosesNothing) {
+  using std::invalid_argument;
+  EXPECT_TRUE(throws<invalid_argument>([&] { KMeans({.clusters = 0}, device_); }, "clusters is 0"));
+  KMeans model = from({0, 12});
+  EXPECT_TRUE(throws<std::runtime_error>([&] { model.score(column(rows_)); }, "call fit"));
+  model.fit(column(rows_));
+
+  std::vector<i32> integers(6);
+  std::vector<float> one(1);
+  std::vector<float> bad{0, NAN};
+  EXPECT_TRUE(throws<TypeError>([&] { model.fit(column(integers)); }, "int32"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { model.fit(column(one)); }, "n_samples=1"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { model.fit(column(bad)); }, "NaN"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { model.fit(column(rows_), column(one)); }, "6 x 1"));
+  EXPECT_TRUE(
+      throws<invalid_argument>([&] { model.predict(column(one), column(integers)); }, "labels"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { from({0, 1e300}).fit(column(rows_)); }, "finite"));
+  EXPECT_EQ(model.score(column(rows_)), -4);
+}
+
+}  // namespace
+}  // namespace smalt::testing

@@ -1,0 +1,146 @@
+"""The numerical contract: exact labels, exact sums and the same bits every time."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from sklearn.exceptions import ConvergenceWarning
+
+from kmeans.support import (
+    a_few_roundings,
+    assert_exact,
+    assert_means,
+    blobs,
+    sized,
+    squared_distances,
+    with_centres,
+)
+from smalt.sklearn import KMeans
+
+pytestmark = pytest.mark.usefixtures("on_device")
+each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+HAZARDS = ("offset", "scales", "duplicates", "outliers", "near ties", "huge", "tiny", "grid")
+
+
+def hazardous(rng, rows, columns, clusters, dtype, hazards):
+    """Rows and centres that defeat a search by norms and dot products."""
+    X = rng.standard_normal((rows + clusters, columns))
+    if "grid" in hazards:
+        X = np.round(2 * X)
+    if "scales" in hazards:
+        X *= 10.0 ** rng.uniform(-6, 6, columns)
+    if "offset" in hazards:
+        X += 10.0 ** rng.uniform(2, 6 if dtype == np.float32 else 13)
+    if "outliers" in hazards:
+        X[rng.integers(len(X), size=3)] *= 10.0 ** rng.uniform(2, 12, (3, 1))
+    if "duplicates" in hazards:
+        X = X[rng.integers(max(1, len(X) // 3), size=len(X))]
+    X, centres = X[clusters:], X[:clusters]
+    if "near ties" in hazards:
+        first, second = centres[rng.integers(clusters, size=(2, rows))]
+        nudge = rng.choice([-1, 1], (rows, 1)) * 10.0 ** rng.uniform(-15, -2, (rows, 1))
+        X = first + (second - first) * (0.5 + nudge)
+    scale = 1.0
+    if "huge" in hazards:
+        scale = float(np.finfo(dtype).max) / 1.01 / max(abs(X).max(), abs(centres).max(), 1)
+    elif "tiny" in hazards:
+        scale = float(np.finfo(dtype).tiny) * 1e4
+    return (X * scale).astype(dtype), (centres * scale).astype(dtype)
+
+
+@each_dtype
+@settings(
+    max_examples=60,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    seed=st.integers(0, 2**32 - 1),
+    columns=st.sampled_from([1, 3, 14, 40, 150]),
+    clusters=st.sampled_from([1, 2, 7, 65, 300]),
+    hazards=st.sets(st.sampled_from(HAZARDS), max_size=3),
+)
+def test_labels_are_exact_and_centres_are_means(
+    device, variant, dtype, seed, columns, clusters, hazards
+):
+    if device == "emu" or variant == "portable":
+        columns, clusters = min(columns, 19), min(clusters, sized(device, 65, 5))
+    rng = np.random.default_rng(seed)
+    rows = clusters + int(rng.integers(sized(device, 400, 30)))
+    X, centres = hazardous(rng, rows, columns, clusters, dtype, hazards)
+    labels = with_centres(centres).predict(X)
+    assert_exact(X, centres, labels)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        model = KMeans(clusters, init=centres, max_iter=1).fit(X)
+    assert_exact(X, model.cluster_centers_, model.labels_)
+    if len(np.unique(labels)) == clusters:
+        assert_means(X, labels, model.cluster_centers_)
+
+
+@each_dtype
+@pytest.mark.parametrize("columns", [5, 40])
+def test_exact_ties_go_to_the_lowest_index(variant, dtype, columns):
+    """Permuted coordinates are equally far from a diagonal, but their rounded sums differ."""
+    rng = np.random.default_rng(1)
+    point = rng.standard_normal(columns).astype(dtype)
+    tied = [rng.permutation(point) for _ in range(20)]
+    centres = np.array([point + 50, *tied])
+    X = np.repeat(rng.standard_normal((16, 1)), columns, axis=1).astype(dtype)
+    assert (with_centres(centres).predict(X) == 1).all()
+
+
+@each_dtype
+def test_a_difference_of_one_last_bit_decides(variant, dtype):
+    centres = np.ones((2, 40), dtype)
+    centres[0, 7] = np.nextafter(dtype(1), dtype(2))
+    X = np.array([np.zeros(40), np.full(40, 2)], dtype)
+    assert with_centres(centres).predict(X).tolist() == [1, 0]
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("columns", "clusters"), [(1, 9), (3, 64), (7, 700), (14, 127), (30, 5), (128, 300), (500, 70)]
+)
+def test_tuned_and_portable_kernels_give_the_same_bits(
+    device, monkeypatch, dtype, columns, clusters
+):
+    if device == "emu":
+        columns, clusters = min(columns, 9), min(clusters, 4)
+    X = blobs(sized(device, 400_000 // (columns + 30) + 1, 70), columns, dtype, centres=20)
+    weights = np.random.default_rng(0).uniform(0.5, 2, len(X)).astype(dtype)
+    fits = []
+    for portable in "01":
+        monkeypatch.setenv("SMALT_PORTABLE", portable)
+        fits.append(KMeans(clusters, init=X[:clusters], max_iter=4).fit(X, sample_weight=weights))
+    tuned, portable = fits
+    np.testing.assert_array_equal(tuned.labels_, portable.labels_)
+    np.testing.assert_array_equal(tuned.cluster_centers_, portable.cluster_centers_)
+    squares = assert_exact(X[:500], tuned.cluster_centers_, tuned.labels_[:500])
+    score = tuned.score(X[:500], sample_weight=weights[:500])
+    assert -score == pytest.approx(float(squares @ weights[:500]), rel=a_few_roundings(dtype))
+    assert tuned.inertia_ == pytest.approx(portable.inertia_, rel=a_few_roundings(dtype))
+
+
+@each_dtype
+def test_centres_do_not_depend_on_the_order_of_the_rows(device, dtype):
+    X = blobs(sized(device, 20_000, 100), 5, dtype) * np.logspace(-8, 8, 5).astype(dtype)
+    order = np.random.default_rng(0).permutation(len(X))
+    first, second = (KMeans(6, init=X[:6], max_iter=5).fit(rows) for rows in (X, X[order]))
+    np.testing.assert_array_equal(first.cluster_centers_, second.cluster_centers_)
+    np.testing.assert_array_equal(first.labels_[order], second.labels_)
+
+
+@each_dtype
+def test_transform_is_accurate_despite_an_offset(device, variant, dtype):
+    X = blobs(sized(device, 700, 30), 37, dtype) + dtype(1e4)
+    distances = with_centres(X[:29]).transform(X)
+    assert distances.dtype == dtype
+    expected = np.sqrt(squared_distances(X, X[:29]))
+    np.testing.assert_allclose(distances, expected, rtol=a_few_roundings(dtype))
