@@ -22,8 +22,11 @@ struct ArrayRef {
   }
 };
 
+// Throws if the array lives on another device; `what` names it in the message.
+SMALT_API void check_device(const ArrayRef& array, Device device, std::string_view what);
+
 // An array as kernels on `queue` can use it: in place where the device can reach it, else through
-// a row-major copy. Throws if it lives on another device; `what` names it in that message.
+// a row-major copy. It must pass check_device.
 class SMALT_API StagedArray {
  public:
   static StagedArray input(const Queue& queue, const ArrayRef& array, std::string_view what);

@@ -38,14 +38,6 @@ DType from_dlpack(nb::dlpack::dtype type) {
                          " bits are not supported; convert to float32"));
 }
 
-std::shared_ptr<void> share(nb::object owner) {
-  return {owner.release().ptr(), [](void* object) {
-            if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire gil;
-            Py_DECREF(static_cast<PyObject*>(object));
-          }};
-}
-
 std::optional<Queue> queue_of(const std::optional<Device>& device, std::uintptr_t stream) {
   return device ? std::optional(device->adopt_queue(stream)) : std::nullopt;
 }
@@ -87,6 +79,14 @@ std::string shape_text(const std::vector<i64>& shape) {
 }
 
 }  // namespace
+
+std::shared_ptr<void> share(nb::object owner) {
+  return {owner.release().ptr(), [](void* object) {
+            if (!nb::is_alive()) return;
+            const nb::gil_scoped_acquire gil;
+            Py_DECREF(static_cast<PyObject*>(object));
+          }};
+}
 
 DType parse_dtype(std::string_view name) {
   for (int index = 0; index < kDTypeCount; ++index) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bindings.hpp"
 #include "smalt/array.hpp"
 
 namespace smalt::python {
@@ -34,6 +35,9 @@ struct Array {
   // Call after giving work to the array's queue, so that its library cannot free it too early.
   void hold_until_done() const;
 };
+
+// A reference that may be dropped without the GIL.
+std::shared_ptr<void> share(nb::object owner);
 
 // Throws TypeError unless `name` is one of NumPy's real dtypes or "bfloat16".
 DType parse_dtype(std::string_view name);

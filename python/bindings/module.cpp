@@ -1,3 +1,5 @@
+#include <cerrno>
+#include <filesystem>
 #include <vector>
 
 #include "bindings.hpp"
@@ -16,6 +18,9 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     std::rethrow_exception(exception);
   } catch (const TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
   }
 }
 

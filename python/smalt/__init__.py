@@ -4,8 +4,18 @@ from smalt._core import Device
 from smalt._devices import devices, use_device
 from smalt._emulator import use_emulator
 from smalt._kernel import Kernel, load_kernel
+from smalt._model import Model
 from smalt._profile import profile
 
 __version__ = "0.1.0"
 
-__all__ = ["Device", "Kernel", "devices", "load_kernel", "profile", "use_device", "use_emulator"]
+__all__ = [
+    "Device",
+    "Kernel",
+    "Model",
+    "devices",
+    "load_kernel",
+    "profile",
+    "use_device",
+    "use_emulator",
+]

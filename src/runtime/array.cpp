@@ -49,6 +49,14 @@ void in_packed_blocks(const Matrix& host, const Matrix& device, const Move& move
 
 }  // namespace
 
+void check_device(const ArrayRef& array, Device device, std::string_view what) {
+  if (array.queue && array.queue->device() != device) {
+    throw std::invalid_argument(concat(what, " is on ", array.queue->device().name(),
+                                       ", but the work runs on ", device.name(),
+                                       "; move it there or to the host"));
+  }
+}
+
 StagedArray::StagedArray(Queue queue, const ArrayRef& array, std::string_view what)
     : queue_(std::move(queue)), original_(array.matrix), matrix_(array.matrix) {
   if (std::min({matrix_.rows, matrix_.columns, matrix_.row_stride, matrix_.column_stride}) < 0) {
@@ -58,11 +66,7 @@ StagedArray::StagedArray(Queue queue, const ArrayRef& array, std::string_view wh
     throw std::invalid_argument(concat(what, " has ", matrix_.rows, " rows but a null pointer"));
   }
   const Device device = queue_.device();
-  if (array.queue && array.queue->device() != device) {
-    throw std::invalid_argument(concat(what, " is on ", array.queue->device().name(),
-                                       ", but the work runs on ", device.name(),
-                                       "; move it there or to the host"));
-  }
+  check_device(array, device, what);
   if (array.queue || device.info().uses_host_memory) return;
   copy_ = Buffer<u8>(queue_, packed_bytes(original_));
   matrix_ = packed_like(original_, copy_.data());

@@ -8,12 +8,10 @@
 #include <atomic>
 #include <cerrno>
 #include <chrono>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <iomanip>
 
+#include "runtime/files.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
 
@@ -51,28 +49,25 @@ std::optional<fs::path> configured_directory() {
 }
 
 std::optional<std::string> read_entry(const fs::path& path, std::string_view label) {
-  std::ostringstream contents;
-  contents << std::ifstream(path, std::ios::binary).rdbuf();
-  const std::string_view entry = contents.view();
-  if (entry.size() < kDigestLength) return std::nullopt;
-  const std::string_view body = entry.substr(kDigestLength);
+  std::string entry;
+  try {
+    entry = detail::read_file(path);
+  } catch (const fs::filesystem_error&) {
+    return std::nullopt;
+  }
+  const std::string_view body =
+      std::string_view(entry).substr(std::min(kDigestLength, entry.size()));
   if (!entry.starts_with(digest(body)) || !body.starts_with(label)) return std::nullopt;
   return std::string(body.substr(label.size()));
 }
 
 void write_entry(const fs::path& path, const std::string& body) {
-  std::string temporary = path.string() + ".XXXXXX";
-  const int descriptor = mkstemp(temporary.data());
-  if (descriptor >= 0) {
-    close(descriptor);
-    std::ofstream file(temporary, std::ios::binary);
-    file << digest(body) << body;
-    file.close();
-    if (file && std::rename(temporary.c_str(), path.c_str()) == 0) return;
+  try {
+    detail::replace_file(path, digest(body) + body);
+  } catch (const fs::filesystem_error& error) {
+    warn_not_caching(
+        concat(path.parent_path(), " cannot be written (", error.code().message(), ")"));
   }
-  const std::string reason = std::strerror(errno);
-  if (descriptor >= 0) unlink(temporary.c_str());
-  warn_not_caching(concat(path.parent_path(), " cannot be written (", reason, ")"));
 }
 
 }  // namespace

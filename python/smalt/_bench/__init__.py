@@ -1,4 +1,4 @@
-"""The benchmarks. Each module here lists its own in a `WORKLOADS` dictionary.
+"""The benchmarks. Each public module here lists its own in a `WORKLOADS` dictionary.
 
 A workload checks its answer against a reference before it reports a time, and raises
 RuntimeError if it is wrong.
@@ -41,7 +41,8 @@ def workloads() -> dict[str, Workload]:
     """Every workload, by name."""
     found: dict[str, Workload] = {}
     for module in pkgutil.iter_modules(__path__):
-        found |= getattr(importlib.import_module(f"{__name__}.{module.name}"), "WORKLOADS", {})
+        if not module.name.startswith("_"):
+            found |= importlib.import_module(f"{__name__}.{module.name}").WORKLOADS
     return found
 
 

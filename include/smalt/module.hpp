@@ -1,0 +1,83 @@
+// An encoding, a network or both, as a function of parameters that the caller keeps. This is the
+// layer for frameworks with their own losses and optimizers; smalt::Model has its own.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "smalt/buffer.hpp"
+
+namespace smalt {
+
+namespace nn {
+class Network;
+}
+
+// Gives device memory, aligned to 256 bytes, that is safe to reuse in the queue's order.
+using ScratchAllocator = std::function<std::shared_ptr<void>(i64 bytes)>;
+
+// A named part of the flat parameters: a layer's weights or biases, or a grid's level.
+struct ParameterBlock {
+  std::string name;
+  i64 offset = 0;
+  i64 rows = 0;
+  i64 columns = 0;  // Zero for a vector.
+};
+
+inline constexpr std::string_view kGridIndexingWarning =
+    "tiny-cuda-nn 1.x and 2.0 index this grid's finer levels differently, and 2.0's rule is in "
+    "use. "
+    "For a checkpoint from 1.x, add \"indexing\": \"1.x\" to the grid's config or set "
+    "SMALT_GRID_INDEXING=1.x; 2.0 in either place ends this warning";
+
+// One call's arrays, all on the queue's device. Matrices are float16, bfloat16 or float32.
+struct ModuleCall {
+  // A way in which the input and the parameters vary. Either part may be absent.
+  struct Direction {
+    Matrix input;
+    View<const float> parameters;
+  };
+
+  Queue queue;
+  Matrix input;
+  View<const float> parameters;
+  // With one or two directions, each result is differentiated along each of them in turn.
+  std::span<const Direction> directions;
+  const ScratchAllocator* allocator = nullptr;  // By default, the queue's cache.
+  bool deterministic = false;                   // Makes a grid's gradient repeatable.
+};
+
+// Any thread may call a Module.
+class SMALT_API Module {
+ public:
+  // The configs are JSON text. Without a network, `n_output_dims` is the encoding's to decide.
+  Module(Device device, int n_input_dims, std::optional<int> n_output_dims,
+         const std::optional<std::string>& encoding, const std::optional<std::string>& network,
+         DType precision);
+
+  Device device() const;
+  int n_input_dims() const;
+  int n_output_dims() const;
+  i64 n_params() const;
+  std::vector<ParameterBlock> parameter_blocks() const;
+  std::vector<float> initial_params(u64 seed) const;
+  // The configs as JSON, with every default filled in.
+  const std::string& hyperparams() const { return hyperparams_; }
+  // Whether loading parameters from elsewhere deserves kGridIndexingWarning.
+  bool grid_indexing_is_ambiguous() const;
+
+  void forward(const ModuleCall& call, const Matrix& output) const;
+  // Overwrites whichever of the two gradients are not empty. The input's is row-major.
+  void backward(const ModuleCall& call, const Matrix& output_gradient, View<float> input_gradient,
+                View<float> parameter_gradient) const;
+
+ private:
+  std::shared_ptr<nn::Network> network_;
+  std::string hyperparams_;
+};
+
+}  // namespace smalt

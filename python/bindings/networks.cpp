@@ -1,0 +1,232 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "array.hpp"
+#include "bindings.hpp"
+#include "smalt/error.hpp"
+#include "smalt/model.hpp"
+#include "smalt/module.hpp"
+
+namespace smalt::python {
+namespace {
+
+using namespace nb::literals;
+using Floats = nb::ndarray<nb::numpy, float, nb::ndim<1>>;
+
+// Runs `compute` without the GIL, and hands its vector to NumPy without a copy.
+template <class Compute>
+Floats as_numpy(const Compute& compute) {
+  auto values = std::make_unique<std::vector<float>>();
+  {
+    const nb::gil_scoped_release released;
+    *values = compute();
+  }
+  const nb::capsule owner(
+      values.get(), [](void* held) noexcept { delete static_cast<std::vector<float>*>(held); });
+  std::vector<float>& held = *values.release();
+  return {held.data(), {held.size()}, owner};
+}
+
+std::optional<DType> parse_precision(std::string_view name) {
+  return name == "auto" ? std::nullopt : std::optional(parse_dtype(name));
+}
+
+std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+void bind_model(nb::module_& module) {
+  nb::class_<PendingLoss>(module, "PendingLoss", "The loss of a step; float() waits for it.")
+      .def("__float__", &PendingLoss::value, ReleaseGil())
+      .def("__format__",
+           [](nb::handle self, const nb::str& format) {
+             return nb::cast<nb::str>(nb::float_(self).attr("__format__")(format));
+           })
+      .def("__repr__", [](nb::handle self) { return nb::repr(nb::float_(self)); });
+
+  nb::class_<Model>(module, "Model")
+      .def(
+          "__init__",
+          [](Model* self, int inputs, int outputs, const nb::bytes& config, const Device& device,
+             std::string_view precision, u64 seed, bool deterministic) {
+            const std::string_view text = view_of(config);
+            const nb::gil_scoped_release released;
+            new (self) Model(inputs, outputs, text,
+                             {device.name(), parse_precision(precision), seed, deterministic});
+          },
+          "inputs"_a, "outputs"_a, "config"_a, "device"_a, "precision"_a, "seed"_a,
+          "deterministic"_a)
+      .def_prop_ro("n_input_dims", &Model::n_input_dims)
+      .def_prop_ro("n_output_dims", &Model::n_output_dims)
+      .def_prop_ro("n_params", &Model::n_params)
+      .def_prop_ro("device", &Model::device)
+      .def_prop_ro("precision", [](const Model& model) { return name_of(model.precision()); })
+      .def_prop_ro("config", &Model::config)
+      .def("steps", &Model::steps, ReleaseGil())
+      .def("skipped_steps", &Model::skipped_steps, ReleaseGil())
+      .def(
+          "train_step",
+          [](Model& model, const Array& x, const Array& y) {
+            PendingLoss loss = model.train_step(x.matrix("x"), y.matrix("y"));
+            x.hold_until_done();
+            y.hold_until_done();
+            return loss;
+          },
+          ReleaseGil())
+      .def(
+          "inference",
+          [](const Model& model, const Array& x, const Array& out) {
+            if (!out.writable) throw std::invalid_argument("out cannot be written in place");
+            model.inference(x.matrix("x"), out.matrix("out"));
+            x.hold_until_done();
+            out.hold_until_done();
+          },
+          ReleaseGil())
+      .def("gradients",
+           [](const Model& model, const Array& x, const Array& y) {
+             return as_numpy([&] { return model.gradients(x.matrix("x"), y.matrix("y")); });
+           })
+      .def("params", [](const Model& model) { return as_numpy([&] { return model.params(); }); })
+      .def("set_params",
+           [](Model& model, const nb::ndarray<const float, nb::ndim<1>, nb::c_contig>& values) {
+             const nb::gil_scoped_release released;
+             model.set_params({values.data(), values.size()});
+           })
+      .def("save", &Model::save, ReleaseGil())
+      .def_static(
+          "load",
+          [](const std::filesystem::path& path, const Device& device, std::string_view precision) {
+            return Model::load(path, device.name(), parse_precision(precision));
+          },
+          ReleaseGil())
+      .def("to_bytes",
+           [](const Model& model) {
+             std::string bytes;
+             {
+               const nb::gil_scoped_release released;
+               bytes = model.to_bytes();
+             }
+             return nb::bytes(bytes.data(), bytes.size());
+           })
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes, const Device& device) {
+                    const std::string_view file = view_of(bytes);
+                    const nb::gil_scoped_release released;
+                    return Model::from_bytes(file, device.name());
+                  })
+      .def("import_tcnn", [](Model& model, const nb::bytes& bytes) {
+        const std::string_view serialized = view_of(bytes);
+        const nb::gil_scoped_release released;
+        model.import_tcnn(serialized);
+      });
+}
+
+Matrix matrix_or_absent(const Array* array) {
+  return array != nullptr ? array->matrix("an array").matrix : Matrix{};
+}
+
+View<float> floats_or_absent(const Array* array) {
+  if (array == nullptr) return {};
+  if (array->dtype != DType::float32 || !array->is_row_major()) {
+    throw TypeError("parameters and gradients must be contiguous float32 arrays");
+  }
+  return {static_cast<float*>(array->data), array->size()};
+}
+
+using Directions = std::vector<std::tuple<std::optional<Array>, std::optional<Array>>>;
+
+// A ModuleCall with what it points to. The arrays' library orders their memory by stream, and
+// `allocate`, if not None, returns (owner, address) from it.
+class BoundCall {
+ public:
+  BoundCall(const Device& device, const Array& x, const Array& parameters,
+            const Directions& directions, const nb::handle& allocate, bool deterministic)
+      : call_{x.queue.value_or(device.queue()), x.matrix("the input").matrix,
+              floats_or_absent(&parameters)} {
+    for (const auto& [input, varied] : directions) {
+      directions_.push_back({matrix_or_absent(input ? &*input : nullptr),
+                             floats_or_absent(varied ? &*varied : nullptr)});
+    }
+    call_.directions = directions_;
+    call_.deterministic = deterministic;
+    if (allocate.is_none()) return;
+    allocator_ = [allocate](i64 bytes) {
+      const nb::gil_scoped_acquire gil;
+      const nb::object block = allocate(bytes);
+      return std::shared_ptr<void>(share(block),
+                                   reinterpret_cast<void*>(nb::cast<std::uintptr_t>(block[1])));
+    };
+    call_.allocator = &allocator_;
+  }
+
+  const ModuleCall& call() const { return call_; }
+
+ private:
+  ModuleCall call_;
+  std::vector<ModuleCall::Direction> directions_;
+  ScratchAllocator allocator_;
+};
+
+void bind_module(nb::module_& module) {
+  module.attr("GRID_INDEXING_WARNING") = kGridIndexingWarning;
+  nb::class_<Module>(module, "Module")
+      .def(
+          "__init__",
+          [](Module* self, const Device& device, int inputs, std::optional<int> outputs,
+             const std::optional<std::string>& encoding, const std::optional<std::string>& network,
+             std::string_view precision) {
+            new (self) Module(device, inputs, outputs, encoding, network, parse_dtype(precision));
+          },
+          "device"_a, "inputs"_a, "outputs"_a.none(), "encoding"_a.none(), "network"_a.none(),
+          "precision"_a)
+      .def_prop_ro("n_input_dims", &Module::n_input_dims)
+      .def_prop_ro("n_output_dims", &Module::n_output_dims)
+      .def_prop_ro("n_params", &Module::n_params)
+      .def_prop_ro("hyperparams", &Module::hyperparams)
+      .def_prop_ro("grid_indexing_is_ambiguous", &Module::grid_indexing_is_ambiguous)
+      .def("parameter_blocks",
+           [](const Module& self) {
+             std::vector<std::tuple<std::string, i64, i64, i64>> blocks;
+             for (const auto& [name, offset, rows, columns] : self.parameter_blocks()) {
+               blocks.emplace_back(name, offset, rows, columns);
+             }
+             return blocks;
+           })
+      .def("initial_params",
+           [](const Module& self, u64 seed) {
+             return as_numpy([&] { return self.initial_params(seed); });
+           })
+      .def(
+          "forward",
+          [](const Module& self, const Array& x, const Array& parameters, const Array& output,
+             const Directions& directions, nb::handle allocate) {
+            const BoundCall bound(self.device(), x, parameters, directions, allocate, false);
+            const nb::gil_scoped_release released;
+            self.forward(bound.call(), matrix_or_absent(&output));
+          },
+          "x"_a, "parameters"_a, "output"_a, "directions"_a = nb::tuple(),
+          "allocate"_a = nb::none())
+      .def(
+          "backward",
+          [](const Module& self, const Array& x, const Array& parameters, const Array& upstream,
+             const Array* input_gradient, const Array* parameter_gradient,
+             const Directions& directions, nb::handle allocate, bool deterministic) {
+            const BoundCall bound(self.device(), x, parameters, directions, allocate,
+                                  deterministic);
+            const nb::gil_scoped_release released;
+            self.backward(bound.call(), matrix_or_absent(&upstream),
+                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient));
+          },
+          "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
+          "parameter_gradient"_a.none(), "directions"_a = nb::tuple(), "allocate"_a = nb::none(),
+          "deterministic"_a = false);
+}
+
+const Bindings kModel(bind_model);
+const Bindings kModule(bind_module);
+
+}  // namespace
+}  // namespace smalt::python

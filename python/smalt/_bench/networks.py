@@ -1,0 +1,148 @@
+"""Training steps and inference of smalt.Model, on arrays that are already on the device."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalt._arrays import to_device, to_numpy
+from smalt._bench import Result, Workload, compile_seconds, median_seconds
+from smalt._core import Array, Device
+from smalt._model import Model
+
+_BATCHES = 4
+_CHECKED_ROWS = 8192
+_TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model, and the batch that it is timed on."""
+
+    inputs: int
+    outputs: int
+    width: int
+    depth: int
+    gpu_log2_rows: int
+    cpu_log2_rows: int
+    tcnn_microseconds: tuple[float, float]  # tiny-cuda-nn 2.0 at its best on an H100 SXM.
+    encoding: dict[str, Any] = field(default_factory=lambda: {"otype": "Identity"})
+    loss: str = "L2"
+
+    @property
+    def is_plain(self) -> bool:
+        return bool(self.encoding["otype"] == "Identity")
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "encoding": self.encoding,
+            "network": {"n_neurons": self.width, "n_hidden_layers": self.depth},
+            "loss": {"otype": self.loss},
+            "optimizer": {"otype": "SGD" if self.is_plain else "Adam"},
+        }
+
+
+def _grid(log2_entries: int, growth: float) -> dict[str, Any]:
+    sizes = {"n_levels": 16, "n_features_per_level": 2, "base_resolution": 16}
+    return {
+        "otype": "HashGrid",
+        "log2_hashmap_size": log2_entries,
+        "per_level_scale": growth,
+    } | sizes
+
+
+_ONE_BLOB = {"otype": "OneBlob", "n_bins": 64}
+_PROBLEMS = {
+    "mlp64": Problem(64, 64, 64, 4, 20, 17, (1643, 158)),
+    "mlp64-small": Problem(64, 64, 64, 4, 13, 13, (66, 13.5)),
+    "mlp64-deep": Problem(64, 64, 64, 12, 20, 15, (3636, 282)),
+    "mlp16": Problem(16, 16, 16, 4, 22, 18, (799, 100)),
+    "mlp32": Problem(32, 32, 32, 4, 21, 17, (1429, 123)),
+    "mlp128": Problem(128, 128, 128, 4, 20, 15, (3899, 707)),
+    "image": Problem(2, 3, 64, 2, 18, 14, (449, 74), _grid(15, 1.5), "RelativeL2"),
+    "field": Problem(3, 16, 64, 1, 18, 14, (962, 176), _grid(19, 1.447)),
+    "oneblob": Problem(2, 3, 128, 5, 18, 14, (1141, 147), _ONE_BLOB, "RelativeL2"),
+}
+
+
+def _in_precision(values: NDArray[np.float32], dtype: str, device: Device) -> Array:
+    if dtype != "bfloat16":
+        return to_device(values.astype(dtype), device)
+    return to_device((values.view(np.uint32) >> 16).astype(np.uint16), device).viewed_as(dtype)
+
+
+def _check(model: Model, problem: Problem, x: Array, y: Array, host_x: NDArray[np.float32]) -> None:
+    """Compares with float32 on the CPU, and the whole batch's loss with its outputs."""
+    exact = Model(problem.inputs, problem.outputs, problem.config, "cpu", "float32")
+    # Initial grids are too faint for an error in them to show.
+    exact.params = model.params = np.where(abs(p := model.params) <= 1e-4, p * 1e3, p)
+    predicted, targets = to_numpy(model(x)), to_numpy(y)
+    tail = host_x[-_CHECKED_ROWS:], targets[-_CHECKED_ROWS:]
+    pairs: dict[str, tuple[Any, Any]] = {
+        "outputs": (predicted[-_CHECKED_ROWS:], exact(tail[0])),
+        "gradient": (model.gradients(*tail), exact.gradients(*tail)),
+    }
+    errors = np.square(predicted - targets)
+    errors /= np.square(predicted) + 0.01 if problem.loss == "RelativeL2" else 1
+    pairs["loss"] = float(model.train_step(x, y)), errors.mean(dtype=np.float64)
+    for name, (actual, expected) in pairs.items():
+        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+        if not error < _TOLERANCE[model.precision]:
+            raise RuntimeError(f"the benchmark's {name} is wrong: relative error {error:.2g}")
+
+
+def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
+    problem = _PROBLEMS[name]
+    log2_rows = problem.gpu_log2_rows if device.kind == "gpu" else problem.cpu_log2_rows
+    log2_rows = 7 if device.kind == "emulator" else log2_rows
+    compiling_before = compile_seconds()
+    model = Model(problem.inputs, problem.outputs, problem.config, device)
+    dtype = model.precision if problem.is_plain else "float32"
+    random = np.random.default_rng(0)
+    inputs, targets = [], []
+    for _ in range(_BATCHES):
+        # Multiples of 1/256 are the same in every precision.
+        host_x = random.random((2**log2_rows, problem.inputs), np.float32)
+        host_x = np.floor(host_x * 256) / 256 if problem.is_plain else host_x
+        inputs.append(_in_precision(host_x, dtype, device))
+        targets.append(
+            to_device(random.random((2**log2_rows, problem.outputs), np.float32), device)
+        )
+    out = Array.empty(device, targets[0].shape, dtype)
+    _check(model, problem, inputs[-1], targets[-1], host_x)
+
+    native = model._native  # A call to it costs what one from C++ does, to within 0.3 µs.
+    tasks = {
+        "train": lambda i: native.train_step(inputs[i % _BATCHES], targets[i % _BATCHES]),
+        "infer": lambda i: native.inference(inputs[i % _BATCHES], out),
+    }
+    for (task, call), recorded in zip(tasks.items(), problem.tcnn_microseconds, strict=True):
+        seconds = median_seconds(call, device.synchronize)
+        if model.skipped_steps:
+            raise RuntimeError(f"{name} skipped {model.skipped_steps} steps, so its time is void")
+        compiling, compiling_before = compile_seconds() - compiling_before, compile_seconds()
+        yield Result(
+            name,
+            task,
+            f"2^{log2_rows} rows, {model.precision}",
+            seconds,
+            compile_seconds=compiling,
+            peers=_time_pytorch(problem, 2**log2_rows, task, device) if peers else {},
+            recorded={"tiny-cuda-nn": recorded * 1e-6} if "H100" in device.description else {},
+        )
+
+
+def _time_pytorch(problem: Problem, rows: int, task: str, device: Device) -> dict[str, float]:
+    if importlib.util.find_spec("torch") is None:
+        return {}
+    from smalt._bench._torch_peer import time_pytorch
+
+    return time_pytorch(problem, rows, task, device)
+
+
+WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _PROBLEMS}

@@ -1,0 +1,390 @@
+// The whole MLP in one persistent kernel. A block keeps the weights in shared memory, and each of
+// its warpgroups takes 64 rows at a time through the forward pass, the loss and the backward pass,
+// adding to gradient sums that stay in its registers. No activation reaches device memory.
+#pragma once
+
+#include "backends/cuda/kernels/mlp_weights.hpp"
+
+namespace smalt::cuda {
+
+// A word for each warp's largest delta, then one for its loss. Being static, it does not count
+// against the scratchpad.
+SMALT_INLINE void* spare_shared_memory() {
+  __shared__ u32 words[64];
+  return words;
+}
+
+template <MlpPlan P>
+class MlpWarpgroup {
+  using T = typename Storage<P.shape.precision>::type;
+  static constexpr int kLast = P.last();
+  static constexpr int kIn = P.in(0);
+  static constexpr int kOut = P.out(kLast);
+  static constexpr bool kSums = P.first_summed < P.end_summed;
+  // float16 has little range, so its deltas are scaled by a power of two.
+  static constexpr bool kScaled = P.backward && is_same<T, Half>;
+
+  using InputRows = Rows<P.input, kIn, P.in_run(0)>;
+  using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
+
+ public:
+  SMALT_INLINE explicit MlpWarpgroup(const nn::MlpPass& pass) : pass_(pass) {}
+
+  SMALT_INLINE void run() {
+    prefetch(first_row());
+    Weights<P, 0>::load(pass_.parameters.data());
+    if constexpr (P.shape.biases && kSums) {
+      constexpr int kOnes = P.ones();
+      if (threadIdx.x < kCoreBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
+    }
+    publish_tiles();
+    __syncthreads();
+
+    // Output deltas are kept below `ceiling_`. Should large weights make a hidden one overflow all
+    // the same, the warpgroup starts again with more room.
+    constexpr float kLowestCeiling = 0x1p-12F;
+    do {
+      sums_.for_each_pair([](float& first, float& second, auto /*place*/) { first = second = 0; });
+      loss_ = overflow_ = 0;
+      scale_ = kScaled ? 0x1p100F : 1;
+      run_tiles();
+      ceiling_ *= 0x1p-7F;
+    } while (kScaled && ceiling_ >= kLowestCeiling && overflowed());
+    if constexpr (kSums) write_partial();
+  }
+
+ private:
+  SMALT_INLINE i64 first_row() const { return (i64{index_} * gridDim.x + blockIdx.x) * kTileRows; }
+
+  SMALT_INLINE void prefetch(i64 row) const {
+    InputRows::prefetch(pass_.input, row);
+    if constexpr (P.backward) OutputRows::prefetch(pass_.target, row);
+  }
+
+  SMALT_INLINE void run_tiles() {
+    const int step = gridDim.x * P.warpgroups * kTileRows;
+    row_ = first_row();
+    if (row_ >= pass_.input.rows) return;
+    typename InputRows::Elements raw;
+    InputRows(pass_.input, row_).load(raw);
+    do {
+      prefetch(row_ + step);
+      Packed<kIn> input = prepare(raw);
+      layer<0>(input);
+      row_ += step;
+      InputRows(pass_.input, row_).load(raw);
+      if constexpr (kSums) {  // Every warp has finished with the tiles before any refills them.
+        await_products<0>();
+        sums_.pin_all();
+        warpgroup_barrier(index_);
+      }
+    } while (row_ < pass_.input.rows);
+  }
+
+  SMALT_INLINE Packed<kIn> prepare(const typename InputRows::Elements& raw) const {
+    Packed<kIn> input;
+    SMALT_UNROLL
+    for (int i = 0; i < kIn / 2; i += 2) {
+      const auto value = [&](int at) {
+        const float x = raw[at];
+        return !InputRows::has_column(at) ? nn::InputMap::kPad : P.maps_input ? pass_.map(x) : x;
+      };
+      if constexpr (P.input.dtype == P.shape.precision && !P.maps_input) {
+        const u32 pad = T(nn::InputMap::kPad).bits;
+        input.pair[i / 2] = (InputRows::has_column(i) ? raw[i].bits : pad) |
+                            (InputRows::has_column(i + 1) ? raw[i + 1].bits : pad) << 16;
+      } else {
+        input.pair[i / 2] = pack<T>(value(i), value(i + 1));
+      }
+    }
+    return input;
+  }
+
+  // Runs the layers from L up, and back down. Returns the gradient with respect to L's input, if
+  // the pass needs it.
+  template <int L>
+  SMALT_INLINE Sums<P.in(L)> layer(Packed<P.in(L)>& input) {
+    constexpr int kUnits = P.out(L);
+    constexpr int kInputTile = P.input_tile(L);
+    if constexpr (P.sums(L)) tile(kInputTile).store(input);
+    Sums<kUnits> sums = forward<L>(input);
+
+    Packed<kUnits> delta;
+    if constexpr (L == kLast && !P.backward) {
+      constexpr nn::Activation kActivation = P.shape.output_activation;
+      SMALT_UNROLL
+      for (float& value : sums.value) value = nn::activate(kActivation, value);
+      OutputRows(pass_.output, row_).store(sums);
+    } else if constexpr (L == kLast) {
+      delta = output_delta(sums);
+    } else {
+      SlopeBits<kUnits> bits;
+      Packed<kUnits> activations = activate<L + 1>(sums, bits);
+      const Sums<kUnits> gradient = layer<L + 1>(activations);
+      if constexpr (P.propagates(L + 1)) delta = apply_slopes<L + 1>(gradient, bits);
+    }
+    return backward<L>(delta);
+  }
+
+  template <int L>
+  SMALT_INLINE Sums<P.out(L)> forward(Packed<P.in(L)>& input) {
+    Sums<P.out(L)> sums;
+    if constexpr (P.shape.biases) {
+      SMALT_UNROLL
+      for (int i = 0; i < Weights<P, L>::kOut / 2; ++i) {
+        sums.value[i] = Weights<P, L>::biases()[i / 4 * 8 + lane() % 4 * 2 + i % 2];
+      }
+      pin(sums);
+    }
+    pin(input);
+    begin_products();
+    multiply<T, P.in(L), P.shape.biases>(sums, input, Weights<P, L>::forward());
+    commit_products();
+    await_products<0>();
+    pin(sums);
+    return sums;
+  }
+
+  // The gradient sums of one layer run on the tensor cores while the next layer's deltas are made.
+  template <int L>
+  SMALT_INLINE Sums<P.in(L)> backward(Packed<P.out(L)>& delta) {
+    constexpr int kInputTile = P.input_tile(L);
+    constexpr int kDeltaTile = P.delta_tile(L);
+    constexpr bool kPropagates = P.propagates(L);
+    Sums<P.in(L)> gradient{};
+    if constexpr (P.sums(L)) {
+      tile(kDeltaTile).store(delta);
+      publish_tiles();
+    }
+    if constexpr (kPropagates) {
+      pin(delta);
+      begin_products();
+      multiply<T, P.out(L), false>(gradient, delta, Weights<P, L>::backward());
+      commit_products();
+    }
+    if constexpr (P.sums(L)) {
+      // Past the barrier, all warps have stored this layer's tiles and are done with the last's.
+      await_products<int{kPropagates}>();
+      warpgroup_barrier(index_);
+      sums_.template add<L>(tile(kInputTile), tile(kDeltaTile));
+    }
+    if constexpr (kPropagates) {
+      await_products<int{P.sums(L)}>();
+      pin(gradient);
+      if constexpr (L == 0) store_input_gradient(gradient);
+    }
+    return gradient;
+  }
+
+  // Pair i's two signs are bits i % 16 and 16 + i % 16 of word i / 16.
+  template <int N>
+  struct SlopeBits {
+    u32 word[ceil_div(N, 64)] = {};
+  };
+
+  // All ones in each half that is positive. Counting float16's NaNs makes it right for bfloat16.
+  static SMALT_INLINE u32 positive(u32 pair) {
+    u32 mask;
+    asm("set.gtu.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(pair), "r"(0));
+    return mask;
+  }
+
+  // Makes layer L's input, and keeps its slopes for the way back.
+  template <int L, int N>
+  SMALT_INLINE Packed<N> activate(const Sums<N>& sums, SlopeBits<N>& bits) const {
+    constexpr nn::Activation kActivation = P.shape.activation;
+    constexpr Slopes kSlopes = P.slopes(L);
+    constexpr int kSlopeTile = P.slope_tile(L);
+    Packed<N> activations;
+    Packed<N> slopes;
+    SMALT_UNROLL
+    for (int i = 0; i < N / 4; ++i) {
+      if constexpr (kActivation == nn::Activation::relu) {
+        activations.pair[i] = pack<T, true>(sums.value[2 * i], sums.value[2 * i + 1]);
+      } else {
+        const auto first = nn::activate_with_slope(kActivation, sums.value[2 * i]);
+        const auto second = nn::activate_with_slope(kActivation, sums.value[2 * i + 1]);
+        activations.pair[i] = pack<T>(first.value, second.value);
+        slopes.pair[i] = pack<T>(first.slope, second.slope);
+      }
+      if constexpr (kSlopes == Slopes::in_bits) {
+        bits.word[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
+      }
+    }
+    if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
+    if constexpr (kSlopes == Slopes::in_bits) {  // Or the compiler would keep the activations.
+      SMALT_UNROLL
+      for (u32& word : bits.word) asm volatile("" : "+r"(word));
+    }
+    return activations;
+  }
+
+  template <int L, int N>
+  SMALT_INLINE Packed<N> apply_slopes(const Sums<N>& gradient, const SlopeBits<N>& bits) const {
+    constexpr Slopes kSlopes = P.slopes(L);
+    constexpr int kTile = kSlopes == Slopes::in_tile ? P.slope_tile(L) : P.input_tile(L);
+    Packed<N> delta;
+    Packed<16> kept;
+    if constexpr (kSlopes == Slopes::in_tile) __syncwarp();
+    SMALT_UNROLL
+    for (int i = 0; i < N / 4; ++i) {
+      const float first = gradient.value[2 * i];
+      const float second = gradient.value[2 * i + 1];
+      if constexpr (kSlopes == Slopes::in_tile || kSlopes == Slopes::in_inputs) {
+        if (i % 4 == 0) kept = tile(kTile).load(i / 4);
+      }
+      if constexpr (kSlopes == Slopes::in_tile) {
+        delta.pair[i] = pack<T>(first * unpack<T>(kept.pair[i % 4], 0),
+                                second * unpack<T>(kept.pair[i % 4], 1));
+      } else {
+        u32 mask = ~0U;
+        if constexpr (kSlopes == Slopes::in_inputs) mask = positive(kept.pair[i % 4]);
+        if constexpr (kSlopes == Slopes::in_bits) {  // Spreads each half's top bit over it.
+          asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(mask) : "r"(bits.word[i / 16] << (15 - i % 16)));
+        }
+        delta.pair[i] = pack<T>(first, second) & mask;
+      }
+    }
+    return delta;
+  }
+
+  SMALT_INLINE Packed<kOut> output_delta(Sums<kOut>& sums) {
+    constexpr nn::Activation kActivation = P.shape.output_activation;
+    constexpr nn::Loss kLoss = P.loss;
+    const OutputRows rows(pass_.target, row_);
+    typename OutputRows::Elements targets;
+    rows.load(targets);
+    const float luminances[2] = {luminance(sums, 0), luminance(sums, 1)};
+    float losses[2] = {};
+    float largest = 0;
+    SMALT_UNROLL
+    for (int i = 0; i < kOut / 2; ++i) {
+      const auto y = nn::activate_with_slope(kActivation, sums.value[i]);
+      const nn::LossTerm term = nn::loss_term(kLoss, y.value, targets[i], luminances[i / 2 % 2]);
+      if (OutputRows::has_column(i)) losses[i / 2 % 2] += term.value;
+      sums.value[i] = OutputRows::has_column(i) ? term.gradient * y.slope : 0;
+      largest = fmaxf(largest, abs(sums.value[i]));
+    }
+    loss_ += (rows.has_row(0) ? losses[0] : 0) + (rows.has_row(2) ? losses[1] : 0);
+    if constexpr (kScaled) {
+      if (warpgroup_any(index_, largest * scale_ > ceiling_)) rescale(largest);
+    }
+    // Rows past the end repeat the last one, so they are finite if it is.
+    const float scales[2] = {rows.has_row(0) ? scale_ : 0, rows.has_row(2) ? scale_ : 0};
+    Packed<kOut> delta;
+    SMALT_UNROLL
+    for (int i = 0; i < kOut / 4; ++i) {
+      delta.pair[i] =
+          pack<T>(sums.value[2 * i] * scales[i % 2], sums.value[2 * i + 1] * scales[i % 2]);
+    }
+    return delta;
+  }
+
+  SMALT_INLINE float luminance(const Sums<kOut>& sums, int half) const {
+    constexpr int kRun = P.out_run(kLast);
+    constexpr nn::Activation kActivation = P.shape.output_activation;
+    if constexpr (P.loss != nn::Loss::relative_l2_luminance) return 0;
+    return nn::luminance(P.shape.outputs, [&](int column) {
+      const float own = sums.value[column % kRun / 2 * 4 + 2 * half + column % 2];
+      return nn::activate(kActivation, __shfl_sync(~0U, own, column / kRun, 4));
+    });
+  }
+
+  // Lowers the scale until the warpgroup's largest delta is a quarter of the ceiling at most.
+  SMALT_INLINE void rescale(float largest) {
+    u32* all = reinterpret_cast<u32*>(spare_shared_memory()) + 4 * index_;
+    const u32 of_warp = __reduce_max_sync(~0U, bit_cast<u32>(largest));
+    if (lane() == 0) all[warp_in_group()] = of_warp;
+    warpgroup_barrier(index_);
+    const float exponent =
+        bit_cast<float>(max(max(all[0], all[1]), max(all[2], all[3])) & 0x7f800000U);
+    const float scale = max(0.125F * ceiling_ / exponent, 0x1p-126F);
+    const float ratio = scale / scale_;
+    scale_ = scale;
+    sums_.for_each_pair([&](float& first, float& second, auto /*place*/) {
+      first *= ratio;
+      second *= ratio;
+    });
+    sums_.pin_all();
+  }
+
+  SMALT_INLINE void store_input_gradient(Sums<kIn>& gradient) {
+    const float factor = pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1);
+    const float unscale = 1 / scale_;
+    SMALT_UNROLL
+    for (float& value : gradient.value) value = value * unscale * factor;
+    // Each column sums over all of its row's deltas, so one shows whether any overflowed.
+    if constexpr (kScaled) overflow_ += 0 * gradient.value[0] * gradient.value[2];
+    Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row_).store(gradient);
+  }
+
+  // Whether the results are not finite although the loss is.
+  SMALT_INLINE bool overflowed() {
+    sums_.for_each_pair([&](float first, float second, auto place) {
+      if (place.count > 0) overflow_ += 0 * first;
+      if (place.count > 1) overflow_ += 0 * second;
+    });
+    return warpgroup_any(index_, !is_finite(overflow_)) &&
+           !warpgroup_any(index_, !is_finite(loss_));
+  }
+
+  // The warpgroups add their sums in turn, and the last writes the block's.
+  SMALT_INLINE void write_partial() {
+    constexpr i64 kStride = P.shape.partial_stride();
+    constexpr i64 kLossAt = P.shape.parameter_count();
+    float* partial = pass_.partials.data() + blockIdx.x * kStride;
+    const float unscale = 1 / scale_;
+    float* of_warp = reinterpret_cast<float*>(spare_shared_memory()) + 32;
+    for (int distance = 16; distance > 0; distance /= 2)
+      loss_ += __shfl_xor_sync(~0U, loss_, distance);
+    if (lane() == 0) of_warp[threadIdx.x / 32] = loss_;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      for (int warp = 1; warp < 4 * P.warpgroups; ++warp) loss_ += of_warp[warp];
+      partial[kLossAt] = loss_;
+    }
+#pragma unroll 1
+    for (int turn = 0; turn < P.warpgroups; ++turn) {
+      float2* meeting = shared_at<float2>(0) + threadIdx.x % kWarpgroupSize;
+      if (turn == index_) {
+        sums_.for_each_pair([&](float first, float second, auto place) {
+          float2 total = turn > 0 ? *meeting : float2{};
+          total = {fma(first, unscale, total.x), fma(second, unscale, total.y)};
+          if (turn + 1 < P.warpgroups) {
+            *meeting = total;
+          } else if (P.shape.width % 2 == 0 && place.stride == 1 && place.count == 2) {
+            *reinterpret_cast<float2*>(partial + place.index) = total;
+          } else {
+            if (place.count > 0) partial[place.index] = total.x;
+            if (place.count > 1) partial[place.index + place.stride] = total.y;
+          }
+          meeting += kWarpgroupSize;
+        });
+      }
+      __syncthreads();
+    }
+  }
+
+  SMALT_INLINE RowTile tile(int offset) const {
+    constexpr int kBytes = P.warpgroup_bytes();
+    return {shared_address(target::shared_memory) + index_ * kBytes + offset};
+  }
+
+  const nn::MlpPass& pass_;
+  int index_ = warpgroup_index();
+  i64 row_ = 0;
+  GradientSums<P, P.first_summed> sums_;
+  float loss_ = 0;
+  float overflow_ = 0;  // Zero, or NaN.
+  float scale_ = 1;
+  float ceiling_ = 0x1p9F;
+};
+
+template <MlpPlan P>
+struct FusedMlp {
+  nn::MlpPass pass;
+
+  SMALT_INLINE void operator()(Group& /*group*/) const { MlpWarpgroup<P>(pass).run(); }
+};
+
+}  // namespace smalt::cuda

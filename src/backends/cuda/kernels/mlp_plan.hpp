@@ -1,0 +1,142 @@
+// Everything that one fused MLP kernel is specialised for. The planner and the kernel both work out
+// the layout of shared memory from it, so they cannot disagree.
+#pragma once
+
+#include "kernels/nn/mlp.hpp"
+
+namespace smalt::cuda {
+
+// How a matrix lies in device memory.
+struct MatrixFormat {
+  int columns = 0;  // Zero if the matrix is absent.
+  DType dtype = DType::float32;
+  bool unit_stride = false;  // A row's elements are adjacent.
+  bool aligned = false;      // They are, and each row is whole 16-byte words.
+  bool dense = false;        // Each row follows the last, from a 16-byte boundary.
+
+  // How many adjacent columns a thread takes. Products do not mind the order of columns, so the
+  // first and last weight matrices are permuted to suit 16-byte accesses; 2 is the natural order.
+  constexpr int run(int padded_columns) const {
+    if (!aligned || columns <= 8) return 2;
+    return size_of(dtype) == 2 && padded_columns % 32 == 0 ? 8 : 4;
+  }
+};
+
+// The column in memory that a product sees as `column`.
+constexpr int memory_column(int column, int run) {
+  const int within = column % (4 * run);
+  return column - within + within % 8 / 2 * run + within / 8 * 2 + within % 2;
+}
+
+// Where the backward pass finds the slopes of a layer's input activations.
+enum class Slopes : u8 {
+  unused,
+  in_inputs,  // ReLU: the sign of the stored inputs.
+  in_bits,    // ReLU: one bit each, in registers.
+  in_tile,
+};
+
+struct MlpPlan {
+  static constexpr int kRows = 64;
+
+  nn::MlpShape shape;
+  MatrixFormat input;
+  bool maps_input = false;
+  MatrixFormat output;  // The target's, in a backward pass.
+  bool backward = false;
+  nn::Loss loss = nn::Loss::external;
+  MatrixFormat input_gradient;
+  // This pass sums the gradients of layers first_summed to end_summed - 1.
+  int first_summed = 0;
+  int end_summed = 0;
+  int warpgroups = 1;
+
+  constexpr int last() const { return shape.hidden_layers; }
+  constexpr int in(int layer) const { return shape.padded_in(layer); }
+  constexpr int out(int layer) const { return shape.padded_out(layer); }
+  constexpr int in_run(int layer) const { return layer == 0 ? input.run(in(0)) : 2; }
+  constexpr int out_run(int layer) const { return layer == last() ? output.run(out(layer)) : 2; }
+
+  constexpr bool sums(int layer) const { return first_summed <= layer && layer < end_summed; }
+  // Whether the gradient with respect to the layer's input is needed.
+  constexpr bool propagates(int layer) const {
+    return backward && (input_gradient.columns > 0 || layer > first_summed);
+  }
+  constexpr Slopes slopes(int layer) const {
+    if (layer == 0 || !propagates(layer) || shape.activation == nn::Activation::none) {
+      return Slopes::unused;
+    }
+    if (shape.activation != nn::Activation::relu) return Slopes::in_tile;
+    return sums(layer) ? Slopes::in_inputs : Slopes::in_bits;
+  }
+
+  // A product has 64 rows, so a gradient is summed whichever way round wastes fewer registers.
+  constexpr bool sums_transposed(int layer) const {
+    return ceil_div(in(layer), kRows) * out(layer) < ceil_div(out(layer), kRows) * in(layer);
+  }
+  constexpr int sum_blocks(int layer) const {
+    return ceil_div(sums_transposed(layer) ? in(layer) : out(layer), kRows);
+  }
+  constexpr int sum_columns(int layer) const {
+    return sums_transposed(layer) ? out(layer) : in(layer);
+  }
+  // A bias's gradient is a product with a tile of ones, of the narrowest width.
+  constexpr int bias_blocks(int layer) const {
+    return shape.biases ? ceil_div(out(layer), kRows) : 0;
+  }
+  constexpr int sum_registers() const {
+    int registers = 0;
+    for (int layer = first_summed; layer < end_summed; ++layer) {
+      registers += sum_blocks(layer) * sum_columns(layer) / 2 + bias_blocks(layer) * 8;
+    }
+    return registers;
+  }
+
+  // Shared memory holds each warpgroup's tiles, then the weights, then the biases and ones.
+  static constexpr int tile_bytes(int columns) { return kRows * columns * 2; }
+  constexpr int input_tile(int layer) const {
+    int offset = 0;
+    for (int earlier = 0; earlier < layer; ++earlier) {
+      offset += (sums(earlier) + (slopes(earlier) == Slopes::in_tile)) * tile_bytes(in(earlier));
+    }
+    return offset;
+  }
+  constexpr int slope_tile(int layer) const {
+    return input_tile(layer) + sums(layer) * tile_bytes(in(layer));
+  }
+  // Layers take turns with two tiles, so that one can be filled while the other is being summed.
+  constexpr int delta_bytes(int parity) const {
+    int bytes = 0;
+    for (int layer = first_summed; layer < end_summed; ++layer) {
+      if (layer % 2 == parity) bytes = max(bytes, tile_bytes(out(layer)));
+    }
+    return bytes;
+  }
+  constexpr int delta_tile(int layer) const {
+    return input_tile(shape.layers()) + layer % 2 * delta_bytes(0);
+  }
+  constexpr int warpgroup_bytes() const { return delta_tile(1) + delta_bytes(1); }
+
+  // Up to 8 outputs need one row of cores, which then stands for the padding too.
+  constexpr int stored_rows(int layer) const {
+    return layer == last() && shape.outputs <= 8 ? 8 : out(layer);
+  }
+  constexpr int weights(int layer) const {
+    int offset = warpgroups * warpgroup_bytes();
+    for (int earlier = 0; earlier < layer; ++earlier)
+      offset += stored_rows(earlier) * in(earlier) * 2;
+    return offset;
+  }
+  constexpr int biases(int layer) const { return weights(shape.layers()) + layer * out(0) * 4; }
+  constexpr int ones() const { return biases(last()) + out(last()) * 4; }
+
+  constexpr int shared_bytes() const {
+    const int used = shape.biases ? ones() + 128 : weights(shape.layers());
+    if (first_summed == end_summed) return used;
+    // A narrow tile is read as 64 columns, whatever lies beyond it. At the end, the warpgroups'
+    // sums meet in the same memory.
+    return max(max(used, weights(0) + tile_bytes(kRows)), (sum_registers() + 1) * 128 * 4);
+  }
+};
+
+}  // namespace smalt::cuda

@@ -1,0 +1,137 @@
+// Moving a warpgroup's 64 rows between device memory and the registers that products use.
+#pragma once
+
+#include "backends/cuda/kernels/mlp_plan.hpp"
+#include "backends/cuda/kernels/warpgroup.hpp"
+
+namespace smalt::cuda {
+
+template <DType Type>
+struct Storage {
+  using type = float;
+};
+template <>
+struct Storage<DType::float16> {
+  using type = Half;
+};
+template <>
+struct Storage<DType::bfloat16> {
+  using type = BFloat16;
+};
+
+// The tile of `matrix` that starts at `first_row`, as N padded columns in runs of `Run`.
+// Element i of Sums<N> or pair i / 2 of Packed<N> belongs to row(i) and column(i).
+template <MatrixFormat Format, int N, int Run>
+class Rows {
+  using Element = typename Storage<Format.dtype>::type;
+  static constexpr int kVector = !Format.aligned ? 1 : min(Run, int{16 / sizeof(Element)});
+
+  struct alignas(kVector * sizeof(Element)) Vector {
+    Element element[kVector];
+  };
+
+ public:
+  SMALT_INLINE Rows(const Matrix& matrix, i64 first_row) : matrix_(matrix) {
+    const i64 upper = first_row + 16 * warp_in_group() + lane() / 4;
+    SMALT_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      present_[half] = upper + 8 * half < matrix.rows;
+      // Rows past the end read the last one, so that loads need no branch.
+      row_[half] = static_cast<Element*>(matrix.data) +
+                   min(upper + 8 * half, matrix.rows - 1) * matrix.row_stride +
+                   lane() % 4 * Run * column_stride();
+    }
+  }
+
+  static SMALT_INLINE bool has_column(int i) {
+    const int least = first_column(i);
+    return least + 3 * Run < Format.columns ||
+           (least < Format.columns && least + lane() % 4 * Run < Format.columns);
+  }
+  SMALT_INLINE bool has_row(int i) const { return present_[i / 2 % 2]; }
+
+  // Columns past the end read as zero.
+  SMALT_INLINE void load(Element (&elements)[N / 2]) const {
+    for_each_vector([&](int i, const Vector* address) {
+      Vector vector{};
+      if (has_column(i)) vector = read(address);
+      SMALT_UNROLL
+      for (int e = 0; e < kVector; ++e) elements[element_of(i, e)] = vector.element[e];
+    });
+  }
+  using Elements = Element[N / 2];
+
+  SMALT_INLINE void store(const Sums<N>& values) const {
+    for_each_vector([&](int i, Vector* address) {
+      Vector vector;
+      if constexpr (sizeof(Element) == 2 && kVector > 1) {
+        u32 pairs[kVector / 2];
+        SMALT_UNROLL
+        for (int e = 0; e < kVector; e += 2) {
+          const int at = element_of(i, e);
+          pairs[e / 2] = pack<Element>(values.value[at], values.value[at + 1]);
+        }
+        vector = bit_cast<Vector>(pairs);
+      } else {
+        SMALT_UNROLL
+        for (int e = 0; e < kVector; ++e)
+          vector.element[e] = Element(values.value[element_of(i, e)]);
+      }
+      if (has_column(i) && has_row(i)) *reinterpret_cast<Word*>(address) = bit_cast<Word>(vector);
+    });
+  }
+
+  // Asks for a whole tile to be brought to the L2 cache.
+  static SMALT_INLINE void prefetch(const Matrix& matrix, i64 first_row) {
+    constexpr int kBytes = kTileRows * Format.columns * sizeof(Element);
+    if (!Format.dense || first_row + kTileRows > matrix.rows) return;
+    const u8* start = static_cast<const u8*>(matrix.data) + first_row * (kBytes / kTileRows);
+    const int thread = threadIdx.x % kWarpgroupSize;
+#ifdef SMALT_WGMMA
+    if (thread == 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(kBytes));
+#else
+    SMALT_UNROLL
+    for (int offset = 0; offset < kBytes; offset += 64 * kWarpgroupSize) {
+      if (offset + 64 * thread < kBytes) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset + 64 * thread));
+      }
+    }
+#endif
+  }
+
+ private:
+  static SMALT_INLINE auto word() {
+    if constexpr (sizeof(Vector) == 16) return uint4{};
+    if constexpr (sizeof(Vector) == 8) return uint2{};
+    if constexpr (sizeof(Vector) == 4) return u32{};
+    if constexpr (sizeof(Vector) == 2) return u16{};
+  }
+  using Word = decltype(word());
+
+  static SMALT_INLINE Vector read(const Vector* address) {
+    return bit_cast<Vector>(__ldg(reinterpret_cast<const Word*>(address)));
+  }
+
+  // Element i's column in a quad's first lane.
+  static constexpr int first_column(int i) { return memory_column(i / 4 * 8 + i % 2, Run); }
+  // The element that lies e columns after element i.
+  static constexpr int element_of(int i, int e) { return i + e / 2 * 4 + e % 2; }
+
+  SMALT_INLINE i64 column_stride() const { return Format.unit_stride ? 1 : matrix_.column_stride; }
+
+  template <class Visit>
+  SMALT_INLINE void for_each_vector(const Visit& visit) const {
+    SMALT_UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      if (first_column(i) % kVector != 0) continue;
+      visit(i, reinterpret_cast<Vector*>(row_[i / 2 % 2] + first_column(i) * column_stride()));
+    }
+  }
+
+  const Matrix& matrix_;
+  Element* row_[2];
+  bool present_[2];
+};
+
+}  // namespace smalt::cuda

@@ -1,0 +1,179 @@
+// A block's copy of the weights, and its sums of their gradients.
+#pragma once
+
+#include "backends/cuda/kernels/mlp_rows.hpp"
+
+namespace smalt::cuda {
+
+template <class T>
+SMALT_INLINE T* shared_at(int offset) {
+  return reinterpret_cast<T*>(target::shared_memory + offset);
+}
+
+// One layer's 16-bit weights in shared memory, as rows of cores.
+template <MlpPlan P, int Layer>
+struct Weights {
+  using T = typename Storage<P.shape.precision>::type;
+  static constexpr int kIn = P.in(Layer);
+  static constexpr int kOut = P.out(Layer);
+  static constexpr int kRows = P.stored_rows(Layer);
+  static constexpr int kOffset = P.weights(Layer);
+  static constexpr int kRowStride = kRows == 8 ? 0 : kIn / 8 * kCoreBytes;
+
+  static SMALT_INLINE Operand<kRowStride, kCoreBytes, false> forward() {
+    return {shared_address(target::shared_memory) + kOffset};
+  }
+  static SMALT_INLINE Operand<kCoreBytes, kRowStride, true> backward() {
+    return {shared_address(target::shared_memory) + kOffset};
+  }
+
+  // The whole block rounds this layer and the later ones from the float32 parameters.
+  static SMALT_INLINE void load(const float* parameters) {
+    constexpr int kThreads = P.warpgroups * kWarpgroupSize;
+    constexpr int kPieces = kRows * kIn / 8;
+    constexpr int kFanIn = P.shape.fan_in(Layer);
+    constexpr int kFanOut = P.shape.fan_out(Layer);
+    constexpr int kInRun = P.in_run(Layer);
+    constexpr int kOutRun = P.out_run(Layer);
+    constexpr i64 kFirst = P.shape.weight_offset(Layer);
+#pragma unroll 4
+    for (int first = 0; first < kPieces; first += kThreads) {
+      const int piece = first + threadIdx.x;  // One row of one core.
+      if (kPieces % kThreads != 0 && piece >= kPieces) break;
+      const int row = memory_column(piece / kIn * 8 + piece % 8, kOutRun);
+      u32 pairs[4];
+      SMALT_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const int column = memory_column(piece % kIn / 8 * 8 + 2 * pair, kInRun);
+        const float* source = parameters + kFirst + row * kFanIn + column;
+        const bool row_exists = kFanOut == kOut || row < kFanOut;
+        float2 values{};
+        if constexpr (kFanIn % 2 == 0 && kFirst % 2 == 0) {
+          if (row_exists && (kFanIn == kIn || column < kFanIn)) {
+            values = __ldg(reinterpret_cast<const float2*>(source));
+          }
+        } else {
+          if (row_exists && column < kFanIn) values.x = __ldg(source);
+          if (row_exists && column + 1 < kFanIn) values.y = __ldg(source + 1);
+        }
+        pairs[pair] = pack<T>(values.x, values.y);
+      }
+      shared_at<uint4>(kOffset)[piece] = bit_cast<uint4>(pairs);
+    }
+    if constexpr (P.shape.biases) {
+      constexpr i64 kFirstBias = P.shape.bias_offset(Layer);
+      for (int column = threadIdx.x; column < kOut; column += kThreads) {
+        const int unit = memory_column(column, kOutRun);
+        biases()[column] = unit < kFanOut ? parameters[kFirstBias + unit] : 0;
+      }
+    }
+    if constexpr (Layer < P.last()) Weights<P, Layer + 1>::load(parameters);
+  }
+
+  static SMALT_INLINE float* biases() {
+    constexpr int kAt = P.biases(Layer);
+    return shared_at<float>(kAt);
+  }
+};
+
+// A warpgroup's sums for `Layer` and the later layers of the pass. They stay in registers for the
+// whole launch.
+template <MlpPlan P, int Layer, bool Present = P.sums(Layer)>
+struct GradientSums {
+  template <class Visit>
+  SMALT_INLINE void for_each_pair(const Visit& /*visit*/) {}
+  SMALT_INLINE void pin_all() {}
+};
+
+template <MlpPlan P, int Layer>
+struct GradientSums<P, Layer, true> {
+  using T = typename Storage<P.shape.precision>::type;
+  static constexpr int kBlocks = P.sum_blocks(Layer);
+  static constexpr int kColumns = P.sum_columns(Layer);
+  static constexpr int kBiasBlocks = P.bias_blocks(Layer);
+  static constexpr bool kTransposed = P.sums_transposed(Layer);
+
+  Sums<kColumns> weights[kBlocks];
+  Sums<16> biases[max(kBiasBlocks, 1)];
+  GradientSums<P, Layer + 1> later;
+
+  // Starts adding one tile's products for layer `Which`.
+  template <int Which>
+  SMALT_INLINE void add(RowTile inputs, RowTile deltas) {
+    if constexpr (Which > Layer) {
+      later.template add<Which>(inputs, deltas);
+    } else {
+      const auto left = (kTransposed ? inputs : deltas).by_columns();
+      const auto right = (kTransposed ? deltas : inputs).by_columns();
+      constexpr int kOnes = P.ones();
+      const Operand<0, 0, false> ones{shared_address(target::shared_memory) + kOnes};
+      begin_products();
+      SMALT_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        multiply<T, kTileRows, true>(weights[block], left.advanced(kTileRows * block, 0), right);
+      }
+      SMALT_UNROLL
+      for (int block = 0; block < kBiasBlocks; ++block) {
+        multiply<T, kTileRows, true>(biases[block],
+                                     deltas.by_columns().advanced(kTileRows * block, 0), ones);
+      }
+      commit_products();
+    }
+  }
+
+  SMALT_INLINE void pin_all() {
+    SMALT_UNROLL
+    for (int block = 0; block < kBlocks; ++block) pin(weights[block]);
+    SMALT_UNROLL
+    for (int block = 0; block < kBiasBlocks; ++block) pin(biases[block]);
+    later.pin_all();
+  }
+
+  // Which parameters two adjacent sums belong to: `count` of them, `stride` apart.
+  struct Place {
+    int index;
+    int stride;
+    int count;
+  };
+
+  // Calls visit(first, second, place) for each of this thread's pairs.
+  template <class Visit>
+  SMALT_INLINE void for_each_pair(const Visit& visit) {
+    constexpr int kFanIn = P.shape.fan_in(Layer);
+    constexpr int kFanOut = P.shape.fan_out(Layer);
+    constexpr int kRowLimit = kTransposed ? kFanIn : kFanOut;
+    constexpr int kColumnLimit = kTransposed ? kFanOut : kFanIn;
+    constexpr int kOutRun = P.out_run(Layer);
+    constexpr int kRowRun = kTransposed ? P.in_run(Layer) : kOutRun;
+    constexpr int kColumnRun = kTransposed ? kOutRun : P.in_run(Layer);
+    constexpr int kFirst = P.shape.weight_offset(Layer);
+    constexpr int kFirstBias = P.shape.bias_offset(Layer);
+    const int upper_row = 16 * warp_in_group() + lane() / 4;
+    SMALT_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      SMALT_UNROLL
+      for (int i = 0; i < kColumns / 2; i += 2) {
+        const int row = memory_column(kTileRows * block + upper_row + i % 4 * 4, kRowRun);
+        const int column = memory_column(i / 4 * 8, kColumnRun) + lane() % 4 * kColumnRun;
+        const int count = kRowLimit % kTileRows != 0 && row >= kRowLimit ? 0
+                          : kColumnLimit == kColumns                     ? 2
+                                                     : clamp(kColumnLimit - column, 0, 2);
+        visit(weights[block].value[i], weights[block].value[i + 1],
+              kTransposed ? Place{kFirst + column * kFanIn + row, kFanIn, count}
+                          : Place{kFirst + row * kFanIn + column, 1, count});
+      }
+    }
+    SMALT_UNROLL
+    for (int block = 0; block < kBiasBlocks; ++block) {
+      SMALT_UNROLL
+      for (int i = 0; i < 8; i += 2) {  // Every column holds the same sums.
+        const int unit = memory_column(kTileRows * block + upper_row + i % 4 * 4, kOutRun);
+        visit(biases[block].value[i], biases[block].value[i + 1],
+              Place{kFirstBias + unit, 1, i < 4 && lane() % 4 == 0 && unit < kFanOut});
+      }
+    }
+    later.for_each_pair(visit);
+  }
+};
+
+}  // namespace smalt::cuda

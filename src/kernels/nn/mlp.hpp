@@ -1,0 +1,81 @@
+// What every implementation of the MLP is given.
+#pragma once
+
+#include "kernels/nn/activation.hpp"
+#include "kernels/nn/loss.hpp"
+
+namespace smalt::nn {
+
+// The parameters are each layer's row-major (fan_out x fan_in) matrix, then any biases.
+struct MlpShape {
+  static constexpr int kPadding = 16;
+
+  int inputs = 0;  // Padded.
+  int width = 0;
+  int hidden_layers = 0;
+  int outputs = 0;  // Not padded, though the last matrix is.
+  Activation activation = Activation::relu;
+  Activation output_activation = Activation::none;
+  bool biases = false;
+  DType precision = DType::float32;  // Of the weights and activations that enter products.
+
+  constexpr int layers() const { return hidden_layers + 1; }
+  constexpr int fan_in(int layer) const { return layer == 0 ? inputs : width; }
+  constexpr int fan_out(int layer) const {
+    return layer == hidden_layers ? round_up(outputs, kPadding) : width;
+  }
+  constexpr Activation activation_of(int layer) const {
+    return layer == hidden_layers ? output_activation : activation;
+  }
+
+  // For tuned kernels, which fill a width such as 50 with zeros.
+  constexpr int padded_in(int layer) const { return round_up(fan_in(layer), kPadding); }
+  constexpr int padded_out(int layer) const { return round_up(fan_out(layer), kPadding); }
+
+  constexpr i64 weight_offset(int layer) const {
+    i64 offset = 0;
+    for (int earlier = 0; earlier < layer; ++earlier) {
+      offset += i64{fan_out(earlier)} * fan_in(earlier);
+    }
+    return offset;
+  }
+  constexpr i64 bias_offset(int layer) const {
+    return weight_offset(layers()) + i64{layer} * width;
+  }
+  constexpr i64 parameter_count() const {
+    return biases ? bias_offset(hidden_layers) + fan_out(hidden_layers) : weight_offset(layers());
+  }
+
+  // A partial sum covers some of the rows: the gradient, then the loss, then padding.
+  constexpr i64 partial_stride() const { return round_up(parameter_count() + 1, kPadding); }
+};
+
+// The Identity encoding, which the MLP applies as it loads: scale and offset, then pad with ones.
+struct InputMap {
+  static constexpr float kPad = 1;
+
+  float scale = 1;
+  float offset = 0;
+
+  constexpr bool is_identity() const { return scale == 1 && offset == 0; }
+  template <class Real>
+  SMALT_INLINE Real operator()(Real x) const {
+    return x * scale + offset;
+  }
+};
+
+// The arguments of a fused pass. Absent matrices have a null pointer.
+struct MlpPass {
+  Matrix input;
+  InputMap map;
+  View<const float> parameters;
+  Matrix output;  // Forward passes only.
+
+  Matrix target;
+  Loss loss = Loss::external;
+  Matrix input_gradient;  // Optional; as wide as the input.
+  float input_gradient_scale = 1;
+  View<float> partials;  // Optional; see MlpShape::partial_stride.
+};
+
+}  // namespace smalt::nn

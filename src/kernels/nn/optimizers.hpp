@@ -1,0 +1,232 @@
+// The optimizers' updates. Each does nothing on a step that was rejected.
+#pragma once
+
+#include "kernels/nn/step.hpp"
+
+namespace smalt::nn {
+
+// When an optimizer runs and at what rate, worked out from the trainer's count of steps.
+struct Schedule {
+  static constexpr int kMaxDecays = 6;
+
+  struct Decay {
+    float base;
+    i64 start;
+    i64 interval;
+    i64 end;
+    i64 period;
+  };
+
+  View<const i64> status;
+  i64 period = 1;  // It runs on every period-th step.
+  int decay_count = 0;
+  Decay decays[kMaxDecays] = {};
+
+  SMALT_INLINE bool due() const {
+    return status[kStepRejected] == 0 && (period == 1 || (status[kStepsDone] + 1) % period == 0);
+  }
+  // How many times it has run before.
+  i64 steps() const { return status[kStepsDone] / period; }
+
+  float rate_factor() const {
+    float factor = 1;
+    for (int i = 0; i < decay_count; ++i) {
+      const Decay& decay = decays[i];
+      const i64 elapsed = min(status[kStepsDone] / decay.period, decay.end) - decay.start;
+      const i64 times = elapsed < 0 ? 0 : elapsed / decay.interval + 1;
+      factor *= pow(decay.base, static_cast<float>(times));
+    }
+    return factor;
+  }
+};
+
+struct Update {
+  Schedule schedule;
+  View<float> weights;
+  View<const float> gradient;
+};
+
+struct WeightDecay {
+  float relative = 0;
+  float absolute = 0;
+
+  SMALT_INLINE float operator()(float weight, float rate) const {
+    return (1 - rate * relative) * weight - copysign(rate * absolute, weight);
+  }
+};
+
+// 1 - e^x for x <= 0. Unlike the library's expm1, it vectorises.
+SMALT_INLINE float one_minus_exp(float x) {
+  x = max(x, -20.F);
+  const int halvings = static_cast<int>(x * -1.44269504F + 0.5F);
+  const float r = x + static_cast<float>(halvings) * 0.693147181F;
+  const float tail = 1.F / 24 + r * (1.F / 120 + r * (1.F / 720 + r * (1.F / 5040)));
+  const float expm1_r = r + r * r * (0.5F + r * (1.F / 6 + r * tail));
+  const auto power = bit_cast<float>((127 - halvings) << 23);
+  return (1 - power) - power * expm1_r;
+}
+
+struct SgdStep {
+  static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
+
+  Update update;
+  float learning_rate;
+  float l2;
+
+  void operator()(Group& group) const {
+    if (!update.schedule.due()) return;
+    const float rate = learning_rate * update.schedule.rate_factor();
+    for (const i64 i : group.items(update.weights.size())) {
+      const float weight = update.weights[i];
+      update.weights[i] = weight - rate * (update.gradient[i] + l2 * weight);
+    }
+  }
+};
+
+struct AdamStep {
+  static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
+
+  Update update;
+  View<float> first_moments;
+  View<float> second_moments;
+  View<u32> counts;  // Each parameter has its own, since a grid's are often left out of a step.
+  float learning_rate;
+  float beta1;
+  float beta2;
+  float log_beta1;
+  float log_beta2;
+  float epsilon;
+  float l2;
+  WeightDecay decay;
+  float gradient_limit;  // These two are infinite when off.
+  float weight_limit;
+  bool adabound;
+  bool skip_zero_gradients;
+
+  void operator()(Group& group) const {
+    if (!update.schedule.due()) return;
+    const float base_rate = learning_rate * update.schedule.rate_factor();
+    float lowest = 0;
+    auto highest = infinity<float>();
+    if (adabound) {
+      const float progress = (1 - beta2) * static_cast<float>(update.schedule.steps() + 1);
+      lowest = 0.1F - 0.1F / (progress + 1);
+      highest = 0.1F + 0.1F / progress;
+    }
+    const float skipped = skip_zero_gradients ? 0 : -1;
+    for (const i64 i : group.items(update.weights.size())) {
+      float gradient = update.gradient[i];
+      if (abs(gradient) == skipped) continue;
+      const float weight = update.weights[i];
+      gradient = clamp(gradient + l2 * weight, -gradient_limit, gradient_limit);
+      const float mean = beta1 * first_moments[i] + (1 - beta1) * gradient;
+      const float square = beta2 * second_moments[i] + (1 - beta2) * gradient * gradient;
+      const u32 count = counts[i] + 1;
+      const auto steps = static_cast<float>(count);
+      const float rate =
+          base_rate * sqrt(one_minus_exp(steps * log_beta2)) / one_minus_exp(steps * log_beta1);
+      const float effective = clamp(rate / (sqrt(square) + epsilon), lowest, highest);
+      // With epsilon 0, a parameter that never had a gradient would get 0 / 0.
+      const float change = mean == 0 ? 0 : effective * mean;
+      first_moments[i] = mean;
+      second_moments[i] = square;
+      counts[i] = count;
+      update.weights[i] = clamp(decay(weight, rate) - change, -weight_limit, weight_limit);
+    }
+  }
+};
+
+// Each group writes the sum of squares of its part of the gradient.
+struct SumSquares {
+  static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
+
+  View<const float> gradient;
+  View<float> sums;
+
+  void operator()(Group& group) const {
+    float total = 0;
+    for (const i64 i : group.items(gradient.size())) total += gradient[i] * gradient[i];
+    total = group.sum(total);
+    if (group.rank() == 0) sums[group.index()] = total;
+  }
+};
+
+// For one matrix. Its second moment has two slots, which steps read and write in turn.
+struct NovogradStep {
+  static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
+
+  Update update;
+  View<const float> squares;
+  View<float> first_moments;
+  View<float> second_moment;
+  float learning_rate;
+  float beta1;
+  float beta2;
+  float epsilon;
+  WeightDecay decay;
+
+  void operator()(Group& group) const {
+    if (!update.schedule.due()) return;
+    const i64 steps = update.schedule.steps();
+    const float keep1 = steps == 0 ? 0 : beta1;
+    const float keep2 = steps == 0 ? 0 : beta2;
+    float total = 0;
+    for (i64 i = 0; i < squares.size(); ++i) total += squares[i];
+    const float square = keep2 * second_moment[steps % 2] + (1 - keep2) * total;
+    if (group.index() == 0 && group.rank() == 0) second_moment[(steps + 1) % 2] = square;
+    const float rate = learning_rate * update.schedule.rate_factor();
+    const float norm = sqrt(square) + epsilon;
+    const float share = norm == 0 ? 0 : (1 - keep1) / norm;
+    for (const i64 i : group.items(update.weights.size())) {
+      const float mean = keep1 * first_moments[i] + share * update.gradient[i];
+      first_moments[i] = mean;
+      update.weights[i] = decay(update.weights[i], rate) - rate * mean;
+    }
+  }
+};
+
+// The work of the optimizers that wrap another. Each keeps one value for every parameter.
+struct WrapperStep {
+  static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
+  enum class Kind : u8 { copy, moving_average, window_average, batch, lookahead };
+
+  Kind kind;
+  Update update;
+  View<float> kept;
+  View<float> history;  // A window's `length` weight vectors, then their sum.
+  float blend = 0;
+  i64 length = 1;
+
+  void operator()(Group& group) const {
+    if (!update.schedule.due()) return;
+    const i64 steps = update.schedule.steps();
+    const i64 phase = steps % length;
+    const i64 size = kept.size();
+    const float share =
+        kind == Kind::moving_average
+            ? one_minus_exp(log(blend)) / one_minus_exp(log(blend) * static_cast<float>(steps + 1))
+            : 1 / static_cast<float>(length);
+    for (const i64 i : group.items(size)) {
+      const float weight = update.weights[i];
+      const float old = kept[i];
+      if (kind == Kind::copy) {
+        kept[i] = weight;
+      } else if (kind == Kind::moving_average) {
+        kept[i] = old * (1 - share) + weight * share;
+      } else if (kind == Kind::window_average) {
+        const float sum = history[length * size + i] + (weight - history[phase * size + i]);
+        history[length * size + i] = sum;
+        history[phase * size + i] = weight;
+        kept[i] = sum * share;
+      } else if (kind == Kind::batch) {
+        kept[i] = (phase == 0 ? 0 : old) + update.gradient[i] * share;
+      } else if (phase == 0) {
+        const float slow = (1 - blend) * old + blend * weight;
+        kept[i] = slow;
+        update.weights[i] = slow;
+      }
+    }
+  }
+};
+
+}  // namespace smalt::nn

@@ -1,0 +1,85 @@
+// The optimizers: parsing, state and launches.
+#pragma once
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/nn/optimizers.hpp"
+#include "nn/config.hpp"
+#include "nn/workspace.hpp"
+
+namespace smalt::nn {
+
+// A run of the parameters that an optimizer treats as one.
+struct Segment {
+  i64 first = 0;
+  i64 count = 0;
+  bool is_matrix = true;  // The MLP's, as against an encoding's.
+};
+
+// A trainer's arrays by name, which is all that a checkpoint needs to know of them.
+class State {
+ public:
+  struct Array {
+    std::string name;
+    DType dtype;
+    Buffer<u8> bytes;
+  };
+
+  // A damaged file must not make us allocate more than it could fill, hence the limit.
+  State(Queue queue, i64 bytes_limit) : queue_(std::move(queue)), bytes_left_(bytes_limit) {}
+
+  // Zeros, which last as long as the State.
+  template <class T>
+  View<T> add(std::string name, i64 count) {
+    bytes_left_ -= count * i64{sizeof(T)};
+    if (bytes_left_ < 0) {
+      throw std::invalid_argument("the model file is corrupt: it is too small for its " + name);
+    }
+    arrays_.push_back(
+        {std::move(name), dtype_of<T>, Buffer<u8>::zeros(queue_, count * i64{sizeof(T)})});
+    return arrays_.back().bytes.view().as<T>();
+  }
+  const std::vector<Array>& arrays() const { return arrays_; }
+
+ private:
+  Queue queue_;
+  i64 bytes_left_;
+  std::vector<Array> arrays_;
+};
+
+class Optimizer {
+ public:
+  virtual ~Optimizer() = default;
+
+  virtual void step(Workspace& workspace, const Update& update) const = 0;
+  // Empty if inference uses the trained weights themselves.
+  virtual View<const float> inference_weights() const { return {}; }
+  // Told when the weights have been assigned.
+  virtual void restart_from(const Queue& /*queue*/, View<const float> /*weights*/) const {}
+};
+
+// What an optimizer is made for. Its arrays go in `state`, with names that start with `name`.
+struct OptimizerScope {
+  State& state;
+  std::string name;
+  std::vector<Segment> segments;  // They cover its parameters, in order.
+
+  i64 size() const { return segments.empty() ? 0 : segments.back().first + segments.back().count; }
+};
+
+std::unique_ptr<Optimizer> make_optimizer(const Config& config, const OptimizerScope& scope,
+                                          std::string_view default_kind = "Adam");
+
+std::unique_ptr<Optimizer> make_decay(const Config& config, const OptimizerScope& scope);
+std::unique_ptr<Optimizer> make_wrapper(const Config& config, const OptimizerScope& scope,
+                                        WrapperStep::Kind kind);
+std::unique_ptr<Optimizer> make_composite(const Config& config, const OptimizerScope& scope);
+
+inline Update slice(const Update& update, i64 first, i64 count) {
+  return {update.schedule, update.weights.slice(first, count), update.gradient.slice(first, count)};
+}
+
+}  // namespace smalt::nn

@@ -1,0 +1,88 @@
+#include "nn/trainer.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "smalt/error.hpp"
+
+namespace smalt::nn {
+namespace {
+
+Loss read_loss(const Config& config, int outputs) {
+  using enum Loss;
+  const Loss loss = config.choice<Loss>("otype", "RelativeL2",
+                                        {{"L2", l2},
+                                         {"RelativeL2", relative_l2},
+                                         {"RelativeL2Luminance", relative_l2_luminance},
+                                         {"L1", l1},
+                                         {"RelativeL1", relative_l1},
+                                         {"MAPE", mape},
+                                         {"SMAPE", smape},
+                                         {"CrossEntropy", cross_entropy},
+                                         {"Variance", variance}});
+  if (loss == relative_l2_luminance && outputs < 3) {
+    config.reject("otype", concat("it needs 3 or more outputs, not ", outputs));
+  }
+  return loss;
+}
+
+std::vector<Segment> segments_of(const Network& network) {
+  std::vector<Segment> segments;
+  for (const ParameterBlock& block : network.parameter_blocks()) {
+    if (block.offset >= network.mlp_parameters()) continue;
+    segments.push_back({block.offset, block.rows * std::max<i64>(block.columns, 1)});
+  }
+  std::ranges::sort(segments, {}, &Segment::first);
+  const i64 rest = network.encoding().parameter_count();
+  if (rest > 0) segments.push_back({network.mlp_parameters(), rest, false});
+  return segments;
+}
+
+bool is_swiftnet(const Config& config) { return Mlp::is_swiftnet(config.member("network")); }
+
+}  // namespace
+
+Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
+                 i64 state_bytes_limit)
+    : home(Device(options.device).queue()),
+      precision(options.precision.value_or(home.device().info().fastest_precision)),
+      deterministic(options.deterministic),
+      network(home.device(),
+              {inputs, outputs, source.member("encoding"),
+               is_swiftnet(source) && !source.has("encoding") ? "Identity" : "OneBlob",
+               source.member("network"), precision}),
+      loss(read_loss(source.member("loss"), outputs)),
+      state(home, state_bytes_limit),
+      parameters(state.add<float>("params", network.parameter_count())),
+      status(state.add<i64>("status", kStatusSlots)),
+      optimizer(make_optimizer(source.member("optimizer"),
+                               {state, "optimizer", segments_of(network)},
+                               is_swiftnet(source) ? "SGD" : "Adam")),
+      config(source.resolved()) {
+  source.warn_of_typos();
+}
+
+void Trainer::reserve_for_step() {
+  constexpr i64 kLossSlots = 128;
+  if (gradient.size() == 0) gradient = Buffer<float>(home, parameters.size());
+  if (!losses || losses_used == kLossSlots) {
+    losses = std::make_shared<Buffer<float>>(Buffer<float>::zeros(home, kLossSlots));
+    losses_used = 0;
+  }
+}
+
+void Trainer::assign(std::span<const float> values) const {
+  if (std::ssize(values) != parameters.size()) {
+    throw std::invalid_argument(
+        concat("params has ", values.size(), " values; the model has ", parameters.size()));
+  }
+  const auto bad = std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
+  if (bad != values.end()) {
+    throw std::invalid_argument(
+        concat("params[", bad - values.begin(), "] is ", *bad, "; every value must be finite"));
+  }
+  home.upload(parameters.data(), values.data(), static_cast<i64>(values.size_bytes()));
+  optimizer->restart_from(home, parameters);
+}
+
+}  // namespace smalt::nn

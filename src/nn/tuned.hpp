@@ -1,0 +1,55 @@
+// What a back end may implement to make networks faster. It may decline any call, having launched
+// nothing, and the portable kernels then do the work.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "kernels/nn/grid_cell.hpp"
+#include "kernels/nn/matmul.hpp"
+#include "kernels/nn/mlp.hpp"
+#include "nn/workspace.hpp"
+
+namespace smalt::nn {
+
+// Sums over parts of the rows; see MlpShape::partial_stride.
+struct Partials {
+  View<float> values;
+  int count = 0;
+};
+
+// One MLP on one device. Any thread may call it. Passes have at least one row, and parameters that
+// are aligned to 16 bytes.
+class FusedMlp {
+ public:
+  virtual ~FusedMlp() = default;
+  virtual bool forward(Workspace& workspace, const MlpPass& pass) = 0;
+  // Takes the partials from the workspace, if `sum_gradients`.
+  virtual std::optional<Partials> backward(Workspace& workspace, MlpPass pass,
+                                           bool sum_gradients) = 0;
+};
+
+enum class GridTask : u8 { forward, input_gradient, table_gradient };
+
+class TunedNetworks {
+ public:
+  static constexpr const char* kName = "smalt::nn::TunedNetworks";
+
+  virtual ~TunedNetworks() = default;
+
+  virtual std::unique_ptr<FusedMlp> plan_mlp(Device device, const MlpShape& shape) = 0;
+
+  // The operands may be rounded to float16's precision, though not its range, if `precision` has
+  // 16 bits.
+  virtual bool multiply(Workspace& /*workspace*/, const Product& /*product*/, DType /*precision*/) {
+    return false;
+  }
+
+  // The table's gradient may be summed in any order.
+  virtual bool run_grid(Workspace& /*workspace*/, GridTask /*task*/, const GridPass& /*pass*/,
+                        int /*order*/) {
+    return false;
+  }
+};
+
+}  // namespace smalt::nn
