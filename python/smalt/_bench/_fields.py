@@ -1,0 +1,124 @@
+"""The models of the `nerfacto` and `sdf` workloads, for any library with tinycudann's classes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from smalt import tcnn
+from smalt._bench import median_seconds
+
+_BATCHES = 4
+_CHECKED_RAYS = 64
+_TOLERANCE = 5e-2  # ReLUs near zero flip in float16.
+
+
+def _grid(levels: int, log2_entries: int, finest: int, **keys: str) -> dict[str, Any]:
+    growth = (finest / 16) ** (1 / (levels - 1))
+    sizes = {"n_levels": levels, "log2_hashmap_size": log2_entries, "per_level_scale": growth}
+    return {"otype": "HashGrid", "n_features_per_level": 2, "base_resolution": 16} | sizes | keys
+
+
+def _mlp(width: int, depth: int, last: str = "None") -> dict[str, Any]:
+    sizes = {"n_neurons": width, "n_hidden_layers": depth}
+    return {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": last} | sizes
+
+
+def _along_rays(rays: int, samples: int) -> Tensor:
+    """Sorted samples on segments between random points of the unit cube."""
+    start, end = torch.rand(2, rays, 1, 3)
+    return torch.lerp(start, end, torch.rand(rays, samples, 1).sort(1).values).flatten(0, 1)
+
+
+class _Nerfacto(nn.Module):
+    def __init__(self, library: Any, **options: Any) -> None:
+        super().__init__()
+        self.proposals = nn.ModuleList(
+            nn.Sequential(
+                library.Encoding(3, _grid(5, 17, finest), **options),
+                library.Network(10, 1, _mlp(16, 1), **options),
+            )
+            for finest in (128, 256)
+        )
+        grid, harmonics = _grid(16, 19, 2048), {"otype": "SphericalHarmonics", "degree": 4}
+        self.base = library.NetworkWithInputEncoding(3, 16, grid, _mlp(64, 1), **options)
+        self.harmonics = library.Encoding(3, harmonics, **options)
+        self.head = library.Network(63, 3, _mlp(64, 2, "Sigmoid"), **options)
+
+    @staticmethod
+    def batch(rays: int) -> list[Tensor]:
+        """Three sets of positions, then directions, appearance codes and colours."""
+        positions = [_along_rays(rays, samples).requires_grad_() for samples in (256, 96, 48)]
+        return positions + [torch.rand(rays, n).repeat_interleave(48, 0) for n in (3, 32, 3)]
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        *coarse, fine, directions, appearance, colours = batch
+        base = self.base(fine)
+        features = [self.harmonics(directions), base[:, 1:], appearance]
+        loss: Tensor = (self.head(torch.cat(features, 1)).float() - colours).square().mean()
+        densities = [field(x) for field, x in zip(self.proposals, coarse, strict=True)]
+        return sum((density.float().exp().mean() for density in [*densities, base[:, 0]]), loss)
+
+
+class _Sdf(nn.Module):
+    def __init__(self, library: Any, **options: Any) -> None:
+        super().__init__()
+        self.grid = library.Encoding(3, _grid(16, 19, 2048, interpolation="Smoothstep"), **options)
+        self.mlp = nn.Sequential(nn.Linear(32, 64), nn.Softplus(), nn.Linear(64, 1))
+
+    @staticmethod
+    def batch(rays: int) -> list[Tensor]:
+        return [_along_rays(rays, 48).requires_grad_()]
+
+    def forward(self, x: Tensor) -> Tensor:
+        distance = self.mlp(self.grid(x).float())
+        (normal,) = torch.autograd.grad(distance, x, torch.ones_like(distance), create_graph=True)
+        loss: Tensor = (normal.norm(dim=1) - 1).square().mean() + distance.abs().mean()
+        return loss
+
+
+_MODELS: dict[str, Any] = {"nerfacto": _Nerfacto, "sdf": _Sdf}
+
+
+def _copy_to(device: str, batch: list[Tensor]) -> list[Tensor]:
+    return [each.detach().to(device).requires_grad_(each.requires_grad) for each in batch]
+
+
+def _step(model: nn.Module, batch: list[Tensor]) -> Tensor:
+    model.zero_grad()
+    for each in batch:
+        each.grad = None
+    loss: Tensor = model(*batch)
+    torch.autograd.backward(loss)
+    return loss
+
+
+def check_step(name: str, device: str) -> None:
+    """Compares the loss and every parameter's gradient with float32 on the CPU."""
+    torch.manual_seed(0)
+    exact, model = _MODELS[name](tcnn, dtype=torch.float32).cpu(), _MODELS[name](tcnn).to(device)
+    for values, twin in zip(exact.parameters(), model.parameters(), strict=True):
+        # Initial grids are too faint for an error in them to show.
+        values.data = torch.where(values.abs() <= 1e-4, values * 1e3, values).detach()
+        twin.data.copy_(values)
+    batch = exact.batch(_CHECKED_RAYS)
+    results = [
+        {"loss": _step(each, _copy_to(place, batch))}
+        | {key: values.grad for key, values in each.named_parameters() if values.numel()}
+        for each, place in ((exact, "cpu"), (model, device))
+    ]
+    for key, expected in results[0].items():
+        error = ((results[1][key].cpu() - expected).norm() / expected.norm()).item()
+        if not error < _TOLERANCE:
+            raise RuntimeError(f"the benchmark's {key} is wrong: relative error {error:.2g}")
+
+
+def time_step(name: str, library: Any, rays: int, device: str) -> float:
+    """Seconds for one eager forward and backward pass."""
+    torch.manual_seed(0)
+    model = _MODELS[name](library).to(device)
+    batches = [_copy_to(device, model.batch(rays)) for _ in range(_BATCHES)]
+    return median_seconds(
+        lambda index: _step(model, batches[index % _BATCHES]),
+        lambda: None if device == "cpu" else torch.cuda.synchronize(device),
+    )

@@ -1,0 +1,28 @@
+"""tiny-cuda-nn's PyTorch modules, on CPU and CUDA tensors. See docs/pytorch-modules.md."""
+
+import sys
+
+from smalt.tcnn import dpcpp, modules
+from smalt.tcnn.modules import (
+    Encoding,
+    Network,
+    NetworkWithInputEncoding,
+    free_temporary_memory,
+    supports_jit_fusion,
+)
+
+__all__ = [
+    "Encoding",
+    "Network",
+    "NetworkWithInputEncoding",
+    "free_temporary_memory",
+    "patch",
+    "supports_jit_fusion",
+]
+
+
+def patch() -> None:
+    """Makes later imports of `tinycudann` and `tiny_dpcpp_nn` give Smalt's modules."""
+    sys.modules["tinycudann"] = sys.modules[__name__]
+    sys.modules["tinycudann.modules"] = modules
+    sys.modules["tiny_dpcpp_nn"] = sys.modules["tiny_dpcpp_nn.modules"] = dpcpp

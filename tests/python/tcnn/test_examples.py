@@ -1,0 +1,32 @@
+"""The two examples learn and draw, and the benchmarks' models are right."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from smalt._bench._fields import check_step
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+
+
+@pytest.mark.parametrize("name", ["fit_sdf.py", "tiny_nerf.py"])
+def test_example(name, place, tmp_path, monkeypatch, capsys):
+    picture = tmp_path / "picture.png"
+    monkeypatch.setattr(sys, "argv", [name, "-o", str(picture), "--steps=40", "--size=24"])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    first, last = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert last < first / 2
+    with Image.open(picture) as image:
+        pixels = np.asarray(image)
+    assert pixels.shape == (24, 48, 3)
+    assert pixels[:, :24].std() > 10
+
+
+@pytest.mark.parametrize("name", ["nerfacto", "sdf"])
+def test_benchmark_models_agree_with_float32(name, place):
+    check_step(name, place)
