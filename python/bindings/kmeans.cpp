@@ -16,7 +16,8 @@ namespace {
 
 using namespace nb::literals;
 using Doubles = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
-using Callback = std::optional<nb::callable>;
+template <class... Arguments>
+using Callback = std::optional<nb::typed<nb::callable, nb::object(Arguments...)>>;
 
 // Runs Python's signal handlers, but seldom enough not to fight other threads for the GIL.
 class SignalCheck {
@@ -42,7 +43,7 @@ std::vector<double> call_for_doubles(const nb::callable& function, Arguments... 
 
 void construct(KMeans* self, const Device& device, i64 clusters, bool random_seeding,
                i64 local_trials, i64 starts, i64 max_iterations, double tolerance,
-               const Callback& initial_centres, const Callback& random, const Callback& log) {
+               const Callback<>& initial_centres, const Callback<std::size_t>& random, const Callback<std::string>& log) {
   using Seeding = KMeansOptions::Seeding;
   KMeansOptions options{.clusters = clusters,
                         .seeding = random_seeding ? Seeding::random : Seeding::kmeans_plus_plus,

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/kmeans/distances.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {
@@ -90,6 +91,15 @@ double Dataset<T>::unscaled(double square) const {
 }
 
 template <class T>
+Substitute Dataset<T>::substitute(Step step) const {
+  Substitute found = tuned() ? tuned()->substitute(step, job_) : Substitute{};
+  if (found.scratch_bytes == 0 && (step == Step::try_seeds || step == Step::transform)) {
+    found.scratch_bytes = StagedTile<T>::kScratchBytes;
+  }
+  return found;
+}
+
+template <class T>
 Buffer<T> Dataset<T>::gather(std::span<const i64> indices) const {
   const Buffer<i64> on_device(queue(), indices);
   Buffer<T> gathered(queue(), on_device.size() * columns());
@@ -159,8 +169,9 @@ void Dataset<T>::survey_rows(T reach) {
   }
   mean_variance_ =
       std::ldexp(variance / columns(), 2 * (std::ilogb(job_.data.scale) - std::ilogb(scale)));
-  job_.frame = {origin_.view(),
-                scale_for<T>(near.radius > 0 ? near.radius : largest, kTypicalExponent)};
+  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
+  const T frame_scale = scale_for<T>(near.radius > 0 ? near.radius : largest, kTypicalExponent);
+  job_.frame = {origin_.view(), std::max(frame_scale, power_of_two<T>(-Real<T>::kBias / 2))};
 }
 
 template <class T>

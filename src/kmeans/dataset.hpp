@@ -40,6 +40,9 @@ class Dataset {
 
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
+  // The back end's kernel for a step, or else the portable one's needs.
+  Substitute substitute(Step step) const;
+
   // Launches a kernel, or the back end's substitute for it, on `work` operations in `tasks` tasks.
   template <class Arguments>
   void launch(const Arguments& arguments, i64 tasks, i64 work, Substitute substitute = {}) const {

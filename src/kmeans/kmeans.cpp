@@ -172,8 +172,7 @@ void write_distances(const Dataset<T>& dataset, const std::vector<T>& centres, c
   }
   const Buffer<T> on_device(dataset.queue(), packed);
   points.values = on_device.view();
-  kmeans::Substitute kernel = dataset.tuned() ? dataset.tuned()->transform(job) : kmeans::Substitute{};
-  if (!kernel.kernel) kernel.scratch_bytes = kmeans::StagedTile<T>::scratch_bytes(points.columns);
+  const kmeans::Substitute kernel = dataset.substitute(kmeans::Step::transform);
   kmeans::in_slices(job, i64{1} << 30, [&](i64 first, i64 count) {
     kmeans::Data<T> part = job.data;
     part.rows = part.rows.row_range(first, count);

@@ -39,10 +39,9 @@ template <class T>
 std::vector<SpanCost<T>> Labelling<T>::costs(const Pass<T>& pass, View<T> distances) const {
   const Spans spans = dataset_.spans();
   const Buffer<SpanCost<T>> costs(dataset_.queue(), spans.count());
-  const Tuned<T>* tuned = dataset_.tuned();
   dataset_.launch(MeasureCost<T>{pass, spans, costs.view(), distances}, spans.count(),
                   dataset_.rows() * dataset_.columns(),
-                  tuned ? tuned->measure_cost(dataset_.job()) : Substitute{});
+                  dataset_.substitute(Step::measure_cost));
   return costs.to_host();
 }
 

@@ -33,8 +33,7 @@ std::vector<i64> Seeder<T>::greedy() {
   const Buffer<i64> seeds(queue, job.clusters);
   const auto coordinates = Buffer<T>::zeros(queue, round_up(trials + 1, kQuad) * dataset_.columns());
   const Urn<T> urn{job.data, spans, masses.view(), closest.view(), {}};
-  Substitute try_seeds = dataset_.tuned() ? dataset_.tuned()->try_seeds(job) : Substitute{};
-  if (!try_seeds.kernel) try_seeds.scratch_bytes = StagedTile<T>::scratch_bytes(dataset_.columns());
+  const Substitute try_seeds = dataset_.substitute(Step::try_seeds);
 
   weigh(urn);
   Pacer pacer(job.device(), kLongestBatch);
@@ -114,7 +113,7 @@ void Seeder<T>::weigh(const Urn<T>& urn) const {
 template <class T>
 void Seeder<T>::draw(const DrawSeeds<T>& kernel) const {
   const i64 draws = std::max<i64>(kernel.uniforms.size(), 1);
-  dataset_.launch(kernel, draws, draws * kernel.urn.spans.length * (dataset_.columns() + 8));
+  dataset_.launch(kernel, draws, draws * kernel.urn.spans.length * (dataset_.columns() + 8), draw_seeds_);
 }
 
 template class Seeder<float>;

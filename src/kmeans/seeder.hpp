@@ -13,7 +13,7 @@ template <class T>
 class Seeder {
  public:
   Seeder(const Dataset<T>& dataset, const KMeansOptions& options)
-      : dataset_(dataset), options_(options), generator_(options.seed) {}
+      : dataset_(dataset), options_(options), generator_(options.seed), draw_seeds_(dataset.substitute(Step::draw_seeds)) {}
 
   // Successive calls continue one stream of random numbers.
   std::vector<i64> next();
@@ -28,6 +28,7 @@ class Seeder {
   const Dataset<T>& dataset_;
   const KMeansOptions& options_;
   std::mt19937 generator_;
+  Substitute draw_seeds_;
 };
 
 }  // namespace smalt::kmeans

@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-#include "kernels/kmeans/filter.hpp"
+#include "kernels/kmeans/leads.hpp"
 #include "smalt/buffer.hpp"
 
 namespace smalt::kmeans {
@@ -30,10 +30,12 @@ class Assigner {
   virtual void assign(const Pass<T>& pass) = 0;
 };
 
-// A kernel that takes the arguments of a portable one.
+// The portable kernels of these names can be replaced by ones that take the same arguments.
+enum class Step : u8 { measure_cost, draw_seeds, try_seeds, transform };
+
 struct Substitute {
   const Kernel* kernel = nullptr;
-  i64 scratch_bytes = 0;
+  i64 scratch_bytes = 0;  // Zero for as much as the portable kernel has.
 };
 
 // A null or empty answer leaves that step to the portable kernel.
@@ -44,9 +46,7 @@ class Tuned {
 
   virtual ~Tuned() = default;
   virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
-  virtual Substitute measure_cost(const Job<T>& /*job*/) const { return {}; }
-  virtual Substitute try_seeds(const Job<T>& /*job*/) const { return {}; }
-  virtual Substitute transform(const Job<T>& /*job*/) const { return {}; }
+  virtual Substitute substitute(Step /*step*/, const Job<T>& /*job*/) const { return {}; }
 };
 
 // A shape for a kernel that loops over Group::tasks(tasks), and does `work` simple operations.
@@ -56,29 +56,40 @@ inline LaunchShape shape_for_tasks(const DeviceInfo& device, i64 tasks, i64 work
   return shape;
 }
 
-// The centres as a filter in T reads them, padded to a multiple of `multiple`. See FrameCentres.
+// Keeps what a NativeSearch reads. The centres are padded to a multiple of `multiple`; for
+// `interleave` and `pitch`, see FrameCentres.
 template <class T>
-class FramedCentres {
+class NativeFilter {
  public:
-  FramedCentres(const Job<T>& job, int multiple, int interleave, int pitch)
+  NativeFilter(const Job<T>& job, int multiple, int interleave, int pitch)
       : job_(job),
         interleave_(interleave),
         pitch_(pitch),
-        values_(job.queue, i64{round_up(job.clusters, multiple)} * pitch) {}
+        framed_(job.queue, i64{round_up(job.clusters, multiple)} * pitch),
+        previous_(Buffer<T>::zeros(job.queue, job.clusters * job.data.rows.columns)),
+        leads_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
+        losses_(job.queue, job.clusters + 1) {}
 
-  FilterBound<T> bound() const { return FilterBound<T>::native(job_.data.columns()); }
-  View<T> view() const { return values_.view(); }
-
-  void write(const Pass<T>& pass) const {
-    job_.queue.launch(FrameCentres<T>{pass, job_.frame, bound().range, interleave_, pitch_, view()},
-                      shape_for_items(job_.device(), values_.size() / pitch_, pitch_));
+  // The search must then visit every row.
+  NativeSearch<T> prepare(const Pass<T>& pass) const {
+    const auto bound = FilterBound<T>::native(job_.data.columns());
+    job_.queue.launch(
+        FrameCentres<T>{pass, job_.frame, bound.range, interleave_, pitch_, framed_.view()},
+        shape_for_items(job_.device(), framed_.size() / pitch_, pitch_));
+    const Data<T> previous{
+        previous_.matrix(job_.clusters, job_.data.columns()), {}, job_.frame.scale, 1};
+    job_.queue.launch(FindLosses<T>{pass, previous, bound.margin, losses_.view()}, {});
+    return {pass, job_.frame, bound, framed_.view(), {leads_.view(), losses_.view()}};
   }
 
  private:
   const Job<T>& job_;
   int interleave_;
   int pitch_;
-  Buffer<T> values_;
+  Buffer<T> framed_;
+  Buffer<T> previous_;
+  Buffer<T> leads_;
+  Buffer<T> losses_;
 };
 
 // Scratchpad in which a Settler can gather its changes, or zero if it should use atomics instead.

@@ -3,6 +3,7 @@
 import importlib.util
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -98,7 +99,9 @@ def _nearest(X: Floats, centres: Any) -> tuple[NDArray[np.intp], float]:
 
 
 def _estimator_fit(kind: Any, X: Any, init: Floats, iterations: int) -> Any:
-    model = kind(len(init), init=init, n_init=1, max_iter=iterations, tol=0).fit(X)
+    with warnings.catch_warnings():  # A short fit may leave a cluster empty.
+        warnings.filterwarnings("ignore", "Number of distinct clusters")
+        model = kind(len(init), init=init, n_init=1, max_iter=iterations, tol=0).fit(X)
     if model.n_iter_ != iterations:
         raise RuntimeError(f"it stopped after {model.n_iter_} of {iterations} iterations")
     return model.cluster_centers_

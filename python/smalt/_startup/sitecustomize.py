@@ -31,7 +31,13 @@ def _act_on(name: str) -> None:
     try:
         _AFTER_IMPORT[name]()
     except ImportError as error:  # Another Python's, or too old a library.
-        if os.environ.get("SMALT_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        if os.environ.get("SMALT_STRICT", "").strip().lower() not in (
+            "",
+            "0",
+            "false",
+            "no",
+            "off",
+        ):
             raise
         print(f"smalt: warning: {name} runs without Smalt here: {error}", file=sys.stderr)
 
@@ -42,7 +48,7 @@ class _Watcher:
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
         if name not in _AFTER_IMPORT:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Watcher))
+        others = [f for f in sys.meta_path if hasattr(f, "find_spec") and f is not self]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _ActingLoader(spec.loader)  # type: ignore[assignment]

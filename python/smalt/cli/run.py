@@ -11,12 +11,16 @@ _STARTUP = str(Path(__file__).resolve().parent.parent / "_startup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("program", metavar="SCRIPT_OR_COMMAND")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
+    parser.usage = "smalt run SCRIPT_OR_COMMAND [ARGS...]"
+    # One list, since argparse would drop a "--" that followed a separate program.
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = [*_launcher(arguments.program), *arguments.arguments]
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise ValueError("there is nothing to run; usage: smalt run SCRIPT_OR_COMMAND [ARGS...]")
+    command = [*_launcher(words[0]), *words[1:]]
     inherited = os.environ.get("PYTHONPATH")
     path = os.pathsep.join([_STARTUP, inherited]) if inherited else _STARTUP
     # Python ignores these, and an ignored signal would stay so in the program.

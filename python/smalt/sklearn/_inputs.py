@@ -18,7 +18,7 @@ _DLPACK_HOST = (1, 3)
 _CHECKS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
 
 # Below this many products in one pass, a CPU is done before a GPU has started.
-_WORTH_A_GPU = 1 << 27
+_WORTH_A_GPU = 1 << 30
 
 
 class Rows:
@@ -34,10 +34,11 @@ class Rows:
                 validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
         else:
             X = to_host(X)
+            order = "C" if reset else None  # A fit reads single rows often enough to repay a copy.
             self.values = (
                 check_array(X, **_CHECKS)
                 if estimator is None
-                else validate_data(estimator, X, reset=reset, **_CHECKS)
+                else validate_data(estimator, X, reset=reset, order=order, **_CHECKS)
             )
             self.array = _arrays.borrow(self.values, "X")
         self.count, self.columns = self.array.shape

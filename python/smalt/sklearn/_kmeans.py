@@ -37,8 +37,7 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
         try:
             distinct = _fit(self, X, sample_weight)
         except BaseException:
-            vars(self).clear()
-            vars(self).update(before)
+            self.__dict__ = before
             raise
         if distinct < self.n_clusters:
             warnings.warn(

@@ -57,11 +57,24 @@ class Settler {
 
   template <class Team>
   SMALT_INLINE void move(i64 row, int from, int to) const {
-    const i64 stride = pass_.sums.cluster_words();
-    pass_.sums.template contribution<Team>(pass_.data, row, [&](i64 offset, i64 amount) {
-      add(to * stride + offset, amount);
-      if (from >= 0) add(from * stride + offset, -amount);
-    });
+    const Data<T>& data = pass_.data;
+    const Sums& sums = pass_.sums;
+    const Binary weight = data.weighted() ? to_binary(element<T>(data.weights, row, 0)) : Binary{};
+    int done = 0;
+    if constexpr (kVectorWidth > 1) {
+      if (!gathered_.empty() && is_usual<T>(data.rows))
+        done = move_in_vectors(row, weight, from, to);
+    }
+    for (const int column : Range(done + Team::rank(), data.columns() + 1, Team::kSize)) {
+      const Binary value =
+          column < data.columns() ? to_binary(element<T>(data.rows, row, column)) : Binary{};
+      for (int word = 0; word < sums.depth; ++word) {
+        const i64 amount = sums.template share<T>(value, weight, column, word);
+        if (amount == 0) continue;
+        add(sums.offset(to, word) + column, amount);
+        if (from >= 0) add(sums.offset(from, word) + column, -amount);
+      }
+    }
   }
 
   SMALT_INLINE void finish() const {
@@ -75,13 +88,36 @@ class Settler {
   }
 
  private:
+  // For a group of one. Returns how many columns it has moved.
+  SMALT_INLINE int move_in_vectors(i64 row, Binary weight, int from, int to) const {
+    const Matrix rows = as_usual<T>(pass_.data.rows);
+    const Sums sums = pass_.sums;
+    const View<i64> words = gathered_;
+    for (int word = 0; word < sums.depth; ++word) {
+      const View<i64> gain = words.slice(sums.offset(to, word), rows.columns);
+      const View<i64> loss = words.slice(sums.offset(max(from, 0), word), rows.columns);
+      for (i64 column = 0; column < rows.columns; ++column) {
+        const i64 amount =
+            sums.template share<T>(to_binary(element<T>(rows, row, column)), weight, column, word);
+        gain[column] = i64{gain[column]} + amount;
+        if (from >= 0) loss[column] = i64{loss[column]} - amount;
+      }
+    }
+    return static_cast<int>(rows.columns);
+  }
+
   SMALT_INLINE void add(i64 at, i64 amount) const {
     if (gathered_.empty()) {
       group_.atomic_add(pass_.sums.words, at, amount);
     } else if (target::Member::kSerial) {
       gathered_[at] = i64{gathered_[at]} + amount;
     } else {
-      group_.atomic_add(gathered_, at, amount);
+      // Scratchpads add 32 bits in hardware, but 64 only by retrying.
+      const View<u32> halves = gathered_.as<u32>();
+      const auto low = static_cast<u32>(amount);
+      const u32 carry = group_.atomic_add(halves, 2 * at, low) + low < low ? 1 : 0;
+      const u32 high = static_cast<u32>(amount >> 32) + carry;
+      if (high != 0) group_.atomic_add(halves, 2 * at + 1, high);
     }
   }
 

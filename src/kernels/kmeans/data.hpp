@@ -16,13 +16,32 @@ SMALT_INLINE T element(const Matrix& matrix, i64 row, i64 column) {
   return matrix.load(row, column);
 }
 
-// Calls body(matrix), having shown the compiler the usual type, so that its loads need no branch.
+// How many neighbouring values a member takes at once, in loops that a CPU's compiler vectorises.
+inline constexpr int kVectorWidth = target::Member::kSerial ? 16 : 1;
+
+// Marks such a loop. GCC vectorises it only if it has not unrolled it first.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
+#define SMALT_VECTORISE _Pragma("GCC unroll 1")
+#else
+#define SMALT_VECTORISE
+#endif
+
+// Whether the matrix holds T, in rows without gaps.
+template <class T>
+SMALT_INLINE bool is_usual(const Matrix& matrix) {
+  return matrix.dtype == dtype_of<T> && matrix.column_stride == 1;
+}
+
+// Such a matrix, in a form that shows the compiler so: loads then need no branch, and vectorise.
+template <class T>
+SMALT_INLINE Matrix as_usual(const Matrix& matrix) {
+  return {matrix.data, matrix.rows, matrix.columns, matrix.row_stride, 1, dtype_of<T>};
+}
+
 template <class T, class Body>
 SMALT_INLINE void with_usual_type(const Matrix& matrix, const Body& body) {
-  if (matrix.dtype != dtype_of<T>) return body(matrix);
-  Matrix usual = matrix;
-  usual.dtype = dtype_of<T>;
-  body(usual);
+  if (is_usual<T>(matrix)) return body(as_usual<T>(matrix));
+  body(matrix);
 }
 
 template <class T>

@@ -7,6 +7,8 @@ namespace smalt::kmeans {
 
 inline constexpr int kQuad = 4;
 inline constexpr int kPointsPerBatch = 3 * kQuad;
+// The scratchpad that a tile leaves to its kernel, in up to four arrays.
+inline constexpr int kKernelValuesPerRow = 2 * kPointsPerBatch + 2;
 
 // Scaled points, stored as [point / 4][column][point % 4] and padded with zeros.
 template <class T>
@@ -30,13 +32,17 @@ struct Points {
 // The portable tile. A back end may supply another with the same members.
 template <class T>
 class StagedTile {
+  static constexpr i64 kMaxRows = 256;
+  static constexpr int kColumnBits = 4;
+  static constexpr int kColumns = 1 << kColumnBits;
+  static constexpr int kPitch = kColumns + 1;  // Odd, to spread a column over memory banks.
+  static constexpr i64 kValuesPerRow = kPitch + kKernelValuesPerRow;
+  static constexpr i64 kPadding = 5 * Group::kScratchAlignment;
+
  public:
   static constexpr const char* kVariant = "portable";
 
-  // A kernel takes up to two arrays of kPointsPerBatch * rows() values after making its tile.
-  static constexpr i64 scratch_bytes(i64 /*columns*/) {
-    return kMaxRows * kValuesPerRow * sizeof(T) + kPadding;
-  }
+  static constexpr i64 kScratchBytes = kMaxRows * kValuesPerRow * sizeof(T) + kPadding;
 
   SMALT_INLINE StagedTile(Group& group, const Data<T>& data)
       : group_(group),
@@ -77,29 +83,23 @@ class StagedTile {
   }
 
  private:
-  static constexpr i64 kMaxRows = 256;
-  static constexpr int kColumnBits = 4;
-  static constexpr int kColumns = 1 << kColumnBits;
-  static constexpr int kPitch = kColumns + 1;  // Odd, to spread a column over memory banks.
-  static constexpr i64 kValuesPerRow = kPitch + 2 * kPointsPerBatch;
-  static constexpr i64 kPadding = 3 * Group::kScratchAlignment;
-
   SMALT_INLINE void stage(i64 first_row, int count, int first, int width) {
-    constexpr int kInFlight = 8;
     const int items = count << shift_;
     const int mask = (1 << shift_) - 1;
     group_.barrier();
     with_usual_type<T>(data_.rows, [&](const Matrix& matrix) {
-      for (const int base : Range(group_.rank(), items, kInFlight * group_.size())) {
-        T values[kInFlight];
+      for (const int base : Range(group_.rank(), items, group_.size() << shift_)) {
+        T values[kColumns] = {};
         SMALT_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
+        for (int i = 0; i < kColumns; ++i) {
+ if (i > mask) break;
           const int item = min(base + i * group_.size(), items - 1);
           values[i] =
               element<T>(matrix, first_row + (item >> shift_), first + min(item & mask, width - 1));
         }
         SMALT_UNROLL
-        for (int i = 0; i < kInFlight; ++i) {
+        for (int i = 0; i < kColumns; ++i) {
+ if (i > mask) break;
           const int item = base + i * group_.size();
           if (item < items) staged_[(item >> shift_) * kPitch + (item & mask)] = values[i] * data_.scale;
         }

@@ -61,6 +61,14 @@ struct FilterBound {
   SMALT_INLINE S threshold(S best, S norm) const {
     return threshold(best, norm, rounding * norm, {range, range});
   }
+
+  // For native(): the runner-up is at least this much farther than the winner, in the frame's
+  // units. Until the centres have moved that far, the row keeps its label.
+  SMALT_INLINE S lead(S best, S second, S norm) const {
+    const S near = sqrt(max(norm * norm + 2 * best, S{0}));
+    const S far = min(sqrt(max(norm * norm + 2 * second, S{0})), range - norm);
+    return far - near - root * (5 * norm + 2 * (near + abs(far))) - 2 * margin;
+  }
 };
 
 // Writes the centres for a filter in T: negated framed coordinates and then half the squared norm,

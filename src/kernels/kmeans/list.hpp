@@ -2,7 +2,7 @@
 
 #include "kernels/kmeans/assign.hpp"
 #include "kernels/kmeans/distances.hpp"
-#include "kernels/kmeans/filter.hpp"
+#include "kernels/kmeans/leads.hpp"
 #include "kernels/kmeans/seeding.hpp"
 #include "kernels/kmeans/survey.hpp"
 #include "kernels/kmeans/update.hpp"
@@ -11,9 +11,10 @@
 namespace smalt::kmeans {
 
 template <class T>
-using KernelsOf = KernelList<GatherRows<T>, SurveyRows<T>, FoldFacts<T>, WeighSpans<T>, DrawSeeds<T>,
-                             TrySeeds<T>, FrameCentres<T>, Assign<T>, UpdateCentres<T>,
-                             ConcludeIteration<T>, Lend<T>, MeasureCost<T>, Transform<T>>;
+using KernelsOf =
+    KernelList<GatherRows<T>, SurveyRows<T>, FoldFacts<T>, WeighSpans<T>, DrawSeeds<T>, TrySeeds<T>,
+               FrameCentres<T>, FindLosses<T>, Assign<T>, UpdateCentres<T>, ConcludeIteration<T>,
+               Lend<T>, MeasureCost<T>, Transform<T>>;
 
 using Kernels = decltype(KernelsOf<float>{} + KernelsOf<double>{});
 

@@ -13,18 +13,46 @@ inline constexpr T kDistanceError = 16 * Real<T>::kEpsilon;
 
 template <class Team, class T, class Point>
 SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
-  constexpr int kBlock = 16 * Team::kSize;
+  constexpr int kBlock = 16;
+  const auto add_square = [&](const Matrix& rows, i64 column, T sum) {
+    const T difference = element<T>(rows, row, column) * data.scale - point(column) * data.scale;
+    return multiply_add(difference, difference, sum);
+  };
   Wide<T> total{};
-  for (int first = Team::rank(); first < data.columns(); first += kBlock) {
+  int done = 0;
+  if constexpr (kVectorWidth > 1) {
+    const int vectors = is_usual<T>(data.rows) ? data.columns() / kVectorWidth : 0;
+    for (int first = 0; first < vectors; first += kBlock) {
+      T sums[kVectorWidth] = {};
+      for (i64 vector = first; vector < min(first + kBlock, vectors); ++vector) {
+        SMALT_VECTORISE
+        for (int i = 0; i < kVectorWidth; ++i) {
+          sums[i] = add_square(as_usual<T>(data.rows), vector * kVectorWidth + i, sums[i]);
+        }
+      }
+      SMALT_UNROLL
+      for (int half = kVectorWidth / 2; half > 0; half /= 2) {
+        for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
+      }
+      total += sums[0];
+    }
+    done = vectors * kVectorWidth;
+  }
+  // Every member takes the same whole steps, so that their loads can all be in flight at once.
+  for (; done + kBlock * Team::kSize <= data.columns(); done += kBlock * Team::kSize) {
     T block = 0;
-    for (const int column : Range(first, min(first + kBlock, data.columns()), Team::kSize)) {
-      const T difference =
-          element<T>(data.rows, row, column) * data.scale - point(column) * data.scale;
-      block = multiply_add(difference, difference, block);
+    SMALT_UNROLL
+    for (int step = 0; step < kBlock; ++step) {
+      block = add_square(data.rows, done + step * Team::kSize + Team::rank(), block);
     }
     total += block;
   }
-  const T sum = team_sum<Team>(total.high);
+  T rest = 0;
+  for (; done + Team::kSize <= data.columns(); done += Team::kSize) {
+    rest = add_square(data.rows, done + Team::rank(), rest);
+  }
+  if (done + Team::rank() < data.columns()) rest = add_square(data.rows, done + Team::rank(), rest);
+  const T sum = team_sum<Team>(total.high + rest);
   return is_finite(sum) ? sum : infinity<T>();  // Compensation turns an overflow into NaN.
 }
 
@@ -68,7 +96,7 @@ struct Centres {
   int columns;
 
   SMALT_INLINE auto operator[](int centre) const {
-    return [point = values.slice(i64{centre} * columns, columns)](int column) -> T {
+    return [point = values.slice(i64{centre} * columns, columns)](i64 column) -> T {
       return point[column];
     };
   }

@@ -40,7 +40,7 @@ SMALT_INLINE typename Real<T>::Bits magnitude_bits(T value) {
 struct Binary {
   u64 digits = 1;
   int exponent = 0;
-  bool negative = false;
+  int negative = 0;
 };
 
 template <class T>
@@ -49,7 +49,7 @@ SMALT_INLINE Binary to_binary(T value) {
   const auto bits = magnitude_bits(value);
   const int biased = max(static_cast<int>(bits >> kFractionBits), 1);
   return {bits - (static_cast<typename Real<T>::Bits>(biased - 1) << kFractionBits),
-          biased - Real<T>::kBias - kFractionBits, value < 0};
+          biased - Real<T>::kBias - kFractionBits, value < 0 ? 1 : 0};
 }
 
 // The unevaluated sum high + low: twice T's precision.

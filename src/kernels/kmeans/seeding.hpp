@@ -54,6 +54,8 @@ struct TrySeeds {
     const int rows = tile.rows();
     const View<T> squares = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> sums = group.scratch<T>(kPointsPerBatch * rows);
+    const View<T> closest = group.scratch<T>(rows);
+    const View<T> weights = group.scratch<T>(rows);
     for (const i64 span : group.tasks(urn.spans.count())) {
       const Spans tiles{urn.spans.size(span), rows};
       for (int first = 0; first < points.count; first += kPointsPerBatch) {
@@ -65,11 +67,18 @@ struct TrySeeds {
         for (i64 index = 0; index < tiles.count(); ++index) {
           const i64 first_row = urn.spans.first(span) + tiles.first(index);
           const auto count = static_cast<int>(tiles.size(index));
+          fetch(group, first_row, closest.slice(0, count), weights, is_first && first == 0);
           tile.measure(first_row, count, points, first, squares);
-          if (first == 0) admit(group, urn.closest.slice(first_row, count), squares);
+          for (const int slot : group.each(first == 0 ? count : 0)) {
+            const T nearer = min(T{closest[slot]}, T{squares[slot]});
+            closest[slot] = nearer;
+            urn.closest[first_row + slot] = nearer;
+          }
           for (int point = first_trial; point < batch; ++point) {
-            accumulate(group, first_row, squares.slice(point * rows, count),
-                       sums.slice(point * rows, count));
+            for (const int slot : group.each(count)) {
+              const int at = point * rows + slot;
+              sums[at] = T{sums[at]} + T{weights[slot]} * min(T{closest[slot]}, T{squares[at]});
+            }
           }
         }
         for (int point = first_trial; point < batch; ++point) {
@@ -83,22 +92,12 @@ struct TrySeeds {
   }
 
  private:
-  SMALT_INLINE void admit(const Group& group, View<T> closest, View<const T> squares) const {
-    for (const int slot : group.each(static_cast<int>(closest.size()))) {
-      closest[slot] = is_first ? squares[slot] : min(T{closest[slot]}, squares[slot]);
-    }
-  }
-
-  SMALT_INLINE void accumulate(const Group& group, i64 first_row, View<const T> squares,
-                               View<T> sums) const {
-    const auto add = [&](const auto& weight) {
-      for (const int slot : group.each(static_cast<int>(sums.size()))) {
-        const T nearer = min(T{urn.closest[first_row + slot]}, squares[slot]);
-        sums[slot] = T{sums[slot]} + weight(first_row + slot) * nearer;
-      }
-    };
-    if (urn.data.weighted()) return add([&](i64 row) { return urn.data.scaled_weight(row); });
-    add([](i64 /*row*/) { return T{1}; });
+  SMALT_INLINE void fetch(const Group& group, i64 first_row, View<T> closest, View<T> weights,
+                          bool fresh) const {
+    const Range<int> slots = group.each(static_cast<int>(closest.size()));
+    for (const int slot : slots)
+      closest[slot] = fresh ? infinity<T>() : T{urn.closest[first_row + slot]};
+    for (const int slot : slots) weights[slot] = urn.data.scaled_weight(first_row + slot);
   }
 };
 
@@ -176,7 +175,7 @@ struct DrawSeeds {
 
   SMALT_INLINE i64 find_row(const Group& group, Place span, i64 seed) const {
     const i64 first = urn.spans.first(span.index);
-    const auto point = [&](int column) { return element<T>(urn.data.rows, seed, column); };
+    const auto point = [&](i64 column) { return element<T>(urn.data.rows, seed, column); };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
       const T factor =

@@ -16,33 +16,27 @@ struct Sums {
   View<const i32> bottoms;  // For each column, the exponent of the lowest word's unit.
   int depth;
 
-  SMALT_INLINE int weight_column() const { return static_cast<int>(bottoms.size()) - 1; }
-  SMALT_INLINE i64 cluster_words() const { return depth * bottoms.size(); }
+  SMALT_INLINE i64 offset(i64 cluster, int word) const {
+    return (cluster * depth + word) * bottoms.size();
+  }
 
-  // Calls add(offset, amount) for the words of one cluster that a row contributes to.
-  template <class Team, class T, class Add>
-  SMALT_INLINE void contribution(const Data<T>& data, i64 row, const Add& add) const {
-    const Binary weight = data.weighted() ? to_binary(element<T>(data.weights, row, 0)) : Binary{};
-    for (const int column : team_columns<Team>(data.columns() + 1)) {
-      const Binary value =
-          column < data.columns() ? to_binary(element<T>(data.rows, row, column)) : Binary{};
-      const int shift = value.exponent + weight.exponent - bottoms[column];
-      const auto add_signed = [&](int word, u64 digit) {
-        const auto amount = static_cast<i64>(digit);
-        add(word * bottoms.size() + column, value.negative == weight.negative ? amount : -amount);
-      };
-      split(value.digits * weight.digits, shift, add_signed);
-      if constexpr (is_same<T, double>) {
-        if (data.weighted()) split(high_product(value.digits, weight.digits), shift + 64, add_signed);
-      }
+  // What value * weight adds to one word of a column. Bits below the lowest word are dropped.
+  template <class T>
+  SMALT_INLINE i64 share(Binary value, Binary weight, i64 column, int word) const {
+    const int shift = value.exponent + weight.exponent - bottoms[column] - word * kWordBits;
+    u64 bits = shifted(value.digits * weight.digits, shift);
+    if constexpr (is_same<T, double>) {
+      if (weight.digits != 1)
+        bits |= shifted(high_product(value.digits, weight.digits), shift + 64);
     }
+    const auto amount = static_cast<i64>(bits & kWordMask);
+    return value.negative == weight.negative ? amount : -amount;
   }
 
   template <class T>
   SMALT_INLINE Scaled<T> total(i64 cluster, int column) const {
     const auto word = [&](int index) -> i64 {
-      return index < depth ? i64{words[cluster * cluster_words() + index * bottoms.size() + column]}
-                           : 0;
+      return index < depth ? i64{words[offset(cluster, index) + column]} : 0;
     };
     i64 carry = 0;
     for (int index = 0; index < depth; ++index) carry = (carry + word(index)) >> kWordBits;
@@ -63,17 +57,9 @@ struct Sums {
   }
 
  private:
-  // Cuts digits * 2^shift into words, dropping what lies below the lowest.
-  template <class Add>
-  static SMALT_INLINE void split(u64 digits, int shift, const Add& add) {
-    if (shift < 0) digits = shift > -64 ? digits >> -shift : 0;
-    int word = max(shift, 0) / kWordBits;
-    const int offset = max(shift, 0) % kWordBits;
-    const u64 lowest = (digits << offset) & kWordMask;
-    if (lowest != 0) add(word, lowest);
-    for (digits >>= kWordBits - offset; digits != 0; digits >>= kWordBits) {
-      add(++word, digits & kWordMask);
-    }
+  static SMALT_INLINE u64 shifted(u64 digits, i64 shift) {
+    const u64 moved = digits << (max(shift, i64{0}) & 63) >> (max(-shift, i64{0}) & 63);
+    return abs(shift) < 64 ? moved : 0;
   }
 
   // The upper half of the product of two numbers below 2^62.

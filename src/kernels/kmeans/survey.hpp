@@ -47,7 +47,7 @@ template <class T>
 struct SurveyRows {
   static constexpr const char* kHeader = "kernels/kmeans/survey.hpp";
   static constexpr i64 kSlotsPerTask = 256;
-  static constexpr int kBlock = 16;
+  static constexpr int kBlock = kVectorWidth > 1 ? 64 : 16;
 
   Matrix rows;
   Spans spans;
@@ -66,42 +66,70 @@ struct SurveyRows {
       const i64 piece = task % pieces.count();
       const i64 end = spans.first(span) + spans.size(span);
       for (i64 first = spans.first(span); first < end; first += kBlock * lanes) {
-        for (const i64 member : group.each(pieces.size(piece))) {
-          const auto slot = static_cast<u32>(pieces.first(piece) + member);
-          const auto columns = static_cast<u32>(rows.columns);
-          ColumnFacts<T> facts = survey(first + slot / columns, end, slot % columns);
-          if (first != spans.first(span)) facts.include(partial[span * slots() + slot]);
-          partial[span * slots() + slot] = facts;
+        const Block block{first, end, partial.slice(span * slots(), slots()),
+                          first == spans.first(span)};
+        const i64 last = pieces.first(piece) + pieces.size(piece);
+        i64 done = pieces.first(piece);
+        if constexpr (kVectorWidth > 1) {
+          const bool gapless =
+              lanes == 1 || (rows.row_stride == rows.columns && first + kBlock * lanes <= end);
+          for (; gapless && is_usual<T>(rows) && done + kVectorWidth <= last;
+               done += kVectorWidth) {
+            survey<kVectorWidth>(as_usual<T>(rows), block, done);
+          }
+        }
+        for (const i64 slot : Range<i64>(done + group.rank(), last, group.size())) {
+          with_usual_type<T>(rows, [&](const Matrix& matrix) { survey<1>(matrix, block, slot); });
         }
       }
     }
   }
 
  private:
-  SMALT_INLINE ColumnFacts<T> survey(i64 first, i64 end, i64 column) const {
-    ColumnFacts<T> facts{};
-    if (first >= end) return facts;
-    // Beyond the end the first value stands in, so that no load waits for a branch.
-    T values[kBlock];
-    with_usual_type<T>(rows, [&](const Matrix& matrix) {
-      SMALT_UNROLL
-      for (int step = 0; step < kBlock; ++step) {
-        const i64 row = first + step * lanes;
-        values[step] = element<T>(matrix, row < end ? row : first, column);
-      }
-    });
-    const T centre = origin[column] * scale;
-    SMALT_UNROLL
+  // Up to kBlock rows of every lane.
+  struct Block {
+    i64 first;
+    i64 end;
+    View<ColumnFacts<T>> facts;
+    bool is_first;
+  };
+
+  // Surveys `Width` slots, which must be neighbours in memory.
+  template <int Width>
+  SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
+    using Bits = typename ColumnFacts<T>::Bits;
+    const auto columns = static_cast<u32>(matrix.columns);
+    const i64 first = block.first + static_cast<u32>(slot) / columns;
+    const u32 column = static_cast<u32>(slot) % columns;
+    T centre[Width];
+    for (u32 i = 0, at = column; i < Width; ++i, at = at + 1 == columns ? 0 : at + 1)
+      centre[i] = origin[at] * scale;
+    Bits largest[Width] = {};
+    Bits smallest_negated[Width] = {};
+    T lowest[Width] = {};
+    T sum[Width] = {};
+    T squares[Width] = {};
     for (int step = 0; step < kBlock; ++step) {
-      const auto bits = magnitude_bits(values[step]);
-      facts.largest = max(facts.largest, bits);
-      facts.smallest_negated = max(facts.smallest_negated, 0 - bits);
-      facts.lowest = min(facts.lowest, values[step]);
-      const T difference = first + step * lanes < end ? values[step] * scale - centre : 0;
-      facts.sum.high += difference;
-      facts.squares.high += difference * difference;
+      // Beyond the end the last row stands in, so that no load waits for a branch.
+      const i64 row = first + step * lanes;
+      const bool real = row < block.end;
+      SMALT_VECTORISE
+      for (i64 i = 0; i < Width; ++i) {
+        const T value = element<T>(matrix, min(row, block.end - 1), column + i);
+        largest[i] = max(largest[i], magnitude_bits(value));
+        smallest_negated[i] = max(smallest_negated[i], 0 - magnitude_bits(value));
+        lowest[i] = min(lowest[i], value);
+        const T difference = real ? value * scale - centre[i] : 0;
+        sum[i] += difference;
+        squares[i] += difference * difference;
+      }
     }
-    return facts;
+    for (int i = 0; i < Width; ++i) {
+      ColumnFacts<T> facts{
+          largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
+      if (!block.is_first) facts.include(block.facts[slot + i]);
+      block.facts[slot + i] = facts;
+    }
   }
 };
 

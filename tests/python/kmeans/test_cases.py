@@ -125,13 +125,15 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_any_layout_equals_a_plain_copy(tmp_path, layout):
-    X = blobs(130, 11, np.float32)
+    X = blobs(130, 19, np.float32)
     other = LAYOUTS[layout](X.copy(), tmp_path)
     for init in ("k-means++", pd.DataFrame(X[:3])):
         model = KMeans(3, init=init, max_iter=3, copy_x=False, random_state=0)
         expected = model.fit(X).cluster_centers_
         np.testing.assert_array_equal(model.fit(other).cluster_centers_, expected)
     np.testing.assert_array_equal(model.transform(other), model.transform(X))
+    np.testing.assert_array_equal(model.predict(other), model.labels_)
+    assert model.score(other) == pytest.approx(-model.inertia_, rel=a_few_roundings(np.float32))
     np.testing.assert_array_equal(other, X)
 
 

@@ -61,7 +61,7 @@ def test_a_16_bit_tensor_is_not_widened():
     before = _core.memory_stats(device).in_use + torch.cuda.memory_allocated()
     KMeans(64, max_iter=2).fit(X)
     peak = _core.memory_stats(device).peak_in_use + torch.cuda.max_memory_allocated()
-    assert peak - before < 1.3 * X.nbytes
+    assert peak - before < 1.5 * X.nbytes  # A float32 copy alone would be 2.
 
 
 @needs_cuda

@@ -161,7 +161,7 @@ def test_a_small_fit_does_not_even_look_for_a_gpu(monkeypatch):
     monkeypatch.delenv("SMALT_DEVICE", raising=False)
     monkeypatch.setattr(_core, "find_device", lambda *a: asked.append(a[0]) or find_device("cpu"))
     KMeans(8).fit(blobs(1000, 4))
-    KMeans(500, init="random", n_init=1, max_iter=1).fit(blobs(10_000, 30))
+    KMeans(500, init="random", n_init=1, max_iter=1).fit(blobs(30_000, 70))
     assert asked == ["cpu", "auto"]
 
 

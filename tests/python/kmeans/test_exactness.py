@@ -129,6 +129,18 @@ def test_tuned_and_portable_kernels_give_the_same_bits(
 
 
 @each_dtype
+@pytest.mark.parametrize("hazard", [None, *HAZARDS])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_rows_skipped_in_a_long_fit_keep_exact_labels(device, monkeypatch, dtype, hazard):
+    X, init = hazardous(np.random.default_rng(0), sized(device, 6000, 40), 3, 20, dtype, {hazard})
+    model = KMeans(20, init=init, max_iter=sized(device, 60, 3), tol=0)
+    labels, centres = model.fit(X).labels_, model.cluster_centers_
+    assert_exact(X, centres, labels)
+    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    np.testing.assert_array_equal(model.fit(X).cluster_centers_, centres)
+
+
+@each_dtype
 def test_centres_do_not_depend_on_the_order_of_the_rows(device, dtype):
     X = blobs(sized(device, 20_000, 100), 5, dtype) * np.logspace(-8, 8, 5).astype(dtype)
     order = np.random.default_rng(0).permutation(len(X))

@@ -93,7 +93,7 @@ def smalt_run(*arguments, **variables):
 
 def test_run_reaches_spawned_and_joblib_workers(tmp_path):
     (tmp_path / "script.py").write_text(WORKERS)
-    assert smalt_run(tmp_path / "script.py", "--help", "-x") == [*["smalt"] * 3, "--help", "-x"]
+    assert smalt_run(tmp_path / "script.py", "--", "--help") == [*["smalt"] * 3, "--", "--help"]
 
 
 def test_run_reaches_torchrun_workers(tmp_path):

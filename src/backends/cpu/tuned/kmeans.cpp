@@ -16,27 +16,29 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   using Search = FilterAndAssign<T>;
 
   explicit VectorAssigner(const Job<T>& job)
-      : job_(job), framed_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1) {}
+      : job_(job), filter_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1) {}
 
   void assign(const kmeans::Pass<T>& pass) override {
     constexpr i64 kMostGathered = 32 << 20;
-    framed_.write(pass);
+    const kmeans::NativeSearch<T> whole = filter_.prepare(pass);
     kmeans::in_slices(job_, i64{1} << 33, [&](i64 first, i64 count) {
-      const kmeans::Pass<T> part = pass.slice(first, count);
+      Search part{whole};
+      part.pass = pass.slice(first, count);
+      part.leads.of_rows = whole.leads.of_rows.slice(first, count);
       LaunchShape shape =
           kmeans::shape_for_tasks(job_.device(), ceil_div(count, Search::kRows),
                                   count * (pass.centres.values.size() / kLanes<T> + 8));
       shape.scratch_bytes = Search::scratch_bytes(pass.centres.columns, pass.centres.count);
       shape.scratch_bytes += kmeans::settler_bytes(
-          part, shape.groups,
+          part.pass, shape.groups,
           std::min(kMostGathered, job_.device().scratchpad_bytes - shape.scratch_bytes));
-      job_.queue.launch(Search{part, job_.frame, framed_.bound(), framed_.view()}, shape);
+      job_.queue.launch(part, shape);
     });
   }
 
  private:
   const Job<T>& job_;
-  kmeans::FramedCentres<T> framed_;
+  kmeans::NativeFilter<T> filter_;
 };
 
 template <class T>
@@ -51,19 +53,16 @@ class TunedKMeans final : public kmeans::Tuned<T> {
     }
     return std::make_unique<VectorAssigner<T>>(job);
   }
-  Substitute try_seeds(const Job<T>& job) const override {
-    return with_panel<kmeans::TrySeeds<T, PanelTile<T>>>(job);
-  }
-  Substitute transform(const Job<T>& job) const override {
-    return with_panel<kmeans::Transform<T, PanelTile<T>>>(job);
-  }
 
- private:
-  template <class Arguments>
-  static Substitute with_panel(const Job<T>& job) {
+  Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
     const i64 bytes = PanelTile<T>::scratch_bytes(job.data.columns());
     if (bytes > job.device().scratchpad_bytes) return {};
-    return {&kernel_of<Arguments>(), bytes};
+    switch (step) {
+      case kmeans::Step::try_seeds: return {&kernel_of<kmeans::TrySeeds<T, PanelTile<T>>>(), bytes};
+      case kmeans::Step::transform:
+        return {&kernel_of<kmeans::Transform<T, PanelTile<T>>>(), bytes};
+      default: return {};
+    }
   }
 };
 

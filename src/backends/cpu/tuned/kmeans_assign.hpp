@@ -1,164 +1,235 @@
 // The CPU's search: a register-blocked product of a panel of rows with the centres, as a filter.
+// A row is searched only when the centres have moved enough to use up its lead.
+//
+// Centres come in runs of kCentres slots. Only the least score of each slot and of each run is
+// kept: a score near the best lies in both such a slot and such a run.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cpu/tuned/kmeans_panel.hpp"
-#include "kernels/kmeans/filter.hpp"
+#include "kernels/kmeans/leads.hpp"
 
 namespace smalt::cpu {
 
 template <class T>
-struct FilterAndAssign {
+struct FilterAndAssign : kmeans::NativeSearch<T> {
+  using Base = kmeans::NativeSearch<T>;
+  using Base::bound, Base::frame, Base::framed, Base::leads, Base::pass;
+
   static constexpr const char* kVariant = "vector";
   static constexpr int kVectors = 3;
   static constexpr int kRows = kVectors * kLanes<T>;
   static constexpr int kCentres = kVectorRegisters / 4;
-  static constexpr int kMostClusters = 1 << 22;  // Twice this is still exact in T.
-
-  kmeans::Pass<T> pass;
-  kmeans::Frame<T> frame;
-  kmeans::FilterBound<T> bound;
-  View<const T> framed;  // From FrameCentres, interleaved by kCentres.
+  static constexpr int kMostClusters = 1 << 23;  // Keeps tallies exact in T.
 
   // Besides the Settler's.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
-    return (columns + round_up(clusters, kCentres)) * kRows * i64{sizeof(T)};
+    return (columns + kCentres + ceil_div(clusters, kCentres)) * kRows * i64{sizeof(T)};
   }
 
   void operator()(Group& group) const {
     if (!kmeans::is_running(pass.progress)) return;
-    const i64 columns = pass.centres.columns;
-    const int clusters = pass.centres.count;
-    T* panel = group.scratch<T>(columns * kRows).data();
-    T* scores = group.scratch<T>(i64{round_up(clusters, kCentres)} * kRows).data();
+    T* panel = group.scratch<T>(i64{pass.centres.columns} * kRows).data();
+    T* minima = group.scratch<T>(i64{kCentres + runs()} * kRows).data();
     kmeans::Settler<T> settler(group, pass);
 
     const i64 rows = pass.data.rows.rows;
-    const i64 share = round_up(ceil_div(rows, group.count()), kRows);
-    const i64 end = min(rows, (group.index() + 1) * share);
-    for (i64 first = group.index() * share; first < end; first += kRows) {
-      for (int lane = 0; lane < kRows; lane += kLanes<T>) {
-        load_lanes(pass.data.rows, first + lane, frame.origin.data(), frame.scale, panel + lane,
-                   kRows);
+    const kmeans::Spans shares{rows, round_up(ceil_div(rows, group.count()), kRows)};
+    const i64 end = shares.first(group.index()) + shares.size(group.index());
+    i32 due[kLookAhead + 2 * kRows];
+    int count = 0;
+    for (i64 first = shares.first(group.index()); first < end; first += kLookAhead) {
+      const bool is_last = first + kLookAhead >= end;
+      count = collect_due(first, min(first + kLookAhead, end), due, count);
+      if (count == 0) continue;
+      std::fill_n(due + count, kRows, due[count - 1]);
+      int done = 0;
+      for (; count - done >= (is_last ? 1 : kRows); done += kRows) {
+        search(due + done, count - done, panel, minima, settler);
       }
-      T limits[kRows];
-      i32 labels[kRows];
-      score(panel, scores, limits);
-      sift(scores, limits, labels);
-      const auto count = static_cast<int>(min(i64{kRows}, end - first));
-      for (u64 open = unsettled(first, count, labels); open != 0; open &= open - 1) {
-        const int lane = __builtin_ctzll(open);
-        const int label =
-            labels[lane] >= 0 ? labels[lane] : recheck(first + lane, {scores + lane, limits[lane]});
-        settler.template assign<kmeans::Solo>(first + lane, label);
-      }
+      count = max(count - done, 0);
+      std::memmove(due, due + done, count * sizeof(i32));
     }
     settler.finish();
   }
 
  private:
+  static constexpr int kLookAhead = 64 * kRows;
+
+  struct alignas(kVectorBytes) Verdicts {
+    T best[kRows];
+    T norm[kRows];
+    T limit[kRows];
+    T lead[kRows];
+    i32 label[kRows];  // -1 where several centres survive.
+  };
+
   struct Survivors {
-    const T* scores;
+    const T* minima;  // One row's: of the slots, then of the runs.
     T limit;
 
     template <class Visit>
     SMALT_INLINE void for_each(int count, const Visit& visit) const {
-      for (int centre = 0; centre < count; ++centre) {
-        if (!(scores[i64{centre} * kRows] > limit)) visit(centre);
+      for (int run = 0; run * kCentres < count; ++run) {
+        if (minima[i64{kCentres + run} * kRows] > limit) continue;
+        for (int slot = 0; slot < min(kCentres, count - run * kCentres); ++slot) {
+          if (!(minima[slot * kRows] > limit)) visit(run * kCentres + slot);
+        }
       }
     }
   };
+
+  int runs() const { return ceil_div(pass.centres.count, kCentres); }
 
   __attribute__((noinline)) int recheck(i64 row, Survivors survivors) const {
     return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, survivors);
   }
 
-  __attribute__((noinline)) void score(const T* panel, T* scores, T* limits) const {
-    const i64 columns = pass.centres.columns;
-    Vector<T> best[kVectors];
-    for (Vector<T>& lanes : best) lanes = broadcast(infinity<T>());
-    const T* const last = framed.data() + framed.size();
-    for (const T* centres = framed.data(); centres != last; centres += kCentres * (columns + 1)) {
-      Vector<T> sums[kCentres][kVectors];
+  // Scores one run. Kept apart, it has every register to itself.
+  __attribute__((noinline)) static void multiply(const T* panel, const T* centres, i64 columns,
+                                                 T* slots, T* run) {
+    const T* const constants = centres + columns * kCentres;
+    Vector<T> sums[kCentres][kVectors];
+    SMALT_UNROLL
+    for (int c = 0; c < kCentres; ++c) {
       SMALT_UNROLL
-      for (int c = 0; c < kCentres; ++c) {
-        SMALT_UNROLL
-        for (Vector<T>& sum : sums[c]) sum = broadcast(centres[columns * kCentres + c]);
-      }
-      i64 column = 0;
-      do {
-        SMALT_UNROLL
-        for (int c = 0; c < kCentres; ++c) {
-          const Vector<T> coordinate = broadcast(centres[column * kCentres + c]);
-          SMALT_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
-            sums[c][v] = vector_multiply_add<T>(load(panel + column * kRows + v * kLanes<T>),
-                                                coordinate, sums[c][v]);
-          }
-        }
-      } while (++column < columns);
-      SMALT_UNROLL
-      for (int c = 0; c < kCentres; ++c) {
-        SMALT_UNROLL
-        for (int v = 0; v < kVectors; ++v, scores += kLanes<T>) {
-          store<T>(scores, sums[c][v]);
-          best[v] = vector_min(best[v], sums[c][v]);
-        }
-      }
+      for (Vector<T>& sum : sums[c]) sum = broadcast(constants[c]);
     }
-
-    T least[kRows];
-    T squares[kRows];
+    do {
+      Vector<T> values[kVectors];
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) values[v] = load(panel);
+      SMALT_UNROLL
+      for (int c = 0; c < kCentres; ++c, ++centres) {
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[c][v] = vector_multiply_add<T>(values[v], broadcast(*centres), sums[c][v]);
+        }
+      }
+    } while (centres != constants);
+    SMALT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      Vector<T> square{};
-      for (i64 column = 0; column < columns; ++column) {
-        const Vector<T> value = load(panel + column * kRows + v * kLanes<T>);
-        square = vector_multiply_add<T>(value, value, square);
+      Vector<T> lowest = sums[0][v];
+      SMALT_UNROLL
+      for (int c = 0; c < kCentres; ++c) {
+        T* slot = slots + c * kRows + v * kLanes<T>;
+        store<T>(slot, vector_min(sums[c][v], load(slot)));
+        if (c != 0) lowest = vector_min(lowest, sums[c][v]);
       }
-      store<T>(squares + v * kLanes<T>, square);
-      store<T>(least + v * kLanes<T>, best[v]);
+      store<T>(run + v * kLanes<T>, lowest);
     }
+  }
+
+  // Appends the rows whose lead is gone.
+  SMALT_INLINE int collect_due(i64 first, i64 end, i32* due, int count) const {
+    const kmeans::Leads<T> local = leads;
+    const View<const i32> labels = pass.labels;
+    for (i64 row = first; row < end; ++row) {
+      const T left = local.after_pass(local.of_rows[row], labels[row]);
+      local.of_rows[row] = left;
+      due[count] = static_cast<i32>(row);
+      count += left > 0 ? 0 : 1;
+    }
+    return count;
+  }
+
+  // Searches kRows of `count` rows. The last is repeated if there are fewer.
+  SMALT_INLINE void search(const i32* rows, int count, T* panel, T* minima,
+                           kmeans::Settler<T>& settler) const {
+    for (int lane = 0; lane < kRows; lane += kLanes<T>) {
+      load_lanes(
+          pass.data.rows, [=](int i) { return rows[lane + i]; }, frame.origin.data(), frame.scale,
+          panel + lane, kRows);
+    }
+    std::fill_n(minima, kCentres * kRows, infinity<T>());
+    const int stride = ceil_div(kRows, runs());
+    for (int run = 0, next = kRows; run < runs(); ++run) {
+      for (const int stop = min(min(next + stride, 2 * kRows), count); next < stop; ++next) {
+        prefetch_row(pass.data.rows, rows[next]);
+      }
+      multiply(panel, &framed[i64{run} * kCentres * (pass.centres.columns + 1)],
+               pass.centres.columns, minima, minima + i64{kCentres + run} * kRows);
+    }
+    Verdicts verdicts;
+    find_limits(panel, minima, verdicts);
+    judge(minima, verdicts);
+
+    u64 open = 0;
+    for (int lane = 0; lane < min(count, kRows); ++lane) {
+      const i32 label = verdicts.label[lane];
+      leads.of_rows[rows[lane]] = verdicts.lead[lane];
+      open |= static_cast<u64>((label < 0) | (label != pass.labels[rows[lane]])) << lane;
+    }
+    for (; open != 0; open &= open - 1) {
+      const int lane = __builtin_ctzll(open);
+      const i32 label = verdicts.label[lane];
+      settler.template assign<kmeans::Solo>(
+          rows[lane],
+          label >= 0 ? label : recheck(rows[lane], {minima + lane, verdicts.limit[lane]}));
+    }
+  }
+
+  SMALT_INLINE void find_limits(const T* panel, const T* minima, Verdicts& verdicts) const {
+    const i64 columns = pass.centres.columns;
+    for (int lane = 0; lane < kRows; lane += kLanes<T>) {
+      Vector<T> best = load(minima + lane);
+      for (int slot = 1; slot < kCentres; ++slot)
+        best = vector_min(best, load(minima + slot * kRows + lane));
+      store<T>(verdicts.best + lane, best);
+    }
+    Vector<T> squares[kVectors] = {};
+    for (i64 column = 0; column < columns; ++column) {
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) {
+        squares[v] = vector_multiply_add<T>(load(panel), load(panel), squares[v]);
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) store<T>(verdicts.norm + v * kLanes<T>, squares[v]);
     const kmeans::FilterBound<T> local = bound;
     for (int lane = 0; lane < kRows; ++lane) {
-      limits[lane] = local.threshold(least[lane], sqrt(squares[lane]));
+      verdicts.norm[lane] = sqrt(verdicts.norm[lane]);
+      verdicts.limit[lane] = local.threshold(verdicts.best[lane], verdicts.norm[lane]);
     }
   }
 
-  // Gives each row its one survivor, or -1. Each survivor adds clusters + its index to a tally.
-  SMALT_INLINE void sift(const T* scores, const T* limits, i32* labels) const {
-    const auto clusters = static_cast<T>(pass.centres.count);
+  // Finds which of `count` minima survives, or a negative number unless just one does, and lowers
+  // `seconds` to the least of the others. Each survivor adds count + its index to a tally.
+  static SMALT_INLINE void sift(const T* minima, int count, const T* limits, T* survivors,
+                                T* seconds) {
+    const Vector<T> base = broadcast(static_cast<T>(count));
     Vector<T> tallies[kVectors] = {};
-    Vector<T> tag = broadcast(clusters);
-    for (int centre = 0; centre < pass.centres.count; ++centre, tag += 1) {
+    Vector<T> least[kVectors];
+    for (int v = 0; v < kVectors; ++v) least[v] = load(seconds + v * kLanes<T>);
+    Vector<T> tag = base;
+    for (int index = 0; index < count; ++index, tag += 1) {
       SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v, scores += kLanes<T>) {
-        tallies[v] = load(scores) > load(limits + v * kLanes<T>) ? tallies[v] : tallies[v] + tag;
+      for (int v = 0; v < kVectors; ++v, minima += kLanes<T>) {
+        const auto beaten = load(minima) > load(limits + v * kLanes<T>);
+        tallies[v] = beaten ? tallies[v] : tallies[v] + tag;
+        least[v] = beaten ? vector_min(least[v], load(minima)) : least[v];
       }
     }
-    T survivors[kRows];
     for (int v = 0; v < kVectors; ++v) {
-      const Vector<T> index = tallies[v] - clusters;
-      store<T>(survivors + v * kLanes<T>, index < clusters ? index : broadcast(T{-1}));
+      store<T>(survivors + v * kLanes<T>, tallies[v] < 2 * base ? tallies[v] - base : -base);
+      store<T>(seconds + v * kLanes<T>, least[v]);
     }
-    for (int lane = 0; lane < kRows; ++lane) labels[lane] = static_cast<i32>(survivors[lane]);
   }
 
-  // A bit for each row that is undecided or has changed cluster.
-  SMALT_INLINE u64 unsettled(i64 first, int count, const i32* labels) const {
-    const i32* previous = pass.labels.data() + first;
-    u64 bits = 0;
-    int lane = 0;
-#ifdef __AVX2__
-    for (; lane + 8 <= count; lane += 8) {
-      const __m256i now = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(labels + lane));
-      const __m256i then = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(previous + lane));
-      const __m256i settled = _mm256_andnot_si256(now, _mm256_cmpeq_epi32(now, then));
-      bits |= static_cast<u64>(_mm256_movemask_ps(_mm256_castsi256_ps(settled)) ^ 0xff) << lane;
+  SMALT_INLINE void judge(const T* minima, Verdicts& verdicts) const {
+    const kmeans::FilterBound<T> local = bound;
+    alignas(kVectorBytes) T slot[kRows];
+    alignas(kVectorBytes) T run[kRows];
+    alignas(kVectorBytes) T second[kRows];
+    std::fill_n(second, kRows, local.range * local.range);
+    sift(minima, kCentres, verdicts.limit, slot, second);
+    sift(minima + kCentres * kRows, runs(), verdicts.limit, run, second);
+    for (int lane = 0; lane < kRows; ++lane) {
+      const bool alone = min(slot[lane], run[lane]) >= 0;
+      const T lead = local.lead(verdicts.best[lane], second[lane], verdicts.norm[lane]);
+      verdicts.label[lane] = static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : -1);
+      verdicts.lead[lane] = alone ? lead : 0;
     }
-#endif
-    for (; lane < count; ++lane) {
-      bits |= u64{labels[lane] < 0 || labels[lane] != previous[lane]} << lane;
-    }
-    return bits;
   }
 };
 

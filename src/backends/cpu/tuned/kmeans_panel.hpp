@@ -55,45 +55,57 @@ SMALT_INLINE void transpose(Vector<T> (&square)[kLanes<T>]) {
   }
 }
 
-// Sets panel[column * pitch + lane] to (value - origin) * scale for a vector's worth of rows. Lanes
-// beyond the matrix repeat its last row. `origin` may be null.
-template <class T>
-void load_lanes(const Matrix& rows, i64 first_row, const T* origin, T scale, T* panel, i64 pitch) {
+// Sets panel[column * pitch + lane] to (value - origin) * scale for row_of(lane), which must not
+// decrease from lane to lane. `origin` may be null.
+template <class T, class RowOf>
+void load_lanes(const Matrix& rows, const RowOf& row_of, const T* origin, T scale, T* panel,
+                i64 pitch) {
   constexpr int kWidth = kLanes<T>;
-  const auto put = [&](i64 column, Vector<T> values) {
+  constexpr int kSquaresAhead = 4;
+  const i64 columns = rows.columns;
+  const auto put = [=](i64 column, Vector<T> values) {
     store<T>(panel + column * pitch, (origin ? values - origin[column] : values) * scale);
   };
+  if (rows.dtype != dtype_of<T>) {
+    for (i64 column = 0; column < columns; ++column) {
+      T values[kWidth];
+      for (int i = 0; i < kWidth; ++i) values[i] = kmeans::element<T>(rows, row_of(i), column);
+      put(column, load(values));
+    }
+    return;
+  }
+  const T* starts[kWidth];
+  for (int i = 0; i < kWidth; ++i) {
+    starts[i] = static_cast<const T*>(rows.data) + rows.offset(row_of(i), 0);
+  }
+  // A square may read on into the following rows, but not beyond the last.
+  const i64 readable =
+      rows.column_stride == 1 ? rows.extent() - rows.offset(row_of(kWidth - 1), 0) : 0;
   i64 column = 0;
-  if (rows.dtype == dtype_of<T> && first_row + kWidth <= rows.rows) {
-    const T* corner = static_cast<const T*>(rows.data) + rows.offset(first_row, 0);
-    // A square may read on into the following rows, but not beyond the last.
-    const i64 readable = rows.extent() - rows.offset(first_row + kWidth - 1, 0);
-    for (; rows.column_stride == 1 && column + kWidth / 4 < rows.columns &&
-           column + kWidth <= readable;
-         column += kWidth) {
-      Vector<T> square[kWidth];
-      SMALT_UNROLL
-      for (int i = 0; i < kWidth; ++i) square[i] = load(corner + i * rows.row_stride + column);
-      transpose<T>(square);
-      SMALT_UNROLL
-      for (int i = 0; i < kWidth; ++i) {
-        if (column + i < rows.columns) put(column + i, square[i]);
-      }
-    }
-    for (; column < rows.columns; ++column) {
-      Vector<T> values{};
-      SMALT_UNROLL
-      for (int i = 0; i < kWidth; ++i) values[i] = corner[rows.offset(i, column)];
-      put(column, values);
-    }
-  }
-  for (; column < rows.columns; ++column) {
-    T values[kWidth];
+  for (; column + kWidth / 4 < columns && column + kWidth <= readable; column += kWidth) {
+    Vector<T> square[kWidth];
+    SMALT_UNROLL
     for (int i = 0; i < kWidth; ++i) {
-      values[i] = kmeans::element<T>(rows, min(first_row + i, rows.rows - 1), column);
+      square[i] = load(starts[i] + column);
+      __builtin_prefetch(starts[i] + min(column + kSquaresAhead * kWidth, columns - 1));
     }
-    put(column, load(values));
+    transpose<T>(square);
+    SMALT_UNROLL
+    for (int i = 0; i < kWidth; ++i) {
+      if (column + i < columns) put(column + i, square[i]);
+    }
   }
+  for (; column < columns; ++column) {
+    Vector<T> values{};
+    SMALT_UNROLL
+    for (int i = 0; i < kWidth; ++i) values[i] = starts[i][column * rows.column_stride];
+    put(column, values);
+  }
+}
+
+// Rows are read in bursts, between which the processor's own prefetcher rests.
+SMALT_INLINE void prefetch_row(const Matrix& rows, i64 row) {
+  __builtin_prefetch(rows.row_range(row, 1).data);
 }
 
 // Stands in for kmeans::StagedTile.
@@ -103,7 +115,7 @@ class PanelTile {
   static constexpr const char* kVariant = "vector";
 
   static constexpr i64 scratch_bytes(i64 columns) {
-    return (columns + 2 * kmeans::kPointsPerBatch) * kRows * i64{sizeof(T)};
+    return (columns + kmeans::kKernelValuesPerRow) * kRows * i64{sizeof(T)};
   }
 
   PanelTile(Group& group, const kmeans::Data<T>& data)
@@ -113,8 +125,13 @@ class PanelTile {
 
   void measure(i64 first_row, int /*count*/, const kmeans::Points<T>& points, int first_point,
                View<T> out) {
+    const i64 last = data_.rows.rows - 1;
     for (int lane = 0; lane < kRows && first_row != held_row_; lane += kLanes<T>) {
-      load_lanes<T>(data_.rows, first_row + lane, nullptr, data_.scale, panel_ + lane, kRows);
+      load_lanes<T>(
+          data_.rows, [=](int i) { return min(first_row + lane + i, last); }, nullptr, data_.scale,
+          panel_ + lane, kRows);
+      for (int i = 0; i < kLanes<T>; ++i)
+        prefetch_row(data_.rows, min(first_row + kRows + lane + i, last));
     }
     held_row_ = first_row;
     const int batch = min(kmeans::kPointsPerBatch, points.count - first_point);
