@@ -22,11 +22,17 @@ SMALT_INLINE void await_products() {
 #define SMALT_SUMS16(i) SMALT_SUMS8(i), SMALT_SUMS8(i + 8)
 #define SMALT_SUMS32(i) SMALT_SUMS16(i), SMALT_SUMS16(i + 16)
 #define SMALT_SUMS64(i) SMALT_SUMS32(i), SMALT_SUMS32(i + 32)
+#define SMALT_SUMS128(i) SMALT_SUMS64(i), SMALT_SUMS64(i + 64)
 #define SMALT_SLOTS8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define SMALT_SLOTS16 SMALT_SLOTS8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define SMALT_SLOTS32 SMALT_SLOTS16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SMALT_SLOTS64 SMALT_SLOTS32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
                                     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SMALT_SLOTS128 SMALT_SLOTS64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76" \
+                                     ",%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89" \
+                                     ",%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102" \
+                                     ",%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115" \
+                                     ",%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
 // s0 to s6 are the numbers of the operands that follow the sums.
 #define SMALT_TYPED(type, n, count, s0, s1, s2, s3, s4, s5, s6)                                    \
@@ -56,11 +62,12 @@ SMALT_INLINE void await_products() {
 // One step of 16 along the summed dimension. N is a multiple of 16.
 template <class T, int N, class Left, class Right>
 SMALT_INLINE void multiply_step(float* d, Left left, Right right, bool accumulate) {
-  constexpr int kColumns = N >= 128 ? 128 : N >= 64 ? 64 : N >= 32 ? 32 : 16;
+  constexpr int kColumns = N >= 256 ? 256 : N >= 128 ? 128 : N >= 64 ? 64 : N >= 32 ? 32 : 16;
   SMALT_INSTRUCTION(16, 8, 8, 9, 10, 11, 12, 13, 14)
   SMALT_INSTRUCTION(32, 16, 16, 17, 18, 19, 20, 21, 22)
   SMALT_INSTRUCTION(64, 32, 32, 33, 34, 35, 36, 37, 38)
   SMALT_INSTRUCTION(128, 64, 64, 65, 66, 67, 68, 69, 70)
+  SMALT_INSTRUCTION(256, 128, 128, 129, 130, 131, 132, 133, 134)
   if constexpr (N > kColumns) {
     multiply_step<T, N - kColumns>(d + kColumns / 2, left, right.advanced(kColumns, 0), accumulate);
   }

@@ -1,0 +1,155 @@
+// Launches the tuned KMeans kernels.
+#include "backends/cuda/kernels/kmeans_arguments.hpp"
+#include "backends/cuda/kmeans_plan.hpp"
+#include "kmeans/tuned.hpp"
+#include "smalt/backend/registry.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+using kmeans::Job;
+using kmeans::Pass;
+
+template <class T>
+KMeansShape shape_of(const Job<T>& job) {
+  return {dtype_of<T>, job.data.rows.dtype, job.data.columns(), job.clusters};
+}
+
+// One wave of a kernel's blocks, or fewer, with room for a Settler's sums if they fit beside
+// `scratch_bytes`.
+template <class T>
+LaunchShape settling_shape(const Job<T>& job, const Pass<T>& pass, const KernelSource& kernel,
+                           i64 tasks, i64 scratch_bytes) {
+  const DeviceInfo& device = job.device();
+  const i64 groups = std::min<i64>(tasks, device.compute_units * kernel.groups_per_unit);
+  const i64 available = device.scratchpad_bytes / kernel.groups_per_unit - kSpareSharedBytes;
+  return {groups, kernel.group_size,
+          scratch_bytes + kmeans::settler_bytes(pass, groups, available - scratch_bytes)};
+}
+
+template <class T>
+class DirectAssigner final : public kmeans::Assigner<T> {
+ public:
+  using Arguments = DirectArguments<T>;
+
+  DirectAssigner(const Job<T>& job, DirectPlan plan)
+      : job_(job),
+        plan_(std::move(plan)),
+        search_(shared_kernel(plan_.search)),
+        filter_(job, Arguments::kSlots, 1, Arguments::pitch(job.data.columns())) {}
+
+  void assign(const Pass<T>& pass) override {
+    const i64 tasks = ceil_div(pass.data.rows.rows, kSearchThreads * Arguments::kScannedPerThread);
+    job_.queue.launch(search_, Arguments{filter_.prepare(pass)},
+                      settling_shape(job_, pass, plan_.search, tasks, plan_.scratch_bytes));
+  }
+
+ private:
+  const Job<T>& job_;
+  DirectPlan plan_;
+  const Kernel& search_;
+  kmeans::NativeFilter<T> filter_;
+};
+
+template <class T>
+class TensorAssigner final : public kmeans::Assigner<T> {
+ public:
+  TensorAssigner(const Job<T>& job, TensorPlan plan)
+      : job_(job),
+        plan_(std::move(plan)),
+        round_centres_(shared_kernel(plan_.round_centres)),
+        search_(shared_kernel(plan_.search)),
+        settle_(shared_kernel(plan_.settle)),
+        bound_(kmeans::half_bound(job.data.columns())),
+        row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
+        centre_tiles_(ceil_div(job.clusters, plan_.centres_per_tile)),
+        groups_(
+            std::min<i64>(row_tiles_, job.device().compute_units * plan_.search.groups_per_unit)),
+        roundings_(job.queue, row_tiles_ * TensorArguments::kRowsPerTile),
+        rows_(job.queue, roundings_.size() * blocks_per_point()),
+        centres_(job.queue, centre_tiles_ * plan_.centres_per_tile * blocks_per_point()),
+        extremes_(job.queue, 2),
+        lengths_(job.queue, groups_ * kSearchWarps),
+        entries_(job.queue, round_up(row_tiles_, groups_) * TensorArguments::kRowsPerTile *
+                                TensorArguments::Entry::kWords) {
+    job.queue.launch(shared_kernel(plan_.round_rows),
+                     kmeans::RoundToHalves<T>{job.data.rows,
+                                              roundings_.size(),
+                                              job.frame,
+                                              bound_.range,
+                                              rows_.view(),
+                                              roundings_.view(),
+                                              {}},
+                     shape_for_items(job.device(), 4 * roundings_.size()));
+  }
+
+  void assign(const Pass<T>& pass) override {
+    const Queue& queue = job_.queue;
+    const i64 padded = centre_tiles_ * plan_.centres_per_tile;
+    const Matrix centres =
+        Matrix::row_major(pass.centres.values.data(), pass.centres.count, pass.centres.columns);
+    queue.fill(extremes_.data(), 0, extremes_.bytes());
+    queue.launch(
+        round_centres_,
+        kmeans::RoundToHalves<T>{
+            centres, padded, job_.frame, bound_.range, centres_.view(), {}, extremes_.view()},
+        shape_for_items(job_.device(), padded * plan_.centre_lanes));
+
+    const kmeans::Shortlists lists{entries_.view(), lengths_.view(),
+                                   entries_.size() / lengths_.size()};
+    queue.launch(search_,
+                 TensorArguments{rows_.view(), centres_.view(), roundings_.view(),
+                                 extremes_.view().template as<const float>(), pass.labels,
+                                 pass.progress, bound_, lists, static_cast<int>(row_tiles_)},
+                 {groups_, kSearchThreads, plan_.scratch_bytes});
+    queue.launch(settle_, kmeans::SettleShortlists<T>{pass, lists},
+                 settling_shape(job_, pass, plan_.settle, lengths_.size(), 0));
+  }
+
+ private:
+  i64 blocks_per_point() const {
+    return kmeans::half_columns(job_.data.columns()) / kmeans::HalfBlock::kColumns;
+  }
+
+  const Job<T>& job_;
+  TensorPlan plan_;
+  const Kernel& round_centres_;
+  const Kernel& search_;
+  const Kernel& settle_;
+  kmeans::FilterBound<float> bound_;
+  i64 row_tiles_;
+  i64 centre_tiles_;
+  i64 groups_;
+  Buffer<kmeans::RowRounding> roundings_;
+  Buffer<kmeans::HalfBlock> rows_;
+  Buffer<kmeans::HalfBlock> centres_;
+  Buffer<u32> extremes_;
+  Buffer<u32> lengths_;
+  Buffer<u32> entries_;
+};
+
+template <class T>
+class TunedKMeans final : public kmeans::Tuned<T> {
+ public:
+  std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
+    const Gpu gpu = Gpu::of(job.device());
+    if (auto plan = plan_direct(gpu, shape_of(job))) {
+      return std::make_unique<DirectAssigner<T>>(job, std::move(*plan));
+    }
+    if (auto plan = plan_tensor(gpu, shape_of(job))) {
+      return std::make_unique<TensorAssigner<T>>(job, std::move(*plan));
+    }
+    return std::make_unique<kmeans::ExhaustiveAssigner<T>>(
+        job, shared_kernel(assign_by_teams(shape_of(job))));
+  }
+
+  kmeans::Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
+    return {&shared_kernel(plan_step(step, shape_of(job)))};
+  }
+};
+
+const backend::RegisterExtension<kmeans::Tuned<float>, TunedKMeans<float>> kFloat32;
+const backend::RegisterExtension<kmeans::Tuned<double>, TunedKMeans<double>> kFloat64;
+
+}  // namespace
+}  // namespace smalt::cuda

@@ -1,0 +1,115 @@
+// The float16 copies that matrix units score. The last two columns make a product of a row and a
+// centre come out as the score: a centre has half its squared norm there, and a row two constants.
+#pragma once
+
+#include "kernels/kmeans/filter.hpp"
+
+namespace smalt::kmeans {
+
+// What the filter's bound needs to know of a row's copy.
+struct alignas(8) RowRounding {
+  float norm;
+  float residual;
+};
+
+struct alignas(16) HalfBlock {
+  static constexpr int kColumns = 8;
+  Half values[kColumns];
+};
+
+constexpr int half_columns(int columns) { return round_up(columns + 2, 16); }
+
+// Matrix units truncate as they add, so the bound allows a whole last place for each product.
+inline FilterBound<float> half_bound(int columns) {
+  const auto padded = static_cast<float>(half_columns(columns));
+  return FilterBound<float>::of((padded + 8) * Real<float>::kEpsilon, 0x1.04p-11F,
+                                0x1p-18F * sqrt(padded), 0x1p15F);
+}
+
+// Rounds `points` to `blocks`, where Layout::block(point, block, blocks per point) is the place of
+// eight columns. Points out of range, and the padding up to `count`, become zeros.
+template <class T, class Team = Solo, class Layout = void>
+struct RoundToHalves {
+  Matrix points;
+  i64 count;
+  Frame<T> frame;
+  float range;
+  View<HalfBlock> blocks;
+  View<RowRounding> roundings;  // For rows.
+  View<u32> extremes;           // For centres: the bits of a CentreExtremes, zero at first.
+
+  void operator()(Group& group) const {
+    const Spans tasks{count, group.size() / Team::kSize};
+    CentreExtremes<float> most{};
+    for (const i64 task : group.tasks(tasks.count())) {
+      for (const i64 slot : team_rows<Team>(group, tasks.size(task))) {
+        const i64 point = tasks.first(task) + slot;
+        const RowRounding rounding = round_point(point);
+        if (!roundings.empty() && Team::rank() == 0) roundings[point] = rounding;
+        if (!(rounding.norm < range)) continue;
+        most = {max(most.norm, rounding.norm), max(most.residual, rounding.residual)};
+      }
+    }
+    if (extremes.empty()) return;
+    most = {group.max(most.norm), group.max(most.residual)};
+    if (group.rank() != 0) return;
+    group.atomic_max(extremes, 0, bit_cast<u32>(most.norm));
+    group.atomic_max(extremes, 1, bit_cast<u32>(most.residual));
+  }
+
+ private:
+  static constexpr float kCoarseUnit = 0x1p15F;
+  static constexpr float kFineUnit = 0x1p4F;
+
+  SMALT_INLINE RowRounding round_point(i64 point) const {
+    const auto columns = static_cast<int>(points.columns);
+    const int length = half_columns(columns) / HalfBlock::kColumns;
+    const bool is_row = extremes.empty();
+    Wide<float> square{};
+    float lost = 0;
+    HalfBlock block{};
+    for (const int index : team_columns<Team>(length)) {
+      float framed[HalfBlock::kColumns];
+      with_usual_type<T>(points, [&](const Matrix& matrix) {
+        SMALT_UNROLL
+        for (int i = 0; i < HalfBlock::kColumns; ++i) {
+          const int column = min(index * HalfBlock::kColumns + i, columns - 1);
+          framed[i] = static_cast<float>(
+              frame(element<T>(matrix, min(point, points.rows - 1), column), column));
+        }
+      });
+      float block_square = 0;
+      SMALT_UNROLL
+      for (int i = 0; i < HalfBlock::kColumns; ++i) {
+        const float value = index * HalfBlock::kColumns + i < columns ? framed[i] : 0.0F;
+        const float signed_value = is_row ? value : -value;
+        block.values[i] = Half(signed_value);
+        const float rounded = block.values[i];
+        block_square = multiply_add(rounded, rounded, block_square);
+        lost = multiply_add(signed_value - rounded, signed_value - rounded, lost);
+      }
+      square += block_square;
+      if (index != length - 1) blocks[Layout::block(point, index, length)] = block;
+    }
+    const float total = team_sum<Team>(square).high;
+    const float residual = sqrt(team_sum<Team>(lost));
+    const float norm = sqrt(total);
+    const bool real = point < points.rows && norm < range;
+    for (const int index : team_columns<Team>(real ? 0 : length - 1)) {
+      blocks[Layout::block(point, index, length)] = HalfBlock{};
+    }
+    if (Team::rank() == (length - 1) % Team::kSize) {
+      if (!real) block = {};
+      const float constant = real ? total / 2 : range * range;
+      const Half coarse(is_row ? kCoarseUnit : constant / kCoarseUnit);
+      block.values[HalfBlock::kColumns - 2] = coarse;
+      block.values[HalfBlock::kColumns - 1] =
+          Half(is_row ? kFineUnit : (constant - coarse * kCoarseUnit) / kFineUnit);
+      blocks[Layout::block(point, length - 1, length)] = block;
+    }
+    // The residual also covers its own rounding, and the frame's.
+    return {real ? norm : infinity<float>(), 1.01F * residual + 2 * Real<float>::kEpsilon * norm};
+  }
+};
+
+}  // namespace smalt::kmeans

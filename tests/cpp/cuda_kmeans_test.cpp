@@ -1,0 +1,59 @@
+#include "backends/cuda/kmeans_plan.hpp"
+#include "cuda_support.hpp"
+
+namespace smalt::testing {
+namespace {
+
+using cuda::KMeansShape;
+
+constexpr KMeansShape kColours{DType::float32, DType::float32, 3, 64};
+constexpr KMeansShape kTable{DType::float32, DType::float32, 14, 127};
+constexpr KMeansShape kEmbeddings{DType::float32, DType::bfloat16, 768, 4096};
+
+class KMeansOnCuda : public CompileTest {
+ protected:
+  static void expect_no_spills(const KernelSource& kernel) {
+    const cuda::Compiled compiled = compile(kernel);
+    EXPECT_EQ(spilled_bytes(compiled), 0) << kernel.type << "\n" << compiled.log;
+    EXPECT_EQ(compiled.log.find("serialized"), std::string::npos) << compiled.log;
+  }
+};
+SMALT_FOR_EVERY_GPU(KMeansOnCuda);
+
+TEST_P(KMeansOnCuda, FewColumnsAreSearchedDirectly) {
+  for (const KMeansShape& shape : {kColours, KMeansShape{DType::float64, DType::float16, 8, 9000}}) {
+    EXPECT_FALSE(cuda::plan_tensor(gpu(), shape));
+    const cuda::DirectPlan plan = cuda::plan_direct(gpu(), shape).value();  // NOLINT
+    EXPECT_LE(plan.scratch_bytes, gpu().shared_bytes);
+    expect_no_spills(plan.search);
+  }
+}
+
+TEST_P(KMeansOnCuda, ManyColumnsUseTensorCoresWhereThereAreAny) {
+  for (const KMeansShape& shape : {kTable, kEmbeddings}) {
+    const auto plan = cuda::plan_tensor(gpu(), shape);
+    ASSERT_EQ(plan.has_value(), gpu().capability >= 80);
+    if (!plan) continue;
+    EXPECT_LE(plan->scratch_bytes * plan->search.groups_per_unit, gpu().shared_bytes);
+    expect_no_spills(plan->search);
+    for (const KernelSource& kernel : {plan->round_rows, plan->round_centres, plan->settle}) {
+      EXPECT_FALSE(compile(kernel).cubin.empty());
+    }
+  }
+}
+
+TEST_P(KMeansOnCuda, TeamsOfLanesServeEveryOtherShape) {
+  const KMeansShape shape{DType::float64, DType::float64, 200'000, 5};
+  EXPECT_FALSE(cuda::plan_direct(gpu(), shape) || cuda::plan_tensor(gpu(), shape));
+  expect_no_spills(cuda::assign_by_teams(shape));
+}
+
+TEST_P(KMeansOnCuda, TheOtherStepsAreSpecialised) {
+  using enum kmeans::Step;
+  for (const kmeans::Step step : {measure_cost, draw_seeds, try_seeds, transform}) {
+    expect_no_spills(cuda::plan_step(step, kTable));
+  }
+}
+
+}  // namespace
+}  // namespace smalt::testing
