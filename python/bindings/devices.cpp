@@ -1,4 +1,3 @@
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -61,7 +60,10 @@ void bind_devices(nb::module_& module) {
     for (const auto& [name, reason] : missing_backends()) missing.emplace_back(name, reason);
     return missing;
   });
-  module.def("add_package_directory", backend::add_package_directory, "directory"_a);
+  module.def(
+      "add_package_directory",
+      [](const std::string& directory) { backend::add_package_directory(directory); },
+      "directory"_a);
 
   nb::class_<MemoryStats>(module, "MemoryStats")
       .def_ro("in_use", &MemoryStats::in_use)

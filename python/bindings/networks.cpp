@@ -1,5 +1,4 @@
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -95,13 +94,18 @@ void bind_model(nb::module_& module) {
              const nb::gil_scoped_release released;
              model.set_params({values.data(), values.size()});
            })
-      .def("save", &Model::save, ReleaseGil())
-      .def_static(
-          "load",
-          [](const std::filesystem::path& path, const Device& device, std::string_view precision) {
-            return Model::load(path, device.name(), parse_precision(precision));
-          },
-          ReleaseGil())
+      .def("save",
+           [](const Model& model, const nb::bytes& path) {
+             const std::string_view name = view_of(path);
+             const nb::gil_scoped_release released;
+             model.save(name);
+           })
+      .def_static("load",
+                  [](const nb::bytes& path, const Device& device, std::string_view precision) {
+                    const std::string_view name = view_of(path);
+                    const nb::gil_scoped_release released;
+                    return Model::load(name, device.name(), parse_precision(precision));
+                  })
       .def("to_bytes",
            [](const Model& model) {
              std::string bytes;

@@ -135,7 +135,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, atomically, from which training resumes exactly."""
-        self._native.save(Path(path))
+        self._native.save(os.fsencode(path))
 
     @classmethod
     def load(
@@ -146,7 +146,9 @@ class Model:
     ) -> "Model":
         """Reads what `save` wrote, on any device. Here "auto" is the saved model's precision."""
         model = cls.__new__(cls)
-        model._native = _core.Model.load(Path(path), resolve_device(device), _checked(precision))
+        model._native = _core.Model.load(
+            os.fsencode(path), resolve_device(device), _checked(precision)
+        )
         return model
 
     def import_tcnn(self, snapshot: Mapping[str, Any] | str | os.PathLike[str]) -> None:

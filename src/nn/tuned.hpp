@@ -18,7 +18,7 @@ struct Partials {
   int count = 0;
 };
 
-// One MLP on one device. Any thread may call it. Passes have at least one row, and parameters that
+// One MLP on one device. Any thread may call it. Passes have 1 to 2^30 rows, and parameters that
 // are aligned to 16 bytes.
 class FusedMlp {
  public:

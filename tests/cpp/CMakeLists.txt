@@ -13,8 +13,11 @@ file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB cuda_tests CONFIGURE_DEPENDS cuda_*_test.cpp)
 list(FILTER tests EXCLUDE REGEX "/cuda_[^/]*$")
 
+# Built on request, so that installing does not wait for them.
+add_custom_target(smalt_all_tests)
 function(add_test_program name)
-  add_executable(${name} ${ARGN})
+  add_executable(${name} EXCLUDE_FROM_ALL ${ARGN})
+  add_dependencies(smalt_all_tests ${name})
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   target_link_libraries(${name} PRIVATE smalt smalt_internal GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -27,3 +30,7 @@ if(TARGET smalt_cuda)
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)
   target_compile_definitions(smalt_cuda_compile_tests PRIVATE SMALT_SITE_PACKAGES="${Python_SITELIB}")
 endif()
+
+# The tests build this example against the installed package. Here it is only linted.
+add_executable(swiftnet EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/swiftnet/swiftnet.cpp)
+target_link_libraries(swiftnet PRIVATE smalt)

@@ -17,7 +17,11 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", names)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "device" in getattr(item, "fixturenames", ()):
+            item.add_marker("generic")
     if not config.getoption("huge"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
         items[:] = [item for item in items if not item.get_closest_marker("huge")]

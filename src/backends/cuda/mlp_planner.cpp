@@ -28,8 +28,12 @@ int registers_needed(const MlpPlan& plan) {
   const int raw_input = plan.in(0) / (plan.input.aligned && size_of(plan.input.dtype) == 2 ? 4 : 2);
   working = std::max(working, raw_input + plan.in(0) / 8);
   constexpr int kAddressing = 22;
-  const int extra = plan.backward ? std::min(working / 2, 40 - std::min(working / 4, 40)) + 1 : 12;
-  return plan.sum_registers() + working + sign_bits + kAddressing + extra;
+  // A launch for one layer cannot be split further, and a few spills cost less than not fusing.
+  const int comfort = plan.backward ? std::min(working / 2, 24) : 12;
+  const int essential = plan.sum_registers() + working + kAddressing;
+  return plan.end_summed == plan.first_summed + 1 && essential + comfort > 255
+             ? essential
+             : essential + sign_bits + comfort;
 }
 
 bool fits(const Gpu& gpu, const MlpPlan& plan, int blocks) {

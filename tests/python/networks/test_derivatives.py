@@ -42,7 +42,7 @@ ENCODINGS = {
     "tiled_4d": (4, grid(2, otype="TiledGrid", base_resolution=3, n_features_per_level=1)),
     "grid_7d": (7, grid(2, base_resolution=2, n_features_per_level=8)),
     "fine_tiled": (2, grid(3, otype="TiledGrid", base_resolution=7, per_level_scale=100.0)),
-    "old_hash": (3, grid(3, indexing="1.x", **WRAPPING)),
+    "old_hash": (2, grid(3, indexing="1.x", **WRAPPING)),
     "old_tiled": (3, grid(4, otype="TiledGrid", indexing="1.x")),
     **{name: (3, grid(hash=name)) for name in ("Prime", "ReversedPrime", "BaseConvert", "Rng")},
     "joined": (8, composite(part(IDENTITY, 1), part(grid(2, **SMOOTH), 2), part(HARMONICS, 3))),

@@ -7,11 +7,20 @@
 
 namespace smalt::cuda {
 
-// A word for each warp's largest delta, then one for its loss. Being static, it does not count
-// against the scratchpad.
-SMALT_INLINE void* spare_shared_memory() {
-  __shared__ u32 words[64];
+// A word for each warp's largest delta, one for its loss, and one that nobody reads. Being static,
+// they do not count against the scratchpad.
+SMALT_INLINE u32* spare_shared_memory() {
+  __shared__ u32 words[65];
   return words;
+}
+
+// Makes the assembler compute `word` now. Left alone, it puts off work that nothing waits for, and
+// spills that work's inputs. It must keep the order of this store, which hardly ever happens.
+SMALT_INLINE void settle(u32 word) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0xffb5a3c7; @p st.shared.u32 [%0], %1;}" ::"r"(
+                   shared_address(spare_shared_memory() + 64)),
+               "r"(word)
+               : "memory");
 }
 
 template <MlpPlan P>
@@ -54,9 +63,9 @@ class MlpWarpgroup {
   }
 
  private:
-  SMALT_INLINE i64 first_row() const { return (i64{index_} * gridDim.x + blockIdx.x) * kTileRows; }
+  SMALT_INLINE int first_row() const { return (index_ * gridDim.x + blockIdx.x) * kTileRows; }
 
-  SMALT_INLINE void prefetch(i64 row) const {
+  SMALT_INLINE void prefetch(int row) const {
     InputRows::prefetch(pass_.input, row);
     if constexpr (P.backward) OutputRows::prefetch(pass_.target, row);
   }
@@ -64,7 +73,8 @@ class MlpWarpgroup {
   SMALT_INLINE void run_tiles() {
     const int step = gridDim.x * P.warpgroups * kTileRows;
     row_ = first_row();
-    if (row_ >= pass_.input.rows) return;
+    const int rows = pass_.input.rows;
+    if (row_ >= rows) return;
     typename InputRows::Elements raw;
     InputRows(pass_.input, row_).load(raw);
     do {
@@ -78,7 +88,7 @@ class MlpWarpgroup {
         sums_.pin_all();
         warpgroup_barrier(index_);
       }
-    } while (row_ < pass_.input.rows);
+    } while (row_ < rows);
   }
 
   SMALT_INLINE Packed<kIn> prepare(const typename InputRows::Elements& raw) const {
@@ -212,9 +222,9 @@ class MlpWarpgroup {
       }
     }
     if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
-    if constexpr (kSlopes == Slopes::in_bits) {  // Or the compiler would keep the activations.
+    if constexpr (kSlopes == Slopes::in_bits) {
       SMALT_UNROLL
-      for (u32& word : bits.word) asm volatile("" : "+r"(word));
+      for (const u32 word : bits.word) settle(word);
     }
     return activations;
   }
@@ -266,6 +276,7 @@ class MlpWarpgroup {
       largest = fmaxf(largest, abs(sums.value[i]));
     }
     loss_ += (rows.has_row(0) ? losses[0] : 0) + (rows.has_row(2) ? losses[1] : 0);
+    settle(bit_cast<u32>(loss_));
     if constexpr (kScaled) {
       if (warpgroup_any(index_, largest * scale_ > ceiling_)) rescale(largest);
     }
@@ -292,7 +303,7 @@ class MlpWarpgroup {
 
   // Lowers the scale until the warpgroup's largest delta is a quarter of the ceiling at most.
   SMALT_INLINE void rescale(float largest) {
-    u32* all = reinterpret_cast<u32*>(spare_shared_memory()) + 4 * index_;
+    u32* all = spare_shared_memory() + 4 * index_;
     const u32 of_warp = __reduce_max_sync(~0U, bit_cast<u32>(largest));
     if (lane() == 0) all[warp_in_group()] = of_warp;
     warpgroup_barrier(index_);
@@ -372,7 +383,7 @@ class MlpWarpgroup {
 
   const nn::MlpPass& pass_;
   int index_ = warpgroup_index();
-  i64 row_ = 0;
+  int row_ = 0;
   GradientSums<P, P.first_summed> sums_;
   float loss_ = 0;
   float overflow_ = 0;  // Zero, or NaN.

@@ -31,14 +31,16 @@ class Rows {
   };
 
  public:
-  SMALT_INLINE Rows(const Matrix& matrix, i64 first_row) : matrix_(matrix) {
-    const i64 upper = first_row + 16 * warp_in_group() + lane() / 4;
+  SMALT_INLINE Rows(const Matrix& matrix, int first_row) : matrix_(matrix) {
+    const int rows = matrix.rows;
+    const int upper = first_row + 16 * warp_in_group() + lane() / 4;
     SMALT_UNROLL
     for (int half = 0; half < 2; ++half) {
-      present_[half] = upper + 8 * half < matrix.rows;
+      present_[half] = upper + 8 * half < rows;
       // Rows past the end read the last one, so that loads need no branch.
       row_[half] = static_cast<Element*>(matrix.data) +
-                   min(upper + 8 * half, matrix.rows - 1) * matrix.row_stride +
+                   min(upper + 8 * half, rows - 1) *
+                       (Format.dense ? i64{Format.columns} : matrix.row_stride) +
                    lane() % 4 * Run * column_stride();
     }
   }
@@ -82,10 +84,10 @@ class Rows {
   }
 
   // Asks for a whole tile to be brought to the L2 cache.
-  static SMALT_INLINE void prefetch(const Matrix& matrix, i64 first_row) {
+  static SMALT_INLINE void prefetch(const Matrix& matrix, int first_row) {
     constexpr int kBytes = kTileRows * Format.columns * sizeof(Element);
-    if (!Format.dense || first_row + kTileRows > matrix.rows) return;
-    const u8* start = static_cast<const u8*>(matrix.data) + first_row * (kBytes / kTileRows);
+    if (!Format.dense || first_row + kTileRows > static_cast<int>(matrix.rows)) return;
+    const u8* start = static_cast<const u8*>(matrix.data) + first_row * i64{kBytes / kTileRows};
     const int thread = threadIdx.x % kWarpgroupSize;
 #ifdef SMALT_WGMMA
     if (thread == 0)

@@ -1,0 +1,61 @@
+# make demo and make test need only Python, make and a C++ compiler; they set up .venv themselves.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/make
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+
+SOURCES := pyproject.toml CMakeLists.txt \
+           $(shell find cmake include src python tests/cpp -type f -not -path '*/__pycache__/*')
+# The NVRTC that the NVIDIA driver supports, if there is a driver.
+CUDA_MAJOR = $(shell $(BIN)/python -c "import ctypes as c; v = c.c_int(); \
+  c.CDLL('libcuda.so.1').cuDriverGetVersion(c.byref(v)); print(min(v.value // 1000, 13))" 2>/dev/null)
+EXTRAS = sklearn$(addprefix $(COMMA)cuda,$(filter 12 13,$(CUDA_MAJOR)))
+COMMA := ,
+
+.PHONY: demo test test-emulator lint format clean
+
+demo: .venv/installed
+	mkdir -p demo
+	smalt fit-image -o demo/fitted.png \
+	  "$$(python -c 'from sklearn.datasets import images; print(images.__path__[0])')/china.jpg"
+	python examples/quantize_colors.py demo/quantized.png
+
+test: .venv/installed .venv/test-tools
+	cmake --build $(BUILD) --target smalt_all_tests
+	ctest --test-dir $(BUILD) --output-on-failure
+	pytest
+
+# The device-generic tests on the smallest and a large emulated chip, and on an uneven one.
+test-emulator: .venv/installed .venv/test-tools
+	for tiles in 1x1 3x2 16x8; do SMALT_EMU_TILES=$$tiles pytest -q -m generic --device emu || exit; done
+
+lint: .venv/installed .venv/test-tools .venv/lint-tools
+	git ls-files '*.cpp' '*.hpp' | xargs clang-format --dry-run --Werror
+	ruff format --check
+	ruff check
+	cp $(BUILD)/python/bindings/_core.pyi python/smalt/
+	mypy
+	python cmake/run_clang_tidy.py $(BUILD)
+
+format: .venv/lint-tools
+	git ls-files '*.cpp' '*.hpp' | xargs clang-format -i
+	ruff format
+
+clean:
+	rm -rf .venv build demo
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/%-tools: requirements/%.txt | .venv/pyvenv.cfg
+	$(PIP) --no-compile -r $<
+	touch $@
+
+# Without build isolation, so that the build folder stays valid for the tests and the next build.
+.venv/installed: $(SOURCES) .venv/build-tools
+	@echo "Building Smalt, which takes a few minutes the first time"
+	$(PIP) --no-build-isolation -C build-dir=$(BUILD) -C cmake.define.SMALT_TESTS=ON '.[$(EXTRAS)]'
+	touch $@
+
+.SECONDARY:

@@ -1,0 +1,261 @@
+// The CPU's fused MLP: a block of rows goes through the forward pass, the loss and the backward
+// pass while it is in cache. `Pairs` selects bf16 dot products; otherwise 16-bit values are rounded
+// but held as floats, and deltas keep all of float32.
+#pragma once
+
+#include <vector>
+
+#include "backends/cpu/tuned/mlp_block.hpp"
+#include "backends/cpu/tuned/product.hpp"
+#include "kernels/nn/mlp.hpp"
+
+namespace smalt::cpu {
+
+// The padded matrices of all the layers, one after another.
+inline i64 padded_offset(const nn::MlpShape& shape, int layer) {
+  i64 offset = 0;
+  for (int i = 0; i < layer; ++i) offset += i64{shape.padded_in(i)} * shape.padded_out(i);
+  return offset;
+}
+
+// Task t lays out layer t / 2's weights as a right operand: for the forward pass if t is even.
+struct PackWeights {
+  static constexpr const char* kVariant = "fused";
+
+  nn::MlpShape shape;
+  bool pairs;
+  const float* parameters;
+  float* packed[2];  // The second is null if there will be no backward pass.
+
+  void operator()(Group& group) const {
+    for (const i64 task : group.tasks(2 * shape.layers())) {
+      if (packed[task % 2] == nullptr) continue;
+      const auto layer = static_cast<int>(task / 2);
+      Matrix weights = Matrix::row_major(parameters + shape.weight_offset(layer),
+                                         shape.fan_out(layer), shape.fan_in(layer));
+      if (task % 2 == 0) weights = weights.transposed();
+      pack(weights, packed[task % 2] + padded_offset(shape, layer));
+    }
+  }
+
+ private:
+  void pack(const Matrix& weights, float* to) const {
+    constexpr int kStrip = 16;
+    const auto columns = static_cast<int>(round_up(weights.columns, 16));
+    std::vector<float> staging(2 * kStrip * columns);
+    for (i64 first = 0; first < weights.rows; first += kStrip) {
+      const Block strip{pairs ? staging.data() : to + first * columns, kStrip, columns};
+      load_block(weights.row_range(first, min(weights.rows - first, i64{kStrip})), strip, 0);
+      if (pairs) {
+        pack_pairs(strip, {strip.row(kStrip), to + first / 2 * columns});
+      } else {
+        round_block(strip, shape.precision);
+      }
+    }
+  }
+};
+
+// Task t takes `task_rows` rows and, in a backward pass, writes partial sum t.
+template <bool Pairs>
+struct FusedMlp {
+  static constexpr const char* kVariant = Pairs ? "fused bf16" : "fused";
+
+  nn::MlpShape shape;
+  nn::MlpPass pass;
+  const float* weights[2];  // From PackWeights.
+  i64 task_rows;
+
+  static i64 block_floats(const nn::MlpShape& shape) {
+    return i64{kBlockRows} *
+           max(max(shape.inputs, shape.padded_out(0)), round_up(shape.outputs, 16));
+  }
+  static i64 scratch_floats(const nn::MlpShape& shape, bool backward) {
+    if (!backward) return 3 * block_floats(shape);
+    return (4 + 2 * shape.layers()) * block_floats(shape) + padded_offset(shape, shape.layers());
+  }
+
+  void operator()(Group& group) const {
+    Worker worker(*this, group.scratch<float>(group.scratch_capacity<float>()).data());
+    for (const i64 task : group.tasks(ceil_div(pass.input.rows, task_rows))) worker.run(task);
+  }
+
+ private:
+  class Worker;
+};
+
+template <bool Pairs>
+class FusedMlp<Pairs>::Worker {
+ public:
+  Worker(const FusedMlp& kernel, float* scratch)
+      : kernel_(kernel),
+        shape_(kernel.shape),
+        pass_(kernel.pass),
+        scratch_(scratch),
+        slot_size_(block_floats(shape_)),
+        backward_(kernel.weights[1] != nullptr) {}
+
+  void run(i64 task) {
+    const i64 end = min((task + 1) * kernel_.task_rows, pass_.input.rows);
+    if (!pass_.partials.empty()) {
+      partial_ = pass_.partials.data() + task * shape_.partial_stride();
+      std::fill(partial_ + shape_.bias_offset(0), partial_ + shape_.partial_stride(), 0.F);
+    }
+    losses_.assign(shape_.outputs, 0);
+    for (first_ = task * kernel_.task_rows; first_ < end; first_ += kBlockRows) {
+      count_ = static_cast<int>(min(end - first_, i64{kBlockRows}));
+      const Block outputs = forward();
+      if (backward_) {
+        backward(outputs, first_ > task * kernel_.task_rows);
+      } else {
+        store_block(outputs, pass_.output.row_range(first_, count_));
+      }
+    }
+    if (partial_ != nullptr) write_partial();
+  }
+
+ private:
+  static constexpr int kPerWord = Pairs ? 2 : 1;
+
+  // Slots 0 to 3 serve every layer; in a backward pass each layer has two more, then come the sums.
+  Block block(int slot, int columns) const {
+    return {scratch_ + slot * slot_size_, round_up(count_, 16), columns};
+  }
+  int input_slot(int layer) const { return backward_ ? 4 + 2 * layer : 1 + layer % 2; }
+  Block slopes(int layer) const { return block(5 + 2 * layer, shape_.padded_out(layer)); }
+  float* sums(int layer) const {
+    return scratch_ + (4 + 2 * shape_.layers()) * slot_size_ + padded_offset(shape_, layer);
+  }
+
+  // Where floats are made on their way to becoming the operand in `slot`.
+  Block staging(int slot, int columns) const { return block(Pairs ? 0 : slot, columns); }
+  Operand operand(int slot) const {
+    float* start = scratch_ + slot * slot_size_;
+    return {start, partial_ == nullptr ? nullptr : start + (Pairs ? slot_size_ / 2 : 0)};
+  }
+
+  void multiply_by_weights(int layer, int direction, int slot, int depth, const Block& result,
+                           bool accumulate) const {
+    multiply<Pairs>({result.values, operand(slot).pairs_along_rows,
+                     kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
+                     result.columns, depth / kPerWord, depth / kPerWord, 1, accumulate});
+  }
+
+  Block forward() const {
+    Block values = staging(input_slot(0), shape_.inputs);
+    load_block(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
+    for (int row = 0; row < count_ && !pass_.map.is_identity(); ++row) {
+      std::transform(values.row(row), values.row(row) + pass_.input.columns, values.row(row),
+                     pass_.map);
+    }
+    for (int layer = 0; layer < shape_.layers(); ++layer) {
+      Pairs ? pack_pairs(values, operand(input_slot(layer)))
+            : round_block(values, shape_.precision);
+      const int slot = layer < shape_.hidden_layers || !backward_ ? input_slot(layer + 1) : 1;
+      values = staging(slot, shape_.padded_out(layer));
+      if (shape_.biases) {
+        const float* biases = pass_.parameters.data() + shape_.bias_offset(layer);
+        load_block({const_cast<float*>(biases), values.rows, shape_.fan_out(layer), 0}, values, 0);
+      }
+      multiply_by_weights(layer, 0, input_slot(layer), shape_.padded_in(layer), values,
+                          shape_.biases);
+      activate(layer, values);
+    }
+    return values;
+  }
+
+  // The usual kinds are passed as constants, so that their loops vectorise.
+  void activate(int layer, const Block& block) const {
+    const auto apply = [&](nn::Activation kind) __attribute__((always_inline)) {
+      float* __restrict values = block.values;
+      const int size = block.size();
+      if (!backward_) {
+        for (int i = 0; i < size; ++i) values[i] = nn::activate(kind, values[i]);
+        return;
+      }
+      float* __restrict kept = slopes(layer).values;
+      for (int i = 0; i < size; ++i) {
+        const nn::Dual<float> result = nn::activate_with_slope(kind, values[i]);
+        values[i] = result.value;
+        kept[i] = result.slope;
+      }
+    };
+    using enum nn::Activation;
+    const nn::Activation kind = shape_.activation_of(layer);
+    kind == none ? apply(none) : kind == relu ? apply(relu) : apply(kind);
+  }
+
+  // Replaces the outputs by the loss's gradient with respect to them.
+  void differentiate_loss(const Block& outputs) {
+    const Block targets = block(3, outputs.columns);
+    load_block(pass_.target.row_range(first_, count_), targets, 0);
+    const auto apply = [&](nn::Loss kind) __attribute__((always_inline)) {
+      const int width = shape_.outputs;
+      float* __restrict losses = losses_.data();
+      for (int row = 0; row < count_; ++row) {
+        float* __restrict values = outputs.row(row);
+        const float* __restrict wanted = targets.row(row);
+        const float brightness = nn::luminance(width, [&](int c) { return values[c]; });
+        for (int c = 0; c < width; ++c) {
+          const nn::LossTerm term = nn::loss_term(kind, values[c], wanted[c], brightness);
+          losses[c] += term.value;
+          values[c] = term.gradient;
+        }
+        std::fill(values + width, values + outputs.columns, 0.F);
+      }
+    };
+    using enum nn::Loss;
+    pass_.loss == l2 ? apply(l2) : pass_.loss == external ? apply(external) : apply(pass_.loss);
+  }
+
+  void backward(Block deltas, bool accumulate) {
+    differentiate_loss(deltas);
+    for (int layer = shape_.hidden_layers, slot = 1; layer >= 0; --layer, slot = 3 - slot) {
+      float* __restrict values = deltas.values;
+      const float* __restrict kept = slopes(layer).values;
+      for (int i = 0, end = count_ * deltas.columns; i < end; ++i) values[i] *= kept[i];
+      std::fill(deltas.row(count_), deltas.row(deltas.rows), 0.F);
+      if constexpr (Pairs) pack_pairs(deltas, operand(slot));
+      if (partial_ != nullptr) add_to_sums(layer, deltas, slot, accumulate);
+      if (layer == 0 && pass_.input_gradient.data == nullptr) return;
+      const int depth = deltas.columns;
+      deltas = staging(3 - slot, shape_.padded_in(layer));
+      multiply_by_weights(layer, 1, slot, depth, deltas, false);
+    }
+    const float factor = pass_.input_gradient_scale * pass_.map.scale;
+    for (int i = 0, end = deltas.size(); i < end; ++i) deltas.values[i] *= factor;
+    store_block(deltas, pass_.input_gradient.row_range(first_, count_));
+  }
+
+  void add_to_sums(int layer, const Block& deltas, int slot, bool accumulate) const {
+    multiply<Pairs>({sums(layer), operand(slot).pairs_along_columns,
+                     operand(input_slot(layer)).pairs_along_columns, deltas.columns,
+                     shape_.padded_in(layer), deltas.rows / kPerWord, 1, deltas.columns,
+                     accumulate});
+    for (int row = 0; row < count_ && shape_.biases; ++row) {
+      float* biases = partial_ + shape_.bias_offset(layer);
+      std::transform(biases, biases + shape_.fan_out(layer), deltas.row(row), biases, std::plus{});
+    }
+  }
+
+  void write_partial() const {
+    for (int layer = 0; layer < shape_.layers(); ++layer) {
+      store_block({sums(layer), shape_.padded_out(layer), shape_.padded_in(layer)},
+                  Matrix::row_major(partial_ + shape_.weight_offset(layer), shape_.fan_out(layer),
+                                    shape_.fan_in(layer)));
+    }
+    for (const float loss : losses_) partial_[shape_.parameter_count()] += loss;
+  }
+
+  const FusedMlp& kernel_;
+  const nn::MlpShape& shape_;
+  const nn::MlpPass& pass_;
+  float* scratch_;
+  i64 slot_size_;
+  bool backward_;
+  float* partial_ = nullptr;
+  std::vector<float> losses_;  // By column, so that their loop vectorises.
+  i64 first_ = 0;
+  int count_ = 0;
+};
+
+}  // namespace smalt::cpu

@@ -1,0 +1,75 @@
+// Plans and launches the CPU's fused MLP.
+#include "backends/cpu/kernel_table.hpp"
+#include "backends/cpu/tuned/mlp_kernels.hpp"
+#include "nn/tuned.hpp"
+
+namespace smalt::cpu {
+namespace {
+
+#ifdef __AVX512BF16__
+constexpr bool kHasPairs = true;
+const RegisterKernels<KernelList<FusedMlp<true>>> kPairedKernel;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+template <bool Pairs>
+class CpuMlp final : public nn::FusedMlp {
+ public:
+  explicit CpuMlp(const nn::MlpShape& shape) : shape_(shape) {}
+
+  bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
+    constexpr i64 kTaskRows = 4 * kBlockRows;
+    return launch(workspace, pass, kTaskRows, false);
+  }
+
+  // The rows of a partial depend on no thread count, so neither does the gradient.
+  std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
+                                       bool sum_gradients) override {
+    constexpr i64 kRowsWorthAPartial = 512;
+    constexpr i64 kMostPartials = 128;
+    constexpr i64 kMostPartialFloats = 16 << 20;
+    const i64 most = clamp(kMostPartialFloats / shape_.partial_stride(), i64{1}, kMostPartials);
+    const i64 task_rows =
+        max(round_up(ceil_div(pass.input.rows, most), kBlockRows), kRowsWorthAPartial);
+    const i64 count = ceil_div(pass.input.rows, task_rows);
+    if (sum_gradients) pass.partials = workspace.take<float>(count * shape_.partial_stride());
+    if (!launch(workspace, pass, task_rows, true)) return std::nullopt;
+    return nn::Partials{pass.partials, static_cast<int>(count)};
+  }
+
+ private:
+  using Kernel = cpu::FusedMlp<Pairs>;
+
+  bool launch(nn::Workspace& workspace, const nn::MlpPass& pass, i64 task_rows,
+              bool backward) const {
+    const i64 scratch_bytes = Kernel::scratch_floats(shape_, backward) * i64{sizeof(float)};
+    if (scratch_bytes > workspace.device().scratchpad_bytes) return false;
+    const i64 size = padded_offset(shape_, shape_.layers());
+    float* forward = workspace.take<float>(size).data();
+    float* reverse = workspace.take<float>(backward ? size : 0).data();
+    workspace.queue().launch(PackWeights{shape_, Pairs, pass.parameters.data(), {forward, reverse}},
+                             shape_for_items(workspace.device(), size, 2));
+    workspace.queue().launch(Kernel{shape_, pass, {forward, reverse}, task_rows},
+                             {ceil_div(pass.input.rows, task_rows), 1, scratch_bytes});
+    return true;
+  }
+
+  nn::MlpShape shape_;
+};
+
+class CpuNetworks final : public nn::TunedNetworks {
+ public:
+  std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
+    if (shape.precision == DType::bfloat16 && device.info().architecture == "avx512bf16") {
+      return std::make_unique<CpuMlp<kHasPairs>>(shape);
+    }
+    return std::make_unique<CpuMlp<false>>(shape);
+  }
+};
+
+const RegisterKernels<KernelList<PackWeights, FusedMlp<false>>> kKernels;
+const backend::RegisterExtension<nn::TunedNetworks, CpuNetworks> kExtension;
+
+}  // namespace
+}  // namespace smalt::cpu
