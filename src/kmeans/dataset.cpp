@@ -22,6 +22,13 @@ T scale_for(double magnitude, int exponent) {
   return power_of_two<T>(std::clamp(exponent - top, -kLimit, kLimit));
 }
 
+// A data frame's usual layout. Uploading it as it lies spares the host a slow repacking.
+bool is_column_major(const ArrayRef& array) {
+  return array.matrix.row_stride == 1 && array.matrix.column_stride > 1;
+}
+
+ArrayRef transposed(const ArrayRef& array) { return {array.matrix.transposed(), array.queue}; }
+
 // Every value of a column is a multiple of 2^bottom, and of magnitude below 2^top.
 struct BitRange {
   int bottom = 0;
@@ -71,11 +78,16 @@ template <class T>
 Dataset<T>::Dataset(const Queue& queue, const ArrayRef& rows,
                     const std::optional<ArrayRef>& weights, int clusters, T reach,
                     const std::function<void()>& poll)
-    : rows_(StagedArray::input(queue, rows, "X")),
-      job_{queue, {rows_.matrix(), {}, 1, 1}, {}, clusters, poll ? poll : [] {}} {
+    : rows_(StagedArray::input(queue, is_column_major(rows) ? transposed(rows) : rows, "X")),
+      job_{queue,
+           {is_column_major(rows) ? rows_.matrix().transposed() : rows_.matrix(), {}, 1, 1},
+           {},
+           clusters,
+           poll ? poll : [] {}} {
   survey_rows(reach);
   if (!weights) return;
-  job_.data.weights = weights_.emplace(StagedArray::input(queue, *weights, "sample_weight")).matrix();
+  job_.data.weights =
+      weights_.emplace(StagedArray::input(queue, *weights, "sample_weight")).matrix();
   survey_weights();
 }
 
@@ -133,12 +145,13 @@ std::vector<ColumnFacts<T>> Dataset<T>::survey(const Matrix& matrix, View<const 
   for (i64 column = 0; column < columns; ++column) {
     const T largest = bit_cast<T>(facts[column].largest);
     if (is_finite(largest)) continue;
-    throw std::invalid_argument(concat(
-        "Input ", what, " contains ",
-        std::isnan(largest) ? "NaN"
-                            : concat("infinity or a value too large for dtype('", matrix.dtype, "')"),
-        ". KMeans needs finite values: drop or replace those",
-        columns > 1 ? concat(" in column ", column, ".") : "."));
+    throw std::invalid_argument(
+        concat("Input ", what, " contains ",
+               std::isnan(largest)
+                   ? "NaN"
+                   : concat("infinity or a value too large for dtype('", matrix.dtype, "')"),
+               ". KMeans needs finite values: drop or replace those",
+               columns > 1 ? concat(" in column ", column, ".") : "."));
   }
   return facts;
 }
@@ -165,7 +178,8 @@ void Dataset<T>::survey_rows(T reach) {
   double variance = 0;
   for (const ColumnFacts<T>& column : facts_) {
     const double mean = to_double(column.sum) / static_cast<double>(rows());
-    variance += std::max(to_double(column.squares) / static_cast<double>(rows()) - mean * mean, 0.0);
+    variance +=
+        std::max(to_double(column.squares) / static_cast<double>(rows()) - mean * mean, 0.0);
   }
   mean_variance_ =
       std::ldexp(variance / columns(), 2 * (std::ilogb(job_.data.scale) - std::ilogb(scale)));

@@ -17,6 +17,7 @@ from smalt import _arrays
 from smalt._bench import Result, Workload, compile_seconds, median_seconds
 from smalt._core import Device
 from smalt._devices import use_device
+from smalt._profile import profile
 
 Floats = NDArray[np.float32]
 # Runs so many iterations from the first rows, and returns the centres.
@@ -158,7 +159,8 @@ def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
     checked = slice(None, None, max(1, len(X) // _CHECKED_ROWS))
     compiled = compile_seconds()
     with use_device(device):
-        model = KMeans(clusters, init=init, max_iter=_LONG, tol=0).fit(resident)
+        with profile() as report:
+            model = KMeans(clusters, init=init, max_iter=_LONG, tol=0).fit(resident)
         labels, inertia = _nearest(X[checked], model.cluster_centers_)
         if wrong := int((labels != model.labels_[checked]).sum()):
             raise RuntimeError(f"{name}: {wrong} of {len(labels)} labels differ from float64's")
@@ -180,7 +182,8 @@ def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
             notes[peer] = f"not timed: its inertia is {ratio:.3f} times ours"
     recorded = {"Flash float32": shape.flash_on_h100} if "H100" in device.description else {}
     compiled = compile_seconds() - compiled
-    yield Result(name, "iteration", size, seconds, "", compiled, peers, recorded, notes)
+    variant = report.kernels[0].variant
+    yield Result(name, "iteration", size, seconds, variant, compiled, peers, recorded, notes)
 
 
 def _keeping(fit: Fit, centres: dict[int, Any], iterations: int) -> None:
@@ -227,17 +230,22 @@ def _small_fit(device: Device, with_peers: bool) -> Iterator[Result]:
     yield Result("small-fit", "fit", "1000 x 4, k = 8, on the cpu", seconds, peers=peers)
 
 
-def _needing_sklearn(workload: Workload) -> Workload:
+def _where_possible(workload: Workload) -> Workload:
     def run(device: Device, with_peers: bool) -> Iterator[Result]:
         if importlib.util.find_spec("sklearn") is None:
-            raise RuntimeError("the KMeans workloads need scikit-learn; run: pip install scikit-learn")
-        yield from workload(device, with_peers)
+            raise RuntimeError(
+                "the KMeans workloads need scikit-learn; run: pip install scikit-learn"
+            )
+        if device.kind == "emulator":
+            warnings.warn("skipped a KMeans workload: it is too large to emulate", stacklevel=1)
+        else:
+            yield from workload(device, with_peers)
 
     return run
 
 
 WORKLOADS: dict[str, Workload] = {
-    **{name: _needing_sklearn(partial(_iteration, name)) for name in _SHAPES},
-    "seeding": _needing_sklearn(_seeding),
-    "small-fit": _needing_sklearn(_small_fit),
+    **{name: _where_possible(partial(_iteration, name)) for name in _SHAPES},
+    "seeding": _where_possible(_seeding),
+    "small-fit": _where_possible(_small_fit),
 }

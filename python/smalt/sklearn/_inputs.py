@@ -34,11 +34,10 @@ class Rows:
                 validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
         else:
             X = to_host(X)
-            order = "C" if reset else None  # A fit reads single rows often enough to repay a copy.
             self.values = (
                 check_array(X, **_CHECKS)
                 if estimator is None
-                else validate_data(estimator, X, reset=reset, order=order, **_CHECKS)
+                else validate_data(estimator, X, reset=reset, **_CHECKS)
             )
             self.array = _arrays.borrow(self.values, "X")
         self.count, self.columns = self.array.shape
@@ -50,6 +49,12 @@ class Rows:
         if not device_was_chosen() and self.count * self.columns * (clusters + 16) < _WORTH_A_GPU:
             return _core.find_device("cpu")
         return resolve_device(float64=self.dtype == "float64")
+
+    def make_row_major(self) -> None:
+        """Copies host rows whose values are not neighbours, such as a DataFrame's."""
+        if self.array.device is None and self.values.strides[1] != self.values.itemsize:
+            self.values = np.ascontiguousarray(self.values)
+            self.array = _arrays.borrow(self.values, "X")
 
     def centres_of(self, model: _core.KMeans, clusters: int) -> NDArray[Any]:
         centres = np.empty((clusters, self.columns), self.dtype)

@@ -92,8 +92,11 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
     weights = rows.weights(sample_weight)
 
     clusters = int(estimator.n_clusters)
+    device = rows.device(clusters)
+    if device.kind == "cpu":
+        rows.make_row_major()  # A fit reads single rows often enough to repay this.
     model = _core.KMeans(
-        rows.device(clusters),
+        device,
         clusters=clusters,
         random_seeding=isinstance(estimator.init, str) and estimator.init == "random",
         starts=int(estimator._n_init),
