@@ -82,9 +82,9 @@ def _median(measure: Callable[[], float]) -> float:
     return statistics.median(times)
 
 
-def _iteration_seconds(fit: Fit) -> float:
+def _iteration_seconds(fit: Fit, long: int) -> float:
     def measure() -> float:
-        return (_seconds(lambda: fit(_LONG)) - _seconds(lambda: fit(_SHORT))) / (_LONG - _SHORT)
+        return (_seconds(lambda: fit(long)) - _seconds(lambda: fit(_SHORT))) / (long - _SHORT)
 
     fit(1)
     return _median(measure)
@@ -160,22 +160,26 @@ def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
     compiled = compile_seconds()
     with use_device(device):
         with profile() as report:
-            model = KMeans(clusters, init=init, max_iter=_LONG, tol=0).fit(resident)
+            model = KMeans(clusters, init=init, max_iter=_LONG + 1, tol=0).fit(resident)
         labels, inertia = _nearest(X[checked], model.cluster_centers_)
         if wrong := int((labels != model.labels_[checked]).sum()):
             raise RuntimeError(f"{name}: {wrong} of {len(labels)} labels differ from float64's")
-        seconds = _iteration_seconds(partial(_estimator_fit, KMeans, resident, init))
+        long = model.n_iter_ - 1  # Fewer than _LONG if it would converge by then.
+        seconds = _iteration_seconds(partial(_estimator_fit, KMeans, resident, init), long)
 
     peers: dict[str, float] = {}
-    notes: dict[str, float | int | str] = {"wrong labels": f"0 of {len(labels)} checked"}
+    notes: dict[str, float | int | str] = {
+        "wrong labels": f"0 of {len(labels)} checked",
+        "iterations": long,
+    }
     for peer, fit in _peers(X, init, device) if with_peers else ():
         centres: dict[int, Any] = {}
         try:
-            elapsed = _iteration_seconds(partial(_keeping, fit, centres))
+            elapsed = _iteration_seconds(partial(_keeping, fit, centres), long)
         except RuntimeError as error:
             notes[peer] = f"not timed: {error}"
             continue
-        ratio = _nearest(X[checked], centres[_LONG])[1] / inertia
+        ratio = _nearest(X[checked], centres[long])[1] / inertia
         if abs(ratio - 1) < 0.01:
             peers[peer] = elapsed
         else:

@@ -1,4 +1,4 @@
-"""The estimator. `patch` also gives its methods to scikit-learn's class, so `self` may be either."""
+"""The estimator. `patch` lends its methods to scikit-learn's class, so `self` may be either."""
 
 import sys
 import warnings
