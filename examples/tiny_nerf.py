@@ -48,7 +48,7 @@ def photograph(origins: Tensor, directions: Tensor) -> Tensor:
 class RadianceField(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        grid = {"otype": "HashGrid", "n_levels": 6, "log2_hashmap_size": 15, "per_level_scale": 1.4}
+        grid = {"otype": "HashGrid", "n_levels": 6, "base_resolution": 8, "per_level_scale": 1.4}
         mlp = {"otype": "FullyFusedMLP", "n_neurons": 32, "n_hidden_layers": 1}
         self.geometry = tcnn.NetworkWithInputEncoding(3, 8, grid, mlp)
         self.harmonics = tcnn.Encoding(3, {"otype": "SphericalHarmonics", "degree": 3})
@@ -70,7 +70,7 @@ class RadianceField(nn.Module):
 
 
 def train(field: RadianceField, steps: int, device: torch.device, batch: int = 512) -> None:
-    optimizer = torch.optim.Adam(field.parameters(), 2e-2, betas=(0.9, 0.99), eps=1e-15)
+    optimizer = torch.optim.Adam(field.parameters(), 1e-2, betas=(0.9, 0.99), eps=1e-15)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for step in range(steps):
         view = torch.randint(VIEWS, (batch,), device=device)
@@ -98,7 +98,7 @@ def draw(field: RadianceField, size: int, device: torch.device) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("-o", "--output", default="nerf.png")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--size", type=int, default=192, help="the picture's height")
     arguments = parser.parse_args()
     torch.manual_seed(0)

@@ -92,7 +92,7 @@ def _wanted(ctx: Any) -> tuple[bool, bool]:
     for_x, for_params = ctx.needs_input_grad[_X : _X + 2]
     if for_x and for_params:
         try:
-            for_params = torch._C._will_engine_execute_node(ctx.next_functions[1][0])  # type: ignore[attr-defined]
+            for_params = torch._C._will_engine_execute_node(ctx.next_functions[1][0])
         except RuntimeError:  # Its answer for a leaf that `autograd.grad` was asked about.
             for_params = True
     return for_x, for_params

@@ -71,15 +71,17 @@ class Module(nn.Module):
 
     def _read_configs(self) -> _core.Module:
         """Resolves the configs once, so that neither they nor the environment matter later."""
-        texts = [
+        encoding, network = (
             config_bytes(getattr(self, name), name).decode() if hasattr(self, name) else None
             for name in ("encoding_config", "network_config")
-        ]
+        )
         inputs = whole_number(self.n_input_dims, "n_input_dims", 1, MAX_DIMS)
-        width = whole_number(self.n_output_dims, "n_output_dims", 1, MAX_DIMS) if texts[1] else None
+        width = whole_number(self.n_output_dims, "n_output_dims", 1, MAX_DIMS) if network else None
         precision = DTYPE_NAMES[self.dtype]
         try:
-            native = _core.Module(resolve_device("cpu"), inputs, width, *texts, precision)
+            native = _core.Module(
+                resolve_device("cpu"), inputs, width, encoding, network, precision
+            )
         except ValueError as error:
             raise _ConfigError(str(error)) from None
         resolved = json.loads(native.hyperparams)
