@@ -3,14 +3,12 @@
 Parameters are always float32 and in tiny-cuda-nn's layout, so its checkpoints do not load.
 """
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from smalt._config import config_bytes
 from smalt.tcnn import modules
 from smalt.tcnn.modules import free_temporary_memory
 
@@ -32,10 +30,7 @@ class Network(modules.Network):
         dtype: torch.dtype = torch.float16,
         use_bias: bool = True,
     ) -> None:
-        config = json.loads(config_bytes(network_config, "network_config")) | {"otype": "MLP"}
-        for key in ("activation", "output_activation"):
-            if str(config.get(key)).lower() == "linear":
-                config[key] = "None"
+        config = {**network_config, "otype": "MLP"}
         zeros = 0 if use_bias else -n_input_dims % _PADDING
         super().__init__(n_input_dims + zeros, n_output_dims, config, _seed(), dtype=dtype)
         self._zeros = zeros

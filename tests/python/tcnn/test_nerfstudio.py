@@ -68,7 +68,7 @@ def test_field_trains(build, place):
     largest = max((module.params for module in ours), key=len)
     before, losses = largest.detach().clone(), []
     optimizer = torch.optim.Adam(field.parameters(), 5e-3, eps=1e-15)
-    for _ in range(25):
+    for _ in range(50):
         optimizer.zero_grad()
         losses.append(loss(samples))
         losses[-1].backward()
