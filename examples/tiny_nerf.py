@@ -18,7 +18,7 @@ BALLS = [
     [0.4, -0.2, -0.2, 0.3, 0.2, 0.7, 0.3],
     [0.1, 0.4, 0.2, 0.35, 0.2, 0.4, 0.9],
 ]
-DISTANCE, VIEWS, SAMPLES = 3.0, 40, 48
+DISTANCE, VIEWS, SAMPLES = 3.0, 200, 48
 
 
 def camera_rays(turn: Tensor, tilt: Tensor, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,9 +50,10 @@ class RadianceField(nn.Module):
         super().__init__()
         grid = {"otype": "HashGrid", "n_levels": 6, "base_resolution": 8, "per_level_scale": 1.4}
         mlp = {"otype": "FullyFusedMLP", "n_neurons": 32, "n_hidden_layers": 1}
-        self.geometry = tcnn.NetworkWithInputEncoding(3, 8, grid, mlp)
+        wide = {"output_dtype": torch.float32}  # A mean's gradients are too small for float16.
+        self.geometry = tcnn.NetworkWithInputEncoding(3, 8, grid, mlp, **wide)
         self.harmonics = tcnn.Encoding(3, {"otype": "SphericalHarmonics", "degree": 3})
-        self.colour = tcnn.Network(7 + 9, 3, mlp | {"output_activation": "Sigmoid"})
+        self.colour = tcnn.Network(7 + 9, 3, mlp | {"output_activation": "Sigmoid"}, **wide)
 
     def forward(self, origins: Tensor, directions: Tensor) -> Tensor:
         """Renders each ray by compositing samples along it."""
@@ -62,8 +63,8 @@ class RadianceField(nn.Module):
         points = origins[:, None] + depths[..., None] * directions[:, None]
         features = self.geometry((points.flatten(0, 1) + 1) / 2)
         view = self.harmonics((directions + 1) / 2).repeat_interleave(SAMPLES, 0)
-        colours = self.colour(torch.cat([features[:, 1:], view], 1)).float().view(rays, SAMPLES, 3)
-        density = features[:, 0].float().clamp(max=8).exp().view(rays, SAMPLES)
+        colours = self.colour(torch.cat([features[:, 1:], view], 1)).view(rays, SAMPLES, 3)
+        density = features[:, 0].clamp(max=8).exp().view(rays, SAMPLES)
         thickness = step * density * (points.norm(dim=2) < 1)
         weights = (thickness - thickness.cumsum(1)).exp() * (1 - (-thickness).exp())
         return 1 + (weights[..., None] * (colours - 1)).sum(1)
