@@ -104,7 +104,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
       for (int c = 0; c < kCentres; ++c, ++centres) {
         SMALT_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          sums[c][v] = vector_multiply_add<T>(values[v], broadcast(*centres), sums[c][v]);
+          sums[c][v] = multiply_add(values[v], broadcast(*centres), sums[c][v]);
         }
       }
     } while (centres != constants);
@@ -182,7 +182,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     for (i64 column = 0; column < columns; ++column) {
       SMALT_UNROLL
       for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) {
-        squares[v] = vector_multiply_add<T>(load(panel), load(panel), squares[v]);
+        squares[v] = multiply_add(load(panel), load(panel), squares[v]);
       }
     }
     for (int v = 0; v < kVectors; ++v) store<T>(verdicts.norm + v * kLanes<T>, squares[v]);

@@ -13,21 +13,6 @@ SMALT_INLINE V vector_min(V a, V b) {
   return b < a ? b : a;
 }
 
-template <class T>
-SMALT_INLINE Vector<T> vector_multiply_add(Vector<T> a, Vector<T> b, Vector<T> c) {
-  if constexpr (is_same<T, float>) {
-    return multiply_add(a, b, c);
-  } else {
-#if defined(__AVX512F__)
-    return _mm512_fmadd_pd(a, b, c);
-#elif defined(__AVX2__)
-    return _mm256_fmadd_pd(a, b, c);
-#else
-    return a * b + c;
-#endif
-  }
-}
-
 // Alternates the lanes of a and b, from lane First on.
 template <class T, int First, int... Lane>
 SMALT_INLINE Vector<T> zip(Vector<T> a, Vector<T> b, std::integer_sequence<int, Lane...> /*all*/) {
@@ -158,7 +143,7 @@ class PanelTile {
           for (int v = 0; v < kVectors; ++v) {
             const Vector<T> difference =
                 load(panel + column * kRows + v * kLanes<T>) - quads[column].values[point];
-            sums[point][v] = vector_multiply_add<T>(difference, difference, sums[point][v]);
+            sums[point][v] = multiply_add(difference, difference, sums[point][v]);
           }
         }
       }

@@ -58,4 +58,14 @@ SMALT_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector
 #endif
 }
 
+SMALT_INLINE Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vector<double> c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 }  // namespace smalt::cpu
