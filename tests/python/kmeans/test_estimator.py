@@ -20,6 +20,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from kmeans.support import blobs, sized
 from smalt import _core
+from smalt._bench import workloads
 from smalt.sklearn import KMeans, kmeans_plusplus
 
 
@@ -177,3 +178,11 @@ def test_ctrl_c_stops_a_fit_while_other_threads_run(on_device):
     finally:
         signal.signal(signal.SIGINT, previous)
     assert not hasattr(model, "cluster_centers_")
+
+
+def test_the_small_fit_benchmark_checks_its_answer(monkeypatch):
+    small_fit, cpu = workloads()["small-fit"], _core.find_device("cpu")
+    assert [result.workload for result in small_fit(cpu, False)] == ["small-fit"]
+    monkeypatch.setattr(KMeans, "fit_predict", lambda self, X: np.zeros(len(X)))
+    with pytest.raises(RuntimeError, match="labels differ"):
+        list(small_fit(cpu, False))
