@@ -16,10 +16,11 @@ constexpr i64 kCacheShare = 8;
 
 }  // namespace
 
-// Eight classes to each power of two waste at most an eighth.
+// Eight classes to each power of two waste at most an eighth, and never more than 2 MiB.
 i64 Allocator::block_size(i64 bytes) const {
   if (!device_.caches_memory()) return bytes;
-  return round_up(bytes, std::max<i64>(512, static_cast<i64>(std::bit_floor<u64>(bytes)) / 8));
+  return round_up(bytes,
+                  std::clamp<i64>(static_cast<i64>(std::bit_floor<u64>(bytes)) / 8, 512, 2 << 20));
 }
 
 void* Allocator::take_cached(Shelf shelf) {

@@ -7,6 +7,7 @@
 
 #include "backends/cuda/mlp_planner.hpp"
 #include "smalt/backend/registry.hpp"
+#include "smalt/backend/threads.hpp"
 
 namespace smalt::cuda {
 
@@ -63,7 +64,8 @@ int key_of(const MatrixFormat& format) {
 
 class CudaMlp final : public nn::FusedMlp {
  public:
-  CudaMlp(const Gpu& gpu, const nn::MlpShape& shape) : gpu_(gpu), shape_(shape) {}
+  CudaMlp(Device device, const nn::MlpShape& shape)
+      : device_(device), gpu_(Gpu::of(device.info())), shape_(shape) {}
 
   bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
     const std::vector<Step>& steps = steps_for(pass, false, false);
@@ -103,6 +105,7 @@ class CudaMlp final : public nn::FusedMlp {
           for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
             steps.push_back({&shared_kernel(launch.source), launch.plan.shared_bytes()});
           }
+          backend::parallel_for(std::ssize(steps), [&](i64 i) { steps[i].kernel->load(device_); });
           return steps;
         });
   }
@@ -119,6 +122,7 @@ class CudaMlp final : public nn::FusedMlp {
                              {blocks, step.kernel->source().group_size, step.shared_bytes});
   }
 
+  Device device_;
   Gpu gpu_;
   nn::MlpShape shape_;
   Memo<std::array<int, 4>, std::vector<Step>> steps_;
@@ -127,7 +131,7 @@ class CudaMlp final : public nn::FusedMlp {
 class CudaNetworks final : public nn::TunedNetworks {
  public:
   std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
-    return std::make_unique<CudaMlp>(Gpu::of(device.info()), shape);
+    return std::make_unique<CudaMlp>(device, shape);
   }
 
   bool multiply(nn::Workspace& workspace, const nn::Product& product, DType precision) override {

@@ -92,17 +92,21 @@ class MlpWarpgroup {
   }
 
   SMALT_INLINE Packed<kIn> prepare(const typename InputRows::Elements& raw) const {
+    const InputRows rows(pass_.input, row_);
     Packed<kIn> input;
     SMALT_UNROLL
     for (int i = 0; i < kIn / 2; i += 2) {
+      // Not a constant: ptxas 13.0 sets a product's constant operands only after stmatrix has
+      // stored their registers.
+      const float pad = rows.has_row(i) ? nn::InputMap::kPad : 0;
       const auto value = [&](int at) {
         const float x = raw[at];
-        return !InputRows::has_column(at) ? nn::InputMap::kPad : P.maps_input ? pass_.map(x) : x;
+        return !InputRows::has_column(at) ? pad : P.maps_input ? pass_.map(x) : x;
       };
       if constexpr (P.input.dtype == P.shape.precision && !P.maps_input) {
-        const u32 pad = T(nn::InputMap::kPad).bits;
-        input.pair[i / 2] = (InputRows::has_column(i) ? raw[i].bits : pad) |
-                            (InputRows::has_column(i + 1) ? raw[i + 1].bits : pad) << 16;
+        const u32 pad_bits = T(pad).bits;
+        input.pair[i / 2] = (InputRows::has_column(i) ? raw[i].bits : pad_bits) |
+                            (InputRows::has_column(i + 1) ? raw[i + 1].bits : pad_bits) << 16;
       } else {
         input.pair[i / 2] = pack<T>(value(i), value(i + 1));
       }
@@ -382,7 +386,7 @@ class MlpWarpgroup {
   }
 
   const nn::MlpPass& pass_;
-  int index_ = warpgroup_index();
+  int index_ = P.warpgroups == 1 ? 0 : warpgroup_index();
   int row_ = 0;
   GradientSums<P, P.first_summed> sums_;
   float loss_ = 0;

@@ -33,7 +33,7 @@ class Rows {
  public:
   SMALT_INLINE Rows(const Matrix& matrix, int first_row) : matrix_(matrix) {
     const int rows = matrix.rows;
-    const int upper = first_row + 16 * warp_in_group() + lane() / 4;
+    const int upper = first_row + row_in_tile();
     SMALT_UNROLL
     for (int half = 0; half < 2; ++half) {
       present_[half] = upper + 8 * half < rows;
@@ -103,6 +103,13 @@ class Rows {
   }
 
  private:
+  // Read afresh each time: kept for the whole launch, it would take a register that is not there.
+  static SMALT_INLINE int row_in_tile() {
+    u32 thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    return thread / 32 % 4 * 16 + thread % 32 / 4;
+  }
+
   static SMALT_INLINE auto word() {
     if constexpr (sizeof(Vector) == 16) return uint4{};
     if constexpr (sizeof(Vector) == 8) return uint2{};

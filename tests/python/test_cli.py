@@ -1,0 +1,100 @@
+"""The smalt command."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import images
+
+import smalt
+from smalt.cli import main
+
+CHINA = Path(images.__path__[0]) / "china.jpg"
+RAMP = np.add.outer(np.linspace(0, 0.3, 12), np.linspace(0, 0.7, 20))
+COLOURS = np.uint8(255 * np.stack([RAMP, 1 - RAMP, RAMP**2, 0.5 + RAMP / 2], -1))
+
+
+def fit(source, output, *options):
+    return main(["fit-image", str(source), "-o", str(output), "--device", "cpu", *options])
+
+
+def test_devices(capsys):
+    assert main(["devices", "--json"]) == 0
+    listing = json.loads(capsys.readouterr().out)
+    assert [found["name"] for found in listing["devices"]] == [d.name for d in smalt.devices()]
+    assert listing["auto"] != "emu"
+    assert all(backend["reason"] for backend in listing["missing"])
+
+
+def test_use_device_changes_what_auto_means(monkeypatch):
+    monkeypatch.setenv("SMALT_DEVICE", "cpu")
+    with smalt.use_device("emu"):
+        assert smalt.Model(1, 1, {}).device.name == "emu"
+    assert smalt.Model(1, 1, {}).device.name == "cpu"
+
+
+def test_bench(capsys):
+    assert main(["bench", "mlp64-small", "--device", "cpu", "--json", "--no-peers"]) == 0
+    rows = json.loads(capsys.readouterr().out)["results"]
+    assert [row["task"] for row in rows] == ["train", "infer"]
+    assert main(["bench", "mlp65"]) == 1
+    assert "unknown workload 'mlp65'; choose from" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", [d.name for d in smalt.devices() if d.kind != "emulator"])
+def test_a_photograph_reaches_33_5_decibels_in_300_steps(name, tmp_path, capsys):
+    assert fit(CHINA, tmp_path / "out.png", "--steps", "300", "--device", name) == 0
+    drawn, true = (np.asarray(Image.open(path), float) for path in (tmp_path / "out.png", CHINA))
+    psnr = 10 * np.log10(255**2 / np.mean((drawn - true) ** 2))
+    assert psnr >= 33.5
+    output = capsys.readouterr()
+    assert abs(float(re.search(r"PSNR (\S+) dB", output.out)[1]) - psnr) < 0.1
+    assert "steps/s" in output.err
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA", "P", "I;16", "rotated"])
+def test_kinds_of_picture(mode, tmp_path):
+    colour, exif = Image.fromarray(COLOURS), Image.Exif()
+    if mode == "I;16":
+        stored = expected = Image.fromarray(np.uint16(RAMP * 65535))
+    elif mode == "rotated":
+        stored, expected = colour, colour.transpose(Image.Transpose.ROTATE_270)
+        exif[0x0112] = 6
+    else:
+        stored = colour.convert("RGB").quantize(64) if mode == "P" else colour.convert(mode)
+        expected = stored.convert("RGB") if mode == "P" else stored
+    stored.save(tmp_path / "in.png", exif=exif)
+    options = ["--steps", "150", "--batch", "512", "--save", str(tmp_path / "m.safetensors")]
+    assert fit(tmp_path / "in.png", tmp_path / "out.png", *options) == 0
+    drawn, true = np.asarray(Image.open(tmp_path / "out.png"), float), np.asarray(expected, float)
+    assert drawn.shape == true.shape
+    assert np.abs(drawn - true).mean() < 0.02 * true.max()
+    assert smalt.Model.load(tmp_path / "m.safetensors").steps == 150
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("none.png -o out.png", "cannot read the image 'none.png': No such file"),
+        ("bad.json -o out.png", "it is not a picture"),
+        ("cut.jpg -o out.png", "truncated"),
+        ("in.png -o out.xyz", "end its name in .png"),
+        ("in.png -o nowhere/out.png", "cannot write 'nowhere/out.png'"),
+        ("in.png -o in.png", "would be lost"),
+        ("in.png -o out.png --batch 0", "--batch is 0"),
+        ("in.png -o out.png --device tpu", "unknown device 'tpu'"),
+        ("in.png -o out.png --config bad.json", 'loss.otype is "L3"; choose from L2'),
+    ],
+)
+def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(COLOURS).save("in.png")
+    Path("bad.json").write_text('{"loss": {"otype": "L3"}}')
+    Path("cut.jpg").write_bytes(CHINA.read_bytes()[:20_000])
+    assert main(["fit-image", *arguments.split()]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not Path("out.png").exists()
