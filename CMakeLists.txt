@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(smalt VERSION 0.1.0 LANGUAGES CXX)
 
-option(SMALT_PYTHON "Build the Python module" ${SKBUILD})
+option(SMALT_PYTHON "Build the Python module" OFF)
 option(SMALT_TESTS "Build the C++ tests and examples" OFF)
 option(SMALT_WERROR "Make compiler warnings errors" OFF)
 
