@@ -19,6 +19,11 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # The emulator has only the portable kernels, so the other variant would repeat them.
+    repeats = {"device": "emu", "variant": "tuned"}.items()
+    items[:] = [
+        i for i in items if not (hasattr(i, "callspec") and repeats <= i.callspec.params.items())
+    ]
     for item in items:
         if "device" in getattr(item, "fixturenames", ()):
             item.add_marker("generic")

@@ -18,8 +18,16 @@ KernelSource grid_source(nn::GridTask task, int order, int dims, int features,
     return {.name = "nn::GridScatter" + sizes + ">",
             .variant = "vector atomics",
             .type = concat("smalt::cuda::GridScatter", sizes, ", ", level_by_level, ">"),
-            .source = "#include \"backends/cuda/kernels/grid_scatter.hpp\"\n",
+            .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
             .group_size = kNetworkBlockSize};
+  }
+  if (task == nn::GridTask::forward && order == 0) {
+    return {.name = "nn::GridForward" + sizes + ">",
+            .variant = "paired lanes",
+            .type = concat("smalt::cuda::GridGather<", dims, ", ", features, ">"),
+            .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
+            .group_size = kNetworkBlockSize,
+            .groups_per_unit = 4};
   }
   const std::string name =
       (task == nn::GridTask::forward ? "nn::GridForward" : "nn::GridInputGradient") + sizes + ">";
@@ -157,8 +165,8 @@ class CudaNetworks final : public nn::TunedNetworks {
     // run together, so that the few entries of the coarse ones are not all that is being updated.
     constexpr i64 kCachedTableSize = 4 << 20;
     const bool scatter = task == nn::GridTask::table_gradient;
-    if (pass.dims > kMaxUnrolledDims ||
-        (scatter && (pass.stochastic || pass.interpolation == nn::Interpolation::nearest ||
+    if (pass.dims > kMaxUnrolledDims || pass.interpolation == nn::Interpolation::nearest ||
+        (scatter && (pass.stochastic ||
                      reinterpret_cast<std::uintptr_t>(pass.table_gradient.data()) % 16 != 0))) {
       return false;
     }
@@ -167,7 +175,7 @@ class CudaNetworks final : public nn::TunedNetworks {
       return &shared_kernel(grid_source(task, order, pass.dims, pass.features, large));
     });
     nn::GridPass arguments = pass;
-    if (scatter) arguments.work.block_rows = kNetworkBlockSize / 2 * kRowsPerLane;
+    arguments.work.block_rows = kNetworkBlockSize / 2 * (scatter ? kRowsPerLane : kRowsPerLane / 2);
     const i64 blocks = task == nn::GridTask::input_gradient
                            ? ceil_div(pass.work.rows, kNetworkBlockSize)
                            : arguments.work.tasks();

@@ -7,8 +7,7 @@ namespace smalt::cuda {
 
 inline constexpr int kNetworkBlockSize = 256;
 
-// The portable kernel for a grid task, fixed to one grid; or the tuned one for the table's
-// gradient.
+// The tuned kernel for a grid task if there is one, else the portable one fixed to this grid.
 KernelSource grid_source(nn::GridTask task, int order, int dims, int features, bool level_by_level);
 
 // The arguments say whether each operand's memory runs along the summed dimension.

@@ -20,6 +20,7 @@ struct ScalarFeatures {
 
   template <class Real, class Emit>
   SMALT_INLINE void operator()(const Real* inputs, const Emit& emit) const {
+    if (kind == Kind::one_blob && count >= 4) return sparse_blob(inputs[0], emit);
     float octave = 1;
     for (int slot = 0; slot < width(); ++slot) {
       emit(slot, feature(inputs[0], slot, octave));
@@ -44,6 +45,17 @@ struct ScalarFeatures {
         return centred * (primal(centred) < 0 ? -4.F : 4.F) - 1.F;
       }
       default: return blob(x, slot);
+    }
+  }
+
+  // A blob touches three neighbouring bins at most, so the others need no arithmetic.
+  template <class Real, class Emit>
+  SMALT_INLINE void sparse_blob(Real x, const Emit& emit) const {
+    const bool near = abs(primal(x)) < 4;
+    const int first = near ? static_cast<int>(floor(primal(x) * static_cast<float>(count))) - 1 : 0;
+    for (int i = 0; i < 3; ++i) emit((first + i) & (count - 1), blob(x, (first + i) & (count - 1)));
+    for (int i = 0; i < count; ++i) {
+      if (((i - first) & (count - 1)) >= 3) emit(i, Real(0.F));
     }
   }
 

@@ -32,6 +32,7 @@ struct SumPartials {
 
   void operator()(Group& group) const {
     constexpr int kRun = target::Member::kSerial ? 16 : 1;
+    constexpr int kBurst = target::Member::kSerial ? 1 : 9;  // Loads in flight.
     const View<float> lanes = group.scratch<float>(kLanes * kColumns);
     const i64 length = gradient.size() + loss.size();
     for (const i64 task : group.tasks(ceil_div(length, kColumns))) {
@@ -39,8 +40,13 @@ struct SumPartials {
       for (const int cell : group.each(kLanes * kColumns / kRun)) {
         const i64 column = first + cell * kRun % kColumns;
         float sums[kRun] = {};
-        for (int p = cell * kRun / kColumns; p < count && column < length; p += kLanes) {
-          for (int i = 0; i < kRun; ++i) sums[i] += partials[p * stride + column + i];
+        for (int p = cell * kRun / kColumns; p < count && column < length; p += kLanes * kBurst) {
+          SMALT_UNROLL
+          for (int next = 0; next < kLanes * kBurst; next += kLanes) {
+            for (int i = 0; i < kRun; ++i) {
+              sums[i] += p + next < count ? partials[(p + next) * stride + column + i] : 0.F;
+            }
+          }
         }
         for (int i = 0; i < kRun; ++i) lanes[cell * kRun + i] = sums[i];
       }

@@ -7,7 +7,7 @@
 
 namespace smalt::cuda {
 
-// Eight warps, two down and four across, take a square tile of the result.
+// Eight warps, two down and four across, take a square tile of the result. No extent reaches 2^31.
 template <bool LeftAlongSum, bool RightAlongSum>
 struct TensorMatMul {
   static constexpr int kTile = 128;
@@ -35,13 +35,13 @@ struct TensorMatMul {
       return AlongSum ? threadIdx.x % kDepth : threadIdx.x / kTile + i * (kThreads / kTile);
     }
 
-    SMALT_INLINE void fetch(const Matrix& source, i64 first, i64 k, i64 end) {
+    SMALT_INLINE void fetch(const Matrix& source, int first, int k, int end) {
       const float* corner = static_cast<const float*>(source.data) +
                             source.offset(first + own_outer(0), k + own_k(0));
       const i64 step = AlongSum ? kThreads / kDepth * source.row_stride
                                 : kThreads / kTile * source.column_stride;
-      const int rows = min(source.rows - first, i64{kTile});
-      const int depth = min(end - k, i64{kDepth});
+      const int rows = min(static_cast<int>(source.rows) - first, kTile);
+      const int depth = min(end - k, kDepth);
       SMALT_UNROLL
       for (int i = 0; i < kShare; ++i) {
         staged[i] = own_outer(i) < rows && own_k(i) < depth ? __ldg(corner + i * step) : 0;
@@ -61,19 +61,19 @@ struct TensorMatMul {
     using Right = Panel<RightAlongSum>;
     const u32 across = ceil_div(product.result.columns, kTile);
     const u32 down = ceil_div(product.result.rows, kTile);
-    const i64 split = blockIdx.x / across / down;
-    const i64 top = i64{blockIdx.x / across % down} * kTile;
-    const i64 left = blockIdx.x % across * kTile;
+    const int split = blockIdx.x / across / down;
+    const int top = blockIdx.x / across % down * kTile;
+    const int left = blockIdx.x % across * kTile;
     const int row = threadIdx.x / 128 * 64 + threadIdx.x % 32 / 4;
     const int warp_column = threadIdx.x / 32 % 4 * 32;
     const int quad = threadIdx.x % 4;
     const Matrix right = product.right.transposed();
-    const i64 end = min((split + 1) * product.split_depth(), product.left.columns);
+    const int end = min((split + 1) * product.split_depth(), product.left.columns);
 
     float sums[4][4][4] = {};
     Left next_left;
     Right next_right;
-    i64 first = split * product.split_depth();
+    int first = split * product.split_depth();
     next_left.fetch(product.left, top, first, end);
     next_right.fetch(right, left, first, end);
     for (int turn = 0; first < end; turn ^= 1) {

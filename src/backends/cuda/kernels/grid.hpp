@@ -1,9 +1,6 @@
-// A grid's table gradient, with as few atomic requests to the L2 cache as possible:
-// - an entry's features go in one vector atomic;
-// - two adjacent lanes take the corners that differ in the first dimension, which mostly share a
-//   sector, so that the hardware merges them;
-// - a lane takes consecutive rows, such as a ray's samples, and adds in registers while they stay
-//   in one cell.
+// Interpolating grids, whose speed is set by the number of requests to the caches. Two adjacent
+// lanes take the corners that differ in the first dimension: those mostly share a sector, and the
+// hardware then merges their requests. A block takes `block_rows` rows of one level.
 #pragma once
 
 #include "kernels/nn/grid_cell.hpp"
@@ -29,7 +26,43 @@ SMALT_INLINE void add_atomically(float* to, const float* terms) {
   for (int i = 0; i < Count; ++i) atomicAdd(to + i, terms[i]);
 }
 
-// A block takes `block_rows` rows of one level. For interpolating grids only.
+template <int Dims, int Features>
+struct GridGather {
+  nn::GridPass pass;
+
+  SMALT_INLINE void operator()(Group& /*group*/) const {
+    const u32 blocks = pass.work.blocks();
+    const int index = blockIdx.x / blocks;
+    const nn::GridLevel level = pass.levels[index];
+    const int side = threadIdx.x % 2;
+    const int first = blockIdx.x % blocks * pass.work.block_rows;
+    const int end = min(first + pass.work.block_rows, pass.work.rows);
+    for (int start = first; start < end; start += blockDim.x / 2) {
+      const int row = start + threadIdx.x / 2;
+      const nn::GridCell<0, Dims, Features> cell(pass, level, min(row, end - 1));
+      float sums[Features] = {};
+      SMALT_UNROLL
+      for (int c = 0; c < 1 << (Dims - 1); ++c) {
+        float values[Features];
+        cell.read(2 * c + side, values);
+        const float weight = cell.weight(2 * c + side);
+        SMALT_UNROLL
+        for (int f = 0; f < Features; ++f) sums[f] = fma(weight, values[f], sums[f]);
+      }
+      SMALT_UNROLL
+      for (int f = 0; f < Features; f += 2) {  // Each lane finishes every other feature.
+        const float odd = sums[min(f + 1, Features - 1)];
+        const float total =
+            (side == 0 ? sums[f] : odd) + __shfl_xor_sync(~0U, side == 0 ? odd : sums[f], 1);
+        if (row < end && f + side < Features)
+          pass.output.store(row, index * Features + f + side, total);
+      }
+    }
+  }
+};
+
+// An entry's features go in one vector atomic. A lane takes consecutive rows, such as a ray's
+// samples, and adds in registers while they stay in one cell.
 template <int Order, int Dims, int Features, bool LevelByLevel>
 struct GridScatter {
   using Cell = nn::GridCell<Order, Dims, Features>;
