@@ -42,7 +42,7 @@ class _HashGrid(nn.Module):
                 mixed = mixed ^ (lower[d] + bit) * _PRIMES[d]
             entry = torch.where(self.hashed, mixed, dense) % self.sizes + self.offsets
             weight = math.prod(t if bit else 1 - t for t, bit in zip(fraction, bits, strict=True))
-            values = self.table.index_select(0, entry.flatten()).unflatten(0, entry.shape)
+            values = self.table.index_select(0, entry.flatten()).view(*entry.shape, -1)
             corners.append(values * torch.as_tensor(weight)[..., None])
         return torch.stack(corners).sum(0).flatten(1)
 

@@ -108,7 +108,8 @@ def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
     for _ in range(_BATCHES):
         # Multiples of 1/256 are the same in every precision.
         host_x = random.random((2**log2_rows, problem.inputs), np.float32)
-        host_x = np.floor(host_x * 256) / 256 if problem.is_plain else host_x
+        if problem.is_plain:
+            host_x -= host_x % np.float32(1 / 256)
         inputs.append(_in_precision(host_x, dtype, device))
         targets.append(
             to_device(random.random((2**log2_rows, problem.outputs), np.float32), device)

@@ -58,6 +58,7 @@ struct WeightDecay {
 // 1 - e^x for x <= 0. Unlike the library's expm1, it vectorises.
 SMALT_INLINE float one_minus_exp(float x) {
   x = max(x, -20.F);
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is not negative, and either neighbour serves.
   const int halvings = static_cast<int>(x * -1.44269504F + 0.5F);
   const float r = x + static_cast<float>(halvings) * 0.693147181F;
   const float tail = 1.F / 24 + r * (1.F / 120 + r * (1.F / 720 + r * (1.F / 5040)));
