@@ -5,7 +5,9 @@ smalt_add_module(smalt_backend_cpu ${sources})
 file(GLOB kernel_sources CONFIGURE_DEPENDS tuned/*.cpp)
 function(add_kernel_library name)
   smalt_add_module(smalt_cpu_${name} ${kernel_sources})
-  target_compile_options(smalt_cpu_${name} PRIVATE ${ARGN})
+  # Views may overlap, so a loop over several vectorises only behind this many checks.
+  target_compile_options(smalt_cpu_${name} PRIVATE ${ARGN}
+                         $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32>)
 endfunction()
 
 add_kernel_library(generic)

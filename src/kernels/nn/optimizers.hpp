@@ -55,9 +55,15 @@ struct WeightDecay {
   }
 };
 
+// Unlike ?:, the compiler does not turn this back into a branch.
+SMALT_INLINE float select(bool condition, float if_true, float if_false) {
+  const u32 mask = condition ? ~0U : 0U;
+  return bit_cast<float>((bit_cast<u32>(if_true) & mask) | (bit_cast<u32>(if_false) & ~mask));
+}
+
 // 1 - e^x for x <= 0. Unlike the library's expm1, it vectorises.
 SMALT_INLINE float one_minus_exp(float x) {
-  x = max(x, -20.F);
+  x = select(x < -20, -20, x);
   // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is not negative, and either neighbour serves.
   const int halvings = static_cast<int>(x * -1.44269504F + 0.5F);
   const float r = x + static_cast<float>(halvings) * 0.693147181F;
@@ -116,23 +122,28 @@ struct AdamStep {
     }
     const float skipped = skip_zero_gradients ? 0 : -1;
     for (const i64 i : group.items(update.weights.size())) {
-      float gradient = update.gradient[i];
-      if (abs(gradient) == skipped) continue;
+      // A CPU's loop vectorises only if it has no branch, so there the old values are put back.
+      const bool moves = abs(update.gradient[i]) != skipped;
+      if (!target::Member::kSerial && !moves) continue;
       const float weight = update.weights[i];
-      gradient = clamp(gradient + l2 * weight, -gradient_limit, gradient_limit);
-      const float mean = beta1 * first_moments[i] + (1 - beta1) * gradient;
-      const float square = beta2 * second_moments[i] + (1 - beta2) * gradient * gradient;
-      const u32 count = counts[i] + 1;
-      const auto steps = static_cast<float>(count);
+      const float old_mean = first_moments[i];
+      const float old_square = second_moments[i];
+      const u32 count = counts[i];
+      const float gradient =
+          clamp(update.gradient[i] + l2 * weight, -gradient_limit, gradient_limit);
+      const float mean = beta1 * old_mean + (1 - beta1) * gradient;
+      const float square = beta2 * old_square + (1 - beta2) * gradient * gradient;
+      const float steps = static_cast<float>(count) + 1;
       const float rate =
           base_rate * sqrt(one_minus_exp(steps * log_beta2)) / one_minus_exp(steps * log_beta1);
       const float effective = clamp(rate / (sqrt(square) + epsilon), lowest, highest);
       // With epsilon 0, a parameter that never had a gradient would get 0 / 0.
-      const float change = mean == 0 ? 0 : effective * mean;
-      first_moments[i] = mean;
-      second_moments[i] = square;
-      counts[i] = count;
-      update.weights[i] = clamp(decay(weight, rate) - change, -weight_limit, weight_limit);
+      const float change = select(mean == 0, 0, effective * mean);
+      const float moved = clamp(decay(weight, rate) - change, -weight_limit, weight_limit);
+      first_moments[i] = select(moves, mean, old_mean);
+      second_moments[i] = select(moves, square, old_square);
+      counts[i] = count + u32{moves};
+      update.weights[i] = select(moves, moved, weight);
     }
   }
 };
