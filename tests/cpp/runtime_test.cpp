@@ -84,7 +84,9 @@ TEST_P(Runtime, OwnersAreReleasedOnceTheWorkIsDone) {
 TEST_P(Runtime, StridedHostArraysAreStagedBothWays) {
   const std::vector<int> source = counting(12);
   std::vector<int> target(12);
-  const auto transposed = [](ArrayRef array) { return ArrayRef{array.matrix.transposed(), {}}; };
+  const auto transposed = [](const ArrayRef& array) {
+    return ArrayRef{array.matrix.transposed(), {}};
+  };
   const auto in = StagedArray::input(queue_, transposed(ArrayRef::host(source.data(), 3, 4)), "x");
   const auto out =
       StagedArray::output(queue_, transposed(ArrayRef::host(target.data(), 3, 4)), "y");
