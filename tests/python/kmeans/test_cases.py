@@ -181,8 +181,7 @@ def fit_within_memory_budget(device, X, clusters):
     budget = 40 * rows + 48 * clusters * (columns + 16) + (10 << 20)
     if device != "cpu":
         budget += X.nbytes + 2 * rows * (columns + 17)
-    # The allocator rounds a block up by as much as an eighth.
-    assert _core.memory_stats(found).peak_in_use - before <= budget * 9 / 8
+    assert _core.memory_stats(found).peak_in_use - before <= budget
     return model
 
 
