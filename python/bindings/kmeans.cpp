@@ -43,7 +43,8 @@ std::vector<double> call_for_doubles(const nb::callable& function, Arguments... 
 
 void construct(KMeans* self, const Device& device, i64 clusters, bool random_seeding,
                i64 local_trials, i64 starts, i64 max_iterations, double tolerance,
-               const Callback<>& initial_centres, const Callback<std::size_t>& random, const Callback<std::string>& log) {
+               const Callback<>& initial_centres, const Callback<std::size_t>& random,
+               const Callback<std::string>& log) {
   using Seeding = KMeansOptions::Seeding;
   KMeansOptions options{.clusters = clusters,
                         .seeding = random_seeding ? Seeding::random : Seeding::kmeans_plus_plus,

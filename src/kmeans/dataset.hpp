@@ -48,7 +48,8 @@ class Dataset {
   void launch(const Arguments& arguments, i64 tasks, i64 work, Substitute substitute = {}) const {
     LaunchShape shape = shape_for_tasks(job_.device(), tasks, work);
     shape.scratch_bytes = std::min(substitute.scratch_bytes, job_.device().scratchpad_bytes);
-    queue().launch(substitute.kernel ? *substitute.kernel : kernel_of<Arguments>(), arguments, shape);
+    queue().launch(substitute.kernel ? *substitute.kernel : kernel_of<Arguments>(), arguments,
+                   shape);
   }
 
  private:

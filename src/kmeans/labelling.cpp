@@ -19,7 +19,9 @@ template <class T>
 Labelling<T>::Labelling(const Dataset<T>& dataset)
     : dataset_(dataset), progress_(dataset.queue(), kProgressWords) {
   if (const Tuned<T>* tuned = dataset.tuned()) assigner_ = tuned->assigner(dataset.job());
-  if (!assigner_) { assigner_ = std::make_unique<ExhaustiveAssigner<T>>(dataset.job(), kernel_of<Assign<T>>()); }
+  if (!assigner_) {
+    assigner_ = std::make_unique<ExhaustiveAssigner<T>>(dataset.job(), kernel_of<Assign<T>>());
+  }
 }
 
 template <class T>
@@ -32,7 +34,11 @@ void Labelling<T>::reset() {
 template <class T>
 Pass<T> Labelling<T>::pass(View<const T> centres, Sums sums) const {
   const Job<T>& job = dataset_.job();
-  return {job.data, {centres, job.clusters, dataset_.columns()}, labels_.view(), sums, progress_.view()};
+  return {job.data,
+          {centres, job.clusters, dataset_.columns()},
+          labels_.view(),
+          sums,
+          progress_.view()};
 }
 
 template <class T>
@@ -40,8 +46,7 @@ std::vector<SpanCost<T>> Labelling<T>::costs(const Pass<T>& pass, View<T> distan
   const Spans spans = dataset_.spans();
   const Buffer<SpanCost<T>> costs(dataset_.queue(), spans.count());
   dataset_.launch(MeasureCost<T>{pass, spans, costs.view(), distances}, spans.count(),
-                  dataset_.rows() * dataset_.columns(),
-                  dataset_.substitute(Step::measure_cost));
+                  dataset_.rows() * dataset_.columns(), dataset_.substitute(Step::measure_cost));
   return costs.to_host();
 }
 

@@ -93,8 +93,8 @@ Pass<T> Lloyd<T>::pass(i64 iteration) const {
 
 template <class T>
 void Lloyd<T>::update(i64 iteration, int heaviest) const {
-  LaunchShape shape = shape_for_tasks(dataset_.job().device(), options_.clusters,
-                                      32 * words_.size());
+  LaunchShape shape =
+      shape_for_tasks(dataset_.job().device(), options_.clusters, 32 * words_.size());
   shape.group_size = std::min(dataset_.columns(), shape.group_size);
   shape.groups = dataset_.job().device().kind == DeviceKind::gpu ? options_.clusters : shape.groups;
   dataset_.queue().launch(UpdateCentres<T>{pass(iteration), centres_[(iteration + 1) % 2].view(),
@@ -104,9 +104,11 @@ void Lloyd<T>::update(i64 iteration, int heaviest) const {
 
 template <class T>
 void Lloyd<T>::conclude(bool relocated) const {
-  const auto tolerance = static_cast<T>(std::min<double>(tolerance_, std::numeric_limits<T>::max()));
+  const auto tolerance =
+      static_cast<T>(std::min<double>(tolerance_, std::numeric_limits<T>::max()));
   dataset_.queue().launch(
-      ConcludeIteration<T>{updates_.view(), labelling_.progress().view(), tolerance, relocated}, {});
+      ConcludeIteration<T>{updates_.view(), labelling_.progress().view(), tolerance, relocated},
+      {});
 }
 
 template <class T>

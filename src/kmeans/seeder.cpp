@@ -31,7 +31,8 @@ std::vector<i64> Seeder<T>::greedy() {
   const Buffer<T> closest(queue, dataset_.rows());
   const Buffer<i64> candidates(queue, 2 * trials);
   const Buffer<i64> seeds(queue, job.clusters);
-  const auto coordinates = Buffer<T>::zeros(queue, round_up(trials + 1, kQuad) * dataset_.columns());
+  const auto coordinates =
+      Buffer<T>::zeros(queue, round_up(trials + 1, kQuad) * dataset_.columns());
   const Urn<T> urn{job.data, spans, masses.view(), closest.view(), {}};
   const Substitute try_seeds = dataset_.substitute(Step::try_seeds);
 
@@ -113,7 +114,8 @@ void Seeder<T>::weigh(const Urn<T>& urn) const {
 template <class T>
 void Seeder<T>::draw(const DrawSeeds<T>& kernel) const {
   const i64 draws = std::max<i64>(kernel.uniforms.size(), 1);
-  dataset_.launch(kernel, draws, draws * kernel.urn.spans.length * (dataset_.columns() + 8), draw_seeds_);
+  dataset_.launch(kernel, draws, draws * kernel.urn.spans.length * (dataset_.columns() + 8),
+                  draw_seeds_);
 }
 
 template class Seeder<float>;

@@ -13,7 +13,10 @@ template <class T>
 class Seeder {
  public:
   Seeder(const Dataset<T>& dataset, const KMeansOptions& options)
-      : dataset_(dataset), options_(options), generator_(options.seed), draw_seeds_(dataset.substitute(Step::draw_seeds)) {}
+      : dataset_(dataset),
+        options_(options),
+        generator_(options.seed),
+        draw_seeds_(dataset.substitute(Step::draw_seeds)) {}
 
   // Successive calls continue one stream of random numbers.
   std::vector<i64> next();

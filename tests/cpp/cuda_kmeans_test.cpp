@@ -21,7 +21,8 @@ class KMeansOnCuda : public CompileTest {
 SMALT_FOR_EVERY_GPU(KMeansOnCuda);
 
 TEST_P(KMeansOnCuda, FewColumnsAreSearchedDirectly) {
-  for (const KMeansShape& shape : {kColours, KMeansShape{DType::float64, DType::float16, 8, 9000}}) {
+  for (const KMeansShape& shape :
+       {kColours, KMeansShape{DType::float64, DType::float16, 8, 9000}}) {
     EXPECT_FALSE(cuda::plan_tensor(gpu(), shape));
     const cuda::DirectPlan plan = cuda::plan_direct(gpu(), shape).value();  // NOLINT
     EXPECT_LE(plan.scratch_bytes, gpu().shared_bytes);

@@ -92,16 +92,17 @@ class StagedTile {
         T values[kColumns] = {};
         SMALT_UNROLL
         for (int i = 0; i < kColumns; ++i) {
- if (i > mask) break;
+          if (i > mask) break;
           const int item = min(base + i * group_.size(), items - 1);
           values[i] =
               element<T>(matrix, first_row + (item >> shift_), first + min(item & mask, width - 1));
         }
         SMALT_UNROLL
         for (int i = 0; i < kColumns; ++i) {
- if (i > mask) break;
+          if (i > mask) break;
           const int item = base + i * group_.size();
-          if (item < items) staged_[(item >> shift_) * kPitch + (item & mask)] = values[i] * data_.scale;
+          if (item < items)
+            staged_[(item >> shift_) * kPitch + (item & mask)] = values[i] * data_.scale;
         }
       }
     });

@@ -22,8 +22,8 @@ struct CentreExtremes {
   S residual;
 };
 
-// S is the type of the scores. Norms are those of the rounded copies, and a residual is the distance
-// from a copy to its original.
+// S is the type of the scores. Norms are those of the rounded copies, and a residual is the
+// distance from a copy to its original.
 template <class S>
 struct FilterBound {
   S accumulation;  // A score's error, relative to |c|^2 / 2 + |x||c|.

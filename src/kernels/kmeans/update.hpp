@@ -31,7 +31,8 @@ struct UpdateCentres {
       T shift = 0;
       for (const int column : group.each(columns)) {
         const T old = pass.centres.values[cluster * columns + column];
-        const T mean = source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
+        const T mean =
+            source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
         next[cluster * columns + column] = mean;
         const T step = mean * pass.data.scale - old * pass.data.scale;
         shift += step * step;

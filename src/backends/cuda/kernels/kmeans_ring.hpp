@@ -76,7 +76,8 @@ class Ring {
   }
   static SMALT_INLINE void await(u32 barrier, u32 lap) {
     asm volatile(
-        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(barrier),
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra again;}" ::
+            "r"(barrier),
         "r"(lap)
         : "memory");
   }
