@@ -14,6 +14,8 @@ struct Half {
   SMALT_INLINE explicit Half(float value) {
 #ifdef __CUDACC__
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#elif defined(__SYCL_DEVICE_ONLY__)
+    bits = bit_cast<u16>(static_cast<_Float16>(value));
 #else
     const u32 word = bit_cast<u32>(value);
     const u32 magnitude = word & 0x7fffffffU;
@@ -33,6 +35,8 @@ struct Half {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
+#elif defined(__SYCL_DEVICE_ONLY__)
+    return bit_cast<_Float16>(bits);
 #else
     const u32 magnitude = bits & 0x7fffU;
     const u32 subnormal = bit_cast<u32>(static_cast<float>(static_cast<i32>(magnitude)) * 0x1p-24F);
