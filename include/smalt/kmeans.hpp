@@ -42,7 +42,8 @@ struct KMeansFit {
 // Rows are float64, float32, float16 or bfloat16, on the host or on this object's device. The work
 // is in float64 if the rows or the fitted centres are, and else in float32. Weights are one column
 // of a type no wider than the work's, and labels one column of int32. Work runs on the rows' queue,
-// and is done when a call returns. A call that throws leaves the object as it was.
+// and is done when a call returns. A call that throws leaves the object as it was. Rows beyond
+// the device's memory or SMALT_KMEANS_MEMORY are streamed through it; see docs/scale.md.
 class SMALT_API KMeans {
  public:
   using OptionalArray = std::optional<ArrayRef>;
@@ -69,7 +70,8 @@ class SMALT_API KMeans {
   template <class T>
   void keep(const std::vector<T>& centres, i64 columns);
   template <class Work>
-  auto with_centres(const ArrayRef& rows, const OptionalArray& weights, const Work& work) const;
+  auto with_centres(const ArrayRef& rows, const OptionalArray& weights, const OptionalArray& result,
+                    const Work& work) const;
 
   KMeansOptions options_;
   Device device_;

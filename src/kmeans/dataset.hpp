@@ -1,42 +1,47 @@
-// A call's rows and weights, on the device, checked and surveyed.
+// Rows and weights that are all on one device.
 #pragma once
 
 #include <optional>
-#include <vector>
 
-#include "kernels/kmeans/survey.hpp"
-#include "kmeans/tuned.hpp"
-#include "smalt/array.hpp"
+#include "kmeans/source.hpp"
 
 namespace smalt::kmeans {
 
-template <class T>
-class Dataset {
- public:
-  // Throws if a value is not finite. Distances to points as large as `reach` will not overflow.
-  Dataset(const Queue& queue, const ArrayRef& rows, const std::optional<ArrayRef>& weights,
-          int clusters, T reach, const std::function<void()>& poll);
+// The caller's arrays.
+struct Input {
+  ArrayRef rows;
+  std::optional<ArrayRef> weights;
 
+  Input slice(i64 first, i64 count) const {
+    Input part = *this;
+    part.rows.matrix = rows.matrix.row_range(first, count);
+    if (part.weights) part.weights->matrix = part.weights->matrix.row_range(first, count);
+    return part;
+  }
+};
+
+Problem problem_of(const Input& input, int clusters);
+
+template <class T>
+class Dataset final : public Source<T> {
+ public:
+  // Host arrays are uploaded on `copier`, so that `queue` can meanwhile finish earlier work.
+  Dataset(const Queue& queue, const Queue& copier, const Input& input, int clusters,
+          const std::function<void()>& poll);
+
+  Buffer<T> gather(std::span<const i64> indices) override;
+  // The origin is that of the first call.
+  void use(const Units<T>& units) override;
+  std::vector<ColumnFacts<T>> survey() override;
+  std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
+  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials) override;
+  std::unique_ptr<Labelling<T>> labelling() override;
+
+  using Source<T>::queue;
   const Job<T>& job() const { return job_; }
-  const Queue& queue() const { return job_.queue; }
   i64 rows() const { return job_.data.rows.rows; }
   int columns() const { return job_.data.columns(); }
   Spans spans() const;
-  bool has_negative_weight() const { return weight_facts_.lowest < 0; }
-
-  // The mean of the columns' variances, in the units of distance().
-  double mean_variance() const { return mean_variance_; }
-  // From those units to the caller's.
-  double unscaled(double square) const;
-
-  // The sums' format, which depends on the columns' ranges alone.
-  struct SumsFormat {
-    std::vector<i32> bottoms;
-    int depth;
-  };
-  SumsFormat sums_format() const;
-
-  Buffer<T> gather(std::span<const i64> indices) const;
 
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
@@ -53,23 +58,12 @@ class Dataset {
   }
 
  private:
-  std::vector<ColumnFacts<T>> survey(const Matrix& matrix, View<const T> origin, T scale,
-                                     const char* what) const;
-  void survey_rows(T reach);
-  void survey_weights();
+  std::vector<ColumnFacts<T>> facts_of(const Matrix& matrix, View<const T> origin, T scale) const;
 
   StagedArray rows_;
   std::optional<StagedArray> weights_;
   Job<T> job_;
   Buffer<T> origin_;
-  std::vector<ColumnFacts<T>> facts_;
-  ColumnFacts<T> weight_facts_{};
-  double mean_variance_ = 0;
 };
-
-template <class T>
-double to_double(Wide<T> value) {
-  return double{value.high} + double{value.low};
-}
 
 }  // namespace smalt::kmeans

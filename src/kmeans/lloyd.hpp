@@ -4,7 +4,7 @@
 #include <array>
 
 #include "kernels/kmeans/update.hpp"
-#include "kmeans/labelling.hpp"
+#include "kmeans/survey.hpp"
 #include "smalt/kmeans.hpp"
 
 namespace smalt::kmeans {
@@ -12,7 +12,6 @@ namespace smalt::kmeans {
 template <class T>
 struct Solution {
   Buffer<T> centres;
-  Buffer<i32> labels;  // Always those of `centres`.
   double scaled_inertia = 0;
   KMeansFit fit;
 };
@@ -20,22 +19,25 @@ struct Solution {
 template <class T>
 class Lloyd {
  public:
-  Lloyd(const Dataset<T>& dataset, const KMeansOptions& options);
+  Lloyd(const Source<T>& source, const Survey<T>& survey, Labelling<T>& labelling,
+        const KMeansOptions& options);
 
+  // Leaves the labelling with the labels of the solution's centres.
   Solution<T> run(Buffer<T> centres);
 
  private:
+  // Without rows or labels, which are the labelling's.
   Pass<T> pass(i64 iteration) const;
   void update(i64 iteration, int heaviest) const;
   void conclude(bool relocated) const;
   void resume() const;
   void relocate(i64 iteration) const;
-  std::vector<i64> farthest_rows(const Pass<T>& pass, i64 count) const;
   void log(i64 iteration, int state) const;
 
-  const Dataset<T>& dataset_;
+  const Source<T>& source_;
+  const Units<T>& units_;
+  Labelling<T>& labelling_;
   const KMeansOptions& options_;
-  Labelling<T> labelling_;
   double tolerance_;
   Buffer<i32> bottoms_;
   Buffer<i64> words_;

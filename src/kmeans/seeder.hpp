@@ -3,20 +3,21 @@
 
 #include <random>
 
-#include "kernels/kmeans/seeding.hpp"
-#include "kmeans/dataset.hpp"
+#include "kmeans/survey.hpp"
 #include "smalt/kmeans.hpp"
 
 namespace smalt::kmeans {
 
+inline i64 local_trials(const KMeansOptions& options) {
+  return options.local_trials > 0 ? options.local_trials
+                                  : 2 + static_cast<i64>(std::log(options.clusters));
+}
+
 template <class T>
 class Seeder {
  public:
-  Seeder(const Dataset<T>& dataset, const KMeansOptions& options)
-      : dataset_(dataset),
-        options_(options),
-        generator_(options.seed),
-        draw_seeds_(dataset.substitute(Step::draw_seeds)) {}
+  Seeder(Source<T>& source, const Survey<T>& survey, const KMeansOptions& options)
+      : source_(source), survey_(survey), options_(options), generator_(options.seed) {}
 
   // Successive calls continue one stream of random numbers.
   std::vector<i64> next();
@@ -24,14 +25,12 @@ class Seeder {
  private:
   std::vector<i64> greedy();
   std::vector<i64> at_random();
-  Buffer<Wide<T>> uniforms(i64 count);
-  void weigh(const Urn<T>& urn) const;
-  void draw(const DrawSeeds<T>& kernel) const;
+  std::vector<double> uniforms(i64 count);
 
-  const Dataset<T>& dataset_;
+  Source<T>& source_;
+  const Survey<T>& survey_;
   const KMeansOptions& options_;
   std::mt19937 generator_;
-  Substitute draw_seeds_;
 };
 
 }  // namespace smalt::kmeans

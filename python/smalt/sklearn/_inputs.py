@@ -1,6 +1,7 @@
 """Checking arrays as scikit-learn does, but leaving those on a GPU where they are."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,11 @@ class Rows:
     """X, checked, with the type and the device of the work on it."""
 
     def __init__(self, X: Any, estimator: Any = None, *, reset: bool = False) -> None:
+        self.like = X if is_on_device(X) else None  # Results are of its kind, or else NumPy's.
         if is_on_device(X):
             self.values = _as_reals(X)
             self.array = _arrays.borrow(self.values, "X")
-            _check_shape(self.array.shape)
+            check_shape(self.array.shape)
             if estimator is not None:
                 shape_alone = np.broadcast_to(0.0, self.array.shape)
                 validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
@@ -50,16 +52,28 @@ class Rows:
             return _core.find_device("cpu")
         return resolve_device(float64=self.dtype == "float64")
 
-    def make_row_major(self) -> None:
-        """Copies host rows whose values are not neighbours, such as a DataFrame's."""
-        if self.array.device is None and self.values.strides[1] != self.values.itemsize:
+    def prepare_fit(self, clusters: int) -> Device:
+        """On the CPU, copies rows whose values are not neighbours, such as a DataFrame's."""
+        device = self.device(clusters)
+        # A fit reads single rows often enough to repay the copy, if there is room for it.
+        if (
+            device.kind == "cpu"
+            and self.array.device is None
+            and self.values.strides[1] != self.values.itemsize
+            and self.values.nbytes <= _core.kmeans_budget(device) // 2
+        ):
             self.values = np.ascontiguousarray(self.values)
             self.array = _arrays.borrow(self.values, "X")
+        return device
 
-    def centres_of(self, model: _core.KMeans, clusters: int) -> NDArray[Any]:
-        centres = np.empty((clusters, self.columns), self.dtype)
-        model.copy_centres(_arrays.borrow(centres, "the centres"))
-        return centres
+    def predict(self, centres: NDArray[Any]) -> Any:
+        return self._answer(self._model(centres).predict, [self.count], "int32")
+
+    def transform(self, centres: NDArray[Any]) -> Any:
+        return self._answer(self._model(centres).transform, [self.count, len(centres)], self.dtype)
+
+    def score(self, centres: NDArray[Any], sample_weight: Any) -> float:
+        return self._model(centres).score(self.array, self.weights(sample_weight))
 
     def weights(self, sample_weight: Any) -> Array | None:
         if sample_weight is None:
@@ -71,6 +85,25 @@ class Rows:
         shape_alone = np.broadcast_to(np.zeros(1, self.dtype), self.array.shape)
         checked = _check_sample_weight(to_host(sample_weight), shape_alone, dtype=shape_alone.dtype)
         return _arrays.borrow(checked, "sample_weight")
+
+    def _model(self, centres: NDArray[Any]) -> _core.KMeans:
+        """Also widens the type of the work to the centres'."""
+        if centres.dtype == np.float64:
+            self.dtype = "float64"
+        model = _core.KMeans(self.device(len(centres)))
+        model.set_centres(_arrays.borrow(centres, "cluster_centers_"))
+        return model
+
+    def _answer(self, fill: Callable[[Array, Array], None], shape: list[int], dtype: str) -> Any:
+        result = _arrays.empty_of_kind(self.like, shape, dtype)
+        fill(self.array, _arrays.borrow(result, "the result"))
+        return _arrays.finish(self.like, result)
+
+
+def centres_of(model: _core.KMeans, shape: tuple[int, int], dtype: str) -> NDArray[Any]:
+    centres = np.empty(shape, dtype)
+    model.copy_centres(_arrays.borrow(centres, "the centres"))
+    return centres
 
 
 def is_on_device(array: Any) -> bool:
@@ -119,7 +152,7 @@ def _as_type(array: Any, dtype: str) -> Any:
     return array.astype(dtype)
 
 
-def _check_shape(shape: list[int]) -> None:
+def check_shape(shape: list[int]) -> None:
     if len(shape) != 2:
         raise ValueError(
             f"Expected 2D array, got {len(shape)}D array instead. "

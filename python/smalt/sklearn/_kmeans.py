@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from smalt import _arrays, _core
 from smalt.sklearn import _stock
-from smalt.sklearn._inputs import Rows, centres_array, is_on_device, is_tensor, to_host
+from smalt.sklearn._dask import DaskRows, is_dask
+from smalt.sklearn._inputs import Rows, centres_array, centres_of, is_tensor, to_host
 
 _PICKLE_FORMAT = 1
 
@@ -24,8 +26,8 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
     """K-means clustering with exact labels, on a CPU or a GPU.
 
     The parameters, attributes and methods are those of `sklearn.cluster.KMeans`. X may also be a
-    PyTorch or CuPy array on a GPU, which is used in place. `smalt.use_device` or SMALT_DEVICE
-    chooses the device for other arrays.
+    PyTorch or CuPy array on a GPU, which is used in place, or a Dask array, which stays on its
+    workers. `smalt.use_device` or SMALT_DEVICE chooses the device for host arrays.
     """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KMeans":
@@ -56,8 +58,8 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
         """The index of each row's nearest centre."""
         if _stock.takes_over("KMeans.predict", X):
             return _stock.METHODS["predict"](self, X)
-        rows, model = _fitted(self, X)
-        return _answer(self, X, rows, model.predict, [rows.count], "int32")
+        rows, centres = _fitted(self, X)
+        return rows.predict(centres)
 
     def transform(self, X: Any) -> Any:
         """Each row's Euclidean distance to every centre."""
@@ -67,11 +69,14 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
         """Minus the weighted sum of the rows' squared distances to their nearest centres."""
         if _stock.takes_over("KMeans.score", X):
             return float(_stock.METHODS["score"](self, X, y, sample_weight))
-        rows, model = _fitted(self, X)
-        return model.score(rows.array, rows.weights(sample_weight))
+        rows, centres = _fitted(self, X)
+        return rows.score(centres, sample_weight)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_smalt_format": _PICKLE_FORMAT}
+        state = {**super().__getstate__(), "_smalt_format": _PICKLE_FORMAT}
+        if is_dask(state.get("labels_")):
+            del state["labels_"]  # Its graph holds all of X, or needs the cluster.
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -83,20 +88,15 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
 @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
 def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
     """Returns the number of distinct labels."""
-    rows = Rows(X, estimator, reset=True)
+    rows = _rows(estimator, X, reset=True)
     # Some releases find the tolerance here, in a slow pass; the core finds it on the device.
     tolerance, estimator.tol = estimator.tol, 0
-    estimator._check_params_vs_input(np.broadcast_to(0.0, rows.array.shape))
+    estimator._check_params_vs_input(np.broadcast_to(0.0, (rows.count, rows.columns)))
     estimator.tol = tolerance
     random_state = check_random_state(estimator.random_state)
-    weights = rows.weights(sample_weight)
-
     clusters = int(estimator.n_clusters)
-    device = rows.device(clusters)
-    if device.kind == "cpu":
-        rows.make_row_major()  # A fit reads single rows often enough to repay this.
-    model = _core.KMeans(
-        device,
+    create = partial(
+        _core.KMeans,
         clusters=clusters,
         random_seeding=isinstance(estimator.init, str) and estimator.init == "random",
         starts=int(estimator._n_init),
@@ -106,10 +106,15 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
         random=random_state.random_sample,
         log=print if estimator.verbose else None,
     )
-    labels = np.empty(rows.count, np.int32)
-    result = model.fit(rows.array, weights, _arrays.borrow(labels, "labels"))
-    estimator.cluster_centers_ = rows.centres_of(model, clusters)
-    estimator.labels_ = labels
+    if isinstance(rows, DaskRows):
+        model = create(_core.find_device("cpu"))
+        result = model.fit_remote(rows.remote(sample_weight, clusters))
+    else:
+        weights, labels = rows.weights(sample_weight), np.empty(rows.count, np.int32)
+        model = create(rows.prepare_fit(clusters))
+        result = model.fit(rows.array, weights, _arrays.borrow(labels, "labels"))
+    centres = estimator.cluster_centers_ = centres_of(model, (clusters, rows.columns), rows.dtype)
+    estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
     estimator.inertia_ = result.inertia
     estimator.n_iter_ = result.iterations
     # scikit-learn's own methods read these.
@@ -120,7 +125,7 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
 
 
 def _initial_centres(
-    estimator: Any, rows: Rows, random_state: Any
+    estimator: Any, rows: Rows | DaskRows, random_state: Any
 ) -> Callable[[], NDArray[np.float64]] | None:
     def checked(centres: Any) -> NDArray[np.float64]:
         centres = centres_array(centres, "init", rows.dtype)
@@ -141,37 +146,26 @@ def _initial_centres(
     return lambda: checked(init(centred, estimator.n_clusters, random_state=random_state)) + offset
 
 
-def _fitted(estimator: Any, X: Any) -> tuple[Rows, _core.KMeans]:
+def _rows(estimator: Any, X: Any, *, reset: bool = False) -> Rows | DaskRows:
+    # Code written for scikit-learn's class expects NumPy's arrays for host tensors and Dask's.
+    ours = isinstance(estimator, KMeans)
+    if ours and is_dask(X):
+        return DaskRows(X, estimator, reset=reset)
+    rows = Rows(X, estimator, reset=reset)
+    if ours and is_tensor(X):
+        rows.like = X
+    return rows
+
+
+def _fitted(estimator: Any, X: Any) -> tuple[Rows | DaskRows, NDArray[Any]]:
     """Users assign to `cluster_centers_`, so every call reads it anew."""
     check_is_fitted(estimator)
-    rows = Rows(X, estimator)
-    centres = centres_array(estimator.cluster_centers_, "cluster_centers_")
-    if centres.dtype == np.float64:
-        rows.dtype = "float64"
-    model = _core.KMeans(rows.device(len(centres)))
-    model.set_centres(_arrays.borrow(centres, "cluster_centers_"))
-    return rows, model
+    return _rows(estimator, X), centres_array(estimator.cluster_centers_, "cluster_centers_")
 
 
 def _transform(estimator: Any, X: Any) -> Any:
     if _stock.takes_over("KMeans.transform", X):
         check_is_fitted(estimator)
         return estimator._transform(estimator._check_test_data(X))
-    rows, model = _fitted(estimator, X)
-    shape = [rows.count, len(estimator.cluster_centers_)]
-    return _answer(estimator, X, rows, model.transform, shape, rows.dtype)
-
-
-def _answer(
-    estimator: Any,
-    X: Any,
-    rows: Rows,
-    fill: Callable[[_core.Array, _core.Array], None],
-    shape: list[int],
-    dtype: str,
-) -> Any:
-    # Code written for scikit-learn's class expects NumPy's arrays in return for host tensors.
-    like = X if is_on_device(X) or (is_tensor(X) and isinstance(estimator, KMeans)) else None
-    result = _arrays.empty_of_kind(like, shape, dtype)
-    fill(rows.array, _arrays.borrow(result, "the result"))
-    return _arrays.finish(like, result)
+    rows, centres = _fitted(estimator, X)
+    return rows.transform(centres)

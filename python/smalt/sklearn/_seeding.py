@@ -9,7 +9,8 @@ from sklearn.utils._param_validation import validate_params
 
 from smalt import _core
 from smalt.sklearn import _stock
-from smalt.sklearn._inputs import Rows, to_host
+from smalt.sklearn._dask import DaskRows, is_dask
+from smalt.sklearn._inputs import Rows, centres_of, to_host
 
 
 @validate_params(  # type: ignore[untyped-decorator]
@@ -39,8 +40,7 @@ def kmeans_plusplus(
             n_local_trials=n_local_trials,
         )
         return seeds
-    rows = Rows(X)
-    weights = rows.weights(sample_weight)
+    rows = DaskRows(X) if is_dask(X) else Rows(X)
     if x_squared_norms is not None:
         length = len(check_array(to_host(x_squared_norms), ensure_2d=False))
         if length != rows.count:
@@ -49,10 +49,13 @@ def kmeans_plusplus(
                 f"n_samples {rows.count}."
             )
     model = _core.KMeans(
-        rows.device(n_clusters),
+        _core.find_device("cpu") if isinstance(rows, DaskRows) else rows.device(n_clusters),
         clusters=int(n_clusters),
         local_trials=int(n_local_trials or 0),
         random=check_random_state(random_state).random_sample,
     )
-    indices = np.array(model.seed(rows.array, weights), np.int64)
-    return rows.centres_of(model, n_clusters), indices
+    if isinstance(rows, DaskRows):
+        indices = model.seed_remote(rows.remote(sample_weight, n_clusters))
+    else:
+        indices = model.seed(rows.array, rows.weights(sample_weight))
+    return centres_of(model, (n_clusters, rows.columns), rows.dtype), np.array(indices, np.int64)

@@ -107,7 +107,7 @@ struct DrawSeeds {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
 
   Urn<T> urn;
-  View<const i64> tried;  // If empty, rows are drawn by weight alone.
+  View<const i64> tried;  // If empty, `closest` is up to date, or absent.
   View<i64> kept;         // One value.
   View<const Wide<T>> uniforms;
   View<i64> drawn;   // -1 where no mass is left, which TrySeeds takes as row 0.
@@ -178,8 +178,8 @@ struct DrawSeeds {
     const auto point = [&](i64 column) { return element<T>(urn.data.rows, seed, column); };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
-      const T factor =
-          seed < 0 ? T{1} : min(T{urn.closest[row]}, distance<Solo>(urn.data, row, point));
+      T factor = urn.closest.empty() ? T{1} : T{urn.closest[row]};
+      if (seed >= 0) factor = min(factor, distance<Solo>(urn.data, row, point));
       return Wide<T>{urn.weight(row) * factor, 0};
     };
     return first + max(find(group, urn.spans.size(span.index), span.remainder, mass).index, i64{0});

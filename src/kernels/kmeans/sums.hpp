@@ -10,6 +10,7 @@ namespace smalt::kmeans {
 struct Sums {
   // A row adds less than 2^32 to a word, so 2^31 rows need no carries.
   static constexpr int kWordBits = 32;
+  static constexpr int kMaxDepth = 8;
   static constexpr u64 kWordMask = 0xffffffffU;
 
   View<i64> words;          // [cluster][depth][column], where the last column is the weight.

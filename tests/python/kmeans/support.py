@@ -79,3 +79,17 @@ def run_python(*arguments, cwd=None, **variables):
     )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def assert_same_fit(found, expected):
+    """The same labels and centres to the bit. The inertia is a sum in another order."""
+    assert np.array_equal(np.asarray(found.labels_), expected.labels_)
+    assert found.cluster_centers_.tobytes() == expected.cluster_centers_.tobytes()
+    assert found.n_iter_ == expected.n_iter_
+    tolerance = a_few_roundings(expected.cluster_centers_.dtype)
+    assert abs(found.inertia_ - expected.inertia_) <= tolerance * expected.inertia_
+
+
+def start_with_empty_clusters(X, clusters):
+    """Initial centres of which two win no row."""
+    return np.vstack([X[: clusters - 2], X[:2] + 1000])

@@ -1,0 +1,92 @@
+#include "kmeans/budget.hpp"
+
+#include <cctype>
+#include <charconv>
+
+#include "smalt/backend/environment.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::kmeans {
+namespace {
+
+constexpr const char* kVariable = "SMALT_KMEANS_MEMORY";
+
+i64 parse_bytes(const std::string& text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  std::string unit;
+  for (const unsigned char c : std::string_view(stop, end)) {
+    if (c != ' ') unit += static_cast<char>(std::toupper(c));
+  }
+  int shift = 0;
+  for (const std::string prefix : {"", "K", "M", "G", "T"}) {
+    const bool named = unit == prefix || unit == prefix + "B" || unit == prefix + "IB";
+    const double bytes = std::ldexp(number, shift);
+    if (error == std::errc{} && named && bytes >= 1 && bytes < 0x1p60)
+      return static_cast<i64>(bytes);
+    shift += 10;
+  }
+  throw std::invalid_argument(
+      concat(kVariable, " is '", text, "'; set it to a size such as 512M or 8G, or unset it"));
+}
+
+i64 row_bytes(const ArrayRef& array) { return array.matrix.columns * size_of(array.matrix.dtype); }
+
+// The allocator rounds a block up by an eighth at most, and by little once it is large.
+i64 with_rounding(i64 bytes) { return bytes + std::min<i64>(bytes / 8, 32 << 20); }
+
+}  // namespace
+
+i64 memory_budget(const DeviceInfo& device) {
+  const auto text = backend::environment(kVariable);
+  return text ? parse_bytes(*text) : device.memory_bytes / 16 * 15;
+}
+
+Footprint::Footprint(const DeviceInfo& device, const Input& input, i64 clusters, i64 trials,
+                     DType work) {
+  constexpr i64 kSmallBlocks = 16 << 10;
+  constexpr i64 kTablesOfCentres = 8;
+  constexpr i64 kWordsPerRow = 10;
+  constexpr i64 kTile = 256;  // Tensor cores pad rows and centres to this many.
+  const i64 value = size_of(work);
+  const i64 width = input.rows.matrix.columns + 1;
+  const i64 half_row = device.kind == DeviceKind::gpu ? 2 * (width + 16) : 0;
+  // A split fit has the sums, and one chunk's change to them.
+  const i64 cluster =
+      width * (i64{2} * Sums::kMaxDepth * i64{sizeof(i64)} + kTablesOfCentres * value) +
+      (2 * trials + 8) * value;
+  // The survey and the seeding keep a few numbers for every 256 rows or more.
+  work_per_row = kWordsPerRow * 4 + half_row + ceil_div(width * value, 32) + ceil_div(trials, 16);
+  fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
+  // More than any device has, without overflow.
+  fixed += std::min(cluster, (i64{1} << 56) / clusters) * clusters;
+  if (device.uses_host_memory) return;
+  if (!input.rows.queue) copy_per_row += row_bytes(input.rows);
+  if (input.weights && !input.weights->queue) copy_per_row += row_bytes(*input.weights);
+}
+
+Spans plan_chunks(const DeviceInfo& device, const Input& input, const Footprint& footprint) {
+  constexpr i64 kFewestRows = 256;
+  // Enough to hide a chunk's launches, and little enough that a pass soon overlaps its copies.
+  constexpr i64 kLargestChunk = 256 << 20;
+  const bool is_set = backend::environment(kVariable).has_value();
+  const i64 rows = input.rows.matrix.rows;
+  const i64 taken = !is_set && input.rows.queue ? rows * row_bytes(input.rows) : 0;
+  const i64 budget = memory_budget(device) - taken;
+  if (with_rounding(footprint.bytes(rows)) <= budget) return {rows, rows};
+
+  const i64 per_row = 2 * footprint.copy_per_row + footprint.work_per_row;
+  const i64 most = (budget / 9 * 8 - footprint.fixed) / per_row;
+  const i64 fewest = std::min(kFewestRows, rows);
+  if (most < fewest) {
+    if (!is_set) return {rows, rows};  // The bound is generous, so the allocator has the last word.
+    throw OutOfMemory(
+        concat(kVariable, " allows ", budget >> 10, "K, but these clusters and columns need ",
+               ceil_div(ceil_div(footprint.fixed + fewest * per_row, 8) * 9, 1024), "K; raise it"));
+  }
+  const i64 length = std::clamp(kLargestChunk / row_bytes(input.rows), fewest, most);
+  return {rows, ceil_div(rows, ceil_div(rows, length))};
+}
+
+}  // namespace smalt::kmeans

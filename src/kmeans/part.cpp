@@ -1,0 +1,258 @@
+#include "kmeans/part.hpp"
+
+namespace smalt::kmeans {
+namespace {
+
+template <class T>
+class UploadedCentres {
+ public:
+  UploadedCentres(const Queue& queue, const Snapshot<T>& centres, int clusters)
+      : values_(queue, centres.values), clusters_(clusters) {}
+
+  Centres<T> view() const {
+    return {values_.view(), clusters_, static_cast<int>(values_.size() / clusters_)};
+  }
+
+ private:
+  Buffer<T> values_;
+  int clusters_;
+};
+
+// Reads rows of a host array where they lie, since a few do not repay an upload of all.
+template <class T>
+std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, const std::vector<i64>& rows) {
+  const Matrix& matrix = array.matrix;
+  if (array.queue) {
+    const Buffer<i64> indices(queue, rows);
+    const Buffer<T> values(queue, indices.size() * matrix.columns);
+    queue.launch(GatherRows<T>{matrix, indices.view(), values.view()},
+                 shape_for_items(queue.device().info(), values.size()));
+    return values.to_host();
+  }
+  std::vector<T> values;
+  for (const i64 row : rows) {
+    for (i64 column = 0; column < matrix.columns; ++column) {
+      values.push_back(element<T>(matrix, row, column));
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+template <class T>
+Part<T>::Part(Queue queue, Queue copier, Input input, i64 first_row, std::function<void()> poll)
+    : queue_(std::move(queue)),
+      copier_(std::move(copier)),
+      input_(std::move(input)),
+      first_row_(first_row),
+      poll_(std::move(poll)) {}
+
+template <class T>
+Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>& meanwhile) {
+  switch (request.question) {
+    case Question::gather: {
+      std::vector<FoundRow<T>> rows;
+      for (i64 slot = 0; slot < std::ssize(request.rows); ++slot) {
+        if (holds(request.rows[slot])) rows.push_back({request.rows[slot], slot});
+      }
+      return fetch(std::move(rows));
+    }
+    case Question::survey: return {.facts = dataset(request).survey()};
+    case Question::weigh:
+    case Question::draw: return sample(request, meanwhile);
+    case Question::assign: return assign(request, meanwhile);
+    case Question::inertia: {
+      const UploadedCentres<T> centres(queue_, request.centres, request.clusters);
+      return {.totals = {labelling(request, request.centres).scaled_inertia(centres.view())}};
+    }
+    case Question::farthest: return farthest(request);
+    case Question::partners: return partners(request);
+    case Question::labels: return {.labels = labels(request, request.centres)};
+  }
+  throw std::invalid_argument("a part of a KMeans fit got an unknown request");
+}
+
+template <class T>
+Dataset<T>& Part<T>::load(int clusters) {
+  if (!dataset_) dataset_ = std::make_unique<Dataset<T>>(queue_, copier_, input_, clusters, poll_);
+  return *dataset_;
+}
+
+template <class T>
+void Part<T>::unload() {
+  // The copier will reuse the rows' memory, and knows nothing of this queue's work.
+  if (dataset_) queue_.synchronize();
+  labelling_.reset();
+  dataset_.reset();
+}
+
+template <class T>
+Dataset<T>& Part<T>::dataset(const Request<T>& request) {
+  load(request.clusters).use(request.units);
+  return *dataset_;
+}
+
+template <class T>
+DeviceLabelling<T>& Part<T>::labelling(const Request<T>& request, const Snapshot<T>& centres) {
+  if (labelling_ && labels_id_ == centres.id) return *labelling_;
+  if (!labelling_) labelling_ = std::make_unique<DeviceLabelling<T>>(dataset(request));
+  labelling_->reset();
+  const Buffer<i32>& labels = labelling_->labels();
+  if (centres.id == 0) {
+    labels_ = {};
+  } else if (centres.id == labels_id_) {
+    queue_.upload(labels.data(), labels_.data(), labels.bytes());
+  } else {
+    labelling_->assign(UploadedCentres<T>(queue_, centres, request.clusters).view(), {});
+    labels_ = labels.to_host();
+  }
+  labels_id_ = centres.id;
+  return *labelling_;
+}
+
+template <class T>
+const std::vector<i32>& Part<T>::labels(const Request<T>& request, const Snapshot<T>& centres) {
+  if (labels_id_ != centres.id) labelling(request, centres);
+  return labels_;
+}
+
+template <class T>
+Reply<T> Part<T>::fetch(std::vector<FoundRow<T>> rows) {
+  std::vector<i64> own;
+  for (const FoundRow<T>& found : rows) own.push_back(found.row - first_row_);
+  if (input_.weights) {
+    const std::vector<T> weights = read_rows<T>(queue_, *input_.weights, own);
+    for (std::size_t i = 0; i < rows.size(); ++i) rows[i].weight = weights[i];
+  }
+  return {.found = std::move(rows), .values = read_rows<T>(queue_, input_.rows, own)};
+}
+
+template <class T>
+void Part<T>::try_seeds(const Request<T>& request, Sampler<T>& sampler) {
+  const i64 columns = input_.rows.matrix.columns;
+  const std::vector<T>& seeds = request.seeds.values;
+  const i64 count = std::ssize(seeds) / columns;
+  // The last seed always takes part, as the kernel's first point.
+  const i64 seen =
+      seeds_id_ == request.seeds.id && seeds_seen_ <= count ? std::min(seeds_seen_, count - 1) : 0;
+  if (seen > 0) queue_.upload(sampler.closest().data(), closest_.data(), sampler.closest().bytes());
+  for (i64 seed = seen; seed < count; ++seed) {
+    const std::span<const T> point = std::span(seeds).subspan(seed * columns, columns);
+    const std::span<const T> trials =
+        seed + 1 == count && !request.candidates.empty() ? request.candidates : point;
+    std::vector<T> points(point.begin(), point.end());
+    points.insert(points.end(), trials.begin(), trials.end());
+    sampler.try_seeds({pack_points<T>(*dataset_, points).view(),
+                       static_cast<int>(std::ssize(points) / columns), static_cast<int>(columns)},
+                      seed == 0);
+  }
+}
+
+template <class T>
+Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>& meanwhile) {
+  const i64 columns = input_.rows.matrix.columns;
+  Sampler<T> sampler(dataset(request), std::max<i64>(std::ssize(request.candidates) / columns, 1));
+  if (request.seeds.values.empty()) {
+    std::vector<i64> held;
+    for (const i64 row : request.rows) {
+      if (holds(row)) held.push_back(row - first_row_);
+    }
+    sampler.weigh(held);
+    meanwhile();
+  } else {
+    try_seeds(request, sampler);
+    meanwhile();
+    closest_ = sampler.closest().to_host();
+    seeds_id_ = request.seeds.id;
+    seeds_seen_ = std::ssize(request.seeds.values) / columns;
+  }
+  if (request.question == Question::weigh) return {.totals = sampler.totals()};
+
+  std::vector<FoundRow<T>> rows;
+  std::vector<double> uniforms;
+  for (i64 slot = 0; slot < std::ssize(request.draws); ++slot) {
+    if (request.draws[slot].first_row != first_row_) continue;
+    rows.push_back({first_row_, slot});
+    uniforms.push_back(request.draws[slot].uniform);
+  }
+  const std::vector<i64> drawn = sampler.draw(uniforms);
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i].row += std::max<i64>(drawn[i], 0);
+  return fetch(std::move(rows));
+}
+
+template <class T>
+Reply<T> Part<T>::assign(const Request<T>& request, const std::function<void()>& meanwhile) {
+  closest_ = {};
+  seeds_id_ = 0;
+  DeviceLabelling<T>& labels = labelling(request, request.previous);
+  const Buffer<i32> bottoms(queue_, request.bottoms);
+  const auto words =
+      Buffer<i64>::zeros(queue_, i64{request.clusters} * request.depth * bottoms.size());
+  queue_.fill(labels.progress().data(), 0, labels.progress().bytes());
+  labels.assign(UploadedCentres<T>(queue_, request.centres, request.clusters).view(),
+                {words.view(), bottoms.view(), request.depth});
+  meanwhile();
+  labels_ = labels.labels().to_host();
+  labels_id_ = request.centres.id;
+  return {.words = words.to_host(), .labels_changed = labels.progress().to_host()[kLabelsChanged]};
+}
+
+template <class T>
+Reply<T> Part<T>::farthest(const Request<T>& request) {
+  const UploadedCentres<T> centres(queue_, request.centres, request.clusters);
+  const FarRows<T> far =
+      labelling(request, request.centres).farthest(centres.view(), request.count);
+  std::vector<FoundRow<T>> rows;
+  for (const auto& [distance, row] : far.ranked) {
+    rows.push_back({first_row_ + row, 0, labels_[row], distance});
+  }
+  return fetch(std::move(rows));
+}
+
+template <class T>
+Reply<T> Part<T>::partners(const Request<T>& request) {
+  const std::vector<i32> ours = labels(request, request.centres);
+  const std::vector<i32>& theirs = labels(request, request.previous);
+  Partners partners(request.clusters);
+  for (std::size_t row = 0; row < ours.size(); ++row) partners.add({ours[row], theirs[row]});
+  return {.pairs = partners.evidence()};
+}
+
+template <class T>
+Chunks<T>::Chunks(const Queue& queue, const Input& input, Spans chunks,
+                  const std::function<void()>& poll)
+    : poll_(poll) {
+  const Queue copier = queue.device().create_queue();
+  for (i64 chunk = 0; chunk < chunks.count(); ++chunk) {
+    parts_.emplace_back(queue, copier, input.slice(chunks.first(chunk), chunks.size(chunk)),
+                        chunks.first(chunk), poll);
+  }
+}
+
+template <class T>
+std::vector<i64> Chunks<T>::sizes() const {
+  std::vector<i64> sizes(parts_.size());
+  std::ranges::transform(parts_, sizes.begin(), &Part<T>::size);
+  return sizes;
+}
+
+template <class T>
+Reply<T> Chunks<T>::ask(const Request<T>& request, const std::vector<i64>& parts) {
+  Reply<T> all;
+  for (std::size_t i = 0; i < parts.size(); ++i) {
+    all.merge(parts_[parts[i]].answer(request, [&] {
+      if (i + 1 < parts.size()) parts_[parts[i + 1]].load(request.clusters);
+    }));
+    parts_[parts[i]].unload();
+    if (poll_) poll_();
+  }
+  return all;
+}
+
+template class Part<float>;
+template class Part<double>;
+template class Chunks<float>;
+template class Chunks<double>;
+
+}  // namespace smalt::kmeans

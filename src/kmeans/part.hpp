@@ -1,0 +1,70 @@
+// A run of rows that answers a fit's requests, and need not stay on the device between them.
+#pragma once
+
+#include "kmeans/messages.hpp"
+#include "kmeans/sampler.hpp"
+
+namespace smalt::kmeans {
+
+template <class T>
+class Part {
+ public:
+  // See Dataset for the queues.
+  Part(Queue queue, Queue copier, Input input, i64 first_row, std::function<void()> poll = {});
+
+  i64 size() const { return input_.rows.matrix.rows; }
+
+  // `meanwhile` is called while the device works on a long request. A part that has thrown must
+  // be unloaded before it is asked again.
+  Reply<T> answer(const Request<T>& request, const std::function<void()>& meanwhile);
+
+  // Starts to bring the rows to the device, which answer() would otherwise do.
+  Dataset<T>& load(int clusters);
+  void unload();
+
+ private:
+  Dataset<T>& dataset(const Request<T>& request);
+  // With the labels of `centres`.
+  DeviceLabelling<T>& labelling(const Request<T>& request, const Snapshot<T>& centres);
+  const std::vector<i32>& labels(const Request<T>& request, const Snapshot<T>& centres);
+
+  // Adds their values and weights.
+  Reply<T> fetch(std::vector<FoundRow<T>> rows);
+  void try_seeds(const Request<T>& request, Sampler<T>& sampler);
+  Reply<T> sample(const Request<T>& request, const std::function<void()>& meanwhile);
+  Reply<T> assign(const Request<T>& request, const std::function<void()>& meanwhile);
+  Reply<T> farthest(const Request<T>& request);
+  Reply<T> partners(const Request<T>& request);
+  bool holds(i64 row) const { return row >= first_row_ && row < first_row_ + size(); }
+
+  Queue queue_;
+  Queue copier_;
+  Input input_;
+  i64 first_row_;
+  std::function<void()> poll_;
+
+  std::unique_ptr<Dataset<T>> dataset_;
+  std::unique_ptr<DeviceLabelling<T>> labelling_;  // If present, it has `labels_`.
+
+  std::vector<i32> labels_;
+  i64 labels_id_ = 0;
+  std::vector<T> closest_;  // Squared distances to the first `seeds_seen_` seeds of `seeds_id_`.
+  i64 seeds_id_ = 0;
+  i64 seeds_seen_ = 0;
+};
+
+// Streams rows through a device. It holds two chunks: one is uploaded while the other is worked on.
+template <class T>
+class Chunks final : public Parts<T> {
+ public:
+  Chunks(const Queue& queue, const Input& input, Spans chunks, const std::function<void()>& poll);
+
+  std::vector<i64> sizes() const override;
+  Reply<T> ask(const Request<T>& request, const std::vector<i64>& parts) override;
+
+ private:
+  std::vector<Part<T>> parts_;
+  std::function<void()> poll_;
+};
+
+}  // namespace smalt::kmeans
