@@ -343,40 +343,44 @@ class MlpWarpgroup {
            !warpgroup_any(index_, !is_finite(loss_));
   }
 
-  // The warpgroups add their sums in turn, and the last writes the block's.
+  // The other warpgroups leave their sums in shared memory, and the first writes the block's.
   SMALT_INLINE void write_partial() {
     constexpr i64 kStride = P.shape.partial_stride();
     constexpr i64 kLossAt = P.shape.parameter_count();
-    float* partial = pass_.partials.data() + blockIdx.x * kStride;
+    constexpr int kOthers = P.warpgroups - 1;
     const float unscale = 1 / scale_;
     float* of_warp = reinterpret_cast<float*>(spare_shared_memory()) + 32;
     for (int distance = 16; distance > 0; distance /= 2)
       loss_ += __shfl_xor_sync(~0U, loss_, distance);
     if (lane() == 0) of_warp[threadIdx.x / 32] = loss_;
+    __syncthreads();  // Nobody needs the tiles or the weights any more.
+    float2* meeting = shared_at<float2>(0) + threadIdx.x;
+    if (index_ > 0) {
+      sums_.for_each_pair([&](float first, float second, auto /*place*/) {
+        meeting[-kWarpgroupSize] = {first * unscale, second * unscale};
+        meeting += kOthers * kWarpgroupSize;
+      });
+    }
     __syncthreads();
+    if (index_ > 0) return;
+
+    float* partial = pass_.partials.data() + blockIdx.x * kStride;
+    sums_.for_each_pair([&](float first, float second, auto place) {
+      float2 total{first * unscale, second * unscale};
+      SMALT_UNROLL
+      for (int other = 0; other < kOthers; ++other, meeting += kWarpgroupSize) {
+        total = {total.x + meeting->x, total.y + meeting->y};
+      }
+      if (P.shape.width % 2 == 0 && place.stride == 1 && place.count == 2) {
+        *reinterpret_cast<float2*>(partial + place.own + place.offset) = total;
+      } else {
+        if (place.count > 0) (partial + place.own)[place.offset] = total.x;
+        if (place.count > 1) (partial + place.own)[place.offset + place.stride] = total.y;
+      }
+    });
     if (threadIdx.x == 0) {
       for (int warp = 1; warp < 4 * P.warpgroups; ++warp) loss_ += of_warp[warp];
       partial[kLossAt] = loss_;
-    }
-#pragma unroll 1
-    for (int turn = 0; turn < P.warpgroups; ++turn) {
-      float2* meeting = shared_at<float2>(0) + threadIdx.x % kWarpgroupSize;
-      if (turn == index_) {
-        sums_.for_each_pair([&](float first, float second, auto place) {
-          float2 total = turn > 0 ? *meeting : float2{};
-          total = {fma(first, unscale, total.x), fma(second, unscale, total.y)};
-          if (turn + 1 < P.warpgroups) {
-            *meeting = total;
-          } else if (P.shape.width % 2 == 0 && place.stride == 1 && place.count == 2) {
-            *reinterpret_cast<float2*>(partial + place.index) = total;
-          } else {
-            if (place.count > 0) partial[place.index] = total.x;
-            if (place.count > 1) partial[place.index + place.stride] = total.y;
-          }
-          meeting += kWarpgroupSize;
-        });
-      }
-      __syncthreads();
     }
   }
 

@@ -92,7 +92,7 @@ struct MlpPlan {
     return registers;
   }
 
-  // Shared memory holds each warpgroup's tiles, then the weights, then the biases and ones.
+  // Shared memory holds each warpgroup's tiles, then ones, weights and biases.
   static constexpr int tile_bytes(int columns) { return kRows * columns * 2; }
   constexpr int input_tile(int layer) const {
     int offset = 0;
@@ -121,21 +121,26 @@ struct MlpPlan {
   constexpr int stored_rows(int layer) const {
     return layer == last() && shape.outputs <= 8 ? 8 : out(layer);
   }
+  constexpr int weight_bytes(int layer) const { return stored_rows(layer) * in(layer) * 2; }
+  // compute-sanitizer takes an operand whose cores repeat to be as large as one whose cores do not.
+  // So the ones and the last layer come first, and it finds their imagined rest in bounds.
+  constexpr int ones() const { return warpgroups * warpgroup_bytes(); }
   constexpr int weights(int layer) const {
-    int offset = warpgroups * warpgroup_bytes();
-    for (int earlier = 0; earlier < layer; ++earlier)
-      offset += stored_rows(earlier) * in(earlier) * 2;
+    int offset = ones() + (shape.biases ? 128 : 0);
+    if (layer == last()) return offset;
+    offset += weight_bytes(last());
+    for (int earlier = 0; earlier < min(layer, last()); ++earlier) offset += weight_bytes(earlier);
     return offset;
   }
   constexpr int biases(int layer) const { return weights(shape.layers()) + layer * out(0) * 4; }
-  constexpr int ones() const { return biases(last()) + out(last()) * 4; }
 
   constexpr int shared_bytes() const {
-    const int used = shape.biases ? ones() + 128 : weights(shape.layers());
+    const int used = max(shape.biases ? biases(last()) + out(last()) * 4 : biases(0),
+                         weights(last()) + out(last()) * in(last()) * 2);
     if (first_summed == end_summed) return used;
     // A narrow tile is read as 64 columns, whatever lies beyond it. At the end, the warpgroups'
     // sums meet in the same memory.
-    return max(max(used, weights(0) + tile_bytes(kRows)), (sum_registers() + 1) * 128 * 4);
+    return max(max(used, ones() + tile_bytes(kRows)), (warpgroups - 1) * sum_registers() * 128 * 4);
   }
 };
 

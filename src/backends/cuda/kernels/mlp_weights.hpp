@@ -129,9 +129,11 @@ struct GradientSums<P, Layer, true> {
     later.pin_all();
   }
 
-  // Which parameters two adjacent sums belong to: `count` of them, `stride` apart.
+  // Which parameters two adjacent sums belong to: `count` of them, `stride` apart, from
+  // own + offset. The offset is a constant, so that a layer's addresses share one register.
   struct Place {
-    int index;
+    int own;
+    int offset;
     int stride;
     int count;
   };
@@ -148,19 +150,26 @@ struct GradientSums<P, Layer, true> {
     constexpr int kColumnRun = kTransposed ? kOutRun : P.in_run(Layer);
     constexpr int kFirst = P.shape.weight_offset(Layer);
     constexpr int kFirstBias = P.shape.bias_offset(Layer);
+    constexpr int kRowStride = kTransposed ? 1 : kFanIn;
+    constexpr int kColumnStride = kTransposed ? kFanIn : 1;
     const int upper_row = 16 * warp_in_group() + lane() / 4;
+    // memory_column permutes bits, so it can take the thread's and the pair's apart.
+    const int own_row = memory_column(upper_row, kRowRun);
+    const int own_column = lane() % 4 * kColumnRun;
+    const int own = own_row * kRowStride + own_column * kColumnStride;
     SMALT_UNROLL
     for (int block = 0; block < kBlocks; ++block) {
       SMALT_UNROLL
       for (int i = 0; i < kColumns / 2; i += 2) {
-        const int row = memory_column(kTileRows * block + upper_row + i % 4 * 4, kRowRun);
-        const int column = memory_column(i / 4 * 8, kColumnRun) + lane() % 4 * kColumnRun;
-        const int count = kRowLimit % kTileRows != 0 && row >= kRowLimit ? 0
-                          : kColumnLimit == kColumns                     ? 2
-                                                     : clamp(kColumnLimit - column, 0, 2);
+        const int row = memory_column(kTileRows * block + i % 4 * 4, kRowRun);
+        const int column = memory_column(i / 4 * 8, kColumnRun);
+        const int count = kRowLimit % kTileRows != 0 && own_row + row >= kRowLimit ? 0
+                          : kColumnLimit == kColumns
+                              ? 2
+                              : clamp(kColumnLimit - own_column - column, 0, 2);
+        const int offset = kFirst + row * kRowStride + column * kColumnStride;
         visit(weights[block].value[i], weights[block].value[i + 1],
-              kTransposed ? Place{kFirst + column * kFanIn + row, kFanIn, count}
-                          : Place{kFirst + row * kFanIn + column, 1, count});
+              Place{own, offset, kColumnStride, count});
       }
     }
     SMALT_UNROLL
@@ -169,7 +178,7 @@ struct GradientSums<P, Layer, true> {
       for (int i = 0; i < 8; i += 2) {  // Every column holds the same sums.
         const int unit = memory_column(kTileRows * block + upper_row + i % 4 * 4, kOutRun);
         visit(biases[block].value[i], biases[block].value[i + 1],
-              Place{kFirstBias + unit, 1, i < 4 && lane() % 4 == 0 && unit < kFanOut});
+              Place{unit, kFirstBias, 1, i < 4 && lane() % 4 == 0 && unit < kFanOut});
       }
     }
     later.for_each_pair(visit);
