@@ -33,8 +33,10 @@ std::string checksum(const nn::Safetensors& file) {
 
 class Reader {
  public:
-  Reader(std::string_view bytes, std::string_view what)
-      : file_(nn::Safetensors::parse(bytes, what)), what_(what) {
+  using Extent = nn::Safetensors::Extent;
+
+  Reader(std::string_view bytes, std::string_view what, Extent extent = Extent::whole)
+      : file_(nn::Safetensors::parse(bytes, what, extent)), what_(what) {
     if (!file_.metadata.contains("format") || text("format") != kFormat) {
       throw std::invalid_argument(concat(what, " is a safetensors file, but not a Smalt model"));
     }
@@ -43,7 +45,8 @@ class Reader {
                                          ", and this Smalt reads up to ", kFormatVersion,
                                          "; upgrade Smalt"));
     }
-    if (file_.metadata.contains("checksum") && text("checksum") != checksum(file_)) {
+    if (extent == Extent::whole && file_.metadata.contains("checksum") &&
+        text("checksum") != checksum(file_)) {
       corrupt("its checksum does not match");
     }
   }
@@ -134,6 +137,9 @@ void Model::save(const std::filesystem::path& path) const {
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,
                   std::optional<DType> precision) {
+  // The wrong file may be huge, so its header is judged before the rest is read.
+  const Reader header(detail::read_file(path, nn::Safetensors::kHeaderSpan), path.native(),
+                      Reader::Extent::header);
   return from_bytes(detail::read_file(path), device, precision, path.string());
 }
 

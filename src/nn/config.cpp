@@ -96,6 +96,10 @@ Config Config::parse(std::string_view text, const std::string& path) {
   return Config(std::make_shared<Node>(parse_json(text, what), path));
 }
 
+Config Config::unread_copy() const {
+  return Config(std::make_shared<Node>(node_->source, node_->path));
+}
+
 bool Config::has(const std::string& key) const { return node_->find(key) != nullptr; }
 
 Config Config::member(const std::string& key) const {

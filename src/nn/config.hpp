@@ -28,6 +28,9 @@ class Config {
   // Takes comments, trailing commas and byte-order marks. `path` starts the keys in messages.
   static Config parse(std::string_view text, const std::string& path = "");
 
+  // Reading it records nothing here.
+  Config unread_copy() const;
+
   bool has(const std::string& key) const;
   // Empty if absent.
   Config member(const std::string& key) const;

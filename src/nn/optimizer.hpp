@@ -2,7 +2,7 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,25 +28,26 @@ class State {
     Buffer<u8> bytes;
   };
 
-  // A damaged file must not make us allocate more than it could fill, hence the limit.
-  State(Queue queue, i64 bytes_limit) : queue_(std::move(queue)), bytes_left_(bytes_limit) {}
+  // Only counts what it is asked for. Its views must not be used.
+  State() = default;
+  explicit State(Queue queue) : queue_(std::move(queue)) {}
 
   // Zeros, which last as long as the State.
   template <class T>
   View<T> add(std::string name, i64 count) {
-    bytes_left_ -= count * i64{sizeof(T)};
-    if (bytes_left_ < 0) {
-      throw std::invalid_argument("the model file is corrupt: it is too small for its " + name);
-    }
+    bytes_ += count * i64{sizeof(T)};
+    static T nowhere;
+    if (!queue_) return {&nowhere, count};
     arrays_.push_back(
-        {std::move(name), dtype_of<T>, Buffer<u8>::zeros(queue_, count * i64{sizeof(T)})});
+        {std::move(name), dtype_of<T>, Buffer<u8>::zeros(*queue_, count * i64{sizeof(T)})});
     return arrays_.back().bytes.view().as<T>();
   }
   const std::vector<Array>& arrays() const { return arrays_; }
+  i64 bytes() const { return bytes_; }
 
  private:
-  Queue queue_;
-  i64 bytes_left_;
+  std::optional<Queue> queue_;
+  i64 bytes_ = 0;
   std::vector<Array> arrays_;
 };
 

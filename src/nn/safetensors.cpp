@@ -14,19 +14,21 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "the format is little-endian");
 
-constexpr u64 kMaxHeaderBytes = 4 << 20;
-
 // The widest first, which keeps every tensor aligned in the file.
 constexpr std::array<std::pair<DType, std::string_view>, 3> kTypes{
     {{DType::int64, "I64"}, {DType::float32, "F32"}, {DType::uint32, "U32"}}};
 
 }  // namespace
 
-Safetensors Safetensors::parse(std::string_view file, std::string_view what) {
+Safetensors Safetensors::parse(std::string_view file, std::string_view what, Extent extent) {
   u64 length = 0;
   if (file.size() > sizeof length) std::memcpy(&length, file.data(), sizeof length);
-  if (length == 0 || length > kMaxHeaderBytes || file[sizeof length] != '{') {
+  if (length == 0 || file[sizeof length] != '{') {
     throw std::invalid_argument(concat(what, " is not a safetensors file"));
+  }
+  if (length > kMaxHeaderBytes) {
+    throw std::invalid_argument(
+        concat(what, " has a header of ", length, " bytes; the limit is ", kMaxHeaderBytes));
   }
   const auto truncated = [&] {
     return std::invalid_argument(concat(what, " is truncated at ", file.size(), " bytes"));
@@ -42,6 +44,7 @@ Safetensors Safetensors::parse(std::string_view file, std::string_view what) {
         entry.get_to(parsed.metadata);
         continue;
       }
+      if (extent == Extent::header) continue;
       const auto [first, end] = entry.at("data_offsets").get<std::array<u64, 2>>();
       if (first > end || end > data.size()) throw truncated();
       const auto dtype = entry.at("dtype").get<std::string>();

@@ -52,13 +52,27 @@ Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptio
                is_swiftnet(source) && !source.has("encoding") ? "Identity" : "OneBlob",
                source.member("network"), precision}),
       loss(read_loss(source.member("loss"), outputs)),
-      state(home, state_bytes_limit),
-      parameters(state.add<float>("params", network.parameter_count())),
-      status(state.add<i64>("status", kStatusSlots)),
-      optimizer(make_optimizer(source.member("optimizer"),
-                               {state, "optimizer", segments_of(network)},
-                               is_swiftnet(source) ? "SGD" : "Adam")),
-      config(source.resolved()) {
+      state(home) {
+  const auto lay_out = [&](const Config& settings, State& arrays) {
+    parameters = arrays.add<float>("params", network.parameter_count());
+    status = arrays.add<i64>("status", kStatusSlots);
+    optimizer = make_optimizer(settings, {arrays, "optimizer", segments_of(network)},
+                               is_swiftnet(source) ? "SGD" : "Adam");
+  };
+  // A rehearsal finds the config's faults and the model's size before anything large is allocated.
+  State counted;
+  lay_out(source.member("optimizer").unread_copy(), counted);
+  if (counted.bytes() > state_bytes_limit) {
+    throw std::invalid_argument(concat("the model file is corrupt: its config needs ",
+                                       counted.bytes(), " bytes, and it has ", state_bytes_limit));
+  }
+  if (const DeviceInfo& device = home.device().info(); counted.bytes() > device.memory_bytes) {
+    throw OutOfMemory(concat("the model and its optimizer need ", counted.bytes() >> 20,
+                             " MiB, but ", device.name, " has ", device.memory_bytes >> 20,
+                             ". Use a smaller model, or an optimizer with less state"));
+  }
+  lay_out(source.member("optimizer"), state);
+  config = source.resolved();
   source.warn_of_typos();
 }
 

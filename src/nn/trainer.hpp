@@ -11,7 +11,8 @@ namespace smalt::nn {
 
 // Every buffer belongs to the device's default queue; other queues visit.
 struct Trainer {
-  // The parameters start as zeros.
+  // The parameters start as zeros. A damaged file must not make us allocate more than it could
+  // fill, hence the limit.
   Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
           i64 state_bytes_limit = std::numeric_limits<i64>::max());
 

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "runtime/host_memory.hpp"
 #include "runtime/state.hpp"
 #include "smalt/buffer.hpp"
 #include "smalt/error.hpp"
@@ -33,13 +34,24 @@ void* Allocator::take_cached(Shelf shelf) {
   return block;
 }
 
+// Linux promises memory that it does not have, and kills the process that comes to use it.
+void* Allocator::take_new(i64 size) {
+  constexpr i64 kWorthChecking = 16 << 20;
+  const DeviceInfo& info = device_.info();
+  const MemoryStats held = stats();
+  if (size > info.memory_bytes - held.in_use - held.cached) return nullptr;
+  if (info.uses_host_memory && size >= kWorthChecking && size > available_host_memory())
+    return nullptr;
+  return device_.allocate(size);
+}
+
 void* Allocator::allocate(const QueueState* queue, i64 bytes) {
   const i64 size = block_size(bytes);
   void* block = take_cached({queue, size});
-  if (block == nullptr) block = device_.allocate(size);
+  if (block == nullptr) block = take_new(size);
   if (block == nullptr) {
     release();
-    block = device_.allocate(size);
+    block = take_new(size);
   }
   const std::scoped_lock lock(mutex_);
   if (block == nullptr) {
@@ -60,7 +72,7 @@ void Allocator::free(const QueueState* queue, void* block, i64 bytes) noexcept {
     const std::scoped_lock lock(mutex_);
     stats_.in_use -= size;
     if (device_.caches_memory() &&
-        stats_.cached + size <= device_.info().memory_bytes / kCacheShare) {
+        (unlimited_ || stats_.cached + size <= device_.info().memory_bytes / kCacheShare)) {
       cached_[{queue, size}].push_back(block);
       stats_.cached += size;
       return;
@@ -90,6 +102,8 @@ void Allocator::reset_peak() {
   const std::scoped_lock lock(mutex_);
   stats_.peak_in_use = stats_.in_use;
 }
+
+void cache_without_limit(Device device) { device.state().allocator.lift_cache_limit(); }
 
 Block allocate(const Queue& queue, i64 count, i64 element_bytes) {
   if (count < 0) throw std::invalid_argument(concat("a buffer cannot hold ", count, " values"));

@@ -1,6 +1,7 @@
 // A device's cache of freed blocks.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <utility>
 #include <vector>
@@ -27,17 +28,24 @@ class Allocator {
 
   MemoryStats stats();
   void reset_peak();
+  void lift_cache_limit() { unlimited_ = true; }
 
  private:
   using Shelf = std::pair<const QueueState*, i64>;
 
   i64 block_size(i64 bytes) const;
   void* take_cached(Shelf shelf);
+  void* take_new(i64 size);
 
   backend::Device& device_;
   ForkSafeMutex mutex_;
   std::map<Shelf, std::vector<void*>> cached_;
   MemoryStats stats_;
+  std::atomic<bool> unlimited_ = false;
 };
+
+// For a front end that frees and allocates most of its memory every step. The cache may then fill
+// the device, and is still emptied before an allocation fails.
+SMALT_API void cache_without_limit(Device device);
 
 }  // namespace smalt::detail

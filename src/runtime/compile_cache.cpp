@@ -44,7 +44,8 @@ std::optional<fs::path> configured_directory() {
   if (const auto chosen = environment("SMALT_CACHE_DIR")) return fs::absolute(*chosen);
   const auto caches = environment("XDG_CACHE_HOME");
   if (caches && fs::path(*caches).is_absolute()) return fs::path(*caches) / "smalt";
-  if (const auto home = environment("HOME")) return fs::path(*home) / ".cache" / "smalt";
+  const auto home = environment("HOME");
+  if (home && fs::path(*home).is_absolute()) return fs::path(*home) / ".cache" / "smalt";
   return std::nullopt;
 }
 
@@ -75,7 +76,7 @@ void write_entry(const fs::path& path, const std::string& body) {
 std::optional<fs::path> cache_directory() {
   auto directory = configured_directory();
   if (!directory) {
-    warn_not_caching("HOME is not set");
+    warn_not_caching("HOME is not set to an absolute path");
     return std::nullopt;
   }
   std::error_code failure;

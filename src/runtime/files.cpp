@@ -1,7 +1,10 @@
 #include "runtime/files.hpp"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <memory>
@@ -19,10 +22,25 @@ fs::filesystem_error last_error(const char* action, const fs::path& path) {
   return {action, path, std::error_code(errno, std::generic_category())};
 }
 
+// A file in `folder` that has no name yet, so that a killed process leaves nothing behind. Null
+// where the file system has no such files.
+File open_unnamed(const fs::path& folder) {
+  constexpr mode_t kUsualMode = 0666;
+  const int descriptor = access("/proc/self/fd", F_OK) == 0
+                             ? open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kUsualMode)
+                             : -1;
+  return {descriptor < 0 ? nullptr : fdopen(descriptor, "wb"), std::fclose};
+}
+
+bool give_name(const File& unnamed, const fs::path& name) {
+  return linkat(AT_FDCWD, concat("/proc/self/fd/", fileno(unnamed.get())).c_str(), AT_FDCWD,
+                name.c_str(), AT_SYMLINK_FOLLOW) == 0;
+}
+
 }  // namespace
 
-std::string read_file(const fs::path& path) {
-  std::string contents(fs::file_size(path), '\0');
+std::string read_file(const fs::path& path, std::uintmax_t limit) {
+  std::string contents(std::min(fs::file_size(path), limit), '\0');
   const File file(std::fopen(path.c_str(), "rbe"), std::fclose);
   if (file) contents.resize(std::fread(contents.data(), 1, contents.size(), file.get()));
   if (!file || std::ferror(file.get()) != 0) throw last_error("cannot read", path);
@@ -30,7 +48,7 @@ std::string read_file(const fs::path& path) {
 }
 
 void replace_file(const fs::path& path, std::string_view contents) {
-  const fs::path target = fs::weakly_canonical(path);  // Writes through a link.
+  const fs::path target = fs::weakly_canonical(fs::absolute(path));  // Writes through a link.
   std::error_code ignored;
   const fs::file_status old = fs::status(target, ignored);
   if (fs::exists(old) && !fs::is_regular_file(old)) {
@@ -39,11 +57,14 @@ void replace_file(const fs::path& path, std::string_view contents) {
   }
   const fs::path temporary =
       target.parent_path() / concat(".smalt-", std::hex, std::random_device()(), ".tmp");
-  const File file(std::fopen(temporary.c_str(), "wbxe"), std::fclose);
+  File file = open_unnamed(target.parent_path());
+  const bool named = !file;
+  if (named) file.reset(std::fopen(temporary.c_str(), "wbxe"));
   if (!file) throw last_error("cannot write", path);
-  if (fs::exists(old)) fs::permissions(temporary, old.permissions(), ignored);
+  if (fs::exists(old)) fchmod(fileno(file.get()), static_cast<mode_t>(old.permissions()));
   if (std::fwrite(contents.data(), 1, contents.size(), file.get()) != contents.size() ||
       std::fflush(file.get()) != 0 || fsync(fileno(file.get())) != 0 ||
+      !(named || give_name(file, temporary)) ||
       std::rename(temporary.c_str(), target.c_str()) != 0) {
     const int cause = errno;
     fs::remove(temporary, ignored);

@@ -1,11 +1,15 @@
 """Reading and writing pictures as float32 arrays of (height, width, channels), from 0 to 1."""
 
+import io
+import os
 import warnings
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
+
+from smalt import _core
 
 _MAX_PIXELS = 1 << 27
 _FORMATS_WITH_16_BIT_GREY = ("PNG", "TIFF")
@@ -18,14 +22,16 @@ def read_image(path: Path) -> tuple[NDArray[np.float32], bool]:
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             with Image.open(path) as stored:
                 if stored.width * stored.height > _MAX_PIXELS:
-                    raise ValueError(f"it has more than {_MAX_PIXELS} pixels; scale it down")
+                    raise Image.DecompressionBombError
                 image = ImageOps.exif_transpose(stored) or stored
                 return _as_floats(image), image.mode[0] in "IF"
     except UnidentifiedImageError:
         reason = "it is not a picture; give a PNG, JPEG, TIFF, WebP, BMP or GIF file"
+    except Image.DecompressionBombError:
+        reason = f"it has more than {_MAX_PIXELS} pixels; scale it down"
     except OSError as error:
         reason = error.strerror or str(error)
-    except (ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (ValueError, SyntaxError, EOFError) as error:
         reason = str(error)
     raise ValueError(f"cannot read the image {str(path)!r}: {reason}")
 
@@ -57,4 +63,6 @@ def write_image(path: Path, values: NDArray[np.float32], deep: bool) -> None:
         values = values[..., :-1]
     dtype = np.uint16 if deep and name in _FORMATS_WITH_16_BIT_GREY else np.uint8
     levels = np.rint(np.nan_to_num(values).clip(0, 1) * np.iinfo(dtype).max).astype(dtype)
-    Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels).save(path, name)
+    encoded = io.BytesIO()
+    Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels).save(encoded, name)
+    _core.replace_file(os.fsencode(path), encoded.getvalue())

@@ -1,10 +1,13 @@
 """References in wider arithmetic than the code under test."""
 
 import os
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
+import pytest
 
 from smalt.sklearn import KMeans
 
@@ -58,6 +61,15 @@ def assert_means(X, labels, centres, weights=None):
         allowed = np.finfo(centres.dtype).eps * abs(mean) + np.finfo(centres.dtype).tiny
         allowed += 16 * np.finfo(np.longdouble).eps * abs(terms[inside]).sum(axis=0) / weight
         assert (abs(centres[cluster] - mean) <= allowed).all(), f"cluster {cluster}"
+
+
+def least_budget(call):
+    with (
+        mock.patch.dict(os.environ, SMALT_KMEANS_MEMORY="1K"),
+        pytest.raises(MemoryError, match="SMALT_KMEANS_MEMORY allows 1K") as refusal,
+    ):
+        call()
+    return int(re.search(r"need (\d+)K", str(refusal.value))[1]) << 10
 
 
 def with_centres(centres):

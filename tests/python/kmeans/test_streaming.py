@@ -1,7 +1,6 @@
 """Rows beyond the memory budget give the answer of rows that fit."""
 
 import os
-import re
 from contextlib import contextmanager
 from unittest import mock
 
@@ -15,6 +14,7 @@ from kmeans.support import (
     assert_exact,
     assert_same_fit,
     blobs,
+    least_budget,
     run_python,
     sized,
     start_with_empty_clusters,
@@ -23,15 +23,6 @@ from smalt import _arrays, _core
 from smalt.sklearn import KMeans, kmeans_plusplus
 
 pytestmark = pytest.mark.usefixtures("on_device")
-
-
-def least_budget(call):
-    with (
-        mock.patch.dict(os.environ, SMALT_KMEANS_MEMORY="1K"),
-        pytest.raises(MemoryError, match="SMALT_KMEANS_MEMORY allows 1K") as refusal,
-    ):
-        call()
-    return int(re.search(r"need (\d+)K", str(refusal.value))[1]) << 10
 
 
 @contextmanager
