@@ -3,8 +3,9 @@ add_library(smalt_internal INTERFACE)
 target_include_directories(smalt_internal INTERFACE ${PROJECT_SOURCE_DIR}/src)
 # Products and sums fuse only where the code says so. Kernels read neither errno nor the
 # floating-point flags, and saying so lets their loops vectorise.
+set(SMALT_KERNEL_OPTIONS -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(
-  smalt_internal INTERFACE -ffp-contract=off -fno-math-errno -fno-trapping-math -Wall -Wextra
+  smalt_internal INTERFACE ${SMALT_KERNEL_OPTIONS} -Wall -Wextra
                            -Wno-missing-field-initializers $<$<BOOL:${SMALT_WERROR}>:-Werror>)
 
 # A library that the runtime opens from lib/smalt/. It exports its entry points and nothing else.

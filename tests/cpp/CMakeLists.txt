@@ -25,12 +25,15 @@ function(add_test_program name)
 endfunction()
 
 add_test_program(smalt_tests ${tests})
+target_compile_definitions(smalt_tests PRIVATE SMALT_FUZZ_CORPUS="${PROJECT_SOURCE_DIR}/tests/fuzz/corpus")
 if(TARGET smalt_cuda)
   add_test_program(smalt_cuda_compile_tests ${cuda_tests})
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)
   target_compile_definitions(smalt_cuda_compile_tests PRIVATE SMALT_SITE_PACKAGES="${Python_SITELIB}")
 endif()
 
-# The tests build this example against the installed package. Here it is only linted.
+# The tests build these examples against the installed package. Here they are only linted.
+add_library(toy_backend MODULE EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/backend/toy.cpp)
+target_link_libraries(toy_backend PRIVATE smalt smalt_internal)
 add_executable(swiftnet EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/swiftnet/swiftnet.cpp)
 target_link_libraries(swiftnet PRIVATE smalt)

@@ -1,7 +1,9 @@
 #include "smalt/kmeans.hpp"
 
+#include <array>
 #include <cmath>
 
+#include "kmeans/remote.hpp"
 #include "smalt/error.hpp"
 #include "support.hpp"
 
@@ -66,6 +68,65 @@ TEST_P(KMeansTest, SumsSurviveCancellation) {
   KMeans model = from({0});
   model.fit(column(rows));
   EXPECT_EQ(model.centres().load(0, 0), 2);
+}
+
+// Rows in runs of equal values, so that late seeds repeat early ones and leave clusters empty.
+class SplitKMeans : public DeviceTest {
+ protected:
+  static constexpr i64 kRows = 900;
+
+  SplitKMeans() {
+    for (i64 row = 0; row < kRows; ++row) {
+      rows_[row] = std::pow(1.5, row / 200);
+      weights_[row] = static_cast<double>(row % 3);
+    }
+  }
+
+  static std::vector<double> centres_of(const KMeans& model) {
+    const auto* values = static_cast<const double*>(model.centres().data);
+    return {values, values + model.centres().rows};
+  }
+
+  std::vector<double> rows_ = std::vector<double>(kRows);
+  std::vector<double> weights_ = std::vector<double>(kRows);
+  KMeansOptions options_{.clusters = 6, .starts = 2, .max_iterations = 3};
+};
+SMALT_ON_EVERY_DEVICE(SplitKMeans);
+
+TEST_P(SplitKMeans, StreamedRowsGiveTheSameFit) {
+  const auto fit = [&] {
+    std::vector<i32> labels(kRows);
+    const Buffer<i32> on_device(queue_, kRows);
+    KMeans model(options_, device_);
+    model.fit(column(rows_), column(weights_),
+              ArrayRef::device(queue_, on_device.data(), kRows, 1));
+    model.predict(column(rows_), column(labels));
+    EXPECT_EQ(on_device.to_host(), labels);
+    return std::pair(labels, centres_of(model));
+  };
+  const auto expected = fit();
+  const ScopedVariable budget("SMALT_KMEANS_MEMORY",
+                              device_.info().kind == DeviceKind::gpu ? "80K" : "50K");
+  EXPECT_EQ(fit(), expected);
+}
+
+TEST_P(SplitKMeans, RemoteBlocksGiveTheSameFit) {
+  const kmeans::Input input{column(rows_), column(weights_)};
+  const std::array blocks{kmeans::RemoteBlock::create(device_, input.slice(0, 333), 0),
+                          kmeans::RemoteBlock::create(device_, input.slice(333, 567), 333)};
+  const auto ask = [&](const std::string& request, const std::vector<i64>& asked) {
+    std::vector<std::string> replies;
+    replies.reserve(asked.size());
+    for (const i64 block : asked) replies.push_back(blocks.at(block)->answer(request));
+    EXPECT_TRUE(throws<std::runtime_error>(
+        [&] { blocks[0]->answer(request.substr(0, request.size() - 1)); }, "cut short"));
+    return kmeans::merge_replies(replies, DType::float64);
+  };
+  KMeans remote(options_, device_);
+  KMeans local(options_, device_);
+  kmeans::fit_remote({{333, 567}, 1, DType::float64, true, ask}, options_, remote);
+  local.fit(input.rows, input.weights);
+  EXPECT_EQ(centres_of(remote), centres_of(local));
 }
 
 TEST_P(KMeansTest, BadInputIsNamedAndLosesNothing) {

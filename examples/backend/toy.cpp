@@ -1,0 +1,98 @@
+// A whole back end, built outside the library. Its device has a memory of its own, like a real
+// accelerator, and runs each group of a launch on a host thread.
+#include <cstdlib>
+#include <kernels/all.hpp>
+#include <smalt/backend/host_compiler.hpp>
+#include <smalt/backend/immediate_queue.hpp>
+#include <smalt/backend/registry.hpp>
+#include <smalt/backend/threads.hpp>
+
+namespace {
+
+using namespace smalt;
+
+constexpr i64 kMemoryBytes = i64{4} << 30;
+constexpr i64 kScratchpadBytes = 64 << 10;
+constexpr i64 kAlignment = 256;
+
+// A kernel is a struct whose bytes arrive as the arguments. This device's groups have one member,
+// which is the default target; smalt/kernel/target.hpp says how to define another.
+using Entry = void (*)(const void* arguments, const target::Member& member);
+
+template <class Kernel>
+void run_group(const void* arguments, const target::Member& member) {
+  Group group(member);
+  (*static_cast<const Kernel*>(arguments))(group);
+}
+
+// The same, for a user's kernel, which is compiled when it is first launched.
+Entry compile(const KernelSource& kernel) {
+  const std::string entry =
+      "extern \"C\" [[gnu::visibility(\"default\")]]\n"
+      "void run_group(const void* arguments, const smalt::target::Member& member) {\n"
+      "  smalt::Group group(member);\n"
+      "  (*static_cast<const " +
+      kernel.type +
+      "*>(arguments))(group);\n"
+      "}\n";
+  return backend::build_library(kernel, {.device = "toy", .flags = {"-O2"}, .entry = entry})
+      .function<std::remove_pointer_t<Entry>>("run_group");
+}
+
+// The base class supplies copies and events for a queue that finishes each call before it returns.
+class ToyQueue final : public backend::ImmediateQueue {
+ public:
+  void launch(const backend::Launch& launch) override {
+    const auto entry = reinterpret_cast<Entry>(launch.loaded);
+    backend::parallel_for(launch.shape.groups, [&](i64 group) {
+      alignas(kAlignment) u8 scratchpad[kScratchpadBytes];
+      entry(launch.arguments.data(),
+            {group, launch.shape.groups, scratchpad, launch.shape.scratch_bytes});
+    });
+  }
+};
+
+class ToyDevice final : public backend::Device {
+ public:
+  ToyDevice() {
+    PortableKernels::for_each(
+        [this]<class Kernel> { kernels_.add(type_name(typeid(Kernel)), run_group<Kernel>); });
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+
+  void* allocate(i64 bytes) override {
+    return std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
+  }
+  void free(void* block) noexcept override { std::free(block); }
+
+  std::unique_ptr<backend::Queue> create_queue() override { return std::make_unique<ToyQueue>(); }
+  std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t /*native_stream*/) override {
+    return create_queue();
+  }
+
+  void* load(const KernelSource& kernel) override {
+    const Entry built_in = kernels_.find(kernel.type);
+    return reinterpret_cast<void*>(built_in != nullptr ? built_in : compile(kernel));
+  }
+
+ private:
+  // The name must be that of the module, smalt_backend_toy.so.
+  DeviceInfo info_{.name = "toy",
+                   .description = "An example of a back end",
+                   .architecture = "serial",
+                   .memory_bytes = kMemoryBytes,
+                   .compute_units = backend::thread_count(),
+                   .scratchpad_bytes = kScratchpadBytes};
+  backend::Registry<Entry> kernels_;
+};
+
+backend::Discovery discover() {
+  backend::Discovery discovery;
+  discovery.devices.push_back(std::make_unique<ToyDevice>());
+  return discovery;
+}
+
+}  // namespace
+
+SMALT_BACKEND(discover)

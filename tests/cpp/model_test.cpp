@@ -1,0 +1,58 @@
+// Mostly here for the sanitizers; tests/python/networks holds the numbers to references.
+#include <fstream>
+#include <sstream>
+
+#include "../fuzz/readers.hpp"
+#include "support.hpp"
+
+namespace smalt::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string contents_of(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path, std::ios::binary).rdbuf();
+  return text.str();
+}
+
+// A file's name starts with "good" if the reader must accept it, and otherwise with "bad".
+void replay(const char* reader, bool (*check)(std::string_view)) {
+  fuzz::ignore_warnings();
+  int files = 0;
+  for (const auto& entry : fs::directory_iterator(fs::path(SMALT_FUZZ_CORPUS) / reader)) {
+    const fs::path& path = entry.path();
+    EXPECT_EQ(check(contents_of(path)), path.filename().string().starts_with("good")) << path;
+    ++files;
+  }
+  EXPECT_GT(files, 0);
+  set_warning_handler(nullptr);
+}
+
+TEST(FuzzCorpus, Configs) { replay("config", fuzz::check_config); }
+TEST(FuzzCorpus, Checkpoints) { replay("checkpoint", fuzz::check_checkpoint); }
+TEST(FuzzCorpus, Snapshots) { replay("snapshot", fuzz::check_snapshot); }
+
+using ModelTest = DeviceTest;
+SMALT_ON_EVERY_DEVICE(ModelTest);
+
+TEST_P(ModelTest, LearnsInEveryPrecisionAndResumesExactly) {
+  constexpr i64 kRows = 67;
+  std::vector<float> x(2 * kRows);
+  for (std::size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i % 17) / 17;
+  const ArrayRef rows = ArrayRef::host(x.data(), kRows, 2);
+  for (const DType precision : {DType::float16, DType::bfloat16, DType::float32}) {
+    Model model(2, 2,
+                R"({"encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 6},
+                    "network": {"n_neurons": 16, "n_hidden_layers": 1}, "loss": {"otype": "L2"}})",
+                {.device = GetParam(), .precision = precision, .deterministic = true});
+    const float first = model.train_step(rows, rows).value();
+    Model resumed = Model::from_bytes(model.to_bytes(), GetParam());
+    EXPECT_LT(model.train_step(rows, rows).value(), first);
+    resumed.train_step(rows, rows);
+    EXPECT_EQ(resumed.params(), model.params());
+  }
+}
+
+}  // namespace
+}  // namespace smalt::testing
