@@ -13,7 +13,7 @@ CUDA_MAJOR = $(shell $(BIN)/python -c "import ctypes as c; v = c.c_int(); \
 EXTRAS = sklearn$(addprefix $(COMMA)cuda,$(filter 12 13,$(CUDA_MAJOR)))
 COMMA := ,
 
-.PHONY: demo test test-emulator lint format clean
+.PHONY: demo test test-emulator test-sycl check-xmx lint format clean
 
 demo: .venv/installed
 	mkdir -p demo
@@ -28,7 +28,14 @@ test: .venv/installed .venv/test-tools
 
 # The device-generic tests on the smallest and a large emulated chip, and on an uneven one.
 test-emulator: .venv/installed .venv/test-tools
-	for tiles in 1x1 3x2 16x8; do SMALT_EMU_TILES=$$tiles pytest -q -m generic --device emu || exit; done
+	for tiles in 1x1 3x2 16x8; do SMALT_EMU_TILES=$$tiles pytest -q -m generic --device=emu || exit; done
+
+# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md.
+test-sycl: .venv/sycl .venv/test-tools
+	pytest -q -m 'generic or sycl' --device=sycl
+
+check-xmx: .venv/sycl
+	python tests/check_intel_gpus.py
 
 lint: .venv/installed .venv/test-tools .venv/lint-tools
 	git ls-files '*.cpp' '*.hpp' | xargs clang-format --dry-run --Werror
@@ -58,4 +65,10 @@ clean:
 	$(PIP) --no-build-isolation -C build-dir=$(BUILD) -C cmake.define.SMALT_TESTS=ON '.[$(EXTRAS)]'
 	touch $@
 
+.venv/sycl: .venv/installed
+	smalt install-sycl
+	touch $@
+
 .SECONDARY:
+
+-include tests/checks.mk

@@ -137,7 +137,8 @@ ArrayRef Array::column(std::string_view what) const {
 }
 
 void Array::hold_until_done() const {
-  if (queue && owner_is_foreign) queue->keep_alive(owner);
+  if (!queue || !owner_is_foreign) return;
+  synchronous ? queue->synchronize() : queue->keep_alive(owner);
 }
 
 void bind_arrays(nb::module_& module) {
@@ -150,16 +151,18 @@ void bind_arrays(nb::module_& module) {
           "from_pointer",
           [](std::uintptr_t address, std::string_view dtype, std::vector<i64> shape,
              std::vector<i64> strides, const std::optional<Device>& device, std::uintptr_t stream,
-             nb::object owner) {
-            return Array{reinterpret_cast<void*>(address),
-                         parse_dtype(dtype),
-                         std::move(shape),
-                         std::move(strides),
-                         queue_of(device, stream),
-                         true,
-                         share(std::move(owner))};
+             nb::object owner, bool writable, bool synchronous) {
+            return Array{.data = reinterpret_cast<void*>(address),
+                         .dtype = parse_dtype(dtype),
+                         .shape = std::move(shape),
+                         .strides = std::move(strides),
+                         .queue = queue_of(device, stream),
+                         .writable = writable,
+                         .owner = share(std::move(owner)),
+                         .synchronous = synchronous};
           },
-          "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a.none(), "stream"_a, "owner"_a)
+          "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a.none(), "stream"_a, "owner"_a,
+          "writable"_a = true, "synchronous"_a = false)
       .def_static(
           "empty",
           [](const Device& device, std::vector<i64> shape, std::string_view dtype) {

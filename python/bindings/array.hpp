@@ -20,6 +20,7 @@ struct Array {
   bool writable = true;
   std::shared_ptr<void> owner;  // May be released without the GIL.
   bool owner_is_foreign = true;
+  bool synchronous = false;  // Its library does not order its own work on `queue`.
 
   // Uninitialised and row-major, in the device's memory.
   static Array empty(const Queue& queue, std::vector<i64> shape, DType dtype);
@@ -32,7 +33,7 @@ struct Array {
   // The same for one dimension, as a single column.
   ArrayRef column(std::string_view what) const;
 
-  // Call after giving work to the array's queue, so that its library cannot free it too early.
+  // Call after giving work to the array's queue, so that its library cannot touch it too early.
   void hold_until_done() const;
 };
 

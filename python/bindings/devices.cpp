@@ -1,8 +1,10 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "backends/sycl/kernels/bridge.hpp"
 #include "bindings.hpp"
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/backend/environment.hpp"
@@ -25,6 +27,14 @@ std::string_view kind_of(const Device& device) {
     case DeviceKind::gpu: return "gpu";
     default: return "emulator";
   }
+}
+
+std::optional<Device> device_of_sycl_queue(std::uintptr_t queue) {
+  for (const Device& device : devices()) {
+    const auto* hardware = device.extension<intel::Hardware>();
+    if (hardware != nullptr && hardware->matches_queue(queue)) return device;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -54,6 +64,9 @@ void bind_devices(nb::module_& module) {
   module.def(
       "find_device", [](std::string_view name, bool float64) { return Device(name, {float64}); },
       "name"_a, "float64"_a = false, ReleaseGil());
+  module.def("device_of_sycl_queue", device_of_sycl_queue, "queue"_a, ReleaseGil());
+  module.def("module_directory", [] { return backend::module_directory().string(); });
+  module.def("kernel_headers_digest", backend::embedded_headers_digest);
   module.def("device_details", read_info<&DeviceInfo::details>, "device"_a);
   module.def("missing_backends", [] {
     std::vector<std::pair<std::string, std::string>> missing;

@@ -3,6 +3,7 @@
 No library is imported here: one that the caller has not loaded cannot have made the array.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smalt import _core
+from smalt import _core, _oneapi
 from smalt._core import Array, Device
 
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
@@ -29,6 +30,8 @@ def borrow(array: Any, what: str) -> Array:
         return _borrow_torch(array, what)
     if _is_instance(array, "cupy", "ndarray"):
         return _borrow_cupy(array)
+    if _is_usm(array):
+        return _borrow_usm(array)
     if hasattr(array, "__dlpack_device__"):
         return _borrow_dlpack(array, what)
     try:
@@ -45,6 +48,8 @@ def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
     if _is_instance(like, "cupy", "ndarray"):
         with like.device:
             return sys.modules["cupy"].empty(shape, dtype)
+    if _is_usm(like):
+        return like.__array_namespace__().empty(tuple(shape), dtype=dtype, device=like.device)
     if isinstance(like, Array) and like.device is not None:
         return Array.empty(like.device, shape, dtype)
     if hasattr(like, "__dlpack_device__") and like.__dlpack_device__()[0] in _DLPACK_CUDA:
@@ -80,6 +85,26 @@ def to_numpy(array: Array) -> NDArray[Any]:
     return host
 
 
+def device_of_tensor(tensor: Any) -> Device:
+    """For a tensor on the CPU, or on a CUDA or XPU device."""
+    if tensor.is_cpu:
+        return _core.find_device("cpu")
+    return (_cuda_device if tensor.is_cuda else xpu_device)(tensor.get_device())
+
+
+@cache
+def xpu_device(index: int) -> Device:
+    """Smalt's device for PyTorch's `xpu:index`."""
+    torch = sys.modules["torch"]
+    release = _oneapi.torch_release(torch.version.xpu)
+    torch.xpu.init()
+    return _oneapi.device_of_queue(torch._C._xpu_getCurrentRawStream(index), "PyTorch", release)
+
+
+def _is_usm(array: Any) -> bool:
+    return hasattr(array, "sycl_queue") and hasattr(array, "__sycl_usm_array_interface__")
+
+
 def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
@@ -108,16 +133,19 @@ def _has_plain_strides(array: Any) -> bool:
 
 def _borrow_torch(tensor: Any, what: str) -> Array:
     torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu or tensor.is_xpu):
         raise TypeError(
             f"{what} is a {tensor.layout} tensor on {tensor.device}; "
-            "give a dense one on the CPU or a CUDA device"
+            "give a dense one on the CPU, or a CUDA or XPU device"
         )
     tensor = tensor.resolve_neg()
     device, stream = None, 0
     if tensor.is_cuda:
         index = tensor.get_device()
         device, stream = _cuda_device(index), torch._C._cuda_getCurrentRawStream(index)
+    elif tensor.is_xpu:
+        index = tensor.get_device()
+        device, stream = xpu_device(index), torch._C._xpu_getCurrentRawStream(index)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array.from_pointer(
         tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor
@@ -133,6 +161,29 @@ def _borrow_cupy(array: Any) -> Array:
     device = _cuda_device(array.device.id)
     return Array.from_pointer(
         array.data.ptr, array.dtype.name, array.shape, strides, device, stream, array
+    )
+
+
+@cache
+def _usm_device(queue: Any) -> Device:
+    return _oneapi.device_of_queue(queue.addressof_ref(), "dpctl")
+
+
+def _borrow_usm(array: Any) -> Array:
+    """dpnp's queues are out of order, so the host waits for its work before ours, and after."""
+    device = _usm_device(array.sycl_queue)
+    facts = array.__sycl_usm_array_interface__
+    address, writable = facts["data"][0], array.flags.writable
+    if any(stride < 0 for stride in facts["strides"] or ()):
+        array = array.__array_namespace__().asarray(array, copy=True, order="C")
+        facts = array.__sycl_usm_array_interface__
+        address, writable = facts["data"][0], False  # Writes to the copy would be lost.
+    array.sycl_queue.wait()
+    dtype, shape = np.dtype(facts["typestr"]), facts["shape"]
+    strides = facts["strides"] or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    address += facts.get("offset", 0) * dtype.itemsize
+    return Array.from_pointer(
+        address, dtype.name, shape, strides, device, 0, array, writable, synchronous=True
     )
 
 

@@ -24,6 +24,7 @@ struct Module {
   std::string problem;
   bool may_have_gpu = true;
   bool loaded = false;
+  bool unusable_gpu = false;
   std::atomic<bool> warning_due = false;
   std::list<DeviceState> devices;
 };
@@ -105,7 +106,7 @@ class Modules {
     backend::Discovery discovery;
     library.function<void(backend::Discovery*)>("smalt_discover")(&discovery);
     module.problem = discovery.problem;
-    module.warning_due = discovery.unusable_gpu;
+    module.warning_due = module.unusable_gpu = discovery.unusable_gpu && !module.problem.empty();
     for (auto& device : discovery.devices) {
       if (device_count_ == Kernel::kMaxDevices) break;
       module.devices.emplace_back(std::move(device), device_count_++);
@@ -197,7 +198,10 @@ std::vector<MissingBackend> missing_backends() {
   auto& modules = detail::Modules::instance();
   std::vector<MissingBackend> missing;
   for (auto& module : modules.all()) {
-    if (modules.devices_of(module).empty()) missing.push_back({module.name, module.problem});
+    // A back end may offer a CPU, and still miss the GPU that it was installed for.
+    if (modules.devices_of(module).empty() || module.unusable_gpu) {
+      missing.push_back({module.name, module.problem});
+    }
   }
   return missing;
 }

@@ -26,6 +26,7 @@ endfunction()
 
 add_test_program(smalt_tests ${tests})
 target_compile_definitions(smalt_tests PRIVATE SMALT_FUZZ_CORPUS="${PROJECT_SOURCE_DIR}/tests/fuzz/corpus")
+target_link_libraries(smalt_tests PRIVATE smalt_sycl)
 if(TARGET smalt_cuda)
   add_test_program(smalt_cuda_compile_tests ${cuda_tests})
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)

@@ -3,6 +3,7 @@
 import pytest
 
 import smalt
+from smalt._devices import resolve_device
 
 
 def pytest_addoption(parser):
@@ -10,11 +11,16 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sycl: needs the SYCL module")
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs once on each, and gets its name."""
     if "device" in metafunc.fixturenames:
-        names = metafunc.config.getoption("device") or [found.name for found in smalt.devices()]
-        metafunc.parametrize("device", names)
+        chosen = metafunc.config.getoption("device")
+        found = map(resolve_device, chosen) if chosen else smalt.devices()
+        metafunc.parametrize("device", [device.name for device in found])
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,3 +43,16 @@ def variant(request, monkeypatch):
     """Runs a test on the kernels that the planner picks, then on the portable ones."""
     monkeypatch.setenv("SMALT_PORTABLE", "1" if request.param == "portable" else "0")
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A device without float64 must refuse a float64 case, which then counts as skipped."""
+    try:
+        return (yield)
+    except (ValueError, TypeError, RuntimeError) as error:
+        device = getattr(item, "funcargs", {}).get("device")
+        refused = "has no float64" in str(error) or "aspect fp64" in str(error)
+        if refused and device and not resolve_device(device).has_float64:
+            pytest.skip(f"{device} has no float64")
+        raise

@@ -258,9 +258,7 @@ def test_a_damaged_or_impossible_cache_is_survived(run_anew, tmp_path):
 
 def test_only_the_host_needs_a_host_compiler(device, run_anew):
     result = run_anew(SMALT_DEVICE=device, CXX="absent++")
-    if device.startswith("cuda"):
-        assert result.stdout == "1 1\n"
-    elif device in ("cpu", "emu"):
+    if device in ("cpu", "emu"):
         assert "need a C++20 compiler, and 'absent++' was not found" in result.stderr
     else:
-        pytest.skip("this device has a compiler of its own")
+        assert result.stdout == "1 1\n"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from smalt import _core
-from smalt._arrays import borrow
+from smalt._arrays import borrow, device_of_tensor
 from smalt._core import Array
 
 Direction: TypeAlias = tuple[Tensor | None, Tensor | None]
@@ -39,10 +39,11 @@ class Function:
         self._natives: dict[int, _core.Module] = {}
         self.outputs = self.native().n_output_dims
 
-    def native(self, index: int = _CPU) -> _core.Module:
-        """The core's module for the CPU, or for the CUDA device with that index."""
+    def native(self, x: Tensor | None = None) -> _core.Module:
+        """The core's module for `x`'s device, or else for the CPU."""
+        index = _CPU if x is None else x.get_device()  # A PyTorch has only one kind of GPU.
         if index not in self._natives:
-            device = _core.find_device("cpu" if index == _CPU else f"cuda:{index}")
+            device = _core.find_device("cpu") if x is None else device_of_tensor(x)
             spec = json.loads(self.spec)
             encoding, network = spec["encoding"], spec["network"]
             self._natives[index] = _core.Module(
@@ -61,7 +62,7 @@ class Function:
     ) -> Tensor:
         """The outputs."""
         y = x.new_empty((x.shape[0], self.outputs), dtype=dtype)
-        self.native(x.get_device()).forward(
+        self.native(x).forward(
             borrow(x, "the input"),
             borrow(params.contiguous(), "params"),
             borrow(y, "the output"),
@@ -80,7 +81,7 @@ class Function:
     ) -> Direction:
         """The float32 gradients of sum(upstream * outputs) for x and params, where wanted."""
         dx, dparams = empty_gradients(x, params, wanted)
-        self.native(x.get_device()).backward(
+        self.native(x).backward(
             borrow(x, "the input"),
             borrow(params.contiguous(), "params"),
             borrow(upstream, "the output's gradient"),
@@ -129,4 +130,4 @@ def _allocator(x: Tensor) -> Callable[[int], Any] | None:
         block = x.new_empty(size, dtype=torch.uint8)
         return block, block.data_ptr()
 
-    return allocate if x.is_cuda else None
+    return None if x.is_cpu else allocate

@@ -84,6 +84,6 @@ _library.define(
 _library.impl("tcnn_module", _module, "CompositeImplicitAutograd")
 _library.impl("tcnn_forward", _forward_shape, "Meta")
 _library.impl("tcnn_backward", _backward_shape, "Meta")
-for _key in ("CPU", "CUDA"):
+for _key in ("CPU", "CUDA", "XPU"):
     _library.impl("tcnn_forward", _forward, _key)
     _library.impl("tcnn_backward", _backward, _key)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from smalt import _core
+from smalt._arrays import xpu_device
 from smalt._config import Config, config_bytes, whole_number
 from smalt._devices import device_was_chosen, resolve_device
 from smalt._model import MAX_DIMS, MAX_SEED
@@ -107,7 +108,7 @@ class Module(nn.Module):
             raise RuntimeError(
                 f"the input has shape {tuple(x.shape)}; give (batch, {self.n_input_dims})"
             )
-        if x.device != params.device or not (x.is_cuda or x.is_cpu):
+        if x.device != params.device or not (x.is_cuda or x.is_cpu or x.is_xpu):
             x = _moved(x, params.device)
         if x.dtype not in _FLOATS:
             x = x.float()
@@ -251,6 +252,8 @@ def free_temporary_memory() -> None:
     for device in tuple(used_devices):
         _core.release_cached_memory(device)
     torch.cuda.empty_cache()
+    if _xpu_count():
+        torch.xpu.empty_cache()
 
 
 def supports_jit_fusion() -> bool:
@@ -275,22 +278,33 @@ def _float_type(dtype: object, name: str, default: torch.dtype) -> torch.dtype:
     return dtype
 
 
+def _xpu_count() -> int:
+    return torch.xpu.device_count() if hasattr(torch, "xpu") else 0  # It came with PyTorch 2.3.
+
+
 def _starting_device() -> torch.device:
     if not device_was_chosen():
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    name = resolve_device().name
-    if name != "cpu" and not name.startswith("cuda"):
-        raise ValueError(f"the selected device is {name}; smalt.tcnn runs on cpu or cuda")
-    return torch.device(name)
+        return torch.device(
+            "cuda" if torch.cuda.is_available() else "xpu" if _xpu_count() else "cpu"
+        )
+    chosen = resolve_device()
+    if chosen.name.startswith(("cpu", "cuda")):
+        return torch.device(chosen.name)
+    for index in range(_xpu_count()):
+        if xpu_device(index) == chosen:
+            return torch.device("xpu", index)
+    raise ValueError(
+        f"the selected device is {chosen}; smalt.tcnn runs on cpu, cuda or PyTorch's xpu devices"
+    )
 
 
 def _moved(x: Tensor, device: torch.device) -> Tensor:
     """Moves a CPU input to the GPU, as tinycudann does, and refuses every other mismatch."""
     for each in (x.device, device):
-        if each.type not in ("cpu", "cuda"):
+        if each.type not in ("cpu", "cuda", "xpu"):
             raise RuntimeError(
                 f"smalt.tcnn cannot run on {each.type} tensors; "
-                "move the module and its input to the CPU or a CUDA device"
+                "move the module and its input to the CPU, or a CUDA or XPU device"
             )
     if not x.is_cpu:
         raise RuntimeError(

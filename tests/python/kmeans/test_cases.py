@@ -92,6 +92,8 @@ def test_a_callable_init_may_return_a_view():
 
 def test_many_clusters_twice_give_the_same_bits(device):
     rows, clusters = sized(device, (131_072, 4096), (150, 20))
+    if device.startswith("sycl") and _core.find_device(device).kind == "cpu":
+        rows, clusters = 4096, 2100  # It seeds slowly. These still outnumber a shortlist's names.
     X = np.random.default_rng(0).random((rows, 8), np.float32)
     first, second = (KMeans(clusters, max_iter=3, random_state=5).fit(X) for _ in range(2))
     np.testing.assert_array_equal(first.cluster_centers_, second.cluster_centers_)

@@ -1,0 +1,49 @@
+// How SYCL enters a kernel, whether it was compiled with the library or at run time.
+#pragma once
+
+#include "smalt/kernel/group.hpp"
+
+namespace smalt::intel {
+
+// Every Intel GPU has this sub-group size. Fixing it fixes the order of the collectives' sums.
+template <class Kernel>
+inline constexpr int kLanesOf = 16;
+template <class Kernel>
+  requires requires { Kernel::kLanes; }
+inline constexpr int kLanesOf<Kernel> = Kernel::kLanes;
+
+struct alignas(Group::kScratchAlignment) ScratchUnit {
+  u8 bytes[Group::kScratchAlignment];
+};
+
+// SYCL has one table of kernel names for the process, so `Edition` tells apart users' structs of
+// the same name.
+template <class Kernel, u64 Edition>
+struct Run {
+  Kernel kernel;
+  sycl::local_accessor<ScratchUnit> local;
+  i64 scratch_bytes;
+
+  [[sycl::reqd_sub_group_size(kLanesOf<Kernel>)]] void operator()(sycl::nd_item<1> item) const {
+    Group group({item, kLanesOf<Kernel>, local[0].bytes, scratch_bytes});
+    kernel(group);
+  }
+};
+
+using Entry = void (*)(sycl::handler& handler, const void* arguments,
+                       const sycl::nd_range<1>& range, i64 scratch_bytes);
+
+template <u64 Edition = 0>
+struct Entries {
+  template <class Kernel>
+  static void of(sycl::handler& handler, const void* arguments, const sycl::nd_range<1>& range,
+                 i64 scratch_bytes) {
+    const sycl::range<1> units(
+        ceil_div(target::Member::kCollectiveBytes + scratch_bytes, Group::kScratchAlignment));
+    handler.parallel_for(
+        range, Run<Kernel, Edition>{
+                   *static_cast<const Kernel*>(arguments), {units, handler}, scratch_bytes});
+  }
+};
+
+}  // namespace smalt::intel

@@ -1,0 +1,31 @@
+"""What the SYCL tests share."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from smalt._oneapi import built_release, record_path
+
+# Once the module is built, a missing device is a failure.
+needs_sycl = [
+    pytest.mark.sycl,
+    pytest.mark.skipif(built_release() is None, reason="run `smalt install-sycl` first"),
+]
+
+
+def compiler():
+    return record_path().read_text().splitlines()[1]
+
+
+def python(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done
