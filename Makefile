@@ -21,7 +21,8 @@ demo: .venv/installed
 	  "$$(python -c 'from sklearn.datasets import images; print(images.__path__[0])')/china.jpg"
 	python examples/quantize_colors.py demo/quantized.png
 
-test: .venv/installed .venv/test-tools
+# A SYCL module from an earlier `make test-sycl` is kept up to date.
+test: .venv/installed .venv/test-tools $(wildcard .venv/sycl)
 	cmake --build $(BUILD) --target smalt_all_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest

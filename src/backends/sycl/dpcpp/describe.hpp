@@ -25,7 +25,7 @@ inline bool is_level_zero(const sycl::device& device) {
 inline bool is_usable(const sycl::device& device) {
   return (is_level_zero(device) || device.get_backend() == sycl::backend::opencl) &&
          (device.is_gpu() || device.is_cpu()) && device.has(sycl::aspect::usm_device_allocations) &&
-         device.has(sycl::aspect::fp16) && has_sub_groups_of(device, kLanesOf<void>);
+         device.has(sycl::aspect::fp16) && has_sub_groups_of(device, kSubGroupSizeOf<void>);
 }
 
 inline bool is_same_chip(const sycl::device& a, const sycl::device& b) {
@@ -121,7 +121,7 @@ inline Description describe(const sycl::device& device, int number, const std::s
   info.kind = device.is_gpu() ? DeviceKind::gpu : DeviceKind::cpu;
   info.memory_bytes = static_cast<i64>(device.get_info<query::global_mem_size>());
   info.compute_units = count_cores(device);
-  info.min_group_size = kLanesOf<void>;
+  info.min_group_size = kSubGroupSizeOf<void>;
   info.max_group_size = std::min<i64>(device.get_info<query::max_work_group_size>(), kGpuGroupSize);
   info.scratchpad_bytes = std::min<i64>(device.get_info<query::local_mem_size>(), kGpuLocalBytes) -
                           target::Member::kCollectiveBytes;

@@ -9,7 +9,7 @@
 namespace smalt::intel {
 
 struct SubGroup {
-  static constexpr int kSize = kLanesOf<void>;
+  static constexpr int kSize = kSubGroupSizeOf<void>;
 
   static int rank() { return static_cast<int>(TileBase::lanes().get_local_linear_id()); }
 

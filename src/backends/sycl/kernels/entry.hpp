@@ -7,10 +7,10 @@ namespace smalt::intel {
 
 // Every Intel GPU has this sub-group size. Fixing it fixes the order of the collectives' sums.
 template <class Kernel>
-inline constexpr int kLanesOf = 16;
+inline constexpr int kSubGroupSizeOf = 16;
 template <class Kernel>
-  requires requires { Kernel::kLanes; }
-inline constexpr int kLanesOf<Kernel> = Kernel::kLanes;
+  requires requires { Kernel::kSubGroupSize; }
+inline constexpr int kSubGroupSizeOf<Kernel> = Kernel::kSubGroupSize;
 
 struct alignas(Group::kScratchAlignment) ScratchUnit {
   u8 bytes[Group::kScratchAlignment];
@@ -24,8 +24,9 @@ struct Run {
   sycl::local_accessor<ScratchUnit> local;
   i64 scratch_bytes;
 
-  [[sycl::reqd_sub_group_size(kLanesOf<Kernel>)]] void operator()(sycl::nd_item<1> item) const {
-    Group group({item, kLanesOf<Kernel>, local[0].bytes, scratch_bytes});
+  [[sycl::reqd_sub_group_size(kSubGroupSizeOf<Kernel>)]] void operator()(
+      sycl::nd_item<1> item) const {
+    Group group({item, kSubGroupSizeOf<Kernel>, local[0].bytes, scratch_bytes});
     kernel(group);
   }
 };

@@ -48,7 +48,7 @@ class Tile;
 
 template <int Lanes, bool Xmx>
 struct TileKernel {
-  static constexpr int kLanes = Lanes;
+  static constexpr int kSubGroupSize = Lanes;
   static constexpr const char* kVariant = Xmx ? "xmx" : "sub-group";
 };
 
