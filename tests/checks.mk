@@ -30,15 +30,15 @@ fuzz: .venv/build-tools
 	  mkdir -p build/fuzz/$$reader && SMALT_CPU_ISA=generic SMALT_NUM_THREADS=1 \
 	  build/fuzz/tests/fuzz/fuzz_$$reader build/fuzz/$$reader tests/fuzz/corpus/$$reader \
 	    -dict=build/fuzz/words -artifact_prefix=build/fuzz/$$reader- -timeout=10 \
-	    -malloc_limit_mb=256 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 \
-	    || exit; \
+	    -malloc_limit_mb=256 -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_funcs=0 \
+	    -print_final_stats=1 || exit; \
 	done
 
 # The device-generic tests on the example back end, built against the installed package.
 test-backend: .venv/installed .venv/test-tools
 	cmake -G Ninja -S examples/backend -B build/toy -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)/smalt
 	cmake --build build/toy
-	SMALT_BACKEND_PATH=$(CURDIR)/build/toy pytest -q -m generic --device toy
+	SMALT_BACKEND_PATH=$(CURDIR)/build/toy pytest -q -m generic --device=toy
 
 test-packaging:
 	PYTHON=$(PYTHON) tests/packaging/run

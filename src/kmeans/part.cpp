@@ -100,7 +100,7 @@ DeviceLabelling<T>& Part<T>::labelling(const Request<T>& request, const Snapshot
   labelling_->reset();
   const Buffer<i32>& labels = labelling_->labels();
   if (centres.id == 0) {
-    labels_ = {};
+    labels_.clear();
   } else if (centres.id == labels_id_) {
     queue_.upload(labels.data(), labels_.data(), labels.bytes());
   } else {
@@ -183,7 +183,7 @@ Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>&
 
 template <class T>
 Reply<T> Part<T>::assign(const Request<T>& request, const std::function<void()>& meanwhile) {
-  closest_ = {};
+  closest_ = std::vector<T>();  // Frees it.
   seeds_id_ = 0;
   DeviceLabelling<T>& labels = labelling(request, request.previous);
   const Buffer<i32> bottoms(queue_, request.bottoms);

@@ -1,17 +1,39 @@
-"""The samples in the README and the networks page run."""
+"""The samples in the README and the manual run. test_tutorial.py has those of kernels.md."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
+import smalt
+from kmeans.support import run_python
+
 ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/networks.md"])
-def test_samples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    samples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert samples
-    for sample in samples:
-        exec(sample, {})
+def samples(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def pages_with(language):
+    found = [page for page in PAGES if page.name != "kernels.md" and samples(page, language)]
+    assert found
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+@pages_with("python")
+def test_python_samples_run(page, tmp_path):
+    """A page's samples continue one another."""
+    run_python("-c", "import smalt\n" + "\n".join(samples(page, "python")), cwd=tmp_path)
+
+
+@pages_with("cpp")
+def test_cpp_samples_run(page, tmp_path):
+    package, program = Path(smalt.__path__[0]), tmp_path / "sample"
+    flags = [f"-I{package}/include", f"-L{package}/lib", f"-Wl,-rpath,{package}/lib", "-lsmalt"]
+    for sample in samples(page, "cpp"):
+        command = ["c++", "-std=c++20", "-xc++", "-", *flags, "-o", program]
+        subprocess.run(command, input=sample, text=True, check=True)
+        subprocess.run(program, check=True)

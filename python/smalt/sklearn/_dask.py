@@ -7,7 +7,7 @@ compute it again after losing a worker, as it would any other result.
 
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -56,7 +56,7 @@ class DaskRows:
             )
         )
 
-        def ask(request: bytes, indices: list[int]) -> bytes:
+        def ask(request: bytes, indices: Sequence[int]) -> bytes:
             shared = dask.delayed(request, name=f"request-{uuid.uuid4().hex}")
             replies = [_task(_Block.answer, blocks[index], shared) for index in indices]
             while len(replies) > 1:
