@@ -48,10 +48,11 @@ Footprint::Footprint(const DeviceInfo& device, const Input& input, i64 clusters,
   constexpr i64 kSmallBlocks = 16 << 10;
   constexpr i64 kTablesOfCentres = 8;
   constexpr i64 kWordsPerRow = 10;
-  constexpr i64 kTile = 256;  // Tensor cores pad rows and centres to this many.
+  constexpr i64 kTile = 256;  // Matrix units pad rows and centres to this many.
   const i64 value = size_of(work);
   const i64 width = input.rows.matrix.columns + 1;
-  const i64 half_row = device.kind == DeviceKind::gpu ? 2 * (width + 16) : 0;
+  const bool tiled = device.kind != DeviceKind::emulator && !device.uses_host_memory;
+  const i64 half_row = tiled ? 2 * (width + 16) : 0;
   // A split fit has the sums, and one chunk's change to them.
   const i64 cluster =
       width * (i64{2} * Sums::kMaxDepth * i64{sizeof(i64)} + kTablesOfCentres * value) +

@@ -106,7 +106,7 @@ TEST_P(SplitKMeans, StreamedRowsGiveTheSameFit) {
   };
   const auto expected = fit();
   const ScopedVariable budget("SMALT_KMEANS_MEMORY",
-                              device_.info().kind == DeviceKind::gpu ? "80K" : "50K");
+                              GetParam() == "cpu" || GetParam() == "emu" ? "50K" : "80K");
   EXPECT_EQ(fit(), expected);
 }
 

@@ -23,6 +23,10 @@ _CONFIG = {
     "encoding": {"otype": "HashGrid", "n_levels": 8, "log2_hashmap_size": 12},
     "network": {"n_neurons": 64, "n_hidden_layers": 2},
 }
+_SMALL_CONFIG = {
+    "encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 8},
+    "network": {"n_neurons": 16, "n_hidden_layers": 1},
+}
 _COLUMNS, _CLUSTERS, _ITERATIONS = 32, 64, 10
 _CYCLES = 10_000
 _SMALLEST_LEAK = 8  # Bytes a cycle. The heap hands out no block this small.
@@ -42,8 +46,8 @@ def scaling(device: Device, peers: bool) -> Iterator[Result]:
     }
     answers = {}
     for task, job in jobs.items():
-        small_seconds, small_bytes, _ = _measure(device, partial(job, usual))
-        seconds, peak, answers[task] = _measure(device, partial(job, 10 * usual))
+        small_seconds, small_bytes, _ = _measure(device, partial(job, usual), 10)
+        seconds, peak, answers[task] = _measure(device, partial(job, 10 * usual), 1)
         if task == "streamed" and (answers[task] != answers["fit"] or peak > budget):
             raise RuntimeError("the streamed fit passed its budget, or is not the fit in memory")
         notes: dict[str, float | int | str] = {
@@ -62,7 +66,7 @@ def leaks(device: Device, peers: bool, cycles: int = _CYCLES) -> Iterator[Result
 
     def run(count: int) -> dict[str, int]:
         for _ in range(count):
-            model = Model(2, 2, _CONFIG, device)
+            model = Model(2, 2, _SMALL_CONFIG, device)
             float(model.train_step(X[:64], X[:64]))
             _core.Model.from_bytes(model._native.to_bytes(), device)
             _fit(device, X, 2, 1)
@@ -109,14 +113,15 @@ def _memory_budget(budget: int | None) -> Iterator[None]:
         os.environ["SMALT_KMEANS_MEMORY"] = previous
 
 
-def _measure(device: Device, job: Callable[[], Any]) -> tuple[float, int, Any]:
-    """The least time of three runs, the most device memory that one takes, and its answer."""
+def _measure(device: Device, job: Callable[[], Any], calls: int) -> tuple[float, int, Any]:
+    """A call's time in the best of three rounds, its peak of device memory, and its answer."""
     _core.reset_peak_memory(device)
     before, times = _core.memory_stats(device).in_use, []
     for _ in range(3):
         start = time.perf_counter()
-        answer = job()
-        times.append(time.perf_counter() - start)
+        for _ in range(calls):
+            answer = job()
+        times.append((time.perf_counter() - start) / calls)
     return min(times), _core.memory_stats(device).peak_in_use - before, answer
 
 

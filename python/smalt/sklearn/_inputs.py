@@ -110,7 +110,7 @@ def is_on_device(array: Any) -> bool:
     if isinstance(array, Array):
         return array.device is not None
     if is_tensor(array):
-        return bool(array.is_cuda)
+        return bool(array.is_cuda or array.is_xpu)
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOST
 
 
@@ -125,6 +125,8 @@ def to_host(array: Any) -> Any:
         return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
     if not is_on_device(array):
         return array
+    if hasattr(array, "asnumpy"):  # dpnp
+        return array.asnumpy()
     return array.get() if hasattr(array, "get") else _arrays.to_numpy(_arrays.borrow(array, "X"))
 
 
