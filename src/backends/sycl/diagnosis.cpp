@@ -106,7 +106,9 @@ std::string explain_no_device(const fs::path& toolchain) {
           concat("an OpenCL runtime is missing (", *failure, "); run `", kInstallCommand, "`"));
     }
   }
-  return hiding_variable().value_or("there is no Intel GPU, and no OpenCL runtime for the CPU");
+  return hiding_variable().value_or(
+      "there is no Intel GPU, and SYCL finds no OpenCL runtime for the CPU; OCL_ICD_FILENAMES can "
+      "name one");
 }
 
 }  // namespace smalt::intel

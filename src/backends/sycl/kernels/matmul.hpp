@@ -24,21 +24,23 @@ struct MatMulArguments {
 
 template <int Lanes, bool Xmx>
 struct SplitMatMul : MatMulArguments, TileKernel<Lanes, Xmx> {
+  using Own = Tile<Lanes, Xmx, Space::scratch, Space::scratch>;
+
   void operator()(Group& group) const {
     // The high and low parts of the left panel, then of the right; and at the end, the sums.
     const View<u16> panels = group.scratch<u16>(4 * kPanel);
     const Strips<u16> left{panels.data(), kSide};
     const Pairs right{panels.data() + 2 * kPanel, kDepth};
     const Strips<float> sums{panels.as<float>().data(), kSide};
-    const int row = Tile<Lanes, Xmx>::sub_group() % (kSide / kTileRows) * kTileRows;
-    const int column = Tile<Lanes, Xmx>::sub_group() / (kSide / kTileRows) * Lanes;
+    const int row = Own::sub_group() % (kSide / kTileRows) * kTileRows;
+    const int column = Own::sub_group() / (kSide / kTileRows) * Lanes;
 
     for (const i64 task : group.tasks(tasks())) {
       const i64 split = task / across() / down();
       const i64 top = task / across() % down() * kSide;
       const i64 side = task % across() * kSide;
       const i64 end = min((split + 1) * product.split_depth(), product.left.columns);
-      Tile<Lanes, Xmx> tile;
+      Own tile;
       for (i64 first = split * product.split_depth(); first < end; first += kDepth) {
         fill(group, product.left, top, first, end, [&](int i, int k) { return left.at(i, k); });
         fill(group, product.right.transposed(), side, first, end,
@@ -47,9 +49,8 @@ struct SplitMatMul : MatMulArguments, TileKernel<Lanes, Xmx> {
         // High x high, low x high and high x low.
         for (int term = 0; term < 3; ++term) {
           for (int step = 0; step < min(end - first, i64{kDepth}); step += kStrip) {
-            tile.template add<Space::scratch, Space::scratch>(
-                DType::bfloat16, left.at(row, step) + term % 2 * kPanel,
-                right.at(step, column) + term / 2 * kPanel);
+            tile.add(DType::bfloat16, left.at(row, step) + term % 2 * kPanel,
+                     right.at(step, column) + term / 2 * kPanel);
           }
         }
         group.barrier();

@@ -41,9 +41,9 @@ enum class Space : u8 { scratch, global };
 
 // A sub-group's kTileRows x Lanes sums, zero at first. tile.hpp has both implementations.
 //
-//   add<Left, Right>(precision, left, right)  adds one strip's product, given the operands' corners
-//   store(sums)                               writes them to a strip in the scratchpad
-template <int Lanes, bool Xmx>
+//   add(precision, left, right)  adds one strip's product, given the operands' corners
+//   store(sums)                  writes them to a strip in the scratchpad
+template <int Lanes, bool Xmx, Space Left, Space Right>
 class Tile;
 
 template <int Lanes, bool Xmx>
@@ -62,15 +62,15 @@ struct Factors {
 template <int Lanes, bool Xmx, Space Left, Space Right = Space::global>
 SMALT_INLINE void multiply(const Group& group, const Factors& factors, int rows, int columns,
                            Strips<float> sums) {
+  using Own = Tile<Lanes, Xmx, Left, Right>;
   const int down = rows / kTileRows;
-  const int first = Tile<Lanes, Xmx>::sub_group();
+  const int first = Own::sub_group();
   for (const int task : Range(first, down * (columns / Lanes), group.size() / Lanes)) {
     const int row = task % down * kTileRows;
     const int column = task / down * Lanes;
-    Tile<Lanes, Xmx> tile;
+    Own tile;
     for (int step = 0; step < factors.right.rows; step += kStrip) {
-      tile.template add<Left, Right>(factors.precision, factors.left.at(row, step),
-                                     factors.right.at(step, column));
+      tile.add(factors.precision, factors.left.at(row, step), factors.right.at(step, column));
     }
     tile.store(sums.at(row, column));
   }

@@ -11,31 +11,34 @@ struct TileBase {
   static int sub_group() { return static_cast<int>(lanes().get_group_linear_id()); }
 };
 
-template <int Lanes>
-class Tile<Lanes, true> : public TileBase {
+template <int Lanes, Space Left, Space Right>
+class Tile<Lanes, true, Left, Right> : public TileBase {
  public:
   SMALT_INLINE Tile() {
     for_parts([](Sums& part, int /*offset*/) { joint_matrix_fill(lanes(), part, 0.F); });
   }
 
-  template <Space Left, Space Right>
   SMALT_INLINE void add(DType precision, u16* left, u16* right) {
     if (precision == DType::float16) {
-      add_as<sycl::half, Left, Right>(left, right);
+      add_as<sycl::half>(left, right);
     } else {
-      add_as<sycl::ext::oneapi::bfloat16, Left, Right>(left, right);
+      add_as<sycl::ext::oneapi::bfloat16>(left, right);
     }
   }
 
   SMALT_INLINE void store(float* sums) {
     for_parts([&](Sums& part, int offset) {
-      joint_matrix_store(lanes(), part, pointer<float, Space::scratch>(sums + offset), kStrip,
+      joint_matrix_store(lanes(), part, pointer<float, Space::scratch>(sums + offset), kPitch,
                          Layout::row_major);
     });
   }
 
  private:
   static constexpr int kRows = kTileRows / 4;  // Of one instruction.
+  // The block loads of GPUs with 16 lanes want rows of global memory at least 64 bytes apart, so
+  // there an instruction takes every other row.
+  static constexpr bool kAlternate = Lanes == 16 && Left == Space::global;
+  static constexpr int kPitch = kAlternate ? 2 * kStrip : kStrip;
 
   using Layout = sycl::ext::oneapi::experimental::matrix::layout;
   using Use = sycl::ext::oneapi::experimental::matrix::use;
@@ -54,19 +57,21 @@ class Tile<Lanes, true> : public TileBase {
   // An array of them would be kept in memory.
   template <class Visit>
   SMALT_INLINE void for_parts(const Visit& visit) {
+    constexpr int kNext = kAlternate ? kStrip : kRows * kStrip;
+    constexpr int kHalf = 2 * kRows * kStrip;
     visit(first_, 0);
-    visit(second_, kRows * kStrip);
-    visit(third_, 2 * kRows * kStrip);
-    visit(fourth_, 3 * kRows * kStrip);
+    visit(second_, kNext);
+    visit(third_, kHalf);
+    visit(fourth_, kHalf + kNext);
   }
 
-  template <class T, Space Left, Space Right>
+  template <class T>
   SMALT_INLINE void add_as(u16* left, u16* right) {
     Joint<T, Use::b, kStrip, Lanes, Layout::ext_intel_packed> b;
     joint_matrix_load(lanes(), b, pointer<T, Right>(right), 2 * kStrip);
     for_parts([&](Sums& part, int offset) {
       Joint<T, Use::a, kRows, kStrip, Layout::row_major> a;
-      joint_matrix_load(lanes(), a, pointer<T, Left>(left + offset), kStrip);
+      joint_matrix_load(lanes(), a, pointer<T, Left>(left + offset), kPitch);
       joint_matrix_mad(lanes(), part, a, b, part);
     });
   }
@@ -76,10 +81,9 @@ class Tile<Lanes, true> : public TileBase {
 
 // A lane keeps one column of the sums and of the right operand, and lends the others its columns
 // of the left one.
-template <int Lanes>
-class Tile<Lanes, false> : public TileBase {
+template <int Lanes, Space Left, Space Right>
+class Tile<Lanes, false, Left, Right> : public TileBase {
  public:
-  template <Space Left, Space Right>
   SMALT_INLINE void add(DType precision, const u16* left, const u16* right) {
     SMALT_UNROLL
     for (int first = 0; first < kStrip; first += Lanes) {
