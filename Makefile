@@ -31,9 +31,11 @@ test: .venv/installed .venv/test-tools $(wildcard .venv/sycl)
 test-emulator: .venv/installed .venv/test-tools
 	for tiles in 1x1 3x2 16x8; do SMALT_EMU_TILES=$$tiles pytest -q -m generic --device=emu || exit; done
 
-# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md.
+# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. Much of the time
+# goes on compiling kernels, on one thread, so two processes share the tests and what they compile.
 test-sycl: .venv/sycl .venv/test-tools
-	pytest -q -m 'generic or sycl' --device=sycl
+	SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
+	  pytest -q -n 2 --dist=loadfile -m 'generic or sycl' --device=sycl
 
 check-xmx: .venv/sycl
 	python tests/check_intel_gpus.py
