@@ -15,7 +15,7 @@ add_custom_command(
   COMMENT "Embedding the kernel headers"
   VERBATIM)
 
-file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp nn/*.cpp kmeans/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp nn/*.cpp kmeans/*.cpp tensor/*.cpp)
 add_library(smalt SHARED ${sources} embedded_headers.cpp)
 add_library(smalt::smalt ALIAS smalt)
 target_compile_features(smalt PUBLIC cxx_std_20)
@@ -26,6 +26,10 @@ target_include_directories(smalt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/
 target_link_libraries(smalt PRIVATE smalt_internal NlohmannJson::NlohmannJson Threads::Threads
                                     ${CMAKE_DL_LIBS})
 set_target_properties(smalt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+# The PyTorch device's shim is compiled against these where it is first imported.
+install(FILES tensor/operators.hpp tensor/runtime.hpp tensor/tensor.hpp
+        DESTINATION include/smalt/portable/tensor)
 
 file(GLOB backends CONFIGURE_DEPENDS backends/*/CMakeLists.txt)
 foreach(backend IN LISTS backends)

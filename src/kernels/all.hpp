@@ -3,9 +3,10 @@
 
 #include "kernels/kmeans/list.hpp"
 #include "kernels/nn/list.hpp"
+#include "kernels/tensor/list.hpp"
 
 namespace smalt {
 
-using PortableKernels = decltype(nn::Kernels{} + kmeans::Kernels{});
+using PortableKernels = decltype(nn::Kernels{} + kmeans::Kernels{} + tensor::Kernels{});
 
 }  // namespace smalt

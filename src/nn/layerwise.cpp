@@ -7,6 +7,7 @@
 
 #include "kernels/nn/elementwise.hpp"
 #include "nn/mlp.hpp"
+#include "nn/product.hpp"
 
 namespace smalt::nn {
 namespace {
@@ -101,13 +102,7 @@ class Layerwise {
   Matrix ones(i64 rows) const { return {one_.data, rows, 1, 0, 0}; }
 
   void multiply(const Product& product, DType precision) const {
-    if (tuned_ != nullptr && tuned_->multiply(workspace_, product, precision)) return;
-    const DeviceInfo& device = workspace_.device();
-    LaunchShape launch{.scratch_bytes = std::min(MatMul::kScratchBytes, device.scratchpad_bytes)};
-    const i64 tile = device.max_group_size == 1 ? MatMul::kPatch : 64;
-    launch.groups = product.splits * ceil_div(product.result.rows, tile) *
-                    ceil_div(product.result.columns, tile);
-    workspace_.queue().launch(MatMul{product}, launch);
+    nn::multiply(workspace_, tuned_, product, precision);
   }
 
   // result = left x the layer's matrix, which is transposed on the way forward.

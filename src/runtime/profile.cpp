@@ -60,6 +60,14 @@ class Recording {
     while (pending_.size() > kMostPending && pending_.front().after.done()) resolve_oldest();
   }
 
+  void record_fallback(const std::string& name, const std::string& device, double seconds) {
+    const auto [kernel, is_new] =
+        kernels_.try_emplace({name, "fallback", device, 0, 0}, static_cast<int>(kernels_.size()));
+    if (is_new) profile_.kernels.push_back({name, "fallback", device});
+    ++profile_.kernels[kernel->second].launches;
+    profile_.kernels[kernel->second].seconds += seconds;
+  }
+
   Profile resolve() {
     while (!pending_.empty()) resolve_oldest();
     return profile_;
@@ -126,6 +134,12 @@ void launch_profiled(const Queue& queue, const backend::Launch& launch) {
   }
   const std::scoped_lock lock(recordings().mutex);
   for (Recording* recording : recordings().active) recording->record(timed);
+}
+
+void profile_fallback(const std::string& name, const std::string& device, double seconds) {
+  const std::scoped_lock lock(recordings().mutex);
+  for (Recording* recording : recordings().active)
+    recording->record_fallback(name, device, seconds);
 }
 
 }  // namespace detail

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "backends/cuda/libraries.hpp"
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
@@ -19,27 +20,12 @@ namespace fs = std::filesystem;
 constexpr int kOldestMajor = 12;  // The first with C++20.
 constexpr int kNewestMajor = 13;
 
-// In order of preference: the process's own (PyTorch's), Python packages, a toolkit.
 std::vector<fs::path> candidate_libraries(int driver_major) {
-  std::vector<fs::path> loaded;
-  std::vector<fs::path> packaged;
-  std::vector<fs::path> installed;
+  std::vector<std::string> files;
   for (int major = std::min(driver_major, kNewestMajor); major >= kOldestMajor; --major) {
-    const std::string file = concat("libnvrtc.so.", major);
-    if (dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) loaded.emplace_back(file);
-    for (const fs::path& packages : backend::package_directories()) {
-      packaged.push_back(packages / "nvidia" / concat("cu", major) / "lib" / file);
-      packaged.push_back(packages / "nvidia" / "cuda_nvrtc" / "lib" / file);
-    }
-    if (const auto home = backend::environment("CUDA_HOME")) {
-      installed.push_back(fs::path(*home) / "lib64" / file);
-    }
-    installed.emplace_back(file);
-    installed.push_back(fs::path("/usr/local/cuda/lib64") / file);
+    files.push_back(concat("libnvrtc.so.", major));
   }
-  loaded.insert(loaded.end(), packaged.begin(), packaged.end());
-  loaded.insert(loaded.end(), installed.begin(), installed.end());
-  return loaded;
+  return library_candidates(files, "cuda_nvrtc");
 }
 
 std::string translation_unit(const KernelSource& kernel) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 
 #include "backends/cuda/compiler.hpp"
+#include "backends/cuda/libraries.hpp"
 #include "backends/cuda/queue.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/error.hpp"
@@ -78,6 +79,7 @@ class CudaDevice final : public backend::Device {
   }
 
   void* load(const KernelSource& source) override {
+    if (source.type == LibraryCall::kType) return new LoadedKernel;
     const std::string cubin = compiler_.compile_cached(source);
     const Context::Scope scope(context_);
     CUmodule module = nullptr;

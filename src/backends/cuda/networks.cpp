@@ -1,10 +1,9 @@
 // Launches the networks' tuned kernels.
 #include "backends/cuda/networks.hpp"
 
-#include <map>
-#include <mutex>
 #include <tuple>
 
+#include "backends/cuda/memo.hpp"
 #include "backends/cuda/mlp_planner.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/backend/threads.hpp"
@@ -47,23 +46,6 @@ KernelSource matmul_source(bool left_along_sum, bool right_along_sum) {
 }
 
 namespace {
-
-// Writing a kernel's source takes longer than launching it, so it is done once for each key.
-template <class Key, class Value>
-class Memo {
- public:
-  template <class Make>
-  const Value& get(const Key& key, const Make& make) {
-    const std::scoped_lock lock(mutex_);
-    auto found = values_.find(key);
-    if (found == values_.end()) found = values_.emplace(key, make()).first;
-    return found->second;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<Key, Value> values_;
-};
 
 int key_of(const MatrixFormat& format) {
   return format.columns << 8 | static_cast<int>(format.dtype) << 3 | int{format.unit_stride} << 2 |

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/libraries.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::cuda {
@@ -25,6 +26,10 @@ void CudaQueue::launch(const backend::Launch& launch) {
   const auto& kernel = *static_cast<const LoadedKernel*>(launch.loaded);
   void* arguments = const_cast<std::byte*>(launch.arguments.data());
   const Context::Scope scope(context_);
+  if (kernel.function == nullptr) {
+    const auto& call = *static_cast<const LibraryCall*>(arguments);
+    return call.run(call.context, stream_);
+  }
   const CUresult result =
       driver().cuLaunchKernel(kernel.function, launch.shape.groups, 1, 1,
                               std::min(launch.shape.group_size, kernel.max_group_size), 1, 1,

@@ -7,8 +7,8 @@ namespace smalt::cuda {
 
 // What Device::load returns.
 struct LoadedKernel {
-  CUfunction function = nullptr;
-  int max_group_size = 0;  // Its registers may allow fewer threads than the device does.
+  CUfunction function = nullptr;  // Null for a LibraryCall.
+  int max_group_size = 0;         // Its registers may allow fewer threads than the device does.
 };
 
 class CudaQueue final : public backend::Queue {

@@ -6,24 +6,10 @@
 namespace smalt::target {
 
 namespace math {
-using ::ceil;
-using ::copysign;
-using ::cos;
-using ::erf;
-using ::exp;
-using ::exp2;
-using ::expm1;
-using ::fabs;
-using ::floor;
-using ::fma;
-using ::log;
-using ::log1p;
-using ::log2;
-using ::pow;
-using ::rint;
-using ::sin;
-using ::sqrt;
-using ::tanh;
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::ceil, ::copysign, ::cos, ::cosh,
+    ::erf, ::erfc, ::exp, ::exp2, ::expm1, ::fabs, ::floor, ::fma, ::fmod, ::hypot, ::lgamma, ::log,
+    ::log10, ::log1p, ::log2, ::nextafter, ::pow, ::rint, ::sin, ::sinh, ::sqrt, ::tan, ::tanh,
+    ::trunc;
 }  // namespace math
 
 extern __shared__ __align__(1024) u8 shared_memory[];

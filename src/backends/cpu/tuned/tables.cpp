@@ -1,9 +1,12 @@
-// The entry point of one instruction set's library, and its copy of the portable kernels.
+// The entry point of one instruction set's library, and its copy of the portable kernels. Those
+// for tensors are in tensors.cpp, so that the two files compile side by side.
 #include "backends/cpu/kernel_table.hpp"
-#include "kernels/all.hpp"
+#include "kernels/kmeans/list.hpp"
+#include "kernels/nn/list.hpp"
 
 namespace {
-const smalt::cpu::RegisterKernels<smalt::PortableKernels> kPortable;
+const smalt::cpu::RegisterKernels<decltype(smalt::nn::Kernels{} + smalt::kmeans::Kernels{})>
+    kPortable;
 }
 
 extern "C" SMALT_API void smalt_cpu_tables(smalt::cpu::Tables* tables) {

@@ -1,0 +1,27 @@
+// The compile cache, for what Python builds itself.
+#include "smalt/backend/compile_cache.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include "bindings.hpp"
+
+namespace smalt::python {
+namespace {
+
+using namespace nb::literals;
+
+const Bindings kBindings([](nb::module_& module) {
+  module.def(
+      "compile_cached",
+      [](const std::string& key, const nb::typed<nb::callable, nb::bytes()>& compile) {
+        const std::string image = backend::compile_cached(key, [&] {
+          const auto bytes = nb::cast<nb::bytes>(compile());
+          return std::string(bytes.c_str(), bytes.size());
+        });
+        return nb::bytes(image.data(), image.size());
+      },
+      "key"_a, "compile"_a);
+});
+
+}  // namespace
+}  // namespace smalt::python

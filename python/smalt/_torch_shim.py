@@ -1,0 +1,91 @@
+"""Builds the C++ between PyTorch and the core, for the PyTorch that is installed.
+
+It is outside `smalt.torch` so that building ahead of time registers no device.
+"""
+
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from smalt import __version__, _core
+
+_OLDEST_PYTORCH = (2, 11)
+_PREFIX = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+SOURCES = _PREFIX / "torch" / "_shim"
+
+
+def shim_image() -> bytes:
+    """The shared library, from the cache if it is there."""
+    if torch.__version__ < _OLDEST_PYTORCH:
+        raise ImportError(
+            f"smalt.torch needs PyTorch 2.11 or later, but this is {torch.__version__}; "
+            "run: pip install --upgrade torch"
+        )
+    digest = hashlib.sha256()
+    for path in sorted([*SOURCES.iterdir(), *(_PREFIX / "include").rglob("*.hpp")]):
+        digest.update(path.read_bytes())
+    # A shim for another PyTorch may load and then crash. The compiler is left out, so that the
+    # cache serves a machine that has none.
+    identity = (__version__, torch.__version__, torch.version.git_version, _TORCH, _abi_flag())
+    return _core.compile_cached(f"pytorch shim {identity} {digest.hexdigest()}", _compile)
+
+
+def compile_flags() -> list[str]:
+    """How the sources are compiled."""
+    flags = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", _abi_flag()]
+    flags += [f"-I{_PREFIX / 'include'}", f"-I{_PREFIX / 'include/smalt/portable'}"]
+    # conda puts PyTorch's headers and libraries in the environment's own folders.
+    places = [_TORCH / "include", Path(sys.prefix, "include")]
+    return flags + [f"-isystem{place}" for place in places if (place / "ATen").is_dir()]
+
+
+def _abi_flag() -> str:
+    return f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX", ""))
+    # The working directory must not supply code.
+    folders = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
+    for name in command[:1] or ["c++", "g++", "clang++"]:
+        if program := shutil.which(name, path=folders):
+            return [program, *command[1:]]
+    raise ImportError(
+        "smalt.torch needs a C++20 compiler once for each PyTorch version, and "
+        + (f"{command[0]!r} was not found" if command else "there is none on the PATH")
+        + "; install g++, or run `smalt build-torch` where there is one and keep its cache"
+    )
+
+
+def _compile() -> bytes:
+    compiler = _compiler()
+    print(
+        f"smalt: building the device for PyTorch {torch.__version__}; this takes about a minute, "
+        "and happens once",
+        file=sys.stderr,
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory(prefix="smalt-") as folder:
+        # As one unit, since PyTorch's headers take longer to read than any of the files.
+        unit, library = Path(folder, "shim.cpp"), Path(folder, "shim.so")
+        unit.write_text("".join(f"#include <{p.name}>\n" for p in sorted(SOURCES.glob("*.cpp"))))
+        command = [*compiler, *compile_flags(), f"-I{SOURCES}", "-shared", str(unit)]
+        # All three libraries are loaded before the shim is, so it needs no search path.
+        for place in (_PREFIX / "lib", _TORCH / "lib", Path(sys.prefix, "lib")):
+            command.append(f"-L{place}")
+        command += ["-lsmalt", "-lc10", "-ltorch_cpu", "-o", str(library)]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            raise ImportError(
+                f"smalt.torch does not compile against PyTorch {torch.__version__}:\n"
+                + result.stderr[-8000:]
+            )
+        return library.read_bytes()

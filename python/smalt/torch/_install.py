@@ -1,0 +1,89 @@
+"""Registering the device with PyTorch, which can be done once in a process."""
+
+import atexit
+import ctypes
+import os
+import warnings
+from types import ModuleType
+
+import torch
+
+from smalt import devices
+from smalt._core import Device
+from smalt._devices import resolve_device
+from smalt._torch_shim import shim_image
+
+# The shim's own operators.
+_SCHEMAS = (
+    "announce_fallback(str name, Device device) -> ()",
+    "count_fallback(str name, Device device, float seconds) -> ()",
+    "default_generator(Device device) -> Generator",
+    "drain_autograd() -> ()",
+    "factor_(Tensor(a!) self, Tensor(b!) pivots, Tensor(c!) failures, bool cholesky, bool pivot)"
+    " -> ()",
+    "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
+    "substitute_(Tensor(a!) self, Tensor triangles, bool upper, bool unit_diagonal) -> ()",
+)
+_library = torch.library.Library("smalt_device", "DEF")  # type: ignore[no-untyped-call]
+
+
+def choose_devices() -> list[Device]:
+    """The selected device, then the others."""
+    first = resolve_device("auto")
+    return [first, *(other for other in devices() if other.name != first.name)]
+
+
+def register(chosen: list[Device], module: ModuleType) -> None:
+    """Makes `chosen` the devices smalt:0, smalt:1, ... and `module` torch.smalt."""
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone":
+        raise ImportError(
+            f"PyTorch has room for one added device, and {taken!r} has taken it; "
+            "use smalt.torch in a process of its own"
+        )
+    shim = _load(shim_image())
+    for schema in _SCHEMAS:
+        _library.define(schema)  # type: ignore[no-untyped-call]
+    torch.utils.rename_privateuse1_backend("smalt")
+    torch._register_device_module("smalt", module)
+    shim.smalt_torch_install.restype = ctypes.c_char_p
+    names = (ctypes.c_char_p * len(chosen))(*(device.name.encode() for device in chosen))
+    if problem := shim.smalt_torch_install(names, len(chosen)):
+        raise ImportError(f"PyTorch {torch.__version__} refused the device: {problem.decode()}")
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    from smalt.torch import _operators
+
+    _operators.register()
+    _watch_native_devices()
+    atexit.register(_drain_autograd, os.getpid())
+
+
+def _load(image: bytes) -> ctypes.CDLL:
+    """From memory, since every folder may forbid execution. The open file is the library's name."""
+    descriptor = os.memfd_create("smalt-torch")
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(image)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _watch_native_devices() -> None:
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():  # type: ignore[no-untyped-call]
+        _warn_of_native_tensors()
+    else:
+        torch.cuda._lazy_call(_warn_of_native_tensors)  # type: ignore[no-untyped-call]
+        torch.xpu._lazy_call(_warn_of_native_tensors)
+
+
+def _warn_of_native_tensors() -> None:
+    warnings.warn(
+        "this process has imported smalt.torch, after which PyTorch cannot run backward passes on "
+        "its own cuda or xpu tensors; move them to 'smalt', or use separate processes",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def _drain_autograd(process: int) -> None:
+    if os.getpid() == process:
+        torch.ops.smalt_device.drain_autograd()

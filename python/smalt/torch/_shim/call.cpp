@@ -1,0 +1,268 @@
+// Calls, their registration with PyTorch, and the fallback for operators that have none.
+#include "call.hpp"
+
+#include <ATen/native/CPUFallback.h>
+#include <ATen/native/Resize.h>
+
+#include <chrono>
+#include <set>
+
+#include "smalt/backend/environment.hpp"
+
+namespace smalt::shim {
+namespace {
+
+template <class Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> arguments, const Visit& visit) {
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor() && argument.toTensor().defined()) visit(argument.toTensor());
+    if (argument.isTensorList()) for_each_tensor(argument.toListRef(), visit);
+  }
+}
+
+// The first tensor's that is ours, or else the one named, or else the current one.
+c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
+  c10::DeviceIndex index = -1;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+    if (index < 0 && tensor.is_privateuseone()) index = tensor.device().index();
+  });
+  for (const c10::IValue& argument : arguments) {
+    if (index < 0 && argument.isDevice()) index = argument.toDevice().index();
+  }
+  return index < 0 ? c10::impl::getDeviceGuardImpl(kDeviceType)->getDevice()
+                   : c10::Device(kDeviceType, index);
+}
+
+class Boxed final : public c10::OperatorKernel {
+ public:
+  explicit Boxed(const Operator& definition) : definition_(definition) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
+                  torch::jit::Stack* stack) const {
+    bool known = true;
+    for_each_tensor(
+        torch::jit::last(*stack, op.schema().arguments().size()),
+        [&](const at::Tensor& tensor) { known &= dtype_for(tensor.scalar_type()).has_value(); });
+    if (!known && !definition_.takes_any_dtype) return fall_back(op, stack);
+    try {
+      Call call(op, *stack);
+      definition_.body(call);
+      call.finish();
+    } catch (const OutOfMemory& error) {
+      TORCH_CHECK_WITH(OutOfMemoryError, false, error.what());
+    } catch (const std::out_of_range& error) {
+      // PyTorch's own gather and scatter raise no IndexError.
+      const std::string& name = op.schema().name();
+      TORCH_CHECK(name != "aten::gather" && !name.starts_with("aten::scatter"), error.what());
+      TORCH_CHECK_INDEX(false, error.what());
+    } catch (const std::invalid_argument& error) {
+      TORCH_CHECK(false, op.schema().name(), ": ", error.what());
+    }
+  }
+
+ private:
+  Operator definition_;
+};
+
+std::vector<Operator>& definitions() {
+  static std::vector<Operator> all;
+  return all;
+}
+
+// A structured operator's other forms check their arguments and then call its out= form.
+bool needs_kernel(const c10::OperatorName& name) {
+  const auto op = c10::Dispatcher::singleton().findOp(name);
+  return op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
+         !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
+}
+
+}  // namespace
+
+std::optional<DType> dtype_for(ScalarType type) {
+  switch (type) {
+    case ScalarType::Half: return DType::float16;
+    case ScalarType::BFloat16: return DType::bfloat16;
+    case ScalarType::Float: return DType::float32;
+    case ScalarType::Double: return DType::float64;
+    case ScalarType::Char: return DType::int8;
+    case ScalarType::Short: return DType::int16;
+    case ScalarType::Int: return DType::int32;
+    case ScalarType::Long: return DType::int64;
+    case ScalarType::Byte: return DType::uint8;
+    case ScalarType::UInt16: return DType::uint16;
+    case ScalarType::UInt32: return DType::uint32;
+    case ScalarType::UInt64: return DType::uint64;
+    case ScalarType::Bool: return DType::boolean;
+    default: return std::nullopt;
+  }
+}
+
+Input constant(const at::Scalar& value) {
+  return value.isIntegral(true) ? Input(value.toLong()) : Input(value.toDouble());
+}
+
+Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+    : op_(op),
+      stack_(stack),
+      arguments_(torch::jit::last(stack, op.schema().arguments().size())),
+      device_(device_of(arguments_)),
+      queue_(current_queue(device_)) {}
+
+const c10::IValue& Call::operator[](std::string_view name) const {
+  static const c10::IValue kNone;
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
+    if (schema().arguments()[i].name() == name) return arguments_[i];
+  }
+  return kNone;
+}
+
+bool Call::has(std::string_view name) const {
+  const c10::IValue& value = (*this)[name];
+  return value.isTensor() ? value.toTensor().defined() : !value.isNone();
+}
+
+double Call::real(std::string_view name, double otherwise) const {
+  if (!has(name)) return otherwise;
+  return ((*this)[name].isTensor() ? tensor(name).item() : (*this)[name].toScalar()).toDouble();
+}
+
+int Call::dim(const at::Tensor& of) const {
+  return static_cast<int>(c10::maybe_wrap_dim(integer("dim"), of.dim()));
+}
+
+Tensor Call::view(const at::Tensor& tensor) const {
+  TORCH_CHECK(tensor.device() == device_,
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              device_, " and ", tensor.device(), "!");
+  const auto dtype = dtype_for(tensor.scalar_type());
+  TORCH_CHECK_NOT_IMPLEMENTED(dtype, schema().name(), " has no kernel for ", tensor.scalar_type());
+  return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
+          dims_of(tensor.strides())};
+}
+
+Tensor Call::line(const at::Tensor& tensor) const {
+  return tensor.dim() == 0 ? view(tensor).with_unit(0) : view(tensor);
+}
+
+const at::Tensor* Call::destination() const {
+  const c10::AliasInfo* returned = schema().returns().at(results_.size()).alias_info();
+  for (std::size_t i = 0; returned != nullptr && i < arguments_.size(); ++i) {
+    const c10::AliasInfo* given = schema().arguments()[i].alias_info();
+    if (given != nullptr && given->beforeSets() == returned->beforeSets()) {
+      return &arguments_[i].toTensor();
+    }
+  }
+  return nullptr;
+}
+
+at::Tensor Call::result(const Dims& sizes, ScalarType dtype, const at::Tensor* like) {
+  const at::Tensor* given = destination();
+  if (given == nullptr) {
+    const bool keeps_layout = like != nullptr && !like->is_contiguous() &&
+                              like->sizes() == sizes_of(sizes) &&
+                              like->is_non_overlapping_and_dense();
+    give(keeps_layout ? like->new_empty_strided(like->sizes(), like->strides(), dtype)
+                      : empty_on(device_, sizes, dtype));
+    return results_.back().toTensor();
+  }
+  TORCH_CHECK(c10::canCast(dtype, given->scalar_type()), "result type ", dtype,
+              " can't be cast to the desired output type ", given->scalar_type());
+  if (given->sizes() != sizes_of(sizes)) {
+    TORCH_CHECK(schema().arguments().back().is_out(), "output with shape ", given->sizes(),
+                " doesn't match the broadcast shape ", sizes);
+    at::native::resize_output(*given, sizes_of(sizes));
+  }
+  at::assert_no_internal_overlap(*given);
+  give(*given);
+  if (given->scalar_type() == dtype) return *given;
+  return stand_ins_.emplace_back(results_.size() - 1, empty_on(device_, sizes, dtype)).second;
+}
+
+void Call::finish() {
+  for (const auto& [number, values] : stand_ins_) {
+    copy(queue_, view(results_[number].toTensor()), view(values));
+  }
+  torch::jit::drop(stack_, arguments_.size());
+  for (c10::IValue& value : results_) stack_.push_back(std::move(value));
+}
+
+Operators::Operators(std::initializer_list<Operator> operators) {
+  definitions().insert(definitions().end(), operators);
+}
+
+torch::Library& library(const char* space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void announce_fallback(const std::string& name) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      !backend::environment_flag("SMALT_STRICT"), name,
+      " has no native kernel for these arguments on the smalt device, and "
+      "SMALT_STRICT forbids running it on the CPU; call it on .cpu() tensors");
+  static std::mutex mutex;
+  static std::set<std::string> announced;
+  std::unique_lock lock(mutex);
+  if (!announced.insert(name).second) return;
+  lock.unlock();
+  TORCH_WARN(
+      name, " has no native kernel for these arguments on the smalt device, so it runs on the CPU");
+}
+
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::string name = c10::toString(op.operator_name());
+  announce_fallback(name);
+  const c10::Device device = device_of(torch::jit::last(*stack, op.schema().arguments().size()));
+  const auto start = std::chrono::steady_clock::now();
+  at::native::cpu_fallback(op, stack);
+  count_fallback(name, device_at(device.index()),
+                 std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+}
+
+void install_operators() {
+  std::multimap<std::string, c10::OperatorName> overloads;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    overloads.emplace(name.name, name);
+  }
+  torch::Library& aten = library("aten", c10::DispatchKey::PrivateUse1);
+  torch::Library& own = library("smalt_device", c10::DispatchKey::CompositeExplicitAutograd);
+  for (const Operator& definition : definitions()) {
+    const auto add = [&](torch::Library& to, const std::string& name) {
+      to.impl(name.c_str(),
+              torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Boxed>(definition)));
+    };
+    std::istringstream names(definition.names);
+    for (std::string name; names >> name;) {
+      if (name.starts_with("smalt_device::")) {
+        add(own, name);
+      } else if (name.find('.') != std::string::npos) {
+        add(aten, name.ends_with('.') ? name.substr(0, name.size() - 1) : name);
+      } else {
+        for (const std::string& form : {"aten::" + name, "aten::" + name + "_"}) {
+          for (auto [at, end] = overloads.equal_range(form); at != end; ++at) {
+            if (needs_kernel(at->second)) add(aten, c10::toString(at->second));
+          }
+        }
+      }
+    }
+  }
+  library("_", c10::DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>());
+  // The copy resolves these flags itself; PyTorch would resolve them by copying.
+  for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace smalt::shim
+
+// Returns null, or why the device could not be registered.
+extern "C" SMALT_API const char* smalt_torch_install(const char* const* names, int count) noexcept {
+  try {
+    smalt::shim::install_device({names, names + count});
+    smalt::shim::install_operators();
+    smalt::shim::install_autocast();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return strdup(error.what());
+  }
+}

@@ -1,0 +1,109 @@
+// What an operator's body sees of a call. Bodies are boxed and find their arguments by name, so one
+// serves an operator's functional, in-place and out= forms, and compiles quickly.
+#pragma once
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include "tensor/operators.hpp"
+#include "tensor/runtime.hpp"
+
+namespace smalt::shim {
+
+using namespace tensor;  // NOLINT(google-build-using-namespace): the shim does little but call it.
+using at::ScalarType;
+
+inline constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+
+Device device_at(c10::DeviceIndex index);
+Queue current_queue(c10::Device device);
+// Calls `body` with the stream of the generator, or of the device's default one, under its lock.
+void with_random_stream(const c10::IValue& generator, c10::Device device,
+                        const std::function<void(RandomStream&)>& body);
+at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype);
+
+std::optional<DType> dtype_for(ScalarType type);
+inline Dims dims_of(at::IntArrayRef values) {
+  return Dims(std::span(values.data(), values.size()));
+}
+inline at::IntArrayRef sizes_of(const Dims& dims) { return {dims.begin(), dims.end()}; }
+Input constant(const at::Scalar& value);
+
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+  const c10::FunctionSchema& schema() const { return op_.schema(); }
+  c10::ArrayRef<c10::IValue> arguments() const { return arguments_; }
+  c10::Device device() const { return device_; }
+  const Queue& queue() const { return queue_; }
+
+  // None if this overload has no such argument.
+  const c10::IValue& operator[](std::string_view name) const;
+  const at::Tensor& tensor(std::string_view name = "self") const {
+    return (*this)[name].toTensor();
+  }
+  bool has(std::string_view name) const;
+  bool flag(std::string_view name) const { return has(name) && (*this)[name].toBool(); }
+  i64 integer(std::string_view name) const { return (*this)[name].toInt(); }
+  double real(std::string_view name, double otherwise = 0) const;
+  // "dim", as a dimension of `of` from 0.
+  int dim(const at::Tensor& of) const;
+
+  // Throws if the tensor is on another device.
+  Tensor view(const at::Tensor& tensor) const;
+  Tensor input(std::string_view name = "self") const { return view(tensor(name)); }
+  // The same, with a dimension if it had none.
+  Tensor line(const at::Tensor& tensor) const;
+
+  // The argument that the next result goes to, if the caller gave one.
+  const at::Tensor* destination() const;
+  // The next result: the destination, resized, or else a new tensor, laid out as `like` is.
+  at::Tensor result(const Dims& sizes, ScalarType dtype, const at::Tensor* like = nullptr);
+  at::Tensor result_like(const at::Tensor& like) {
+    return result(dims_of(like.sizes()), like.scalar_type(), &like);
+  }
+  void give(c10::IValue value) { results_.push_back(std::move(value)); }
+
+  void finish();
+
+ private:
+  const c10::OperatorHandle& op_;
+  torch::jit::Stack& stack_;
+  c10::ArrayRef<c10::IValue> arguments_;
+  c10::Device device_;
+  Queue queue_;
+  c10::SmallVector<c10::IValue, 3> results_;
+  // Destinations of another dtype than their results: the result's number, and its stand-in.
+  std::vector<std::pair<std::size_t, at::Tensor>> stand_ins_;
+};
+
+// "add" means each overload of add and add_ for which PyTorch needs a kernel from a device.
+// "add.out" means that overload, and "add." the unnamed one.
+struct Operator {
+  const char* names;  // Between spaces.
+  void (*body)(Call& call);
+  bool takes_any_dtype = false;  // Otherwise complex and float8 tensors go to the fallback.
+};
+
+// A static object of this type lists a file's operators.
+struct Operators {
+  explicit Operators(std::initializer_list<Operator> operators);
+};
+
+// These register with PyTorch, and throw if they cannot.
+void install_device(const std::vector<std::string>& names);
+void install_operators();
+void install_autocast();
+
+// Warns once for each operator, or throws under SMALT_STRICT.
+void announce_fallback(const std::string& name);
+void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// A library that stays registered until the process ends.
+torch::Library& library(const char* space, c10::DispatchKey key);
+
+}  // namespace smalt::shim

@@ -1,0 +1,372 @@
+// The device as PyTorch sees it: streams, events, memory and generators.
+#include <ATen/EmptyTensor.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include "call.hpp"
+
+namespace smalt::shim {
+namespace {
+
+class Philox final : public c10::GeneratorImpl {
+ public:
+  explicit Philox(c10::Device device)
+      : GeneratorImpl(device, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  RandomStream& stream() { return stream_; }
+
+  void set_current_seed(u64 seed) override { stream_ = {seed, 0}; }
+  u64 current_seed() const override { return stream_.seed; }
+  void set_offset(u64 offset) override { stream_.first_block = offset; }
+  u64 get_offset() const override { return stream_.first_block; }
+  u64 seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return stream_.seed;
+  }
+
+  // Checkpoints hold this state, so its 16 bytes keep their meaning.
+  void set_state(const c10::TensorImpl& state) override {
+    TORCH_CHECK(state.is_cpu() && state.dtype() == at::kByte && state.is_contiguous() &&
+                    state.numel() == sizeof stream_,
+                "a smalt generator's state is 16 bytes on the CPU, from get_state()");
+    std::memcpy(&stream_, state.data(), sizeof stream_);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase state = at::detail::empty_cpu({sizeof stream_}, at::kByte);
+    std::memcpy(state.data_ptr(), &stream_, sizeof stream_);
+    return state.getIntrusivePtr();
+  }
+
+ private:
+  Philox* clone_impl() const override {
+    auto* copy = new Philox(device());
+    copy->stream_ = stream_;
+    return copy;
+  }
+
+  RandomStream stream_{c10::default_rng_seed_val, 0};
+};
+
+struct Slot {
+  Device device;
+  at::Generator generator;
+  // New streams come from a pool, as CUDA's do, since nothing says when one is finished with.
+  std::vector<c10::StreamId> streams;
+  std::size_t streams_given = 0;
+  bool used = false;
+};
+
+// Never destroyed: tensors may outlive every static object.
+std::vector<Slot>& slots = *new std::vector<Slot>;
+std::mutex slots_mutex;  // Guards the streams.
+
+thread_local c10::DeviceIndex current_index = 0;
+thread_local std::array<c10::StreamId, Kernel::kMaxDevices> current_streams{};
+
+Slot& slot_at(c10::DeviceIndex index) {
+  if (index < 0) index = current_index;
+  TORCH_CHECK(index < std::ssize(slots), "there is no device smalt:", int{index},
+              "; the last is smalt:", slots.size() - 1, ", and `smalt devices` lists them");
+  return slots[index];
+}
+
+c10::Stream stream_on(c10::Device device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, slot_at(device.index()).generator.device(), id);
+}
+
+Queue queue_of(const c10::Stream& stream) {
+  return device_at(stream.device_index()).adopt_queue(stream.id());
+}
+
+class CachingAllocator final : public c10::DeviceAllocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override {
+    const c10::Device device(kDeviceType, current_index);
+    if (!std::exchange(slot_at(current_index).used, true))
+      keep_freed_memory(device_at(current_index));
+    const Queue queue = current_queue(device);
+    try {
+      auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
+      return {block->memory.data(), block, release, device};
+    } catch (const OutOfMemory& error) {
+      ++failures_;
+      C10_THROW_ERROR(OutOfMemoryError, error.what());
+    }
+  }
+
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    current_queue({kDeviceType, current_index}).copy(to, from, static_cast<i64>(bytes));
+  }
+
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    if (memory.get_deleter() != release) return;
+    Allocation& block = *static_cast<Allocation*>(memory.get_context());
+    const Queue guest = queue_of(stream);
+    const std::scoped_lock lock(slots_mutex);
+    if (guest != block.home && std::ranges::count(block.guests, guest) == 0)
+      block.guests.push_back(guest);
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    const MemoryStats memory = device_at(index).memory();
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = stats.active_bytes[0] = {memory.in_use, memory.peak_in_use};
+    const i64 reserved = memory.in_use + memory.cached;
+    stats.reserved_bytes[0] = {reserved, std::max(reserved, memory.peak_in_use)};
+    stats.num_ooms = failures_;
+    return stats;
+  }
+
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {
+    for (const Slot& slot : slots) slot.device.release_cached_memory();
+  }
+  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
+  void resetPeakStats(c10::DeviceIndex index) override { device_at(index).reset_peak_memory(); }
+
+ private:
+  struct Allocation {
+    Queue home;
+    Buffer<u8> memory;
+    std::vector<Queue> guests;
+  };
+
+  // Only the home queue reuses the memory, so it must first wait for the others that used it.
+  static void release(void* context) {
+    const std::unique_ptr<Allocation> block(static_cast<Allocation*>(context));
+    try {
+      for (const Queue& guest : block->guests) block->home.wait(guest.record());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
+    }
+  }
+
+  std::atomic<i64> failures_ = 0;
+};
+CachingAllocator& allocator = *new CachingAllocator;
+
+// Uploads go through the runtime's own page-locked chunks, so "pinned" memory needs only a record.
+class PinnedAllocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t bytes) override {
+    void* memory = c10::alloc_cpu(bytes);
+    const std::scoped_lock lock(slots_mutex);
+    blocks().emplace(static_cast<const u8*>(memory), bytes);
+    return {memory, memory, release, at::kCPU};
+  }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
+
+  static bool holds(const void* address) {
+    const std::scoped_lock lock(slots_mutex);
+    const auto found = blocks().lower_bound(static_cast<const u8*>(address));
+    return found != blocks().end() && address < found->first + found->second;
+  }
+
+ private:
+  static std::map<const u8*, std::size_t, std::greater<>>& blocks() {
+    static auto& all = *new std::map<const u8*, std::size_t, std::greater<>>;
+    return all;
+  }
+  static void release(void* memory) {
+    const std::scoped_lock lock(slots_mutex);
+    blocks().erase(static_cast<const u8*>(memory));
+    c10::free_cpu(memory);
+  }
+};
+
+class Guard final : public c10::impl::DeviceGuardImplInterface {
+ public:
+  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(slots.size());
+  }
+  c10::Device getDevice() const override { return {kDeviceType, current_index}; }
+  void setDevice(c10::Device device) const override {
+    current_index = slot_at(device.index()).generator.device().index();
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    if (device.has_index() && device.index() < deviceCount()) current_index = device.index();
+  }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+
+  c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
+  c10::Stream getStream(c10::Device device) const override {
+    return stream_on(device, current_streams[getDefaultStream(device).device_index()]);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Stream previous = getStream(stream.device());
+    current_streams[previous.device_index()] = stream.id();
+    return previous;
+  }
+  c10::Stream getNewStream(c10::Device device, int /*priority*/) const override {
+    constexpr std::size_t kPoolSize = 32;
+    Slot& slot = slot_at(device.index());
+    const std::scoped_lock lock(slots_mutex);
+    if (slot.streams.size() < kPoolSize)
+      slot.streams.push_back(static_cast<c10::StreamId>(create_stream(slot.device)));
+    return stream_on(device, slot.streams[slot.streams_given++ % kPoolSize]);
+  }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
+    return getNewStream(device, 0);
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    return queue_of(stream).record().done();
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    queue_of(stream).synchronize();
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    const Slot& slot = slot_at(index);
+    std::unique_lock lock(slots_mutex);
+    const std::vector<c10::StreamId> streams = slot.streams;
+    lock.unlock();
+    for (const c10::StreamId id : streams) slot.device.adopt_queue(id).synchronize();
+    slot.device.queue().synchronize();
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
+    allocator.recordStream(memory, stream);
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag flag) const override {
+    const Queue queue = queue_of(stream);
+    auto* recorded = new Recorded{
+        flag == c10::EventFlag::PYTORCH_DEFAULT ? queue.record() : queue.record_timed(),
+        queue.device()};
+    destroyEvent(std::exchange(*event, recorded), index);
+  }
+  void destroyEvent(void* event, c10::DeviceIndex /*index*/) const noexcept override {
+    delete static_cast<Recorded*>(event);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event == nullptr) return;
+    const Queue queue = queue_of(stream);
+    queue.device() == of(event).device ? queue.wait(of(event).event) : of(event).event.wait();
+  }
+  bool queryEvent(void* event) const override { return event == nullptr || of(event).event.done(); }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) of(event).event.wait();
+  }
+  double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
+    TORCH_CHECK(first != nullptr && second != nullptr && of(first).device == of(second).device,
+                "both events must have been recorded, on one device");
+    return 1e3 * of(second).event.seconds_since(of(first).event);
+  }
+
+ private:
+  struct Recorded {
+    Event event;
+    Device device;
+  };
+  static const Recorded& of(void* event) { return *static_cast<Recorded*>(event); }
+};
+
+class Hooks final : public at::PrivateUse1HooksInterface {
+ public:
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex index) const override { return slot_at(index).used; }
+  c10::DeviceIndex deviceCount() const override { return Guard().deviceCount(); }
+  c10::DeviceIndex getCurrentDevice() const override { return current_index; }
+  void setCurrentDevice(c10::DeviceIndex index) const override {
+    Guard().setDevice({kDeviceType, index});
+  }
+  c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
+    return Guard().exchangeDevice({kDeviceType, index}).index();
+  }
+  c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
+    return exchangeDevice(index);
+  }
+
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
+    return slot_at(index).generator;
+  }
+  at::Generator getNewGenerator(c10::DeviceIndex index) const override {
+    return at::make_generator<Philox>(slot_at(index).generator.device());
+  }
+
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::holds(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* const pinned = new PinnedAllocator;
+    return pinned;
+  }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t bytes) const override {
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    const c10::DeviceGuard guard(storage.device());
+    c10::DataPtr memory = allocator.allocate(bytes);
+    allocator.copy_data(memory.get(), storage.data(), std::min(bytes, storage.nbytes()));
+    storage.set_data_ptr_noswap(std::move(memory));
+    storage.set_nbytes(bytes);
+  }
+};
+
+// An autograd thread that frees Python objects while the interpreter exits aborts the process. It
+// has freed all of one task's before it starts the next, and this last task holds none.
+void drain_autograd(Call& /*call*/) {
+  const c10::InferenceMode ordinary(false);
+  for (const Slot& slot : slots) {
+    if (!slot.used) continue;
+    at::Tensor leaf = empty_on(slot.generator.device(), {0}, at::kFloat);
+    leaf.set_requires_grad(true).neg().backward(leaf.detach());
+  }
+}
+
+const Operators kDeviceOperators{
+    {"smalt_device::default_generator",
+     [](Call& call) { call.give(slot_at(call.device().index()).generator); }},
+    {"smalt_device::drain_autograd", drain_autograd},
+    {"smalt_device::announce_fallback",
+     [](Call& call) { announce_fallback(call["name"].toStringRef()); }},
+    {"smalt_device::count_fallback",
+     [](Call& call) {
+       count_fallback(call["name"].toStringRef(), call.queue().device(), call.real("seconds"));
+     }},
+    {"record_stream.",
+     [](Call& call) {
+       allocator.recordStream(call.tensor().storage().data_ptr(), call["s"].toStream());
+     },
+     true},
+};
+
+}  // namespace
+
+Device device_at(c10::DeviceIndex index) { return slot_at(index).device; }
+
+Queue current_queue(c10::Device device) { return queue_of(Guard().getStream(device)); }
+
+void with_random_stream(const c10::IValue& generator, c10::Device device,
+                        const std::function<void(RandomStream&)>& body) {
+  at::Generator chosen =
+      generator.isNone() ? slot_at(device.index()).generator : generator.toGenerator();
+  TORCH_CHECK(chosen.device().type() == kDeviceType,
+              "Expected a 'smalt' device type for generator but found '", chosen.device().type(),
+              "'");
+  const std::scoped_lock lock(chosen.mutex());
+  body(chosen.get<Philox>()->stream());
+}
+
+at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype) {
+  const c10::DeviceGuard guard(device);
+  return at::detail::empty_generic(sizes_of(sizes), &allocator,
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype,
+                                   std::nullopt);
+}
+
+void install_device(const std::vector<std::string>& names) {
+  for (const std::string& name : names) {
+    const c10::Device device(kDeviceType, static_cast<c10::DeviceIndex>(slots.size()));
+    slots.push_back({Device(name), at::make_generator<Philox>(device)});
+  }
+  c10::SetAllocator(kDeviceType, &allocator);
+  const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+}  // namespace smalt::shim

@@ -1,0 +1,42 @@
+// The CPU's tensor kernels: the portable ones, and a blocked matrix product.
+#include "backends/cpu/kernel_table.hpp"
+#include "backends/cpu/tuned/tiled_product.hpp"
+#include "kernels/tensor/list.hpp"
+#include "tensor/tuned.hpp"
+
+namespace smalt::cpu {
+namespace {
+
+Matrices matrices_of(const tensor::Tensor& batch) {
+  return {
+      {batch.data, batch.sizes[1], batch.sizes[2], batch.strides[1], batch.strides[2], batch.dtype},
+      batch.strides[0]};
+}
+
+class CpuTensors final : public tensor::TunedTensors {
+ public:
+  bool multiply(const Queue& queue, const tensor::Product& product) override {
+    const tensor::Tensor& result = product.result;
+    if (tensor::compute_type(result.dtype) != DType::float32) return false;
+    TiledProduct kernel{.result = matrices_of(result),
+                        .left = matrices_of(product.left),
+                        .right = matrices_of(product.right),
+                        .addend = product.addend ? matrices_of(*product.addend) : Matrices{},
+                        .batch = result.sizes[0],
+                        .alpha = static_cast<float>(product.alpha),
+                        .beta = static_cast<float>(product.beta)};
+    constexpr i64 kWorthAThread = 1 << 20;
+    const i64 threads = clamp(result.count() * product.left.sizes[2] / kWorthAThread, i64{1},
+                              i64{queue.device().info().compute_units});
+    kernel.choose_tiles(threads);
+    queue.launch(kernel, {threads == 1 ? 1 : min(kernel.tiles(), 64 * threads), 1,
+                          TiledProduct::kScratchBytes});
+    return true;
+  }
+};
+
+const RegisterKernels<decltype(tensor::Kernels{} + KernelList<TiledProduct>{})> kKernels;
+const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
+
+}  // namespace
+}  // namespace smalt::cpu

@@ -1,0 +1,237 @@
+// Matrix products through cuBLASLt. Its header ships only with the library, so the little that is
+// used of it is declared here.
+#include <bit>
+
+#include "backends/cuda/libraries.hpp"
+#include "backends/cuda/memo.hpp"
+#include "backends/cuda/tensors.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+using tensor::Tensor;
+using Handle = void*;
+using Owned = std::shared_ptr<void>;
+
+constexpr std::size_t kWorkspaceBytes = 32 << 20;
+
+// cuBLAS's matrices are column-major, so it sees each of ours as its transpose, and is asked for
+// the transposed product.
+struct Operand {
+  i64 transposed = 0;  // Ours is column-major.
+  i64 leading = 0;
+  i64 batch_stride = 0;
+  i64 alignment = 0;
+  auto operator<=>(const Operand&) const = default;
+};
+
+struct Problem {
+  const void* device;
+  DType dtype;
+  bool tf32;
+  bool bias;
+  i64 batch;
+  i64 rows;
+  i64 columns;
+  i64 depth;
+  std::array<Operand, 3> operands;  // Right, left and result: its A, B and D.
+  auto operator<=>(const Problem&) const = default;
+};
+
+struct Heuristic {
+  std::array<u64, 8> algorithm;
+  std::size_t workspace_bytes;
+  std::array<int, 6> unused;
+};
+
+struct Plan {
+  Owned operation;
+  std::array<Owned, 3> layouts;
+  Heuristic choice{};
+  int choices = 0;
+};
+
+void require(int status, const char* action) {
+  constexpr int kAllocationFailed = 3;
+  if (status == 0) return;
+  const std::string message = concat("cuBLASLt could not ", action, " (status ", status, ")");
+  if (status == kAllocationFailed) throw OutOfMemory(message);
+  throw std::runtime_error(message);
+}
+
+class Cublas {
+ public:
+  explicit Cublas(backend::Library library) : library_(std::move(library)) {}
+
+  // Returns false if the library has no algorithm for the problem.
+  bool multiply(const Queue& queue, const Problem& problem, const std::array<void*, 3>& data,
+                const void* bias, double alpha, double beta) {
+    static const Kernel kLabel({"tensor::Product", "cuBLASLt", LibraryCall::kType});
+    constexpr int kBiasPointer = 8;
+    bool done = false;
+    LibraryCall::launch(queue, kLabel, [&](CUstream stream) {
+      const std::scoped_lock lock(mutex_);
+      Handle& handle = handles_[problem.device];
+      if (handle == nullptr)
+        require(library_.function<int(Handle*)>("cublasLtCreate")(&handle), "start");
+      const Plan& plan = plans_.get(problem, [&] { return make_plan(handle, problem); });
+      if (plan.choices == 0) return;
+      if (bias != nullptr) set(set_operation_, plan.operation, kBiasPointer, bias);
+      const Buffer<u8> workspace(queue, static_cast<i64>(plan.choice.workspace_bytes));
+      const std::array narrow{static_cast<float>(alpha), static_cast<float>(beta)};
+      const bool wide = problem.dtype == DType::float64;
+      require(matmul_(handle, plan.operation.get(),
+                      wide ? static_cast<const void*>(&alpha) : &narrow[0], data[0],
+                      plan.layouts[0].get(), data[1], plan.layouts[1].get(),
+                      wide ? static_cast<const void*>(&beta) : &narrow[1], data[2],
+                      plan.layouts[2].get(), data[2], plan.layouts[2].get(), &plan.choice.algorithm,
+                      workspace.data(), plan.choice.workspace_bytes, stream),
+              "multiply");
+      done = true;
+    });
+    return done;
+  }
+
+ private:
+  using Set = int(Handle, int, const void*, std::size_t);
+  using Matmul = int(Handle, Handle, const void*, const void*, Handle, const void*, Handle,
+                     const void*, const void*, Handle, void*, Handle, const void*, void*,
+                     std::size_t, CUstream);
+
+  template <class T>
+  static void set(Set* setter, const Owned& object, int attribute, T value) {
+    require(setter(object.get(), attribute, &value, sizeof value), "describe a product");
+  }
+
+  template <class... Arguments>
+  Owned create(const std::string& kind, Arguments... arguments) const {
+    Handle object = nullptr;
+    require(library_.function<int(Handle*, Arguments...)>(("cublasLt" + kind + "Create").c_str())(
+                &object, arguments...),
+            "describe a product");
+    return {object, library_.function<int(Handle)>(("cublasLt" + kind + "Destroy").c_str())};
+  }
+
+  Plan make_plan(Handle handle, const Problem& problem) const {
+    constexpr std::array kDataTypes{2, 14, 0, 1};  // In the order of DType.
+    constexpr int kFloat32 = 68;
+    constexpr int kFloat64 = 70;
+    constexpr int kTf32 = 77;
+    constexpr int kTransposeA = 3;
+    constexpr int kEpilogue = 7;
+    constexpr u32 kAddBias = 4;
+    constexpr int kBatchCount = 5;
+    constexpr int kBatchStride = 6;
+    constexpr int kMostWorkspace = 1;
+    constexpr int kReductionSchemes = 3;
+    constexpr u32 kReduceInComputeType = 2;
+    constexpr int kAlignmentOfA = 5;
+
+    const bool wide = problem.dtype == DType::float64;
+    Plan plan{create("MatmulDesc", wide ? kFloat64 : problem.tf32 ? kTf32 : kFloat32, int{wide})};
+    if (problem.bias) set(set_operation_, plan.operation, kEpilogue, kAddBias);
+    const Owned preference = create("MatmulPreference");
+    Set* set_preference = library_.function<Set>("cublasLtMatmulPreferenceSetAttribute");
+    Set* set_layout = library_.function<Set>("cublasLtMatrixLayoutSetAttribute");
+    set(set_preference, preference, kMostWorkspace, u64{kWorkspaceBytes});
+    if (size_of(problem.dtype) == 2)
+      set(set_preference, preference, kReductionSchemes, kReduceInComputeType);
+    for (int i = 0; i < 3; ++i) {
+      const Operand& operand = problem.operands.at(i);
+      u64 fast = i == 1 ? problem.depth : problem.columns;
+      u64 slow = i == 0 ? problem.depth : problem.rows;
+      if (operand.transposed != 0) std::swap(fast, slow);
+      Owned& layout = plan.layouts.at(i);
+      layout = create("MatrixLayout", kDataTypes.at(static_cast<int>(problem.dtype)), fast, slow,
+                      operand.leading);
+      if (problem.batch > 1) {
+        set(set_layout, layout, kBatchCount, static_cast<int>(problem.batch));
+        set(set_layout, layout, kBatchStride, operand.batch_stride);
+      }
+      if (i < 2)
+        set(set_operation_, plan.operation, kTransposeA + i, static_cast<int>(operand.transposed));
+    }
+    for (int i = 0; i < 4; ++i) {
+      set(set_preference, preference, kAlignmentOfA + i,
+          static_cast<u32>(problem.operands.at(std::min(i, 2)).alignment));
+    }
+    constexpr int kNotSupported = 15;
+    const int status =
+        library_.function<int(Handle, Handle, Handle, Handle, Handle, Handle, Handle, int,
+                              Heuristic*, int*)>("cublasLtMatmulAlgoGetHeuristic")(
+            handle, plan.operation.get(), plan.layouts[0].get(), plan.layouts[1].get(),
+            plan.layouts[2].get(), plan.layouts[2].get(), preference.get(), 1, &plan.choice,
+            &plan.choices);
+    if (status != kNotSupported) require(status, "choose an algorithm");
+    return plan;
+  }
+
+  backend::Library library_;
+  Set* set_operation_ = library_.function<Set>("cublasLtMatmulDescSetAttribute");
+  Matmul* matmul_ = library_.function<Matmul>("cublasLtMatmul");
+  std::mutex mutex_;  // A plan's bias is set for each call.
+  std::map<const void*, Handle> handles_;
+  Memo<Problem, Plan> plans_;
+};
+
+Cublas* cublas() {
+  static Cublas* const loaded = [] {
+    const auto library =
+        optional_library(std::array<std::string, 2>{"libcublasLt.so.13", "libcublasLt.so.12"},
+                         "cublas", "install PyTorch for CUDA, or nvidia-cublas");
+    return library ? new Cublas(*library) : nullptr;
+  }();
+  return loaded;
+}
+
+// Empty unless the rows or the columns are contiguous, and do not overlap.
+std::optional<Operand> describe(const Tensor& batch) {
+  for (const int slow : {1, 2}) {
+    const int fast = 3 - slow;
+    const i64 leading = batch.sizes[slow] == 1 ? batch.sizes[fast] : batch.strides[slow];
+    if ((batch.strides[fast] != 1 && batch.sizes[fast] != 1) || leading < batch.sizes[fast])
+      continue;
+    const i64 stride = batch.sizes[0] == 1 ? 0 : batch.strides[0];
+    const u64 offsets = reinterpret_cast<u64>(batch.data) | stride * size_of(batch.dtype) | 256;
+    return Operand{slow == 2, leading, stride, i64{1} << std::countr_zero(offsets)};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool multiply_with_cublas(const Queue& queue, const tensor::Product& product) {
+  constexpr i64 kLargest = 0x7fffffff;
+  const auto& [result, left, right, addend, alpha, beta, allows_tf32] = product;
+  if (cublas() == nullptr ||
+      std::max({left.sizes[0], left.sizes[1], left.sizes[2], right.sizes[2]}) > kLargest) {
+    return false;
+  }
+  const DType dtype = result.dtype;
+  const auto usable = [&](const Tensor& batch) {
+    return describe(batch) ? batch : densely(queue, batch, dtype);
+  };
+  const bool bias = addend && beta == 1 && dtype != DType::float64 && result.sizes[0] == 1 &&
+                    result.sizes[1] > 1 && addend->strides[1] == 0 && addend->strides[2] == 1 &&
+                    reinterpret_cast<u64>(addend->data) % 16 == 0;
+  const Tensor sums = result.is_dense() ? result : Tensor::empty(queue, dtype, result.sizes);
+  if (addend && !bias && addend->data != sums.data) copy(queue, sums, *addend);
+  const std::array tensors{usable(right), usable(left), sums};
+  Problem problem{&queue.device().state(),
+                  dtype,
+                  allows_tf32 && dtype == DType::float32,
+                  bias,
+                  result.sizes[0],
+                  result.sizes[1],
+                  result.sizes[2],
+                  left.sizes[2]};
+  for (int i = 0; i < 3; ++i) problem.operands.at(i) = describe(tensors.at(i)).value_or(Operand{});
+  if (!cublas()->multiply(queue, problem, {tensors[0].data, tensors[1].data, sums.data},
+                          bias ? addend->data : nullptr, alpha, addend && !bias ? beta : 0)) {
+    return false;
+  }
+  if (sums.data != result.data) copy(queue, result, sums);
+  return true;
+}
+
+}  // namespace smalt::cuda

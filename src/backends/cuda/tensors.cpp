@@ -1,0 +1,76 @@
+#include "backends/cuda/tensors.hpp"
+
+#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/memo.hpp"
+#include "smalt/backend/registry.hpp"
+
+namespace smalt::cuda {
+
+// Only numbers, enumerations and the library's own names reach the source.
+KernelSource specialised_source(const tensor::Specialisation& plan) {
+  const tensor::Layout& layout = plan.layout;
+  const tensor::Reduction reduction = plan.reduction.value_or(tensor::Reduction{});
+  const char* kernel = plan.reduction ? "Reduce" : "Map";
+  std::ostringstream type;
+  type << "smalt::tensor::" << kernel << '<'
+       << (plan.type == DType::float32   ? "float"
+           : plan.type == DType::float64 ? "double"
+                                         : "long")
+       << ", smalt::tensor::Specialised<smalt::tensor::" << plan.function.name << ", " << plan.run
+       << ", " << std::boolalpha << plan.whole_runs << ", smalt::tensor::Layout{" << layout.inputs
+       << ", " << layout.rank << ", " << layout.near << ", {";
+  for (const tensor::Format& format : std::span(layout.formats).first(layout.inputs + 1)) {
+    type << "{smalt::DType(" << static_cast<int>(format.dtype) << "), smalt::tensor::Source("
+         << static_cast<int>(format.source) << "), smalt::tensor::Access("
+         << static_cast<int>(format.access) << ")}, ";
+  }
+  type << "}}, smalt::tensor::Reduction{smalt::tensor::Fold(" << static_cast<int>(reduction.fold)
+       << "), " << reduction.along << "}>>";
+  return {.name = concat("tensor::", kernel, '<', plan.function.name, '>'),
+          .variant = "specialised",
+          .type = type.str(),
+          .source = "#include \"kernels/tensor/map.hpp\"\n"};
+}
+
+namespace {
+
+class CudaTensors final : public tensor::TunedTensors {
+ public:
+  const Kernel* specialise(const tensor::Specialisation& plan) override {
+    const tensor::Layout& layout = plan.layout;
+    u64 formats = 0;
+    for (const tensor::Format& format : std::span(layout.formats).first(layout.inputs + 1)) {
+      formats = formats << 8 | static_cast<u64>(format.dtype) << 4 |
+                static_cast<u64>(format.source) << 2 | static_cast<u64>(format.access);
+    }
+    const int fold =
+        plan.reduction ? 1 + 2 * static_cast<int>(plan.reduction->fold) + plan.reduction->along : 0;
+    u64 rest = plan.function.number;
+    for (const int part : {static_cast<int>(plan.type), plan.run, int{plan.whole_runs}, layout.rank,
+                           layout.near, fold}) {
+      rest = rest << 8 | part;
+    }
+    return kernels_.get({formats, rest}, [&] { return &shared_kernel(specialised_source(plan)); });
+  }
+
+  bool multiply(const Queue& queue, const tensor::Product& product) override {
+    return has_units_for(queue, product.result.dtype) && multiply_with_cublas(queue, product);
+  }
+
+  bool convolve(const Queue& queue, const tensor::Convolution& convolution) override {
+    return has_units_for(queue, convolution.image.dtype) && convolve_with_cudnn(queue, convolution);
+  }
+
+ private:
+  static bool has_units_for(const Queue& queue, DType dtype) {
+    return tensor::is_floating(dtype) &&
+           (dtype != DType::bfloat16 || Gpu::of(queue.device().info()).capability >= 80);
+  }
+
+  Memo<std::pair<u64, u64>, const Kernel*> kernels_;
+};
+
+const backend::RegisterExtension<tensor::TunedTensors, CudaTensors> kRegistration;
+
+}  // namespace
+}  // namespace smalt::cuda

@@ -1,0 +1,307 @@
+// The elementwise functions. Each is written once, over the type of the computation, and takes its
+// arguments in the order of PyTorch's operator where there is one.
+#pragma once
+
+#include "kernels/tensor/special.hpp"
+
+namespace smalt::tensor {
+
+// What a function takes and gives.
+enum class Domain : u8 {
+  any,
+  real,      // Integers are converted to floating point.
+  floating,  // Integers are refused.
+  integral,
+  predicate,  // Any type, and the result is boolean.
+};
+
+template <int Number>
+struct Numbered;
+
+// Functions number themselves, so that a kernel compiled ahead of time can choose among them.
+constexpr int kFirstFunction = __COUNTER__ + 1;
+#define SMALT_ELEMENTWISE(Name, domain, ...)                     \
+  struct Name {                                                  \
+    static constexpr int kNumber = __COUNTER__ - kFirstFunction; \
+    static constexpr Domain kDomain = Domain::domain;            \
+    static constexpr const char* kName = #Name;                  \
+    template <class T>                                           \
+    static SMALT_INLINE T at(__VA_ARGS__);                       \
+  };                                                             \
+  template <>                                                    \
+  struct Numbered<Name::kNumber> : Name {};                      \
+  template <class T>                                             \
+  SMALT_INLINE T Name::at(__VA_ARGS__)
+
+// Arithmetic.
+SMALT_ELEMENTWISE(Copy, any, T x) { return x; }
+SMALT_ELEMENTWISE(Add, any, T a, T b, T alpha) { return a + alpha * b; }
+SMALT_ELEMENTWISE(Subtract, any, T a, T b, T alpha) { return a - alpha * b; }
+SMALT_ELEMENTWISE(Multiply, any, T a, T b) { return a * b; }
+SMALT_ELEMENTWISE(Divide, real, T a, T b) { return a / b; }
+SMALT_ELEMENTWISE(Negate, any, T x) { return -x; }
+SMALT_ELEMENTWISE(Abs, any, T x) { return abs(x); }
+SMALT_ELEMENTWISE(Sign, any, T x) { return static_cast<T>((x > 0) - (x < 0)); }
+SMALT_ELEMENTWISE(AddProduct, any, T x, T a, T b, T factor) { return x + factor * a * b; }
+SMALT_ELEMENTWISE(AddQuotient, floating, T x, T a, T b, T factor) { return x + factor * a / b; }
+SMALT_ELEMENTWISE(Combine, any, T a, T alpha, T b, T beta) { return alpha * a + beta * b; }
+SMALT_ELEMENTWISE(Lerp, floating, T from, T to, T weight) {
+  return abs(weight) < T{0.5F} ? from + weight * (to - from) : to - (to - from) * (1 - weight);
+}
+SMALT_ELEMENTWISE(Power, any, T base, T exponent) {
+  if constexpr (is_real<T>) {
+    return pow(base, exponent);
+  } else {
+    if (exponent < 0 && abs(base) != 1) return 0;
+    u64 result = 1;
+    for (u64 square = base, bits = abs(exponent); bits != 0; bits /= 2, square *= square) {
+      if (bits % 2 != 0) result *= square;
+    }
+    return static_cast<T>(result);
+  }
+}
+
+// Rounding, and division that rounds. An integer divided by 0 gives 0: the caller must check.
+#define SMALT_ROUNDING(Name, function) \
+  SMALT_ELEMENTWISE(Name, any, T x) {  \
+    if constexpr (is_real<T>) {        \
+      return math::function(x);        \
+    } else {                           \
+      return x;                        \
+    }                                  \
+  }
+SMALT_ROUNDING(Ceil, ceil)
+SMALT_ROUNDING(Floor, floor)
+SMALT_ROUNDING(Round, rint)
+SMALT_ROUNDING(Truncate, trunc)
+#undef SMALT_ROUNDING
+SMALT_ELEMENTWISE(Fraction, floating, T x) { return x - math::trunc(x); }
+SMALT_ELEMENTWISE(TruncatedQuotient, any, T a, T b) {
+  if constexpr (is_real<T>) {
+    return math::trunc(a / b);
+  } else {
+    return b == 0 ? 0 : b == -1 ? -a : a / b;
+  }
+}
+SMALT_ELEMENTWISE(TruncatedRemainder, any, T a, T b) {
+  if constexpr (is_real<T>) {
+    return math::fmod(a, b);
+  } else {
+    return a - b * TruncatedQuotient::at(a, b);
+  }
+}
+SMALT_ELEMENTWISE(FlooredRemainder, any, T a, T b) {
+  const T remainder = TruncatedRemainder::at(a, b);
+  return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+}
+SMALT_ELEMENTWISE(FlooredQuotient, any, T a, T b) {
+  const T remainder = TruncatedRemainder::at(a, b);
+  const T excess = remainder != 0 && (remainder < 0) != (b < 0);
+  if constexpr (is_real<T>) {
+    if (b == 0) return a / b;
+    const T quotient = rint((a - remainder) / b) - excess;
+    return quotient == 0 ? copysign(T{0}, a / b) : quotient;
+  } else {
+    return TruncatedQuotient::at(a, b) - excess;
+  }
+}
+
+// Choosing.
+SMALT_ELEMENTWISE(Maximum, any, T a, T b) { return a > b || is_nan(a) ? a : b; }
+SMALT_ELEMENTWISE(Minimum, any, T a, T b) { return a < b || is_nan(a) ? a : b; }
+SMALT_ELEMENTWISE(MaximumNumber, any, T a, T b) { return a > b || is_nan(b) ? a : b; }
+SMALT_ELEMENTWISE(MinimumNumber, any, T a, T b) { return a < b || is_nan(b) ? a : b; }
+SMALT_ELEMENTWISE(Clamp, any, T x, T low, T high) { return Minimum::at(Maximum::at(x, low), high); }
+SMALT_ELEMENTWISE(Where, any, T condition, T a, T b) { return condition != 0 ? a : b; }
+SMALT_ELEMENTWISE(Heaviside, any, T x, T at_zero) { return x == 0 ? at_zero : T(x > 0); }
+
+// Comparisons and logic.
+SMALT_ELEMENTWISE(Equal, predicate, T a, T b) { return a == b; }
+SMALT_ELEMENTWISE(NotEqual, predicate, T a, T b) { return a != b; }
+SMALT_ELEMENTWISE(Less, predicate, T a, T b) { return a < b; }
+SMALT_ELEMENTWISE(LessEqual, predicate, T a, T b) { return a <= b; }
+SMALT_ELEMENTWISE(Greater, predicate, T a, T b) { return a > b; }
+SMALT_ELEMENTWISE(GreaterEqual, predicate, T a, T b) { return a >= b; }
+SMALT_ELEMENTWISE(Same, predicate, T a, T b) { return a == b || (is_nan(a) && is_nan(b)); }
+SMALT_ELEMENTWISE(IsNan, predicate, T x) { return is_nan(x); }
+SMALT_ELEMENTWISE(IsNonzero, predicate, T x) { return x != 0; }
+SMALT_ELEMENTWISE(LogicalNot, predicate, T x) { return x == 0; }
+SMALT_ELEMENTWISE(LogicalAnd, predicate, T a, T b) { return a != 0 && b != 0; }
+SMALT_ELEMENTWISE(LogicalOr, predicate, T a, T b) { return a != 0 || b != 0; }
+SMALT_ELEMENTWISE(LogicalXor, predicate, T a, T b) { return (a != 0) != (b != 0); }
+SMALT_ELEMENTWISE(SignBit, predicate, T x) {
+  if constexpr (is_real<T>) x = copysign(T{1}, x);
+  return x < 0;
+}
+
+// Integers.
+SMALT_ELEMENTWISE(BitwiseNot, integral, T x) { return ~x; }
+SMALT_ELEMENTWISE(BitwiseAnd, integral, T a, T b) { return a & b; }
+SMALT_ELEMENTWISE(BitwiseOr, integral, T a, T b) { return a | b; }
+SMALT_ELEMENTWISE(BitwiseXor, integral, T a, T b) { return a ^ b; }
+SMALT_ELEMENTWISE(ShiftLeft, integral, T x, T bits) {
+  return bits < 0 || bits > 63 ? 0 : x << bits;
+}
+SMALT_ELEMENTWISE(ShiftRight, integral, T x, T bits) {
+  return x >> (bits < 0 || bits > 63 ? 63 : bits);
+}
+SMALT_ELEMENTWISE(CommonDivisor, integral, T a, T b) {
+  while (b != 0) {
+    const T remainder = TruncatedRemainder::at(a, b);
+    a = b;
+    b = remainder;
+  }
+  return abs(a);
+}
+SMALT_ELEMENTWISE(CommonMultiple, integral, T a, T b) {
+  return abs(TruncatedQuotient::at(a, CommonDivisor::at(a, b)) * b);
+}
+
+// Elementary functions.
+SMALT_ELEMENTWISE(Reciprocal, real, T x) { return 1 / x; }
+SMALT_ELEMENTWISE(Sqrt, real, T x) { return sqrt(x); }
+SMALT_ELEMENTWISE(InverseSqrt, real, T x) { return 1 / sqrt(x); }
+SMALT_ELEMENTWISE(Exp, real, T x) { return exponential(x); }
+SMALT_ELEMENTWISE(Exp2, real, T x) { return exp2(x); }
+SMALT_ELEMENTWISE(Expm1, real, T x) { return expm1(x); }
+SMALT_ELEMENTWISE(Log, real, T x) { return log(x); }
+SMALT_ELEMENTWISE(Log2, real, T x) { return log2(x); }
+SMALT_ELEMENTWISE(Log10, real, T x) { return math::log10(x); }
+SMALT_ELEMENTWISE(Log1p, real, T x) { return log1p(x); }
+SMALT_ELEMENTWISE(Sin, real, T x) { return sin(x); }
+SMALT_ELEMENTWISE(Cos, real, T x) { return cos(x); }
+SMALT_ELEMENTWISE(Tan, real, T x) { return math::tan(x); }
+SMALT_ELEMENTWISE(Asin, real, T x) { return math::asin(x); }
+SMALT_ELEMENTWISE(Acos, real, T x) { return math::acos(x); }
+SMALT_ELEMENTWISE(Atan, real, T x) { return math::atan(x); }
+SMALT_ELEMENTWISE(Atan2, real, T y, T x) { return math::atan2(y, x); }
+SMALT_ELEMENTWISE(Sinh, real, T x) { return math::sinh(x); }
+SMALT_ELEMENTWISE(Cosh, real, T x) { return math::cosh(x); }
+SMALT_ELEMENTWISE(Tanh, real, T x) { return hyperbolic_tangent(x); }
+SMALT_ELEMENTWISE(Asinh, real, T x) { return math::asinh(x); }
+SMALT_ELEMENTWISE(Acosh, real, T x) { return math::acosh(x); }
+SMALT_ELEMENTWISE(Atanh, real, T x) { return math::atanh(x); }
+SMALT_ELEMENTWISE(Sinc, real, T x) { return x == 0 ? 1 : sin(kPi<T> * x) / (kPi<T> * x); }
+SMALT_ELEMENTWISE(Hypot, floating, T a, T b) { return math::hypot(a, b); }
+SMALT_ELEMENTWISE(CopySign, real, T x, T sign) { return copysign(x, sign); }
+SMALT_ELEMENTWISE(XLogY, real, T x, T y) { return x == 0 && !is_nan(y) ? 0 : x * log(y); }
+SMALT_ELEMENTWISE(XLog1pY, real, T x, T y) { return x == 0 && !is_nan(y) ? 0 : x * log1p(y); }
+SMALT_ELEMENTWISE(LogAddExp, floating, T a, T b) {
+  return a == b && !is_finite(a) ? a : Maximum::at(a, b) + log1p(exp(-abs(a - b)));
+}
+
+// Special functions.
+SMALT_ELEMENTWISE(Erf, real, T x) { return erf(x); }
+SMALT_ELEMENTWISE(Erfc, real, T x) { return math::erfc(x); }
+SMALT_ELEMENTWISE(ScaledErfc, real, T x) { return scaled_erfc(x); }
+SMALT_ELEMENTWISE(InverseErf, real, T x) { return copysign(inverse_erf(abs(x), 1 - abs(x)), x); }
+SMALT_ELEMENTWISE(NormalQuantile, real, T p) {
+  return copysign(inverse_erf(abs(2 * p - 1), 2 * min(p, 1 - p)), 2 * p - 1) / kRootHalf<T>;
+}
+SMALT_ELEMENTWISE(LogGamma, real, T x) { return math::lgamma(x); }
+SMALT_ELEMENTWISE(Digamma, real, T x) { return digamma(x); }
+SMALT_ELEMENTWISE(Zeta, real, T s, T q) { return hurwitz_zeta(s, q); }
+SMALT_ELEMENTWISE(LowerGamma, floating, T a, T x) { return incomplete_gamma(a, x, false); }
+SMALT_ELEMENTWISE(UpperGamma, floating, T a, T x) { return incomplete_gamma(a, x, true); }
+SMALT_ELEMENTWISE(ScaledBesselI0, real, T x) { return scaled_bessel_i(0, x); }
+SMALT_ELEMENTWISE(ScaledBesselI1, real, T x) { return scaled_bessel_i(1, x); }
+SMALT_ELEMENTWISE(BesselI0, real, T x) { return scaled_bessel_i(0, x) * exp(abs(x)); }
+SMALT_ELEMENTWISE(BesselI1, real, T x) { return scaled_bessel_i(1, x) * exp(abs(x)); }
+SMALT_ELEMENTWISE(ChebyshevT, real, T x, T n) { return chebyshev(x, n, x); }
+SMALT_ELEMENTWISE(ChebyshevU, real, T x, T n) { return chebyshev(x, n, 2 * x); }
+SMALT_ELEMENTWISE(ChebyshevV, real, T x, T n) { return chebyshev(x, n, 2 * x - 1); }
+SMALT_ELEMENTWISE(ChebyshevW, real, T x, T n) { return chebyshev(x, n, 2 * x + 1); }
+SMALT_ELEMENTWISE(HermiteH, real, T x, T n) {
+  return recurrence(n, 2 * x, [x](T k, T last, T before) { return 2 * (x * last - k * before); });
+}
+SMALT_ELEMENTWISE(HermiteHe, real, T x, T n) {
+  return recurrence(n, x, [x](T k, T last, T before) { return x * last - k * before; });
+}
+SMALT_ELEMENTWISE(Laguerre, real, T x, T n) {
+  return recurrence(n, 1 - x, [x](T k, T last, T before) {
+    return ((2 * k + 1 - x) * last - k * before) / (k + 1);
+  });
+}
+SMALT_ELEMENTWISE(Legendre, real, T x, T n) {
+  return recurrence(
+      n, x, [x](T k, T last, T before) { return ((2 * k + 1) * x * last - k * before) / (k + 1); });
+}
+
+// Activations, and their gradients given the output's, `g`.
+SMALT_ELEMENTWISE(Relu, any, T x) { return x < 0 ? 0 : x; }
+SMALT_ELEMENTWISE(Threshold, any, T x, T limit, T value) { return x <= limit ? value : x; }
+SMALT_ELEMENTWISE(ThresholdGradient, any, T g, T x, T limit) { return x <= limit ? 0 : g; }
+SMALT_ELEMENTWISE(ClampGradient, any, T g, T x, T low, T high) {
+  return x <= low || x >= high ? 0 : g;
+}
+SMALT_ELEMENTWISE(LeakyRelu, floating, T x, T slope) { return x > 0 ? x : x * slope; }
+SMALT_ELEMENTWISE(LeakyReluGradient, floating, T g, T x, T slope) { return x > 0 ? g : g * slope; }
+SMALT_ELEMENTWISE(Sigmoid, real, T x) { return 1 / (1 + exponential(-x)); }
+SMALT_ELEMENTWISE(SigmoidGradient, floating, T g, T y) { return g * (1 - y) * y; }
+SMALT_ELEMENTWISE(TanhGradient, floating, T g, T y) { return g * (1 - y * y); }
+SMALT_ELEMENTWISE(Silu, floating, T x) { return x * Sigmoid::at(x); }
+SMALT_ELEMENTWISE(SiluGradient, floating, T g, T x) {
+  const T sigmoid = Sigmoid::at(x);
+  return g * sigmoid * (1 + x * (1 - sigmoid));
+}
+SMALT_ELEMENTWISE(Gelu, floating, T x) { return x / 2 * (1 + erf(x * kRootHalf<T>)); }
+SMALT_ELEMENTWISE(GeluGradient, floating, T g, T x) {
+  const T density = exponential(-x * x / 2) * (kRootHalf<T> / kRootPi<T>);
+  return g * ((1 + erf(x * kRootHalf<T>)) / 2 + x * density);
+}
+template <class T>
+inline constexpr T kGeluLinear = 2 * kRootHalf<T> / kRootPi<T>;
+template <class T>
+inline constexpr T kGeluCubic = kGeluLinear<T> * static_cast<T>(0.044715);
+SMALT_ELEMENTWISE(TanhGelu, floating, T x) {
+  return x / 2 * (1 + hyperbolic_tangent(x * (kGeluLinear<T> + kGeluCubic<T> * x * x)));
+}
+SMALT_ELEMENTWISE(TanhGeluGradient, floating, T g, T x) {
+  const T y = hyperbolic_tangent(x * (kGeluLinear<T> + kGeluCubic<T> * x * x));
+  return g / 2 * (1 + y + x * (1 - y * y) * (kGeluLinear<T> + 3 * kGeluCubic<T> * x * x));
+}
+
+// The steps of softmax, normalisation and dropout.
+SMALT_ELEMENTWISE(Product3, any, T a, T b, T c) { return a * b * c; }
+SMALT_ELEMENTWISE(SquaredDifference, floating, T a, T b) { return (a - b) * (a - b); }
+SMALT_ELEMENTWISE(ExpDifference, floating, T a, T b) { return exponential(a - b); }
+SMALT_ELEMENTWISE(Softmax, floating, T x, T largest, T total) {
+  return exponential(x - largest) * (total == 0 ? 0 : 1 / total);
+}
+SMALT_ELEMENTWISE(LogSoftmax, floating, T x, T largest, T log_total) {
+  return x - largest - log_total;
+}
+SMALT_ELEMENTWISE(SoftmaxGradient, floating, T g, T y, T dot) { return y * (g - dot); }
+SMALT_ELEMENTWISE(LogSoftmaxGradient, floating, T g, T y, T sum) {
+  return g - exponential(y) * sum;
+}
+SMALT_ELEMENTWISE(InverseDeviation, floating, T variance, T epsilon) {
+  return 1 / sqrt(variance + epsilon);
+}
+SMALT_ELEMENTWISE(Normalize, floating, T x, T mean, T scale, T weight, T bias) {
+  return (x - mean) * scale * weight + bias;
+}
+SMALT_ELEMENTWISE(NormalizedProduct, floating, T x, T mean, T scale, T weight, T g) {
+  return (x - mean) * scale * weight * g;
+}
+SMALT_ELEMENTWISE(NormalizeGradient, floating, T x, T mean, T scale, T weight, T g, T shift,
+                  T tilt) {
+  return scale * (g * weight - shift - (x - mean) * scale * tilt);
+}
+
+#undef SMALT_ELEMENTWISE
+constexpr int kFunctionCount = __COUNTER__ - kFirstFunction;
+
+template <class... Arguments>
+constexpr int count_arguments(float (* /*function*/)(Arguments...)) {
+  return sizeof...(Arguments);
+}
+template <class Function>
+inline constexpr int kArity = count_arguments(decltype(&Function::template at<float>){});
+
+template <class Function, class T>
+inline constexpr bool kTakes =
+    is_real<T> ? Function::kDomain != Domain::integral
+               : Function::kDomain != Domain::real && Function::kDomain != Domain::floating;
+
+}  // namespace smalt::tensor

@@ -1,0 +1,25 @@
+// The portable kernels of the tensor operators.
+#pragma once
+
+#include "kernels/tensor/indexed.hpp"
+#include "kernels/tensor/linalg.hpp"
+#include "kernels/tensor/map.hpp"
+#include "kernels/tensor/optimizer.hpp"
+#include "kernels/tensor/order.hpp"
+#include "kernels/tensor/random.hpp"
+#include "kernels/tensor/windows.hpp"
+#include "smalt/kernel/list.hpp"
+
+namespace smalt::tensor {
+
+template <class T>
+using KernelsOfAny =
+    KernelList<Map<T>, Reduce<T>, Indexed<T>, Scan<T>, Merge<T>, Random<T>, Patches<T>, Pool<T>>;
+template <class T>
+using KernelsOfReal = KernelList<OptimizerStep<T>, Factor<T>, Substitute<T>>;
+
+using Kernels = decltype(KernelsOfAny<float>{} + KernelsOfAny<double>{} + KernelsOfAny<i64>{} +
+                         KernelsOfReal<float>{} + KernelsOfReal<double>{} +
+                         KernelList<Indexed<u8>, Indexed<u16>, Random<u8>>{});
+
+}  // namespace smalt::tensor

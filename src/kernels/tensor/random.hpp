@@ -1,0 +1,77 @@
+// Random numbers from the counter-based generator Philox-4x32-10, the same on every device.
+#pragma once
+
+#include "kernels/tensor/special.hpp"
+
+namespace smalt::tensor {
+
+// A launch uses one block of four words for each 16 bytes of output, or each four booleans.
+struct RandomStream {
+  u64 seed;
+  u64 first_block;
+};
+
+struct RandomBlock {
+  u32 word[4];
+
+  SMALT_INLINE RandomBlock(u64 seed, u64 counter)
+      : word{static_cast<u32>(counter), static_cast<u32>(counter >> 32), 0, 0} {
+    SMALT_UNROLL
+    for (u32 round = 0; round < 10; ++round) {
+      const u64 first = u64{0xd2511f53} * word[0];
+      const u64 second = u64{0xcd9e8d57} * word[2];
+      word[0] =
+          static_cast<u32>(second >> 32) ^ word[1] ^ (static_cast<u32>(seed) + round * 0x9e3779b9U);
+      word[2] = static_cast<u32>(first >> 32) ^ word[3] ^
+                (static_cast<u32>(seed >> 32) + round * 0xbb67ae85U);
+      word[1] = static_cast<u32>(second);
+      word[3] = static_cast<u32>(first);
+    }
+  }
+
+  SMALT_INLINE u64 wide(int i) const { return u64{word[2 * i]} << 32 | word[2 * i + 1]; }
+};
+
+// float and double: uniform in [0, 1), or standard normal if `parameter` is set.
+// i64: uniform below `parameter`, of which 0 stands for 2^64.
+// u8: 1 with a probability of `parameter` / 2^32.
+template <class T>
+struct Random {
+  static constexpr const char* kHeader = "kernels/tensor/random.hpp";
+  static constexpr int kPerBlock = sizeof(T) == 8 ? 2 : 4;
+
+  View<T> values;
+  RandomStream stream;
+  u64 parameter;
+
+  void operator()(Group& group) const {
+    for (const i64 item : group.items(ceil_div(values.size(), kPerBlock))) {
+      const RandomBlock block(stream.seed, stream.first_block + item);
+      SMALT_UNROLL
+      for (int i = 0; i < kPerBlock; ++i) {
+        if (item * kPerBlock + i < values.size()) values[item * kPerBlock + i] = value(block, i);
+      }
+    }
+  }
+
+ private:
+  static SMALT_INLINE T uniform(const RandomBlock& block, int i) {
+    return static_cast<T>(sizeof(T) == 8 ? block.wide(i % 2) >> 11 : block.word[i] >> 8) *
+           kEpsilon<T>;
+  }
+
+  SMALT_INLINE T value(const RandomBlock& block, int i) const {
+    if constexpr (is_same<T, u8>) {
+      return block.word[i] < parameter;
+    } else if constexpr (is_same<T, i64>) {
+      return static_cast<i64>(parameter == 0 ? block.wide(i) : block.wide(i) % parameter);
+    } else {
+      if (parameter == 0) return uniform(block, i);
+      const T radius = sqrt(-2 * log(1 - uniform(block, i & ~1)));
+      const T angle = 2 * kPi<T> * uniform(block, i | 1);
+      return radius * (i % 2 == 0 ? cos(angle) : sin(angle));
+    }
+  }
+};
+
+}  // namespace smalt::tensor

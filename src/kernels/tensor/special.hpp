@@ -1,0 +1,192 @@
+// Special functions, from their series, recurrences and continued fractions. T is float or double.
+#pragma once
+
+#include "kernels/tensor/run.hpp"
+
+namespace smalt::tensor {
+
+namespace math = target::math;
+
+template <class T>
+inline constexpr T kPi = static_cast<T>(3.14159265358979323846);
+template <class T>
+inline constexpr T kRootPi = static_cast<T>(1.77245385090551602730);
+template <class T>
+inline constexpr T kRootHalf = static_cast<T>(0.70710678118654752440);
+template <class T>
+inline constexpr T kEpsilon = static_cast<T>(is_same<T, float> ? 0x1p-24F : 0x1p-53F);
+
+template <class T>
+SMALT_INLINE bool is_nan(T x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
+template <class T>
+SMALT_INLINE T not_a_number() {
+  return static_cast<T>(bit_cast<float>(0x7fc00000U));
+}
+
+// exp, to an ulp or two. The C library's does not vectorise.
+template <class T>
+SMALT_INLINE T exponential(T x) {
+  if constexpr (is_same<T, float> && target::Member::kSerial) {
+    constexpr float kRounder = 0x1.8p23F;
+    const bool vanishes = x < -104;
+    const float bounded = vanishes ? 0 : min(x, 89.F);
+    const float shifted = multiply_add(bounded, 1.44269504F, kRounder);
+    const float n = shifted - kRounder;
+    const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, bounded));
+    constexpr float kTaylor[] = {1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 0.5F, 1, 1};
+    float sum = 1.F / 5040;
+    SMALT_UNROLL
+    for (const float coefficient : kTaylor) sum = multiply_add(sum, r, coefficient);
+    // 2^n in two halves, since it may be subnormal or infinite.
+    const u32 biased = bit_cast<u32>(shifted) - bit_cast<u32>(kRounder) + 254;
+    const u32 half = biased / 2;
+    return vanishes ? 0
+                    : sum * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+  } else {
+    return exp(x);
+  }
+}
+
+template <class T>
+SMALT_INLINE T hyperbolic_tangent(T x) {
+  if constexpr (is_same<T, float> && target::Member::kSerial) {
+    const float s = x * x;
+    const float series =
+        x + x * s * (-1.F / 3 + s * (2.F / 15 + s * (-17.F / 315 + s * (62.F / 2835))));
+    const float outer = 1 - 2 / (exponential(2 * abs(x)) + 1);
+    return s < 0.09F ? series : copysign(outer, x);
+  } else {
+    return tanh(x);
+  }
+}
+
+// The Bernoulli number B(2k) over 2k, for k from 1 to 7.
+template <class T>
+SMALT_INLINE T bernoulli_ratio(int k) {
+  const T ratios[] = {T{1} / 12,  T{-1} / 120,     T{1} / 252, T{-1} / 240,
+                      T{1} / 132, T{-691} / 32760, T{1} / 12};
+  return ratios[k - 1];
+}
+
+template <class T>
+T digamma(T x) {
+  if (x == 0) return copysign(infinity<T>(), -x);
+  T sum = 0;
+  if (x < 0) {
+    if (x == floor(x)) return not_a_number<T>();
+    sum = -kPi<T> / math::tan(kPi<T> * (x - rint(x)));
+    x = 1 - x;
+  }
+  for (; x < 12; x += 1) sum -= 1 / x;
+  T series = 0;
+  for (int k = 7; k > 0; --k) series = (series + bernoulli_ratio<T>(k)) / (x * x);
+  return sum + log(x) - 1 / (2 * x) - series;
+}
+
+// The sum of (q + k)^-s over k >= 0, by the Euler-Maclaurin formula.
+template <class T>
+T hurwitz_zeta(T s, T q) {
+  constexpr T kLowest = -(1 << 20);  // Bounds the loop.
+  if (s == 1 || (s > 1 && q <= 0 && q == floor(q))) return infinity<T>();
+  if (!(s > 1) || !(q > kLowest) || (q < 0 && s != floor(s))) return not_a_number<T>();
+  T sum = 0;
+  for (int terms = 0; terms < 12 || q < 16; ++terms, q += 1) sum += pow(q, -s);
+  const T last = pow(q, -s);
+  if (last == 0) return sum;
+  sum += last * (q / (s - 1) + T{0.5F});
+  T term = last * s / q;
+  for (int k = 1; k <= 7; ++k) {
+    sum += term * bernoulli_ratio<T>(k);
+    term *= (s + 2 * k - 1) * (s + 2 * k) / (q * q * (2 * k) * (2 * k + 1));
+  }
+  return sum;
+}
+
+// exp(x^2) erfc(x).
+template <class T>
+T scaled_erfc(T x) {
+  if (x < 4) return exp(x * x) * math::erfc(x);
+  T fraction = x;
+  for (int k = 28; k > 0; --k) fraction = x + k / (2 * fraction);
+  return 1 / (kRootPi<T> * fraction);
+}
+
+// The y >= 0 with erf(y) = x. `rest` is 1 - x, which a caller may know more exactly.
+template <class T>
+T inverse_erf(T x, T rest) {
+  if (rest <= 0) return rest == 0 ? infinity<T>() : not_a_number<T>();
+  const bool central = x < T{0.5F};
+  T y = central ? x * kRootPi<T> / 2 : sqrt(-log(rest * (1 + x)));
+  for (int newton_step = 0; newton_step < 6; ++newton_step) {
+    const T scaled = scaled_erfc(y);
+    const T miss = central ? (x - erf(y)) * exp(y * y) : (log(scaled) - y * y - log(rest)) * scaled;
+    y += miss * kRootPi<T> / 2;
+  }
+  return y;
+}
+
+// exp(-|x|) times the modified Bessel function I of order 0 or 1.
+template <class T>
+T scaled_bessel_i(int order, T x) {
+  const T a = abs(x);
+  T term = 1;
+  T sum = 1;
+  if (a < 20) {
+    for (int k = 1; term > sum * kEpsilon<T>; ++k) sum += term *= a * a / (4 * k * (k + order));
+    sum *= exp(-a) * (order == 0 ? 1 : a / 2);
+  } else {
+    for (int k = 1; k < 30; ++k)
+      sum += term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * a);
+    sum /= sqrt(2 * kPi<T> * a);
+  }
+  return order == 0 ? sum : copysign(sum, x);
+}
+
+// The regularised incomplete gamma function, or its complement.
+template <class T>
+T incomplete_gamma(T a, T x, bool upper) {
+  constexpr int kMostTerms = 1 << 16;
+  if (!(a >= 0 && x >= 0) || (a == x && (a == 0 || !is_finite(a)))) return not_a_number<T>();
+  if (a == 0 || !is_finite(x)) return !upper;
+  if (x == 0 || !is_finite(a)) return upper;
+  const T factor = exp(a * log(x) - x - math::lgamma(a));
+  if (x < a + 1) {
+    T term = 1 / a;
+    T sum = term;
+    for (int k = 1; k < kMostTerms && term > sum * kEpsilon<T>; ++k) sum += term *= x / (a + k);
+    return upper ? 1 - factor * sum : factor * sum;
+  }
+  T fraction = 0;
+  for (int k = static_cast<int>(min(100 + 4 * sqrt(a), T{kMostTerms})); k > 0; --k) {
+    fraction = k * (k - a) / (x + 2 * k + 1 - a - fraction);
+  }
+  const T complement = factor / (x + 1 - a - fraction);
+  return upper ? complement : 1 - complement;
+}
+
+// Term `degree` of 1, `first`, ..., where next(k, term k, term k - 1) gives term k + 1.
+template <class T, class Next>
+T recurrence(T degree, T first, const Next& next) {
+  constexpr T kHighest = 1 << 20;  // Bounds the loop.
+  if (!(degree > -1)) return 0;
+  if (degree > kHighest) return not_a_number<T>();
+  T previous = 1;
+  for (T k = 1; k + 1 <= degree; k += 1) {
+    const T following = next(k, first, previous);
+    previous = first;
+    first = following;
+  }
+  return degree < 1 ? 1 : first;
+}
+
+// The four kinds of Chebyshev polynomial differ in their first degree alone.
+template <class T>
+T chebyshev(T x, T degree, T first) {
+  return recurrence(degree, first,
+                    [x](T /*k*/, T last, T before) { return 2 * x * last - before; });
+}
+
+}  // namespace smalt::tensor

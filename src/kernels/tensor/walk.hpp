@@ -1,0 +1,117 @@
+// Walking strided tensors of any element type together, a run of elements at a time.
+#pragma once
+
+#include "smalt/kernel.hpp"
+
+// Loops over a Layout's dimensions and operands vanish where the layout is a constant.
+#ifdef __CUDACC__
+#define SMALT_UNROLL_LAYOUT SMALT_UNROLL
+#else
+#define SMALT_UNROLL_LAYOUT
+#endif
+
+namespace smalt::tensor {
+
+inline constexpr int kMaxRank = 8;  // After adjacent dimensions have been merged.
+inline constexpr int kMaxInputs = 7;
+inline constexpr int kOperands = kMaxInputs + 1;  // The output comes first.
+
+enum class Source : u8 {
+  memory,
+  constant,
+  position,  // An element's value is its offset.
+};
+
+// How a run's elements lie in memory. A packed run is adjacent, whole and aligned to its size.
+enum class Access : u8 { strided, repeated, adjacent, packed };
+
+struct Format {
+  DType dtype = DType::float32;
+  Source source = Source::constant;
+  Access access = Access::strided;
+};
+
+// The part of a walk that a kernel can be specialised for.
+struct Layout {
+  int inputs = 0;
+  int rank = 1;
+  // Runs lie along dimension 0. Dimensions below `near` are divided among the members, and a
+  // kernel treats the rest, the far ones, in its own way.
+  int near = 1;
+  Format formats[kOperands] = {};
+};
+
+struct Operand {
+  void* data;  // The lowest address.
+  i64 extent;
+  i64 start;  // The first element's offset, or a constant's bits in the type of the computation.
+  i64 strides[kMaxRank];
+};
+
+// Each operand's offset.
+struct Cursor {
+  i64 at[kOperands];
+};
+
+struct Walk {
+  Layout layout;
+  i64 sizes[kMaxRank];
+  i64 rows;  // The product of the other near sizes.
+  i64 far_count;
+  Operand operands[kOperands];
+
+  SMALT_INLINE i64 runs(int length) const { return ceil_div(sizes[0], length) * rows; }
+
+  // The methods take the layout from their caller, who may know it at compile time.
+  SMALT_INLINE Cursor start(const Layout& known) const {
+    Cursor cursor{};
+    SMALT_UNROLL_LAYOUT
+    for (int k = 0; k <= known.inputs; ++k) cursor.at[k] = operands[k].start;
+    return cursor;
+  }
+
+  // Moves to a run of at most `length` elements, and returns how many it has.
+  SMALT_INLINE int enter_run(const Layout& known, Cursor& cursor, i64 run, int length) const {
+    const i64 row_runs = ceil_div(sizes[0], length);
+    const i64 row = known.near > 1 ? quotient(run, row_runs) : 0;
+    const i64 first = (run - row * row_runs) * length;
+    SMALT_UNROLL_LAYOUT
+    for (int k = 0; k <= known.inputs; ++k) cursor.at[k] += first * run_stride(known, k);
+    advance(known, cursor, row, 1, known.near);
+    return static_cast<int>(min(sizes[0] - first, i64{length}));
+  }
+
+  SMALT_INLINE void enter_far(const Layout& known, Cursor& cursor, i64 index) const {
+    advance(known, cursor, index, known.near, known.rank);
+  }
+
+  SMALT_INLINE i64 run_stride(const Layout& known, int k) const {
+    const Access access = known.formats[k].access;
+    return access == Access::strided ? operands[k].strides[0] : access == Access::repeated ? 0 : 1;
+  }
+
+ private:
+  // GPUs divide 32-bit numbers several times as fast.
+  static SMALT_INLINE i64 quotient(i64 a, i64 b) {
+    return (a | b) >> 32 == 0 ? static_cast<u32>(a) / static_cast<u32>(b) : a / b;
+  }
+
+  SMALT_INLINE void advance(const Layout& known, Cursor& cursor, i64 index, int first,
+                            int last) const {
+    SMALT_UNROLL_LAYOUT
+    for (int d = first; d < last; ++d) {
+      const i64 rest = d + 1 < last ? quotient(index, sizes[d]) : 0;
+      const i64 coordinate = index - rest * sizes[d];
+      SMALT_UNROLL_LAYOUT
+      for (int k = 0; k <= known.inputs; ++k) cursor.at[k] += coordinate * operands[k].strides[d];
+      index = rest;
+    }
+  }
+};
+
+// Like Group::items, for items so long that neighbours should go to different CPU threads.
+SMALT_INLINE Range<i64> long_items(const Group& group, i64 total) {
+  return {group.index() * group.size() + group.rank(), total, group.count() * group.size()};
+}
+
+}  // namespace smalt::tensor

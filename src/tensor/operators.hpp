@@ -1,0 +1,141 @@
+// The operators under the PyTorch device. Callers supply the results, with any strides, and inputs
+// broadcast. Bad shapes throw std::invalid_argument, and bad indices std::out_of_range.
+#pragma once
+
+#include <optional>
+
+#include "kernels/tensor/linalg.hpp"
+#include "kernels/tensor/optimizer.hpp"
+#include "kernels/tensor/random.hpp"
+#include "kernels/tensor/windows.hpp"
+#include "tensor/tensor.hpp"
+
+namespace smalt::tensor {
+
+using Inputs = std::span<const Input>;
+
+// Computes in float64 if any tensor has it, else in float32 if any is floating, else in int64; or
+// in `least`, if that is wider.
+SMALT_API void map(const Queue& queue, const Function& function, const Tensor& result,
+                   Inputs inputs, DType least = DType::int64);
+template <class F, class... Arguments>
+void map(const Queue& queue, const Tensor& result, const Arguments&... arguments) {
+  static_assert(sizeof...(Arguments) == kArity<F>);
+  map(queue, kFunction<F>, result, std::array{Input(arguments)...});
+}
+
+// Between tensors of one type, this keeps every bit.
+SMALT_API void copy(const Queue& queue, const Tensor& result, const Input& input);
+// The tensor itself if it is dense and has this type, else a copy that is and does.
+SMALT_API Tensor densely(const Queue& queue, const Tensor& tensor, DType dtype);
+
+// Folds the function's values over the dimensions where `result` has size 1, in an order that
+// depends on no thread count, and divides floating results by `divisor`.
+SMALT_API void reduce(const Queue& queue, Fold fold, const Function& function, const Tensor& result,
+                      Inputs inputs, i64 divisor = 1);
+template <class F = Copy, class... Arguments>
+void reduce(const Queue& queue, Fold fold, const Tensor& result, const Arguments&... arguments) {
+  static_assert(sizeof...(Arguments) == kArity<F>);
+  reduce(queue, fold, kFunction<F>, result, std::array{Input(arguments)...});
+}
+
+// The maximum or minimum, and its first position among the reduced elements.
+SMALT_API void find_extreme(const Queue& queue, Fold fold, const Tensor& values,
+                            const Tensor& positions, const Tensor& x);
+
+SMALT_API void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, int dim,
+                    bool logarithms = false);
+// The first elements of a stable sort, as many as `values` holds.
+SMALT_API void sort(const Queue& queue, const Tensor& values, const Tensor& origins,
+                    const Tensor& x, int dim, bool descending);
+
+// `index` broadcasts to the plain tensor's shape, and gives each element's place along `dim` of
+// the indexed tensor, whose other sizes are at least as large.
+struct Indices {
+  Tensor index;
+  int dim = 0;
+  bool trusted = false;  // Skips the check, which waits for the device.
+  bool deterministic = false;
+};
+SMALT_API void gather(const Queue& queue, const Tensor& plain, const Tensor& indexed,
+                      const Indices& indices);
+SMALT_API void scatter(const Queue& queue, const Tensor& indexed, const Tensor& plain,
+                       const Indices& indices, std::optional<Fold> fold);
+
+// result = alpha * left * right + beta * addend, over [batch, rows, columns], all of one type.
+struct Product {
+  Tensor result;
+  Tensor left;
+  Tensor right;
+  std::optional<Tensor> addend;
+  double alpha = 1;
+  double beta = 1;
+  bool allows_tf32 = false;
+};
+SMALT_API void multiply(const Queue& queue, const Product& product);
+
+// Tensors of one type and of rank 5. One of the three is computed from the others: the output, or
+// the gradient of the image or the weight, given the output's.
+struct Convolution {
+  enum class Unknown : u8 { output, image, weight };
+
+  Tensor image;
+  Tensor weight;
+  Tensor output;
+  Windows windows;
+  i64 groups = 1;
+  Unknown unknown = Unknown::output;
+  bool allows_tf32 = false;
+  bool deterministic = false;
+
+  const Tensor& result() const {
+    return unknown == Unknown::output ? output : unknown == Unknown::image ? image : weight;
+  }
+};
+SMALT_API void convolve(const Queue& queue, const Convolution& convolution);
+
+// The last dimensions of the tensors are the windows'. For an average's gradient, `input` is the
+// result. Only a maximum has `places`.
+SMALT_API void pool(const Queue& queue, Pooling pooling, const Windows& windows,
+                    const Tensor& input, const Tensor& output, const Tensor& places = {},
+                    Divisor divisor = {});
+
+// A `masked` softmax gives zeros where every input is minus infinity.
+enum class SoftmaxKind : u8 { plain, masked, logarithmic };
+SMALT_API void softmax(const Queue& queue, SoftmaxKind kind, const Tensor& result, const Tensor& x,
+                       int dim);
+SMALT_API void softmax_gradient(const Queue& queue, SoftmaxKind kind, const Tensor& result,
+                                const Tensor& gradient, const Tensor& y, int dim);
+
+// The mean, and the mean squared deviation from it, over the dimensions where they have size 1.
+SMALT_API void moments(const Queue& queue, const Tensor& mean, const Tensor& variance,
+                       const Tensor& x);
+
+// The gradients of (x - mean) * scale * weight + bias that the caller wants.
+struct NormalizationGradients {
+  Tensor x;
+  Tensor mean;
+  Tensor scale;
+  Input weight = 1;
+  Tensor gradient;
+  bool own_moments = true;  // The mean and scale came from x.
+  std::optional<Tensor> of_x;
+  std::optional<Tensor> of_weight;
+  std::optional<Tensor> of_bias;
+};
+SMALT_API void differentiate(const Queue& queue, const NormalizationGradients& task);
+
+// Fills a dense tensor as Random does, for its type, and advances the stream.
+SMALT_API void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter);
+
+// `tensors` are the inputs of OptimizerStep.
+SMALT_API void step(const Queue& queue, Inputs tensors, const StepSettings<double>& settings,
+                    const StepOptions& options);
+
+// In place, on dense float32 or float64 tensors of [batch, rows, columns].
+SMALT_API void factor(const Queue& queue, Factoring factoring, const Tensor& matrices,
+                      const Tensor& pivots, const Tensor& failures);
+SMALT_API void substitute(const Queue& queue, const Tensor& triangles, const Tensor& right,
+                          bool upper, bool unit_diagonal);
+
+}  // namespace smalt::tensor

@@ -1,0 +1,187 @@
+// Matrix products, and convolutions as products with the image's patches.
+#include "nn/product.hpp"
+
+#include "tensor/planning.hpp"
+#include "tensor/tuned.hpp"
+
+namespace smalt::tensor {
+namespace {
+
+using Unknown = Convolution::Unknown;
+
+void require_one_type(std::initializer_list<const Tensor*> tensors) {
+  const DType first = (*tensors.begin())->dtype;
+  for (const Tensor* tensor : tensors) {
+    if (tensor->dtype != first) {
+      throw TypeError(concat("a product's tensors must have the same dtype, but are ", first,
+                             " and ", tensor->dtype));
+    }
+  }
+}
+
+Matrix matrix_of(const Tensor& batch, i64 index) {
+  const Tensor one = batch.selected(0, index);
+  return {one.data, one.sizes[0], one.sizes[1], one.strides[0], one.strides[1]};
+}
+
+// Small matrices, and those of other types, are a reduction: one launch for the whole batch.
+void multiply_portably(const Queue& queue, const Tensor& sums, const Product& product) {
+  constexpr i64 kWorthTiles = 1 << 15;
+  if (sums.dtype != DType::float32 || product.left.sizes.product(1) * sums.sizes[2] < kWorthTiles) {
+    return reduce<Multiply>(queue, Fold::sum, sums.with_unit(2), product.left.with_unit(3),
+                            product.right.with_unit(1));
+  }
+  const auto widened = [&](const Tensor& tensor) {
+    return tensor.dtype == sums.dtype ? tensor : densely(queue, tensor, sums.dtype);
+  };
+  const Tensor left = widened(product.left);
+  const Tensor right = widened(product.right);
+  nn::Workspace workspace(queue);
+  for (i64 b = 0; b < sums.sizes[0]; ++b) {
+    nn::multiply(workspace, queue.device().tuned<nn::TunedNetworks>(),
+                 {matrix_of(left, b), matrix_of(right, b), matrix_of(sums, b)}, product.left.dtype);
+  }
+}
+
+void check(const Convolution& task) {
+  const auto& [z, y, x] = task.windows;
+  const i64 images = task.image.sizes[0];
+  const i64 filters = task.weight.sizes[0];
+  require_one_type({&task.image, &task.weight, &task.output});
+  if (task.groups <= 0 || filters % task.groups != 0) {
+    throw std::invalid_argument(concat(filters, " filters do not make ", task.groups, " groups"));
+  }
+  require_shape(task.image.sizes,
+                {images, task.weight.sizes[1] * task.groups, z.input, y.input, x.input},
+                "a convolution's input");
+  require_shape(task.weight.sizes, {filters, task.weight.sizes[1], z.taps, y.taps, x.taps},
+                "a convolution's weight");
+  require_shape(task.output.sizes, {images, filters, z.output, y.output, x.output},
+                "a convolution's output");
+}
+
+// A few images at a time, so that their patches stay in a CPU's cache or within a GPU's memory.
+class PatchConvolution {
+ public:
+  PatchConvolution(const Queue& queue, const Convolution& task)
+      : queue_(queue), task_(task), type_(compute_type(task.image.dtype)) {}
+
+  void run() const {
+    constexpr i64 kColumnsWorthAProduct = 1024;
+    constexpr i64 kMostPatchValues = 64 << 20;
+    const i64 images = task_.image.sizes[0];
+    const i64 columns = task_.windows.output_size();
+    const i64 values = task_.image.sizes[1] * task_.windows.taps() * columns;
+    const i64 chunk = is_serial(queue_) ? ceil_div(kColumnsWorthAProduct, columns)
+                                        : std::max<i64>(kMostPatchValues / values, 1);
+    const bool sums_weight = task_.unknown == Unknown::weight;
+    const Staged weight(queue_, task_.weight, type_);
+    if (!sums_weight && weight->data != task_.weight.data) copy(queue_, *weight, task_.weight);
+    const Tensor filters = by_group(*weight);
+    for (i64 first = 0; first < images; first += chunk) {
+      const i64 count = std::min(chunk, images - first);
+      const Tensor image = task_.image.narrowed(0, first, count);
+      const Tensor output = task_.output.narrowed(0, first, count).transposed(0, 1);
+      if (task_.unknown == Unknown::output) {
+        const Staged staged(queue_, output, type_);
+        multiply(queue_, {by_group(*staged), filters, patches_of(image)});
+        staged.finish();
+      } else if (const Tensor gradient = by_group(densely(queue_, output, type_)); sums_weight) {
+        multiply(queue_, {filters, gradient, patches_of(image).transposed(1, 2),
+                          first > 0 ? std::optional(filters) : std::nullopt});
+      } else {
+        sum_patches(image, filters.transposed(1, 2), gradient);
+      }
+    }
+    if (sums_weight) weight.finish();
+  }
+
+ private:
+  Tensor by_group(const Tensor& dense) const {
+    return dense.viewed({task_.groups, dense.sizes[0] / task_.groups, dense.sizes.product(1)});
+  }
+
+  // Then the patches are the image itself.
+  bool is_pointwise() const {
+    const auto& [z, y, x] = task_.windows;
+    return std::ranges::all_of(std::array{z, y, x}, [](const Slide& slide) {
+      return slide.taps == 1 && slide.stride == 1 && slide.padding == 0 &&
+             slide.input == slide.output;
+    });
+  }
+
+  Tensor empty_patches(const Tensor& image) const {
+    return by_group(Tensor::empty(
+        queue_, type_,
+        {image.sizes[1] * task_.windows.taps(), image.sizes[0] * task_.windows.output_size()}));
+  }
+
+  void launch(const Tensor& image, const Tensor& patches, bool adjoint) const {
+    const i64 planes = image.sizes.product(0, 2) * (adjoint ? 1 : task_.windows.taps());
+    const i64 items = is_serial(queue_) ? planes : (adjoint ? image : patches).count();
+    with_compute_type(type_, [&]<class T>(T) {
+      launch_items(queue_,
+                   Patches<T>{image.view<T>(), patches.view<T>(), task_.windows, image.sizes[0],
+                              image.sizes[1], adjoint},
+                   items, 2 * patches.count() / items);
+    });
+  }
+
+  Tensor patches_of(const Tensor& image) const {
+    if (is_pointwise()) return by_group(densely(queue_, image.transposed(0, 1), type_));
+    Tensor patches = empty_patches(image);
+    launch(densely(queue_, image, type_), patches, false);
+    return patches;
+  }
+
+  void sum_patches(const Tensor& image, const Tensor& left, const Tensor& right) const {
+    const Staged staged(queue_, is_pointwise() ? image.transposed(0, 1) : image, type_);
+    const Tensor patches = is_pointwise() ? by_group(*staged) : empty_patches(image);
+    multiply(queue_, {patches, left, right});
+    if (!is_pointwise()) launch(*staged, patches, true);
+    staged.finish();
+  }
+
+  const Queue& queue_;
+  const Convolution& task_;
+  DType type_;
+};
+
+}  // namespace
+
+void multiply(const Queue& queue, const Product& given) {
+  Product product = given;
+  const auto& [result, left, right, addend, alpha, beta, allows_tf32] = product;
+  if (left.sizes[0] != right.sizes[0] || left.sizes[2] != right.sizes[1]) {
+    throw std::invalid_argument(
+        concat("shapes ", left.sizes, " and ", right.sizes, " cannot be multiplied"));
+  }
+  require_shape(result.sizes, {left.sizes[0], left.sizes[1], right.sizes[2]}, "the product");
+  require_one_type({&left, &right, &result, addend ? &*addend : &result});
+  require_type(queue, result.dtype);
+  if (addend) product.addend = addend->expanded(result.sizes);
+  if (beta == 0) product.addend.reset();  // Even if it holds NaNs.
+  if (result.count() == 0) return;
+  auto* tuned = queue.device().tuned<TunedTensors>();
+  if (tuned != nullptr && left.count() > 0 && tuned->multiply(queue, product)) return;
+
+  const DType type = compute_type(result.dtype);
+  const bool direct = !addend && alpha == 1 && result.dtype == type;
+  const Tensor sums = direct ? result : Tensor::empty(queue, type, result.sizes);
+  multiply_portably(queue, sums, product);
+  if (!direct) map<Combine>(queue, result, sums, alpha, addend ? Input(*addend) : Input(0), beta);
+}
+
+void convolve(const Queue& queue, const Convolution& convolution) {
+  check(convolution);
+  require_type(queue, convolution.image.dtype);
+  if (convolution.image.count() == 0 || convolution.weight.count() == 0 ||
+      convolution.output.count() == 0) {
+    return copy(queue, convolution.result(), 0);
+  }
+  auto* tuned = queue.device().tuned<TunedTensors>();
+  if (tuned != nullptr && tuned->convolve(queue, convolution)) return;
+  PatchConvolution(queue, convolution).run();
+}
+
+}  // namespace smalt::tensor

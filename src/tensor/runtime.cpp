@@ -1,0 +1,23 @@
+#include "tensor/runtime.hpp"
+
+#include "runtime/profile.hpp"
+#include "runtime/state.hpp"
+
+namespace smalt::tensor {
+
+void keep_freed_memory(Device device) { detail::cache_without_limit(device); }
+
+// The handle is an address of our own, so no native stream can equal it.
+std::uintptr_t create_stream(Device device) {
+  const Queue queue = device.create_queue();
+  const auto handle = reinterpret_cast<std::uintptr_t>(&queue.state());
+  const std::scoped_lock lock(device.state().mutex);
+  device.state().adopted.emplace(handle, queue);
+  return handle;
+}
+
+void count_fallback(const std::string& name, Device device, double seconds) {
+  detail::profile_fallback(name, device.name(), seconds);
+}
+
+}  // namespace smalt::tensor
