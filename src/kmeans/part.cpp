@@ -120,6 +120,7 @@ const std::vector<i32>& Part<T>::labels(const Request<T>& request, const Snapsho
 template <class T>
 Reply<T> Part<T>::fetch(std::vector<FoundRow<T>> rows) {
   std::vector<i64> own;
+  own.reserve(rows.size());
   for (const FoundRow<T>& found : rows) own.push_back(found.row - first_row_);
   if (input_.weights) {
     const std::vector<T> weights = read_rows<T>(queue_, *input_.weights, own);
@@ -204,6 +205,7 @@ Reply<T> Part<T>::farthest(const Request<T>& request) {
   const FarRows<T> far =
       labelling(request, request.centres).farthest(centres.view(), request.count);
   std::vector<FoundRow<T>> rows;
+  rows.reserve(far.ranked.size());
   for (const auto& [distance, row] : far.ranked) {
     rows.push_back({first_row_ + row, 0, labels_[row], distance});
   }

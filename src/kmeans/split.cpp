@@ -90,6 +90,7 @@ class SplitDataset<T>::SplitLabelling final : public Labelling<T> {
     const Reply<T> reply =
         rows_.ask({.question = Question::farthest, .centres = current_, .count = count});
     std::vector<std::tuple<T, i64, i64>> ranked;
+    ranked.reserve(reply.found.size());
     for (const FoundRow<T>& found : reply.found) {
       ranked.emplace_back(found.distance, found.row, std::ssize(ranked));
     }

@@ -67,7 +67,8 @@ TEST_P(Threads, EachFitsItsOwnClusters) {
 
 TEST(ThreadPool, SurvivesATaskThatThrows) {
   expect_agreement([] {
-    EXPECT_THROW(backend::parallel_for(100, [](i64 index) { std::vector<int>(50).at(index); }),
+    std::vector<int> half(50);
+    EXPECT_THROW(backend::parallel_for(100, [&](i64 index) { half.at(index) = 1; }),
                  std::out_of_range);
     std::vector<i64> squares(1000);
     backend::parallel_for(1000, [&](i64 index) { squares[index] = index * index; });
