@@ -90,7 +90,7 @@ class EmuDevice final : public backend::Device, public Emulator {
     info_.kind = DeviceKind::emulator;
     info_.memory_bytes = memory_bytes;
     info_.compute_units = kComputeUnits;
-    configure(settings_from_environment());
+    apply(settings_from_environment());
   }
 
   const DeviceInfo& info() const override { return info_; }
@@ -136,15 +136,20 @@ class EmuDevice final : public backend::Device, public Emulator {
   void configure(const EmulatorSettings& settings) override {
     validate(settings);
     const std::scoped_lock lock(mutex);
+    apply(settings);
+  }
+
+  GridCounts last_counts() const override { return latest_counts; }
+
+ private:
+  // The constructor must not lock: it runs under the loader's mutex, which fork() takes after ours.
+  void apply(const EmulatorSettings& settings) {
     chip_.settings = settings;
     info_.architecture = concat(settings.columns, "x", settings.rows, " tiles");
     info_.min_group_size = info_.max_group_size = settings.columns * settings.rows;
     info_.scratchpad_bytes = settings.scratchpad_bytes;
   }
 
-  GridCounts last_counts() const override { return latest_counts; }
-
- private:
   DeviceInfo info_;
   Chip chip_;
 };
