@@ -85,10 +85,18 @@ def to_numpy(array: Array) -> NDArray[Any]:
     return host
 
 
+def is_reachable(tensor: Any) -> bool:
+    """Whether Smalt can use the memory of a tensor's device."""
+    return bool(tensor.is_cuda or tensor.is_cpu or tensor.is_xpu or tensor.device.type == "smalt")
+
+
 def device_of_tensor(tensor: Any) -> Device:
-    """For a tensor on the CPU, or on a CUDA or XPU device."""
+    """For a tensor that `is_reachable`."""
     if tensor.is_cpu:
         return _core.find_device("cpu")
+    if tensor.device.type == "smalt":
+        device: Device = sys.modules["smalt.torch"].get_device_properties(tensor.device)
+        return device
     return (_cuda_device if tensor.is_cuda else xpu_device)(tensor.get_device())
 
 
@@ -133,10 +141,10 @@ def _has_plain_strides(array: Any) -> bool:
 
 def _borrow_torch(tensor: Any, what: str) -> Array:
     torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu or tensor.is_xpu):
+    if tensor.layout is not torch.strided or not is_reachable(tensor):
         raise TypeError(
             f"{what} is a {tensor.layout} tensor on {tensor.device}; "
-            "give a dense one on the CPU, or a CUDA or XPU device"
+            "give a dense one on the CPU, or a CUDA, XPU or smalt device"
         )
     tensor = tensor.resolve_neg()
     device, stream = None, 0
@@ -146,6 +154,8 @@ def _borrow_torch(tensor: Any, what: str) -> Array:
     elif tensor.is_xpu:
         index = tensor.get_device()
         device, stream = xpu_device(index), torch._C._xpu_getCurrentRawStream(index)
+    elif not tensor.is_cpu:
+        device, stream = device_of_tensor(tensor), torch.smalt.current_stream(tensor.device).stream_id
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array.from_pointer(
         tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor

@@ -46,7 +46,7 @@ def workloads() -> dict[str, Workload]:
     return found
 
 
-def median_seconds(call: Callable[[int], object], synchronize: Callable[[], object]) -> float:
+def median_seconds(call: Callable[[int], object], synchronize: Callable[[], object], rounds: int = _ROUNDS) -> float:
     """The time of one `call(i)`, after warming up: the median of rounds of calls back to back."""
 
     def round_of(calls: int) -> float:
@@ -59,7 +59,7 @@ def median_seconds(call: Callable[[int], object], synchronize: Callable[[], obje
 
     round_of(1)
     calls = 4 * max(1, round(_SECONDS_A_ROUND / round_of(4) / 4))
-    return statistics.median(round_of(calls) for _ in range(_ROUNDS))
+    return statistics.median(round_of(calls) for _ in range(rounds))
 
 
 def compile_seconds() -> float:

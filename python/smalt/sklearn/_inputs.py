@@ -110,7 +110,7 @@ def is_on_device(array: Any) -> bool:
     if isinstance(array, Array):
         return array.device is not None
     if is_tensor(array):
-        return bool(array.is_cuda or array.is_xpu)
+        return not array.is_cpu and _arrays.is_reachable(array)
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOST
 
 

@@ -21,7 +21,7 @@ Direction: TypeAlias = tuple[Tensor | None, Tensor | None]
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 _MAX_DIRECTIONS = 2
-_CPU = -1  # As Tensor.get_device numbers it.
+_CPU = torch.device("cpu")
 
 used_devices: set[_core.Device] = set()
 
@@ -36,17 +36,17 @@ class Function:
 
     def __init__(self, spec: str) -> None:
         self.spec = spec
-        self._natives: dict[int, _core.Module] = {}
+        self._natives: dict[torch.device, _core.Module] = {}
         self.outputs = self.native().n_output_dims
 
     def native(self, x: Tensor | None = None) -> _core.Module:
         """The core's module for `x`'s device, or else for the CPU."""
-        index = _CPU if x is None else x.get_device()  # A PyTorch has only one kind of GPU.
-        if index not in self._natives:
+        place = _CPU if x is None else x.device
+        if place not in self._natives:
             device = _core.find_device("cpu") if x is None else device_of_tensor(x)
             spec = json.loads(self.spec)
             encoding, network = spec["encoding"], spec["network"]
-            self._natives[index] = _core.Module(
+            self._natives[place] = _core.Module(
                 device,
                 spec["inputs"],
                 spec["outputs"],
@@ -55,7 +55,7 @@ class Function:
                 spec["precision"],
             )
             used_devices.add(device)
-        return self._natives[index]
+        return self._natives[place]
 
     def forward(
         self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype

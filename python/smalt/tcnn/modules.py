@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from smalt import _core
-from smalt._arrays import xpu_device
+from smalt._arrays import is_reachable, xpu_device
 from smalt._config import Config, config_bytes, whole_number
 from smalt._devices import device_was_chosen, resolve_device
 from smalt._model import MAX_DIMS, MAX_SEED
@@ -108,7 +108,7 @@ class Module(nn.Module):
             raise RuntimeError(
                 f"the input has shape {tuple(x.shape)}; give (batch, {self.n_input_dims})"
             )
-        if x.device != params.device or not (x.is_cuda or x.is_cpu or x.is_xpu):
+        if x.device != params.device or not is_reachable(x):
             x = _moved(x, params.device)
         if x.dtype not in _FLOATS:
             x = x.float()
@@ -301,10 +301,10 @@ def _starting_device() -> torch.device:
 def _moved(x: Tensor, device: torch.device) -> Tensor:
     """Moves a CPU input to the GPU, as tinycudann does, and refuses every other mismatch."""
     for each in (x.device, device):
-        if each.type not in ("cpu", "cuda", "xpu"):
+        if each.type not in ("cpu", "cuda", "xpu", "smalt"):
             raise RuntimeError(
                 f"smalt.tcnn cannot run on {each.type} tensors; "
-                "move the module and its input to the CPU, or a CUDA or XPU device"
+                "move the module and its input to the CPU, or a CUDA, XPU or smalt device"
             )
     if not x.is_cpu:
         raise RuntimeError(

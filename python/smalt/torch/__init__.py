@@ -166,6 +166,11 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 
 
+def _lazy_init() -> None:
+    """PyTorch calls this before it first uses the device."""
+    _install.check_autograd(_DEVICES)
+
+
 def _is_in_bad_fork() -> bool:
     """For `torch.manual_seed`. Generators live on the host, so a fork does them no harm."""
     return False

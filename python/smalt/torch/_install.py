@@ -18,9 +18,10 @@ _SCHEMAS = (
     "announce_fallback(str name, Device device) -> ()",
     "count_fallback(str name, Device device, float seconds) -> ()",
     "default_generator(Device device) -> Generator",
-    "drain_autograd() -> ()",
+    "empty_backward(Device device) -> ()",
     "factor_(Tensor(a!) self, Tensor(b!) pivots, Tensor(c!) failures, bool cholesky, bool pivot)"
     " -> ()",
+    "has_allocated(Device device) -> bool",
     "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
     "substitute_(Tensor(a!) self, Tensor triangles, bool upper, bool unit_diagonal) -> ()",
 )
@@ -56,7 +57,7 @@ def register(chosen: list[Device], module: ModuleType) -> None:
 
     _operators.register()
     _watch_native_devices()
-    atexit.register(_drain_autograd, os.getpid())
+    atexit.register(_drain_autograd, os.getpid(), len(chosen))
 
 
 def _load(image: bytes) -> ctypes.CDLL:
@@ -84,6 +85,25 @@ def _warn_of_native_tensors() -> None:
     )
 
 
-def _drain_autograd(process: int) -> None:
-    if os.getpid() == process:
-        torch.ops.smalt_device.drain_autograd()
+def check_autograd(chosen: list[Device]) -> None:
+    """Autograd makes a thread for each device in the first backward pass, and never any more."""
+    last = max(index for index, device in enumerate(chosen) if device.kind != "gpu")
+    try:
+        torch.ops.smalt_device.empty_backward(torch.device("smalt", last))
+    except RuntimeError:
+        torch.autograd.set_multithreading_enabled(False)
+        warnings.warn(
+            "a backward pass ran before smalt.torch was imported or this process was forked, so "
+            "only this thread can run one on the smalt device; import smalt.torch first",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _drain_autograd(process: int, count: int) -> None:
+    """An autograd thread that frees Python objects while the interpreter exits aborts the process.
+    It has freed all of one task's before it starts the next.
+    """
+    for device in (torch.device("smalt", index) for index in range(count)):
+        if os.getpid() == process and torch.ops.smalt_device.has_allocated(device):
+            torch.ops.smalt_device.empty_backward(device)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, own, require
+from smalt.torch._operators.registry import aten, implements, own, require, widened
 
 
 def _batch_of(matrices: Tensor) -> Tensor:
@@ -51,6 +51,18 @@ def addmv(x: Tensor, matrix: Tensor, vector: Tensor, beta: float, alpha: float) 
 def addr(x: Tensor, column: Tensor, row: Tensor, beta: float, alpha: float) -> Tensor:
     outer = torch.outer(column, row) * alpha
     return outer if beta == 0 else x.expand(outer.shape) * beta + outer
+
+
+@implements(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, p: float, dims: list[int] | None, keep: bool, dtype: Any) -> Tensor:
+    dtype, dims = dtype or x.dtype, dims or []
+    x = widened(x.to(dtype))
+    if abs(p) == math.inf:
+        return (torch.amax if p > 0 else torch.amin)(x.abs(), dims, keep).to(dtype)
+    if p == 0:
+        return (x != 0).sum(dims, keep).to(dtype)
+    powers: Tensor = x.square() if p == 2 else x.abs() ** p
+    return powers.sum(dims, keep).pow(1 / p).to(dtype)
 
 
 @implements(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
@@ -181,7 +193,8 @@ def inverse(a: Tensor, check: bool) -> tuple[Tensor, Tensor]:
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Values whose product is the determinant, and the factoring."""
-    lu, pivots, _ = lu_factor(a)
+    # PyTorch's gradient formulas expect a contiguous matrix's transpose to have been factored.
+    lu, pivots, _ = lu_factor(a.mT if a.is_contiguous() else a)
     diagonal = lu.diagonal(0, -2, -1)
     unswapped = pivots == torch.arange(1, a.size(-1) + 1, device=a.device)
     return torch.where(unswapped, diagonal, -diagonal), lu, pivots

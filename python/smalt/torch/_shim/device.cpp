@@ -83,8 +83,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
     const c10::Device device(kDeviceType, current_index);
-    if (!std::exchange(slot_at(current_index).used, true))
-      keep_freed_memory(device_at(current_index));
+    if (bytes > 0 && !std::exchange(slot_at(current_index).used, true)) {keep_freed_memory(device_at(current_index));}
     const Queue queue = current_queue(device);
     try {
       auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
@@ -307,21 +306,18 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
-// An autograd thread that frees Python objects while the interpreter exits aborts the process. It
-// has freed all of one task's before it starts the next, and this last task holds none.
-void drain_autograd(Call& /*call*/) {
+// A backward pass that holds no Python object, and touches no memory.
+void empty_backward(Call& call) {
   const c10::InferenceMode ordinary(false);
-  for (const Slot& slot : slots) {
-    if (!slot.used) continue;
-    at::Tensor leaf = empty_on(slot.generator.device(), {0}, at::kFloat);
-    leaf.set_requires_grad(true).neg().backward(leaf.detach());
-  }
+  const at::Tensor leaf = empty_on(call.device(), {0}, at::kFloat);
+  leaf.set_requires_grad(true).neg().backward(leaf.detach());
 }
 
 const Operators kDeviceOperators{
     {"smalt_device::default_generator",
      [](Call& call) { call.give(slot_at(call.device().index()).generator); }},
-    {"smalt_device::drain_autograd", drain_autograd},
+    {"smalt_device::empty_backward", empty_backward},
+{"smalt_device::has_allocated", [](Call& call) { call.give(slot_at(call.device().index()).used); }},
     {"smalt_device::announce_fallback",
      [](Call& call) { announce_fallback(call["name"].toStringRef()); }},
     {"smalt_device::count_fallback",

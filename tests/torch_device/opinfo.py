@@ -13,13 +13,14 @@ import warnings
 from pathlib import Path
 
 import torch
+from support import moved, gradients_of
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import smalt.torch
 
 RECORD = Path(__file__).with_name("coverage.json")
-DOCS = Path(__file__).parents[3] / "docs" / "pytorch-device.md"
+DOCS = Path(__file__).parents[2] / "docs" / "pytorch-device.md"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int64": torch.int64}
 ENTRIES = {entry.full_name: entry for entry in op_db}
 
@@ -45,36 +46,22 @@ FAMILIES = {
 }
 
 
-def moved(value, device, keep_indices=False):
-    """A copy of a tensor's whole storage, so that its strides and offset stay as they are."""
+def placed(value, device, keep_indices=False):
     if isinstance(value, torch.Tensor) and not (keep_indices and value.dtype == torch.int64):
         if value.layout != torch.strided:
             return value.detach().to(device).requires_grad_(value.requires_grad)
-        storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage())
-        view = storage.to(device, copy=True)
-        view = view.as_strided(value.shape, value.stride(), value.storage_offset())
-        return view.detach().requires_grad_(value.requires_grad)
+        return moved(value, device)
     return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
 
 
 def results_of(entry, sample, device):
-    """The outputs, then the gradients of a random weighting of them."""
     # This one operator wants its indices on the CPU.
     keep = entry.name == "tensor_split"
-    first = tree_map(lambda value: moved(value, device), sample.input)
-    rest = tree_map(lambda value: moved(value, device, keep), (sample.args, sample.kwargs))
+    first = tree_map(lambda value: placed(value, device), sample.input)
+    rest = tree_map(lambda value: placed(value, device, keep), (sample.args, sample.kwargs))
     outputs = entry(first, *rest[0], **rest[1])
-    leaves = [x for x in tree_leaves((first, rest)) if getattr(x, "requires_grad", False)]
-    varying = tree_leaves(sample.output_process_fn_grad(outputs))
-    varying = [y for y in varying if getattr(y, "requires_grad", False)]
-    if not (leaves and varying):
-        return tree_leaves(outputs)
-    random = torch.Generator().manual_seed(0)
-    weights = [torch.rand(y.shape, generator=random).to(y.device, y.dtype) for y in varying]
-    return [
-        *tree_leaves(outputs),
-        *torch.autograd.grad(varying, leaves, weights, allow_unused=True),
-    ]
+    gradients = gradients_of(sample.output_process_fn_grad(outputs), (first, rest))
+    return [*tree_leaves(outputs), *gradients]
 
 
 def compare(entry, sample, dtype, device):
@@ -145,6 +132,7 @@ def main():
     parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
     os.environ["SMALT_STRICT"] = "1"
+    torch.backends.cudnn.allow_tf32 = False
     first, parts = map(int, options.part.split("/"))
     matching = {}
     for label in options.dtype or DTYPES:

@@ -1,0 +1,256 @@
+"""Storage, streams, generators, autocast and errors, and inputs that other devices got wrong."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_matches, is_emulated, run_python, values
+
+import smalt.torch
+
+
+def test_tensors_come_and_go(device):
+    with torch.smalt.device(device):
+        x = torch.arange(3.0).smalt()
+    assert x.is_smalt
+    assert repr(x) == f"tensor([0., 1., 2.], device='{device}')"
+    assert x.new([4, 5]).tolist() == [4, 5]
+    assert x.new(2, 3).device == x.new().device == x.device
+    assert copy.deepcopy(x).tolist() == pickle.loads(pickle.dumps(x)).tolist() == [0, 1, 2]
+    for other in range(torch.smalt.device_count()):
+        assert x.to(f"smalt:{other}", torch.int32).tolist() == [0, 1, 2]
+    assert x.resize_(1000)[:3].tolist() == [0, 1, 2]
+    assert x.untyped_storage().resize_(8).tolist() == [0] * 6 + [128, 63]
+
+
+def test_complex_tensors_are_stored_and_copied(device):
+    z = torch.randn(3, 4, dtype=torch.complex128)
+    assert torch.equal(z.to(device).conj().T.cpu(), z.conj().T)
+    assert torch.equal(z.conj().to(device, torch.complex64).imag.cpu(), -z.imag.float())
+    assert torch.full([2], 1 - 2j, dtype=torch.complex128, device=device).tolist() == [1 - 2j] * 2
+
+
+def test_a_state_dict_keeps_shared_and_offset_storage(device):
+    whole = torch.arange(12.0, device=device)
+    torch.save({"whole": whole, "part": whole[3:9].view(2, 3).T}, file := io.BytesIO())
+    for place in (None, "cpu"):
+        loaded = torch.load(io.BytesIO(file.getvalue()), place)
+        assert loaded["part"].device == torch.device(place or device)
+        loaded["whole"].neg_()
+        assert loaded["part"].tolist() == [[-3, -6], [-4, -7], [-5, -8]]
+
+
+def test_in_place_operators_with_some_operands_transposed(device):
+    x, y, z = torch.rand(3, 5, 5) + 1
+    assert_matches(lambda x, y, z: x.T.addcdiv_(y, z.T, value=2).lerp_(y.T, z), device, x, y, z)
+
+
+def test_a_convolution_whose_weight_is_a_slice(device):
+    assert_matches(lambda x, w: F.conv2d(x, w[1:4, 1::2, 1:]), device, values(2, 2, 6, 6), values(5, 4, 3, 3))
+
+
+def test_strided_and_offset_copies(device):
+    host, ours = torch.zeros(12), torch.zeros(12, device=device)
+    ours[1::2] = torch.arange(12.0)[::2]
+    host[::2] = ours[1::2]
+    assert host.tolist() == [0, 0, 2, 0, 4, 0, 6, 0, 8, 0, 10, 0]
+    ours[9:].copy_(torch.tensor([7, 8, 9]))
+    assert ours[7:].cpu().tolist() == [6, 0, 7, 8, 9]
+    flags = torch.arange(40) % 3 == 0
+    assert_matches(lambda x: (~x[1:], x[3:].sum(), x[5:].clone()), device, flags)
+
+
+@pytest.mark.huge
+def test_a_strided_copy_past_32_bits(device):
+    if is_emulated(device):
+        pytest.skip("the emulator would take hours")
+    x = torch.zeros(2**32 + 2**20, 2, dtype=torch.uint8, device=device)
+    x[:, 1] = 3
+    x[-5, 1] = 9
+    column = x[:, 1].contiguous()
+    assert column[-6:].tolist() == [3, 9, 3, 3, 3, 3]
+    assert column.sum().item() == 3 * len(x) + 6
+
+
+def test_promotion_and_empty_cases(device):
+    assert_matches(torch.mul, device, torch.tensor(1.5), torch.tensor(3))
+    assert_matches(lambda x: x * 2.5, device, torch.arange(4, dtype=torch.int32))
+    assert_matches(torch.eq, device, torch.tensor([0.1]), torch.tensor(0.1, dtype=torch.float64))
+    assert_matches(lambda x, i: x.scatter(0, i, 1.0), device, torch.ones(3), torch.empty(0).long())
+    assert_matches(lambda x: (x.sum(0), x.mean(0), x.prod(0), x.T @ x), device, values(0, 3))
+
+
+@pytest.mark.parametrize("tracks", [True, False])
+def test_batch_norm_keeps_its_running_statistics(tracks, device):
+    def work(x):
+        layer = torch.nn.BatchNorm2d(3, track_running_stats=tracks).to(x.device)
+        return layer(x), layer.eval()(x), dict(layer.named_buffers())
+
+    assert_matches(work, device, values(4, 3, 2, 5))
+
+
+BAD_CALLS = {
+    "item of empty": lambda x: x[:0].item(),
+    "shapes": lambda x: x + x.T,
+    "in place shape": lambda x: x[0].add_(x),
+    "in place dtype": lambda x: x.long().mul_(0.5),
+    "overlap": lambda x: x[0, 0].expand(3).add_(1),
+    "product shapes": lambda x: x @ x,
+    "product dtypes": lambda x: x @ x.T.half(),
+    "dimension": lambda x: x.sum(2),
+    "empty maximum": lambda x: x[:0].max(),
+    "index": lambda x: x[x.new_tensor([0, 2]).long()],
+    "index put": lambda x: x.index_put_([x.new_tensor([-3]).long()], x[0].clone()),
+    "float index": lambda x: x[x[0]],
+    "mask": lambda x: x[x[0] > 0],
+    "gather": lambda x: x.gather(1, x.long() + 3),
+    "scatter": lambda x: x.scatter(1, x.long() - 9, 1.0),
+    "embedding": lambda x: F.embedding(x.long() + 2, x),
+    "class": lambda x: F.cross_entropy(x, x.new_tensor([0, 3]).long()),
+    "division": lambda x: x.long() // (x.long() - 1),
+    "bitwise": lambda x: x & x,
+    "cat": lambda x: torch.cat([x, x.T]),
+    "convolution": lambda x: F.conv1d(x, x.new_ones(1, 3, 1)),
+    "pooling": lambda x: F.max_pool2d(x[None], 4),
+    "layer norm": lambda x: F.layer_norm(x, [2]),
+    "top": lambda x: x.topk(4),
+    "overflow": lambda x: x.to(torch.int8).fill_(1000),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+def test_bad_calls_raise_what_the_cpu_raises(name, device):
+    with pytest.raises((RuntimeError, IndexError)) as expected:
+        BAD_CALLS[name](torch.ones(2, 3))
+    x = torch.ones(2, 3, device=device)
+    with pytest.raises(expected.type):
+        BAD_CALLS[name](x)
+    assert x.sum().item() == 6
+
+
+def test_tensors_on_different_devices_are_refused(device):
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=device) + torch.ones(2)
+    with pytest.raises(RuntimeError, match="no device smalt:60"):
+        torch.ones(1, device="smalt:60")
+
+
+def test_memory_is_counted_cached_and_can_run_out(device):
+    before = torch.smalt.memory_allocated(device)
+    x = torch.empty(1 << 20, dtype=torch.uint8, device=device)
+    assert torch.smalt.memory_allocated(device) == before + (1 << 20)
+    del x
+    assert torch.smalt.max_memory_allocated(device) >= before + (1 << 20)
+    torch.smalt.empty_cache()
+    assert torch.smalt.memory_reserved(device) == torch.smalt.memory_allocated(device) == before
+    with pytest.raises(torch.OutOfMemoryError, match="cannot allocate"):
+        torch.empty(1 << 45, device=device)
+    assert torch.ones(3, device=device).sum().item() == 3
+
+
+def test_streams_and_events(device):
+    side, home = torch.smalt.Stream(device), torch.smalt.current_stream(device)
+    assert home == torch.smalt.default_stream(device) != side
+    start, end = (torch.smalt.Event(device, enable_timing=True) for _ in range(2))
+    x = torch.ones(1000).pin_memory()
+    assert x[5:].is_pinned()
+    assert not x.clone().is_pinned()
+    x = x.to(device, non_blocking=True)
+    side.wait_stream(home)
+    with torch.smalt.stream(side):
+        assert torch.smalt.current_stream() == side
+        start.record()
+        x.record_stream(side)
+        y = x.cumsum(0)
+        end.record()
+    home.wait_event(end)
+    assert y[-1].item() == 1000
+    torch.smalt.synchronize(device)
+    assert end.query()
+    assert start.elapsed_time(end) > 0
+
+
+def test_generators_can_be_seeded_saved_and_forked(device):
+    def draw(generator=None):
+        return torch.rand(5, device=device, generator=generator).tolist()
+
+    torch.manual_seed(7)
+    first, state, second = draw(), torch.smalt.get_rng_state(device), draw()
+    assert first != second
+    assert draw(torch.Generator(device).manual_seed(7)) == first
+    torch.smalt.set_rng_state(state, device)
+    with torch.random.fork_rng([torch.device(device).index], device_type="smalt"):
+        assert draw() == second
+    assert draw() == second
+    stored = torch.tensor([7, 2]).view(torch.uint8)  # The format: the seed, then the blocks used.
+    assert draw(torch.Generator(device).set_state(stored)) == second
+    with pytest.raises(RuntimeError, match="generator"):
+        draw(torch.Generator())
+
+
+def test_autocast_and_gradient_scaling(device):
+    layer, x = torch.nn.Linear(4, 3).to(device), torch.randn(5, 4, device=device)
+    optimizer = torch.optim.Adam(layer.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("smalt", init_scale=2.0**40, backoff_factor=2.0**-35)
+    for moves in (False, True):
+        before = layer.weight.detach().clone()
+        with torch.smalt.device(device), torch.autocast("smalt", torch.float16):
+            y = layer(x)
+            loss = y.softmax(1).square().sum()
+        assert (y.dtype, loss.dtype) == (torch.float16, torch.float32)
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(layer.weight, before) != moves
+        assert scaler.get_scale() == 2.0**5
+
+
+def test_the_fallback_warns_once_is_counted_and_can_be_forbidden(monkeypatch, recwarn):
+    x = torch.randn(4, 4)
+    with pytest.raises(NotImplementedError, match=r"linalg_matrix_exp.*SMALT_STRICT"):
+        x.smalt().matrix_exp()
+    monkeypatch.delenv("SMALT_STRICT")
+    with smalt.profile() as report:
+        for _ in range(3):
+            torch.testing.assert_close(x.smalt().matrix_exp().cpu(), x.matrix_exp())
+    assert ["matrix_exp" in str(warning.message) for warning in recwarn] == [True]
+    counted = [(k.name, k.launches) for k in report.kernels if k.variant == "fallback"]
+    assert counted == [("aten::linalg_matrix_exp", 3)]
+    z = torch.complex(x, x.T)
+    torch.testing.assert_close((z.smalt().tril_() * 2).cpu(), z.tril() * 2)
+
+
+def test_a_process_exits_cleanly_straight_after_a_backward_pass():
+    script = "import smalt.torch, torch; torch.ones(9).smalt().requires_grad_().exp().sum().backward()"
+    assert "building" not in run_python("-c", script).stderr
+
+
+def test_importing_after_a_backward_pass_warns_and_works():
+    script = """if True:
+        import torch
+        torch.ones(1, requires_grad=True).sum().backward()
+        import smalt.torch
+        x = torch.ones(1).to(f"smalt:{torch.smalt.device_count() - 1}").requires_grad_()
+        (3 * x).backward()
+        print(x.grad.item())"""
+    result = run_python("-c", script)
+    assert result.stdout == "3.0\n"
+    assert "import smalt.torch first" in result.stderr
+
+
+def test_only_importing_it_registers_the_device_and_the_cache_needs_no_compiler():
+    script = """if True:
+        import smalt.cli, smalt.tcnn, torch
+        assert smalt.cli.main(["build-torch"]) == 0
+        print(torch._C._get_privateuse1_backend_name())"""
+    assert run_python("-c", script, CXX="absent").stdout.endswith("privateuseone\n")
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    script = "import smalt.cli; assert smalt.cli.main(['build-torch']) == 1"
+    result = run_python("-c", script, CXX="absent", SMALT_CACHE_DIR=str(tmp_path))
+    assert "'absent' was not found; install g++" in result.stderr
