@@ -155,7 +155,10 @@ def _borrow_torch(tensor: Any, what: str) -> Array:
         index = tensor.get_device()
         device, stream = xpu_device(index), torch._C._xpu_getCurrentRawStream(index)
     elif not tensor.is_cpu:
-        device, stream = device_of_tensor(tensor), torch.smalt.current_stream(tensor.device).stream_id
+        device, stream = (
+            device_of_tensor(tensor),
+            torch.smalt.current_stream(tensor.device).stream_id,
+        )
     dtype = str(tensor.dtype).removeprefix("torch.")
     return Array.from_pointer(
         tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor

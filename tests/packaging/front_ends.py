@@ -6,11 +6,11 @@ from pathlib import Path
 import dask.array as da
 import numpy as np
 import sklearn.cluster
-import smalt.torch
 import torch
 
 import smalt
 import smalt.tcnn as tcnn
+import smalt.torch
 from smalt.sklearn import KMeans
 
 assert Path(smalt.__file__).is_relative_to(sys.prefix), smalt.__file__

@@ -13,7 +13,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from support import moved, gradients_of
+from support import gradients_of, moved
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 

@@ -20,7 +20,9 @@ def is_emulated(device):
 
 def moved(tensor, device):
     """A copy of a tensor's whole storage, so that its strides and offset stay as they are."""
-    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device, copy=True)
+    storage = (
+        torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device, copy=True)
+    )
     view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return view.detach().requires_grad_(tensor.requires_grad)
 

@@ -26,6 +26,14 @@ def test_tensors_come_and_go(device):
     assert x.untyped_storage().resize_(8).tolist() == [0] * 6 + [128, 63]
 
 
+def test_moving_a_module_keeps_its_parameters(device):
+    layer = torch.nn.Linear(2, 2)
+    layer.tied = weight = layer.weight
+    assert layer.to(device).weight is layer.tied is weight
+    assert weight.device == torch.device(device)
+    assert layer.cpu().tied is weight
+
+
 def test_complex_tensors_are_stored_and_copied(device):
     z = torch.randn(3, 4, dtype=torch.complex128)
     assert torch.equal(z.to(device).conj().T.cpu(), z.conj().T)
@@ -49,7 +57,9 @@ def test_in_place_operators_with_some_operands_transposed(device):
 
 
 def test_a_convolution_whose_weight_is_a_slice(device):
-    assert_matches(lambda x, w: F.conv2d(x, w[1:4, 1::2, 1:]), device, values(2, 2, 6, 6), values(5, 4, 3, 3))
+    assert_matches(
+        lambda x, w: F.conv2d(x, w[1:4, 1::2, 1:]), device, values(2, 2, 6, 6), values(5, 4, 3, 3)
+    )
 
 
 def test_strided_and_offset_copies(device):
@@ -225,7 +235,9 @@ def test_the_fallback_warns_once_is_counted_and_can_be_forbidden(monkeypatch, re
 
 
 def test_a_process_exits_cleanly_straight_after_a_backward_pass():
-    script = "import smalt.torch, torch; torch.ones(9).smalt().requires_grad_().exp().sum().backward()"
+    script = (
+        "import smalt.torch, torch; torch.ones(9).smalt().requires_grad_().exp().sum().backward()"
+    )
     assert "building" not in run_python("-c", script).stderr
 
 

@@ -16,7 +16,9 @@ def test_a_tcnn_module(device):
     def work(x):
         grid = {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 6, "base_resolution": 3}
         network = {"n_neurons": 16, "n_hidden_layers": 1}
-        module = tcnn.NetworkWithInputEncoding(2, 3, grid, network, dtype=torch.float32).to(x.device)
+        module = tcnn.NetworkWithInputEncoding(2, 3, grid, network, dtype=torch.float32).to(
+            x.device
+        )
         y = module(x)
         return y, torch.autograd.grad(y.sum(), module.params, retain_graph=True)
 

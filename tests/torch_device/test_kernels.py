@@ -9,18 +9,31 @@ import smalt.torch
 
 REAL = [torch.float32, torch.float64]
 COMPUTED = [*REAL, torch.int64]
-STORED = [*COMPUTED, torch.float16, torch.bfloat16, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
+STORED = [
+    *COMPUTED,
+    torch.float16,
+    torch.bfloat16,
+    torch.int32,
+    torch.int16,
+    torch.int8,
+    torch.uint8,
+    torch.bool,
+]
 
 
 def each(dtypes):
-    return pytest.mark.parametrize("dtype", dtypes, ids=lambda dtype: str(dtype).removeprefix("torch."))
+    return pytest.mark.parametrize(
+        "dtype", dtypes, ids=lambda dtype: str(dtype).removeprefix("torch.")
+    )
 
 
 @each(STORED)
 def test_conversions_and_broadcasting(dtype, device):
     x = (torch.rand(5, 303) * 100).to(dtype)
     assert_matches(lambda x: [x.T.to(other) for other in STORED], device, x)
-    assert_matches(lambda a, b: (a * b, a.flip(0, 1) == b, torch.cat([a, b[None]])), device, x, x[2])
+    assert_matches(
+        lambda a, b: (a * b, a.flip(0, 1) == b, torch.cat([a, b[None]])), device, x, x[2]
+    )
 
 
 def test_more_dimensions_than_a_launch_takes(device):
@@ -29,18 +42,24 @@ def test_more_dimensions_than_a_launch_takes(device):
 
 
 def test_exp_and_tanh_over_their_whole_range(device):
-    x = torch.cat([torch.linspace(-110, 95, 4001), torch.logspace(-20, 0, 200), torch.tensor([0, torch.nan])])
+    x = torch.cat(
+        [torch.linspace(-110, 95, 4001), torch.logspace(-20, 0, 200), torch.tensor([0, torch.nan])]
+    )
     x = torch.cat([x, -x, torch.tensor([torch.inf, -torch.inf])])
     for function in (torch.exp, torch.tanh):
         expected = function(x.double()).float()
-        torch.testing.assert_close(function(x.to(device)).cpu(), expected, rtol=1e-6, atol=2e-38, equal_nan=True)
+        torch.testing.assert_close(
+            function(x.to(device)).cpu(), expected, rtol=1e-6, atol=2e-38, equal_nan=True
+        )
 
 
 @each(COMPUTED)
 @pytest.mark.parametrize("dims", [(0,), (2,), (0, 2), (1,), (0, 1, 2)], ids=str)
 def test_reductions(dims, dtype, device):
     x = values(*((300, 2, 9) if is_emulated(device) else (700, 5, 333)), dtype=dtype)
-    assert_matches(lambda x: (x.sum(dims), x.amax(dims), x.min(dims[0]), (x > 2).any(dims)), device, x)
+    assert_matches(
+        lambda x: (x.sum(dims), x.amax(dims), x.min(dims[0]), (x > 2).any(dims)), device, x
+    )
 
 
 def test_a_long_float32_sum_is_accurate(device):
@@ -56,7 +75,9 @@ def test_scans_and_sorts(dtype, device):
     if dtype.is_floating_point:
         assert_matches(lambda x: x.logcumsumexp(1), device, x)
         x[0, 5::17] = torch.nan
-    assert_matches(lambda x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)), device, x)
+    assert_matches(
+        lambda x: (x.sort(stable=True), x.sort(dim=0, descending=True, stable=True)), device, x
+    )
 
 
 @each([*COMPUTED, torch.bfloat16, torch.uint8])
@@ -88,11 +109,19 @@ def test_deterministic_scatters_add_in_order(device):
 @pytest.mark.parametrize("turned", ["", "left", "right", "left right"])
 def test_products(turned, dtype, device):
     rows, depth, columns = (33, 35, 37) if is_emulated(device) else (333, 141, 403)
-    left = values(depth, rows, dtype=dtype).T if "left" in turned else values(rows, depth, dtype=dtype)
-    right = values(columns, depth, dtype=dtype).T if "right" in turned else values(depth, columns, dtype=dtype)
+    left = (
+        values(depth, rows, dtype=dtype).T if "left" in turned else values(rows, depth, dtype=dtype)
+    )
+    right = (
+        values(columns, depth, dtype=dtype).T
+        if "right" in turned
+        else values(depth, columns, dtype=dtype)
+    )
 
     def work(left, right, bias):
-        return torch.addmm(bias, left, right), left[:6].view(2, 3, -1) @ right[:, ::9].expand(2, -1, -1)
+        return torch.addmm(bias, left, right), left[:6].view(2, 3, -1) @ right[:, ::9].expand(
+            2, -1, -1
+        )
 
     assert_matches(work, device, left, right, values(columns, dtype=dtype))
 
@@ -102,10 +131,17 @@ def test_convolutions(dtype, device):
     x, weight, bias = (values(*shape, dtype=dtype) for shape in [(2, 4, 7, 9), (6, 2, 3, 2), (6,)])
     assert_matches(lambda *inputs: F.conv2d(*inputs, (2, 1), (1, 2), 1, 2), device, x, weight, bias)
     assert_matches(F.conv2d, device, x, values(3, 4, 1, 1, dtype=dtype))
-    assert_matches(lambda *inputs: F.conv_transpose2d(*inputs, None, 2, 1, 1), device, x[:, :2], weight[:2, :, :2])
+    assert_matches(
+        lambda *inputs: F.conv_transpose2d(*inputs, None, 2, 1, 1),
+        device,
+        x[:, :2],
+        weight[:2, :, :2],
+    )
     if dtype.is_floating_point:
         volume, kernel = values(1, 2, 5, 4, 6, dtype=dtype), values(2, 2, 2, 3, 2, dtype=dtype)
-        assert_matches(lambda *inputs: F.conv3d(*inputs, padding=1, dilation=(2, 1, 2)), device, volume, kernel)
+        assert_matches(
+            lambda *inputs: F.conv3d(*inputs, padding=1, dilation=(2, 1, 2)), device, volume, kernel
+        )
 
 
 @each(COMPUTED)
@@ -130,14 +166,20 @@ def test_normalisation_and_softmax(dtype, device):
             x.softmax(2) + x.log_softmax(1),
         )
 
-    assert_matches(work, device, values(3, 6, 40, dtype=dtype), *(values(6, dtype=dtype) for _ in range(2)))
+    assert_matches(
+        work, device, values(3, 6, 40, dtype=dtype), *(values(6, dtype=dtype) for _ in range(2))
+    )
 
 
 @each(REAL)
 def test_factoring_and_solving(dtype, device):
     def work(a, b):
         definite = a @ a.mT
-        return torch.linalg.solve(a, b), torch.linalg.cholesky(definite), torch.linalg.lu_factor(b.detach())
+        return (
+            torch.linalg.solve(a, b),
+            torch.linalg.cholesky(definite),
+            torch.linalg.lu_factor(b.detach()),
+        )
 
     a = values(2, 9, 9, dtype=dtype) + 6 * torch.eye(9, dtype=dtype).flip(0)
     assert_matches(work, device, a, values(2, 9, 4, dtype=dtype))
@@ -161,20 +203,26 @@ def test_fused_optimizers_follow_the_plain_ones(name, dtype, device):
     def work(start, gradients):
         parameter = start.clone().requires_grad_()
         fused = {} if start.is_cpu else {"fused": True}
-        optimizer = getattr(torch.optim, name.split()[0])([parameter], lr=0.1, **fused, **OPTIMIZERS[name])
+        optimizer = getattr(torch.optim, name.split()[0])(
+            [parameter], lr=0.1, **fused, **OPTIMIZERS[name]
+        )
         for gradient in gradients:
             parameter.grad = gradient.T
             optimizer.step()
         return parameter.detach()
 
-    assert_matches(work, device, torch.randn(9, 33, dtype=dtype), torch.randn(5, 33, 9, dtype=dtype))
+    assert_matches(
+        work, device, torch.randn(9, 33, dtype=dtype), torch.randn(5, 33, 9, dtype=dtype)
+    )
 
 
 def test_random_numbers_are_philox(device):
     """The first block of Philox-4x32-10 for a zero key, as its authors publish it."""
     generator = torch.Generator(device).manual_seed(0)
     words = (0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)
-    assert torch.rand(4, device=device, generator=generator).tolist() == [(w >> 8) / 2**24 for w in words]
+    assert torch.rand(4, device=device, generator=generator).tolist() == [
+        (w >> 8) / 2**24 for w in words
+    ]
 
 
 DISTRIBUTIONS = {  # How to draw, then the mean and the variance.

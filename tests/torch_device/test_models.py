@@ -41,16 +41,27 @@ def test_a_small_resnet_trains(device):
 @pytest.mark.parametrize("kind", ["GPT2", "Bert"])
 def test_a_small_transformer_trains(kind, device):
     sizes = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = getattr(transformers, kind + "Config")(**sizes, max_position_embeddings=8, intermediate_size=16)
-    model = (transformers.GPT2LMHeadModel if kind == "GPT2" else transformers.BertForMaskedLM)(config)
+    config = getattr(transformers, kind + "Config")(
+        **sizes, max_position_embeddings=8, intermediate_size=16
+    )
+    model = (transformers.GPT2LMHeadModel if kind == "GPT2" else transformers.BertForMaskedLM)(
+        config
+    )
     batch = torch.randint(50, [2, 6]), torch.tensor([[1] * 6, [1] * 4 + [0] * 2])
-    assert_trains_alike(model.eval(), lambda net, x, mask: net(x, attention_mask=mask, labels=x).loss, device, *batch)
+    assert_trains_alike(
+        model.eval(),
+        lambda net, x, mask: net(x, attention_mask=mask, labels=x).loss,
+        device,
+        *batch,
+    )
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_network_trains(kind, device):
     model = kind(3, 5, 2, bidirectional=True)
-    assert_trains_alike(model, lambda net, x: (net(x)[0] - 1).square().mean(), device, torch.randn(4, 2, 3))
+    assert_trains_alike(
+        model, lambda net, x: (net(x)[0] - 1).square().mean(), device, torch.randn(4, 2, 3)
+    )
 
 
 def test_a_recommender_trains(device):
@@ -93,7 +104,9 @@ def test_published_weights(kind, name):
         picture = torch.tensor(load_sample_image("flower.jpg")).permute(2, 0, 1)[None] / 128 - 1
         inputs = {"pixel_values": nn.functional.interpolate(picture, 224, mode="bilinear")}
     else:
-        inputs = transformers.AutoTokenizer.from_pretrained(name)("Cobalt glass is", return_tensors="pt")
+        inputs = transformers.AutoTokenizer.from_pretrained(name)(
+            "Cobalt glass is", return_tensors="pt"
+        )
 
     def results_on(place):
         moved = {key: value.to(place) for key, value in inputs.items()}

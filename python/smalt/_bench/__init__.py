@@ -46,7 +46,9 @@ def workloads() -> dict[str, Workload]:
     return found
 
 
-def median_seconds(call: Callable[[int], object], synchronize: Callable[[], object], rounds: int = _ROUNDS) -> float:
+def median_seconds(
+    call: Callable[[int], object], synchronize: Callable[[], object], rounds: int = _ROUNDS
+) -> float:
     """The time of one `call(i)`, after warming up: the median of rounds of calls back to back."""
 
     def round_of(calls: int) -> float:

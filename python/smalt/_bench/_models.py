@@ -21,13 +21,24 @@ def _task(name: str, large: bool) -> tuple[Any, list[dict[str, torch.Tensor]]]:
     """Without dropout, so that devices can be compared step by step."""
     if name == "resnet50":
         count = 64 if large else 4
-        model: Any = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))  # type: ignore[no-untyped-call]
+        model: Any = transformers.ResNetForImageClassification(
+            transformers.ResNetConfig(num_labels=1000)
+        )  # type: ignore[no-untyped-call]
+        # Faint residual branches, as is usual; otherwise rounding errors grow through the depth.
+        for key, parameter in model.named_parameters():
+            if key.endswith("layer.2.normalization.weight"):
+                torch.nn.init.constant_(parameter, 0.1)
         return model, [
-            {"pixel_values": torch.randn(count, 3, 224, 224), "labels": torch.randint(1000, [count])}
+            {
+                "pixel_values": torch.randn(count, 3, 224, 224),
+                "labels": torch.randint(1000, [count]),
+            }
             for _ in range(_BATCHES)
         ]
     if name == "gpt2":
-        config: Any = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+        config: Any = transformers.GPT2Config(
+            resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False
+        )
         model = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
     else:
         config = transformers.BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0)

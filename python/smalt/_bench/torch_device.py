@@ -29,7 +29,9 @@ def _train(name: str, place: str, device: Device, autocast: bool) -> dict[str, A
 def _run(name: str, device: Device, _peers: bool) -> Iterator[Result]:
     """Yields nothing without `transformers`, or where PyTorch has no device to check against."""
     native = device.name.partition(":")[0]
-    if native not in ("cpu", "cuda") or not all(map(importlib.util.find_spec, ["torch", "transformers"])):
+    if native not in ("cpu", "cuda") or not all(
+        map(importlib.util.find_spec, ["torch", "transformers"])
+    ):
         return
     for autocast in (False, True) if native == "cuda" else (False,):
         ours, theirs = (_train(name, place, device, autocast) for place in ("smalt", native))

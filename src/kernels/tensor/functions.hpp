@@ -16,21 +16,20 @@ enum class Domain : u8 {
 };
 
 template <int Number>
-struct Numbered;
+struct Numbered {};
 
-// Functions number themselves, so that a kernel compiled ahead of time can choose among them.
-constexpr int kFirstFunction = __COUNTER__ + 1;
-#define SMALT_ELEMENTWISE(Name, domain, ...)                     \
-  struct Name {                                                  \
-    static constexpr int kNumber = __COUNTER__ - kFirstFunction; \
-    static constexpr Domain kDomain = Domain::domain;            \
-    static constexpr const char* kName = #Name;                  \
-    template <class T>                                           \
-    static SMALT_INLINE T at(__VA_ARGS__);                       \
-  };                                                             \
-  template <>                                                    \
-  struct Numbered<Name::kNumber> : Name {};                      \
-  template <class T>                                             \
+// A function's number is its line, by which a kernel compiled ahead of time chooses among them.
+#define SMALT_ELEMENTWISE(Name, domain, ...)          \
+  struct Name {                                       \
+    static constexpr int kNumber = __LINE__;          \
+    static constexpr Domain kDomain = Domain::domain; \
+    static constexpr const char* kName = #Name;       \
+    template <class T>                                \
+    static SMALT_INLINE T at(__VA_ARGS__);            \
+  };                                                  \
+  template <>                                         \
+  struct Numbered<Name::kNumber> : Name {};           \
+  template <class T>                                  \
   SMALT_INLINE T Name::at(__VA_ARGS__)
 
 // Arithmetic.
@@ -290,7 +289,7 @@ SMALT_ELEMENTWISE(NormalizeGradient, floating, T x, T mean, T scale, T weight, T
 }
 
 #undef SMALT_ELEMENTWISE
-constexpr int kFunctionCount = __COUNTER__ - kFirstFunction;
+inline constexpr int kFunctionLimit = __LINE__;
 
 template <class... Arguments>
 constexpr int count_arguments(float (* /*function*/)(Arguments...)) {

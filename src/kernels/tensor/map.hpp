@@ -32,15 +32,6 @@ SMALT_INLINE void apply(T (&runs)[kMaxInputs][N], int count) {
   });
 }
 
-template <class T, int N>
-SMALT_INLINE void load_inputs(const Walk& walk, const Layout& layout, const Cursor& cursor,
-                              int count, T (&runs)[kMaxInputs][N]) {
-  SMALT_UNROLL_LAYOUT
-  for (int k = 1; k <= layout.inputs; ++k) {
-    load_run(walk.operands[k], layout.formats[k], cursor.at[k], count, runs[k - 1]);
-  }
-}
-
 // Reads the function and the layout from the arguments, so one compiled kernel serves them all.
 struct Interpreted {
   static constexpr int kRun = kPortableRun;
@@ -53,14 +44,16 @@ struct Interpreted {
   template <class T>
   static __attribute__((noinline)) void load(const Walk& walk, const Cursor& cursor, int count,
                                              T (&runs)[kMaxInputs][kRun]) {
-    load_inputs(walk, walk.layout, cursor, count, runs);
+    for (int k = 1; k <= walk.layout.inputs; ++k) {
+      load_run(walk.operands[k], walk.layout.formats[k], cursor.at[k], count, runs[k - 1]);
+    }
   }
 
   template <class T>
   static __attribute__((noinline)) void evaluate(const Expression& expression, const Cursor& cursor,
                                                  int count, T (&runs)[kMaxInputs][kRun]) {
     load(expression.walk, cursor, count, runs);
-    choose<0, kFunctionCount>(expression.function, runs, count);
+    choose<0, kFunctionLimit>(expression.function, runs, count);
   }
 
   template <class T>
@@ -76,8 +69,8 @@ struct Interpreted {
     if constexpr (First + 1 < End) {
       function < kMiddle ? choose<First, kMiddle>(function, runs, count)
                          : choose<kMiddle, End>(function, runs, count);
-    } else if constexpr (kTakes<Numbered<First>, T>) {
-      apply<Numbered<First>>(runs, count);
+    } else if constexpr (requires { Numbered<First>::kDomain; }) {
+      if constexpr (kTakes<Numbered<First>, T>) apply<Numbered<First>>(runs, count);
     }
   }
 };
@@ -97,16 +90,22 @@ struct Specialised {
     return kKnown;
   }
 
-  template <class T>
+  template <int K = 1, class T>
   static SMALT_INLINE void evaluate(const Expression& expression, const Cursor& cursor, int count,
                                     T (&runs)[kMaxInputs][kRun]) {
-    load_inputs(expression.walk, layout(expression.walk), cursor, count, runs);
-    apply<Function>(runs, count);
+    if constexpr (K <= Known.inputs) {
+      constexpr Format kFormat = Known.formats[K];
+      load_run(expression.walk.operands[K], kFormat, cursor.at[K], count, runs[K - 1]);
+      evaluate<K + 1>(expression, cursor, count, runs);
+    } else {
+      apply<Function>(runs, count);
+    }
   }
 
   template <class T>
   static SMALT_INLINE void store(const Walk& walk, i64 at, int count, T (&run)[kRun]) {
-    store_run(walk.operands[0], layout(walk).formats[0], at, count, run);
+    constexpr Format kFormat = Known.formats[0];
+    store_run(walk.operands[0], kFormat, at, count, run);
   }
 };
 
@@ -146,6 +145,7 @@ template <class T, class Plan = Interpreted>
 struct Reduce {
   static constexpr const char* kHeader = "kernels/tensor/map.hpp";
   static constexpr int kRun = Plan::kRun;
+  static_assert(kRun <= 1 << 8);
 
   Expression expression;
   Reduction reduction;
@@ -205,11 +205,11 @@ struct Reduce {
   // Leaves the result in the first lane.
   static SMALT_INLINE void fold_lanes(Fold fold, int width, T (&lanes)[kRun]) {
     with_fold<T>(fold, [&](auto combine) {
-      SMALT_UNROLL_LAYOUT
-      for (int half = kRun / 2; half > 0; half /= 2) {
+      for_indices<8>(0, 8, [&](int level) {
+        const int half = kRun >> (level + 1);
         for_lanes<kRun>(min(width - half, half),
                         [&](int i) { lanes[i] = combine(lanes[i], lanes[i + half]); });
-      }
+      });
     });
   }
 

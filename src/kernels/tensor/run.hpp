@@ -112,12 +112,14 @@ SMALT_INLINE void store_run(const Operand& operand, Format format, i64 at, int c
     const View<S> to(static_cast<S*>(operand.data), operand.extent);
     if (N == 1 || format.access == Access::strided || format.access == Access::repeated) {
       for_lanes<N>(count, [&](int i) { to[at + i * stride] = narrowed<S>(from[i]); });
-    } else if (N == kSerialRun || format.access == Access::adjacent) {
+    } else if (N == kSerialRun || format.access == Access::adjacent || sizeof(S) * N < 4) {
       for_lanes<N>(count, [&](int i) { to[at + i] = narrowed<S>(from[i]); });
-    } else if constexpr (N > 1 && N < kSerialRun) {
+    } else if constexpr (sizeof(S) * N >= 4 && N < kSerialRun) {
       Pack<S, N> pack;
       for_lanes<N>(N, [&](int i) { pack.element[i] = narrowed<S>(from[i]); });
-      to.slice(at, N).template as<Pack<S, N>>()[0] = pack;
+      // As whole words, or the compiler would store narrow elements one by one.
+      using Words = Pack<u32, sizeof pack / 4>;
+      to.slice(at, N).template as<Words>()[0] = bit_cast<Words>(pack);
     }
   });
 }

@@ -26,6 +26,16 @@ SMALT_INLINE T not_a_number() {
   return static_cast<T>(bit_cast<float>(0x7fc00000U));
 }
 
+// The coefficients run from the lowest power up.
+template <class... Higher>
+SMALT_INLINE float polynomial(float x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return lowest;
+  } else {
+    return multiply_add(polynomial(x, higher...), x, lowest);
+  }
+}
+
 // exp, to an ulp or two. The C library's does not vectorise.
 template <class T>
 SMALT_INLINE T exponential(T x) {
@@ -36,10 +46,8 @@ SMALT_INLINE T exponential(T x) {
     const float shifted = multiply_add(bounded, 1.44269504F, kRounder);
     const float n = shifted - kRounder;
     const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, bounded));
-    constexpr float kTaylor[] = {1.F / 720, 1.F / 120, 1.F / 24, 1.F / 6, 0.5F, 1, 1};
-    float sum = 1.F / 5040;
-    SMALT_UNROLL
-    for (const float coefficient : kTaylor) sum = multiply_add(sum, r, coefficient);
+    const float sum =
+        polynomial(r, 1, 1, 0.5F, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
     // 2^n in two halves, since it may be subnormal or infinite.
     const u32 biased = bit_cast<u32>(shifted) - bit_cast<u32>(kRounder) + 254;
     const u32 half = biased / 2;
@@ -54,8 +62,7 @@ template <class T>
 SMALT_INLINE T hyperbolic_tangent(T x) {
   if constexpr (is_same<T, float> && target::Member::kSerial) {
     const float s = x * x;
-    const float series =
-        x + x * s * (-1.F / 3 + s * (2.F / 15 + s * (-17.F / 315 + s * (62.F / 2835))));
+    const float series = x * polynomial(s, 1, -1.F / 3, 2.F / 15, -17.F / 315, 62.F / 2835);
     const float outer = 1 - 2 / (exponential(2 * abs(x)) + 1);
     return s < 0.09F ? series : copysign(outer, x);
   } else {

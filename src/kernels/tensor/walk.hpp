@@ -3,13 +3,6 @@
 
 #include "smalt/kernel.hpp"
 
-// Loops over a Layout's dimensions and operands vanish where the layout is a constant.
-#ifdef __CUDACC__
-#define SMALT_UNROLL_LAYOUT SMALT_UNROLL
-#else
-#define SMALT_UNROLL_LAYOUT
-#endif
-
 namespace smalt::tensor {
 
 inline constexpr int kMaxRank = 8;  // After adjacent dimensions have been merged.
@@ -48,6 +41,25 @@ struct Operand {
   i64 strides[kMaxRank];
 };
 
+// A loop over a Layout's dimensions or operands. For NVRTC it has a fixed length, and so vanishes
+// where the layout is a constant.
+template <int Most, class Body>
+SMALT_INLINE void for_indices(int first, int end, const Body& body) {
+#ifdef __CUDACC__
+  SMALT_UNROLL
+  for (int i = 0; i < Most; ++i) {
+    if (first <= i && i < end) body(i);
+  }
+#else
+  for (int i = first; i < end; ++i) body(i);
+#endif
+}
+
+template <class Body>
+SMALT_INLINE void for_operands(const Layout& layout, const Body& body) {
+  for_indices<kOperands>(0, layout.inputs + 1, body);
+}
+
 // Each operand's offset.
 struct Cursor {
   i64 at[kOperands];
@@ -65,8 +77,7 @@ struct Walk {
   // The methods take the layout from their caller, who may know it at compile time.
   SMALT_INLINE Cursor start(const Layout& known) const {
     Cursor cursor{};
-    SMALT_UNROLL_LAYOUT
-    for (int k = 0; k <= known.inputs; ++k) cursor.at[k] = operands[k].start;
+    for_operands(known, [&](int k) { cursor.at[k] = operands[k].start; });
     return cursor;
   }
 
@@ -75,8 +86,7 @@ struct Walk {
     const i64 row_runs = ceil_div(sizes[0], length);
     const i64 row = known.near > 1 ? quotient(run, row_runs) : 0;
     const i64 first = (run - row * row_runs) * length;
-    SMALT_UNROLL_LAYOUT
-    for (int k = 0; k <= known.inputs; ++k) cursor.at[k] += first * run_stride(known, k);
+    for_operands(known, [&](int k) { cursor.at[k] += first * run_stride(known, k); });
     advance(known, cursor, row, 1, known.near);
     return static_cast<int>(min(sizes[0] - first, i64{length}));
   }
@@ -98,14 +108,12 @@ struct Walk {
 
   SMALT_INLINE void advance(const Layout& known, Cursor& cursor, i64 index, int first,
                             int last) const {
-    SMALT_UNROLL_LAYOUT
-    for (int d = first; d < last; ++d) {
+    for_indices<kMaxRank>(first, last, [&](int d) {
       const i64 rest = d + 1 < last ? quotient(index, sizes[d]) : 0;
       const i64 coordinate = index - rest * sizes[d];
-      SMALT_UNROLL_LAYOUT
-      for (int k = 0; k <= known.inputs; ++k) cursor.at[k] += coordinate * operands[k].strides[d];
+      for_operands(known, [&](int k) { cursor.at[k] += coordinate * operands[k].strides[d]; });
       index = rest;
-    }
+    });
   }
 };
 

@@ -83,7 +83,9 @@ class CachingAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
     const c10::Device device(kDeviceType, current_index);
-    if (bytes > 0 && !std::exchange(slot_at(current_index).used, true)) {keep_freed_memory(device_at(current_index));}
+    if (bytes > 0 && !std::exchange(slot_at(current_index).used, true)) {
+      keep_freed_memory(device_at(current_index));
+    }
     const Queue queue = current_queue(device);
     try {
       auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
@@ -317,7 +319,8 @@ const Operators kDeviceOperators{
     {"smalt_device::default_generator",
      [](Call& call) { call.give(slot_at(call.device().index()).generator); }},
     {"smalt_device::empty_backward", empty_backward},
-{"smalt_device::has_allocated", [](Call& call) { call.give(slot_at(call.device().index()).used); }},
+    {"smalt_device::has_allocated",
+     [](Call& call) { call.give(slot_at(call.device().index()).used); }},
     {"smalt_device::announce_fallback",
      [](Call& call) { announce_fallback(call["name"].toStringRef()); }},
     {"smalt_device::count_fallback",

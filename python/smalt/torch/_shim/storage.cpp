@@ -259,7 +259,17 @@ void arange(Call& call) {
       widens ? DType::float64 : DType::int64);
 }
 
+// Lets Module.to() move a parameter in place, which keeps tied weights tied and optimizers valid.
+void can_swap_data(Call& call) {
+  const auto is_plain = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Dense) &&
+           (tensor.is_privateuseone() || tensor.is_cpu() || tensor.is_cuda() || tensor.is_xpu());
+  };
+  call.give(is_plain(call.tensor()) && is_plain(call.tensor("from")));
+}
+
 const Operators kStorageOperators{
+    {"_has_compatible_shallow_copy_type.", can_swap_data, true},
     {"empty.memory_format empty_strided.", make_empty, true},
     {"as_strided. view. _reshape_alias. unfold. view_as_real. view_as_complex. is_set_to. "
      "set_.source_Storage set_.source_Tensor",
