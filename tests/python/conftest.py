@@ -50,7 +50,7 @@ def pytest_runtest_call(item):
     """A device without float64 must refuse a float64 case, which then counts as skipped."""
     try:
         return (yield)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         device = getattr(item, "funcargs", {}).get("device")
         refused = "has no float64" in str(error) or "aspect fp64" in str(error)
         if refused and device and not resolve_device(device).has_float64:
