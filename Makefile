@@ -26,16 +26,22 @@ test: .venv/installed .venv/test-tools $(wildcard .venv/sycl)
 	cmake --build $(BUILD) --target smalt_all_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 	pytest
+	pytest tests/torch_device
 
 # The device-generic tests on the smallest and a large emulated chip, and on an uneven one.
 test-emulator: .venv/installed .venv/test-tools
-	for tiles in 1x1 3x2 16x8; do SMALT_EMU_TILES=$$tiles pytest -q -m generic --device=emu || exit; done
+	for tiles in 1x1 3x2 16x8; do for tests in tests/python tests/torch_device; do \
+	  SMALT_EMU_TILES=$$tiles pytest -q -m generic --device=emu $$tests || exit; \
+	done; done
 
 # Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. Much of the time
 # goes on compiling kernels, on one thread, so two processes share the tests and what they compile.
 test-sycl: .venv/sycl .venv/test-tools
-	SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
-	  pytest -q -n 2 --dist=loadfile -m 'generic or sycl' --device=sycl
+	smalt build-torch
+	for tests in tests/python tests/torch_device; do \
+	  SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
+	  pytest -q -n 2 --dist=loadfile -m 'generic or sycl' --device=sycl $$tests || exit; \
+	done
 
 check-xmx: .venv/sycl
 	python tests/check_intel_gpus.py

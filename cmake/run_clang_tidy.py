@@ -8,6 +8,16 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from smalt._torch_shim import compile_flags
+
+
+def shim_command(root: Path, folder: Path) -> dict[str, object]:
+    """The PyTorch shim is compiled on first import, as one unit, and so is in no build folder."""
+    sources, unit = sorted(root.glob("python/smalt/torch/_shim/*.cpp")), folder / "shim.cpp"
+    unit.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in sources))
+    arguments = ["c++", f"-I{root}/include", f"-I{root}/src", *compile_flags(), "-c", str(unit)]
+    return {"directory": str(folder), "file": str(unit), "arguments": arguments}
+
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
@@ -20,10 +30,13 @@ def main() -> int:
         and Path(entry["file"]).relative_to(root).parts[0] not in (".venv", "build")
     }
     with tempfile.TemporaryDirectory() as database:
+        shim = shim_command(root, Path(database))
+        commands = {shim["file"]: shim} | commands
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
 
         def passes(file: str) -> bool:
             command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", database, file]
+            command += [f"--config-file={root}/.clang-tidy"] * (file == shim["file"])
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
                 print(result.stdout, result.stderr, flush=True)

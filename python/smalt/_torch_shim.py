@@ -16,7 +16,7 @@ import torch
 
 from smalt import __version__, _core
 
-_OLDEST_PYTORCH = (2, 11)
+_OLDEST_PYTORCH = "2.11.0.dev0"  # PyTorch's version string compares as a version.
 _PREFIX = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 SOURCES = _PREFIX / "torch" / "_shim"
@@ -79,8 +79,7 @@ def _compile() -> bytes:
         unit.write_text("".join(f"#include <{p.name}>\n" for p in sorted(SOURCES.glob("*.cpp"))))
         command = [*compiler, *compile_flags(), f"-I{SOURCES}", "-shared", str(unit)]
         # All three libraries are loaded before the shim is, so it needs no search path.
-        for place in (_PREFIX / "lib", _TORCH / "lib", Path(sys.prefix, "lib")):
-            command.append(f"-L{place}")
+        command += [f"-L{Path(place, 'lib')}" for place in (_PREFIX, _TORCH, sys.prefix)]
         command += ["-lsmalt", "-lc10", "-ltorch_cpu", "-o", str(library)]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:

@@ -13,11 +13,11 @@ import warnings
 from pathlib import Path
 
 import torch
-from support import gradients_of, moved
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 import smalt.torch
+from support import gradients_of, moved
 
 RECORD = Path(__file__).with_name("coverage.json")
 DOCS = Path(__file__).parents[2] / "docs" / "pytorch-device.md"
@@ -104,6 +104,15 @@ def check(name, dtype, device="smalt", limit=None):
         assert compared, "no sample runs on the CPU"
 
 
+def matches(name, label, limit):
+    try:
+        check(name, DTYPES[label], limit=limit)
+    except Exception as error:
+        print(f"{label} {name}: {' '.join(str(error).split())[:230]}", flush=True)
+        return False
+    return True
+
+
 def names_for(dtype):
     return [name for name, entry in ENTRIES.items() if dtype in entry.supported_dtypes("cpu")]
 
@@ -132,18 +141,11 @@ def main():
     parser.add_argument("--record", action="store_true")
     options = parser.parse_args()
     os.environ["SMALT_STRICT"] = "1"
-    torch.backends.cudnn.allow_tf32 = False
     first, parts = map(int, options.part.split("/"))
     matching = {}
     for label in options.dtype or DTYPES:
         names = [name for name in names_for(DTYPES[label]) if re.search(options.pattern, name)]
-        matching[label] = []
-        for name in names[first::parts]:
-            try:
-                check(name, DTYPES[label], limit=options.limit)
-                matching[label].append(name)
-            except Exception as error:
-                print(f"{label} {name}: {' '.join(str(error).split())[:230]}", flush=True)
+        matching[label] = [n for n in names[first::parts] if matches(n, label, options.limit)]
         hardware = smalt.torch.get_device_properties().name
         print(f"{label} on {hardware}: {len(matching[label])} of {len(names[first::parts])} match")
     if options.record:
@@ -155,4 +157,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        main()

@@ -7,9 +7,9 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, is_emulated, run_python, values
 
 import smalt.torch
+from support import assert_matches, is_emulated, run_python, values
 
 
 def test_tensors_come_and_go(device):

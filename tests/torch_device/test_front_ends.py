@@ -5,11 +5,11 @@ import runpy
 import numpy as np
 import sklearn.cluster
 import torch
-from support import EXAMPLES, assert_matches, run_python, values
 
 import smalt.tcnn as tcnn
 import smalt.torch
 from smalt.sklearn import KMeans
+from support import EXAMPLES, assert_matches, run_python, values
 
 
 def test_a_tcnn_module(device):

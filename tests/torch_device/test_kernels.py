@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches, is_emulated, values
 
 import smalt.torch
+from support import assert_matches, is_emulated, values
 
 REAL = [torch.float32, torch.float64]
 COMPUTED = [*REAL, torch.int64]

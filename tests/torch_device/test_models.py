@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 from sklearn.datasets import load_sample_image
-from support import EXAMPLES, is_emulated, run_python
 from torch import nn
 
 import smalt.torch
+from support import EXAMPLES, is_emulated, run_python
 
 
 def assert_trains_alike(model, loss_of, device, *batch):

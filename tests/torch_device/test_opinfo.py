@@ -2,8 +2,9 @@
 
 import json
 
-import opinfo
 import pytest
+
+import opinfo
 
 MATCHING = {label: names.split() for label, names in json.loads(opinfo.RECORD.read_text()).items()}
 

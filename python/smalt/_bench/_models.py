@@ -23,7 +23,7 @@ def _task(name: str, large: bool) -> tuple[Any, list[dict[str, torch.Tensor]]]:
         count = 64 if large else 4
         model: Any = transformers.ResNetForImageClassification(
             transformers.ResNetConfig(num_labels=1000)
-        )  # type: ignore[no-untyped-call]
+        )
         # Faint residual branches, as is usual; otherwise rounding errors grow through the depth.
         for key, parameter in model.named_parameters():
             if key.endswith("layer.2.normalization.weight"):
@@ -39,10 +39,10 @@ def _task(name: str, large: bool) -> tuple[Any, list[dict[str, torch.Tensor]]]:
         config: Any = transformers.GPT2Config(
             resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False
         )
-        model = transformers.GPT2LMHeadModel(config)  # type: ignore[no-untyped-call]
+        model = transformers.GPT2LMHeadModel(config)
     else:
         config = transformers.BertConfig(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-        model = transformers.BertForMaskedLM(config)  # type: ignore[no-untyped-call]
+        model = transformers.BertForMaskedLM(config)
     tokens = torch.randint(config.vocab_size, [_BATCHES, *((8, 512) if large else (2, 128))])
     return model, [{"input_ids": batch, "labels": batch} for batch in tokens]
 

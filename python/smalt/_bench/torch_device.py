@@ -38,10 +38,11 @@ def _run(name: str, device: Device, _peers: bool) -> Iterator[Result]:
         pairs = zip(ours["losses"], theirs["losses"], strict=True)
         if not all(abs(one / other - 1) < _LOSS_TOLERANCE for one, other in pairs):
             raise RuntimeError(f"{name}'s losses are {ours['losses']}, not {theirs['losses']}")
+        precision = "bfloat16 autocast" if autocast else "float32"
         yield Result(
             name,
             "train",
-            f"{_SIZES[name][device.kind == 'gpu']}, {'bfloat16 autocast' if autocast else 'float32'}",
+            f"{_SIZES[name][device.kind == 'gpu']}, {precision}",
             ours["seconds"],
             compile_seconds=ours["compile_seconds"],
             peers={"PyTorch": theirs["seconds"]},

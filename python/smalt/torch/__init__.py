@@ -5,7 +5,6 @@ shaped like `torch.cuda`.
 import sys as _sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -192,8 +191,10 @@ def _index_of(place: _Place) -> int:
     return place
 
 
-def _generator(place: _Place) -> Any:
-    return torch.ops.smalt_device.default_generator(torch.device("smalt", _index_of(place)))
+def _generator(place: _Place) -> torch.Generator:
+    device = torch.device("smalt", _index_of(place))
+    generator: torch.Generator = torch.ops.smalt_device.default_generator(device)
+    return generator
 
 
 _install.register(_DEVICES, _sys.modules[__name__])

@@ -7,6 +7,7 @@ import warnings
 from types import ModuleType
 
 import torch
+from torch.utils import backend_registration
 
 from smalt import devices
 from smalt._core import Device
@@ -25,7 +26,7 @@ _SCHEMAS = (
     "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
     "substitute_(Tensor(a!) self, Tensor triangles, bool upper, bool unit_diagonal) -> ()",
 )
-_library = torch.library.Library("smalt_device", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("smalt_device", "DEF")
 
 
 def choose_devices() -> list[Device]:
@@ -44,14 +45,14 @@ def register(chosen: list[Device], module: ModuleType) -> None:
         )
     shim = _load(shim_image())
     for schema in _SCHEMAS:
-        _library.define(schema)  # type: ignore[no-untyped-call]
-    torch.utils.rename_privateuse1_backend("smalt")
+        _library.define(schema)
+    backend_registration.rename_privateuse1_backend("smalt")
     torch._register_device_module("smalt", module)
     shim.smalt_torch_install.restype = ctypes.c_char_p
     names = (ctypes.c_char_p * len(chosen))(*(device.name.encode() for device in chosen))
     if problem := shim.smalt_torch_install(names, len(chosen)):
         raise ImportError(f"PyTorch {torch.__version__} refused the device: {problem.decode()}")
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 
     from smalt.torch import _operators
 
@@ -69,10 +70,10 @@ def _load(image: bytes) -> ctypes.CDLL:
 
 
 def _watch_native_devices() -> None:
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         _warn_of_native_tensors()
     else:
-        torch.cuda._lazy_call(_warn_of_native_tensors)  # type: ignore[no-untyped-call]
+        torch.cuda._lazy_call(_warn_of_native_tensors)
         torch.xpu._lazy_call(_warn_of_native_tensors)
 
 

@@ -31,6 +31,17 @@ struct alignas(sizeof(S) * N) Pack {
   S element[N];
 };
 
+template <class P>
+SMALT_INLINE void store_pack(View<P> to, const P& pack) {
+#ifdef __CUDACC__  // NVRTC would split an assignment into narrower stores.
+  if constexpr (sizeof(P) == 16)
+    return __stwb(reinterpret_cast<uint4*>(to.data()), bit_cast<uint4>(pack));
+  if constexpr (sizeof(P) == 8)
+    return __stwb(reinterpret_cast<uint2*>(to.data()), bit_cast<uint2>(pack));
+#endif
+  to[0] = pack;
+}
+
 // Calls `body` with a value of the stored type. Stores do not mind the sign.
 template <class T, bool Signed, class Body>
 SMALT_INLINE void with_element(DType dtype, const Body& body) {
@@ -112,14 +123,12 @@ SMALT_INLINE void store_run(const Operand& operand, Format format, i64 at, int c
     const View<S> to(static_cast<S*>(operand.data), operand.extent);
     if (N == 1 || format.access == Access::strided || format.access == Access::repeated) {
       for_lanes<N>(count, [&](int i) { to[at + i * stride] = narrowed<S>(from[i]); });
-    } else if (N == kSerialRun || format.access == Access::adjacent || sizeof(S) * N < 4) {
+    } else if (N == kSerialRun || format.access == Access::adjacent) {
       for_lanes<N>(count, [&](int i) { to[at + i] = narrowed<S>(from[i]); });
-    } else if constexpr (sizeof(S) * N >= 4 && N < kSerialRun) {
+    } else if constexpr (N > 1 && N < kSerialRun) {
       Pack<S, N> pack;
       for_lanes<N>(N, [&](int i) { pack.element[i] = narrowed<S>(from[i]); });
-      // As whole words, or the compiler would store narrow elements one by one.
-      using Words = Pack<u32, sizeof pack / 4>;
-      to.slice(at, N).template as<Words>()[0] = bit_cast<Words>(pack);
+      store_pack(to.slice(at, N).template as<Pack<S, N>>(), pack);
     }
   });
 }

@@ -57,7 +57,7 @@ def multinomial(weights: Tensor, count: int, replace: bool, generator: Generator
     require(weights.dim() in (1, 2), "prob_dist must be 1 or 2 dim")
     require(
         count > 0 and (replace or count <= weights.size(-1)),
-        f"cannot draw {count} samples from {weights.size(-1)} categories with replacement={replace}",
+        f"cannot draw {count} of {weights.size(-1)} categories with replacement={replace}",
     )
     weights = widened(weights)
     require(

@@ -40,7 +40,8 @@ class _Picked:
 
 
 def _integer_indices(x: Tensor, indices: Sequence[Tensor | None]) -> dict[int, Tensor]:
-    by_dimension, dim = {}, 0
+    by_dimension: dict[int, Tensor] = {}
+    dim = 0
     for index in indices:
         is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
         if index is not None and is_mask:
@@ -69,7 +70,7 @@ def _pick(x: Tensor, indices: Sequence[Tensor | None]) -> _Picked:
     )
     chosen = _integer_indices(x, indices)
     try:
-        picks = torch.broadcast_shapes(*(index.shape for index in chosen.values()))  # type: ignore[no-untyped-call]
+        picks = torch.broadcast_shapes(*(index.shape for index in chosen.values()))
     except RuntimeError:
         shapes = [list(index.shape) for index in chosen.values()]
         raise IndexError(f"indexing tensors of shapes {shapes} do not broadcast") from None
@@ -115,7 +116,7 @@ def index_put_(
 @implements(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
 def index_fill_(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     require(index.dim() <= 1, "Index has to be a vector/scalar", IndexError)
-    lines = torch.atleast_1d(x).movedim(dim, 0)  # type: ignore[no-untyped-call]
+    lines = torch.atleast_1d(x).movedim(dim, 0)
     index_put_(lines, [index.flatten()], x.new_empty(()).fill_(value), False, False)
     return x
 
@@ -158,7 +159,7 @@ def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
 @implements(aten.masked_select.default)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     require(mask.dtype == torch.bool, "masked_select: expected BoolTensor for mask")
-    x, mask = torch.broadcast_tensors(x, mask)  # type: ignore[no-untyped-call]
+    x, mask = torch.broadcast_tensors(x, mask)
     return compacted(x.flatten(), mask.flatten())
 
 

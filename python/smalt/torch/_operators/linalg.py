@@ -87,7 +87,7 @@ def solve_triangular(
     require(min(a.dim(), b.dim()) >= 2, "linalg.solve_triangular takes matrices")
     if not left:
         return solve_triangular(a.mT, b.mT, not upper, True, unit).mT
-    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     x = b.expand(*batch, -1, -1).clone(memory_format=torch.contiguous_format)
     own.substitute_(_batch_of(x), _batch_of(a.expand(*batch, -1, -1).contiguous()), upper, unit)
     return x

@@ -65,7 +65,7 @@ def multi_margin_loss(
     x: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
     require(p in (1, 2), f"only p == 1 and p == 2 are supported, not {p}")
-    scores, classes = torch.atleast_2d(x), target.view(-1, 1)  # type: ignore[no-untyped-call]
+    scores, classes = torch.atleast_2d(x), target.view(-1, 1)
     require(
         scores.dim() == 2 and len(scores) == len(classes), f"{x.shape} does not suit {target.shape}"
     )
@@ -77,7 +77,7 @@ def multi_margin_loss(
 @implements(aten.multilabel_margin_loss_forward.default, traced=True)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     require(x.dim() <= 2 and x.numel() == target.numel(), f"{x.shape} does not suit {target.shape}")
-    scores, classes = torch.atleast_2d(x, target)  # type: ignore[no-untyped-call]
+    scores, classes = torch.atleast_2d(x, target)
     listed = (classes < 0).cumsum(1) == 0  # A sample's classes end at the first -1.
     classes = classes * listed
     is_target = torch.zeros_like(classes).scatter_add_(1, classes, listed.long()) > 0

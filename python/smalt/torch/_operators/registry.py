@@ -13,7 +13,7 @@ aten = torch.ops.aten
 own = torch.ops.smalt_device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("aten", "IMPL")
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -35,7 +35,7 @@ def implements(
                 kernel = _kernel(form, operator, function)
                 keys = ["PrivateUse1"] + ["AutogradPrivateUse1"] * (traced and form is operator)
                 for key in keys:
-                    _library.impl(form, kernel, key)  # type: ignore[no-untyped-call]
+                    _library.impl(form, kernel, key)
         return function
 
     return decorate

@@ -126,7 +126,8 @@ def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool)
         _grid_taps(c, size, mode, padding, corners)
         for c, size in zip(coordinates, sizes, strict=True)
     ]
-    planes, terms = widened(x).flatten(2), []
+    planes = widened(x).flatten(2)
+    terms: list[Tensor] = []
     for corner in itertools.product(*taps):
         offset: Any = 0
         weight: Any = 1

@@ -38,7 +38,7 @@ def _moments(x: Tensor, dims: _Dims, correction: float | None, keep: bool) -> tu
 
 def _running(largest: bool, x: Tensor, values: Tensor, places: Tensor, dim: int) -> None:
     values.copy_(own.running_extreme(x, dim, largest))
-    lines, extremes, places = (torch.atleast_1d(t).movedim(dim, -1) for t in (x, values, places))  # type: ignore[no-untyped-call]
+    lines, extremes, places = (torch.atleast_1d(t).movedim(dim, -1) for t in (x, values, places))
     records = (lines == extremes) | lines.isnan()
     places.copy_(
         own.running_extreme(records * torch.arange(lines.size(-1), device=x.device), -1, True)
@@ -50,7 +50,7 @@ implements(aten._cummin_helper.default)(partial(_running, False))
 
 
 def _sorted_lines(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    lines = torch.atleast_1d(x).movedim(dim, -1)  # type: ignore[no-untyped-call]
+    lines = torch.atleast_1d(x).movedim(dim, -1)
     require(lines.size(-1), f"Expected reduction dim {dim} to have non-zero size.", IndexError)
     values, origins = lines.sort(stable=True)
     return values, origins
