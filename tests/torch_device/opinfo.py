@@ -64,21 +64,39 @@ def results_of(entry, sample, device):
     return [*tree_leaves(outputs), *gradients]
 
 
+def in_float64(value):
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return value.detach().double().requires_grad_(value.requires_grad)
+    return value
+
+
+def assert_close(ours, theirs, dtype):
+    if not isinstance(theirs, torch.Tensor):
+        assert ours == theirs or (ours != ours and theirs != theirs)
+        return
+    exact = not (theirs.is_floating_point() or theirs.is_complex())
+    tolerance = 0 if exact else max(TOLERANCE.get(kind, 0) for kind in (dtype, theirs.dtype))
+    torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
 def compare(entry, sample, dtype, device):
+    if "attention" in entry.name:
+        sample.kwargs |= {"dropout_p": 0} if "dropout_p" in sample.kwargs else {"training": False}
     try:
         expected = results_of(entry, sample, "cpu")
     except (RuntimeError, TypeError, AssertionError):
         return False  # The CPU does not take this sample either.
-    for ours, theirs in zip(results_of(entry, sample, device), expected, strict=True):
-        tolerance = max(TOLERANCE.get(kind, 0) for kind in (dtype, getattr(theirs, "dtype", dtype)))
-        if not isinstance(theirs, torch.Tensor):
-            assert ours == theirs or ours != ours
-            continue
-        if not (theirs.is_floating_point() or theirs.is_complex()):
-            tolerance = 0
-        torch.testing.assert_close(
-            ours.cpu(), theirs, rtol=tolerance, atol=tolerance, equal_nan=True
-        )
+    for at, (ours, theirs) in enumerate(
+        zip(results_of(entry, sample, device), expected, strict=True)
+    ):
+        try:
+            assert_close(ours, theirs, dtype)
+        except AssertionError:  # noqa: PERF203
+            if not (dtype.is_floating_point and isinstance(theirs, torch.Tensor)):
+                raise
+            # The rounding error may be the CPU's.
+            precise = results_of(entry, sample.transform(in_float64), "cpu")[at]
+            assert_close(ours, precise.to(theirs.dtype), dtype)
     return True
 
 

@@ -88,6 +88,8 @@ def test_gathers_and_scatters(dtype, device):
             x.index_select(0, index[0]),
             x.index_copy(0, order, x),
             x.scatter_add(1, index, source),
+            x.index_put([index[0, :7], order], source[:, 0], accumulate=True),
+            x.clone().T.index_put_([index[0, :7]], source[:, :7], accumulate=True),
             x.scatter_reduce(0, index, source, "amax"),
         )
 

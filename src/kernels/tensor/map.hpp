@@ -45,7 +45,8 @@ struct Interpreted {
   static __attribute__((noinline)) void load(const Walk& walk, const Cursor& cursor, int count,
                                              T (&runs)[kMaxInputs][kRun]) {
     for (int k = 1; k <= walk.layout.inputs; ++k) {
-      load_run(walk.operands[k], walk.layout.formats[k], cursor.at[k], count, runs[k - 1]);
+      load_run<kStorable<T>>(walk.operands[k], walk.layout.formats[k], cursor.at[k], count,
+                             runs[k - 1]);
     }
   }
 
@@ -59,7 +60,7 @@ struct Interpreted {
   template <class T>
   static __attribute__((noinline)) void store(const Walk& walk, i64 at, int count, T (&run)[kRun],
                                               int operand = 0) {
-    store_run(walk.operands[operand], walk.layout.formats[operand], at, count, run);
+    store_run<kStorable<T>>(walk.operands[operand], walk.layout.formats[operand], at, count, run);
   }
 
  private:
@@ -95,7 +96,8 @@ struct Specialised {
                                     T (&runs)[kMaxInputs][kRun]) {
     if constexpr (K <= Known.inputs) {
       constexpr Format kFormat = Known.formats[K];
-      load_run(expression.walk.operands[K], kFormat, cursor.at[K], count, runs[K - 1]);
+      load_run<kFormat.source == Source::memory ? only(kFormat.dtype) : 0>(
+          expression.walk.operands[K], kFormat, cursor.at[K], count, runs[K - 1]);
       evaluate<K + 1>(expression, cursor, count, runs);
     } else {
       apply<Function>(runs, count);
@@ -105,7 +107,7 @@ struct Specialised {
   template <class T>
   static SMALT_INLINE void store(const Walk& walk, i64 at, int count, T (&run)[kRun]) {
     constexpr Format kFormat = Known.formats[0];
-    store_run(walk.operands[0], kFormat, at, count, run);
+    store_run<only(kFormat.dtype)>(walk.operands[0], kFormat, at, count, run);
   }
 };
 

@@ -42,29 +42,40 @@ SMALT_INLINE void store_pack(View<P> to, const P& pack) {
   to[0] = pack;
 }
 
+// A set of DTypes. Code is generated only for its members, so a small one compiles quickly.
+using DTypes = u32;
+constexpr DTypes only(DType dtype) { return 1U << static_cast<int>(dtype); }
+
+template <class T>
+inline constexpr DTypes kStorable = is_same<T, double> ? ~0U
+                                    : is_real<T>       ? ~only(DType::float64)
+                                                       : ~(2 * only(DType::float64) - 1);
+
+template <class S, DTypes Served, class Body>
+SMALT_INLINE void offer(DType dtype, const Body& body) {
+  if constexpr (Served != 0) {
+    if ((only(dtype) & Served) != 0) body(S{});
+  }
+}
+
 // Calls `body` with a value of the stored type. Stores do not mind the sign.
-template <class T, bool Signed, class Body>
+template <DTypes Possible, bool Signed, class Body>
 SMALT_INLINE void with_element(DType dtype, const Body& body) {
-  if constexpr (is_same<T, double>) {
-    if (dtype == DType::float64) return body(double{});
-  }
-  if constexpr (is_real<T>) {
-    if (dtype == DType::float32) return body(float{});
-    if (dtype == DType::bfloat16) return body(BFloat16{});
-    if (dtype == DType::float16) return body(Half{});
-  }
-  if constexpr (Signed) {
-    if (dtype == DType::int64) return body(i64{});
-    if (dtype == DType::int32) return body(i32{});
-    if (dtype == DType::int16) return body(i16{});
-    if (dtype == DType::int8) return body(i8{});
-  }
-  switch (size_of(dtype)) {
-    case 1: return body(u8{});
-    case 2: return body(u16{});
-    case 4: return body(u32{});
-    default: return body(u64{});
-  }
+  constexpr DTypes kSigned = Signed ? Possible : 0;
+  constexpr DTypes kAsUnsigned = Possible & ~kSigned;
+  offer<float, Possible & only(DType::float32)>(dtype, body);
+  offer<double, Possible & only(DType::float64)>(dtype, body);
+  offer<BFloat16, Possible & only(DType::bfloat16)>(dtype, body);
+  offer<Half, Possible & only(DType::float16)>(dtype, body);
+  offer<i64, kSigned & only(DType::int64)>(dtype, body);
+  offer<i32, kSigned & only(DType::int32)>(dtype, body);
+  offer<i16, kSigned & only(DType::int16)>(dtype, body);
+  offer<i8, kSigned & only(DType::int8)>(dtype, body);
+  offer<u64, (Possible & only(DType::uint64)) | (kAsUnsigned & only(DType::int64))>(dtype, body);
+  offer<u32, (Possible & only(DType::uint32)) | (kAsUnsigned & only(DType::int32))>(dtype, body);
+  offer<u16, (Possible & only(DType::uint16)) | (kAsUnsigned & only(DType::int16))>(dtype, body);
+  offer<u8, (Possible & (only(DType::uint8) | only(DType::boolean))) |
+                (kAsUnsigned & only(DType::int8))>(dtype, body);
 }
 
 template <class S, class T>
@@ -87,7 +98,7 @@ SMALT_INLINE T constant_from(i64 bits) {
   }
 }
 
-template <class T, int N>
+template <DTypes Possible, class T, int N>
 SMALT_INLINE void load_run(const Operand& operand, Format format, i64 at, int count, T (&to)[N]) {
   const i64 stride = operand.strides[0];
   if (format.source == Source::position) {
@@ -95,7 +106,7 @@ SMALT_INLINE void load_run(const Operand& operand, Format format, i64 at, int co
   }
   T repeated = constant_from<T>(operand.start);
   if (format.source == Source::memory) {
-    with_element<T, true>(format.dtype, [&]<class S>(S) {
+    with_element<Possible, true>(format.dtype, [&]<class S>(S) {
       const View<const S> from(static_cast<const S*>(operand.data), operand.extent);
       if (N == 1 || format.access == Access::repeated) {
         repeated = static_cast<T>(from[at]);
@@ -114,12 +125,12 @@ SMALT_INLINE void load_run(const Operand& operand, Format format, i64 at, int co
 }
 
 // May change `from`.
-template <class T, int N>
+template <DTypes Possible, class T, int N>
 SMALT_INLINE void store_run(const Operand& operand, Format format, i64 at, int count,
                             T (&from)[N]) {
   const i64 stride = operand.strides[0];
   if (format.dtype == DType::boolean) for_lanes<N>(count, [&](int i) { from[i] = from[i] != 0; });
-  with_element<T, false>(format.dtype, [&]<class S>(S) {
+  with_element<Possible, false>(format.dtype, [&]<class S>(S) {
     const View<S> to(static_cast<S*>(operand.data), operand.extent);
     if (N == 1 || format.access == Access::strided || format.access == Access::repeated) {
       for_lanes<N>(count, [&](int i) { to[at + i * stride] = narrowed<S>(from[i]); });

@@ -116,6 +116,41 @@ def _diagonals(x: Tensor) -> Tensor:
     return columns - rows[:, None]
 
 
+def _triangle_indices(
+    triangle: Any,
+    rows: int,
+    columns: int,
+    diagonal: int,
+    dtype: Any,
+    _layout: Any,
+    device: Any,
+    _pinned: Any,
+) -> Any:
+    inside = triangle(torch.ones(rows, columns, dtype=torch.bool, device=device), diagonal)
+    return inside.nonzero().T.to(dtype or torch.int64).contiguous()
+
+
+implements(aten.tril_indices.default)(partial(_triangle_indices, tril))
+implements(aten.triu_indices.default)(partial(_triangle_indices, triu))
+
+
+@implements(aten.linspace.out)
+def linspace(start: float, end: float, count: int, out: Tensor) -> Tensor:
+    require(count >= 0, "number of steps must be non-negative")
+    if not (out.is_floating_point() or out.is_complex()):
+        start, end = int(start), int(end)
+    has_float64 = torch.get_device_module("smalt").get_device_properties(out.device).has_float64
+    places = torch.arange(
+        count, device=out.device, dtype=torch.float64 if has_float64 else torch.float32
+    )
+    step = (end - start) / max(count - 1, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    values = torch.where(
+        places < max(count // 2, 1), start + step * places, end - step * (count - 1 - places)
+    )
+    return out.resize_(count).copy_(values)
+
+
 @implements(aten.equal.default)
 def equal(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and bool((one == other).all())

@@ -103,6 +103,11 @@ def index_put_(
         f"Index put requires the source and destination dtypes match, got {x.dtype} for the "
         f"destination and {values.dtype} for the source.",
     )
+    wide = torch.promote_types(x.dtype, torch.float32 if x.is_floating_point() else torch.int64)
+    if (
+        accumulate and x.dtype != wide
+    ):  # A kernel would widen the view below, which overlaps itself.
+        return x.copy_(index_put_(x.to(wide), indices, values.to(wide), True, False))
     picked = _pick(x, indices)
     values = values.to(x.device) if values.dim() == 0 else values
     if values.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():

@@ -193,7 +193,8 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
 
 
 def _norms(differences: Tensor, p: float) -> Tensor:
-    return torch.linalg.vector_norm(differences, p, -1)  # type: ignore[no-any-return]
+    norms: Tensor = torch.linalg.vector_norm(differences, p, -1)
+    return norms if p else norms + differences[..., :0].sum(-1)  # A gradient of zeros, not None.
 
 
 @implements(aten._cdist_forward.default, traced=True)

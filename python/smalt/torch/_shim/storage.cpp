@@ -237,26 +237,30 @@ void flip(Call& call) {
 }
 
 void arange(Call& call) {
-  const auto [start, end, step] =
-      std::array{call.real("start"), call.real("end"), call.real("step")};
-  TORCH_CHECK(step != 0, "step must be nonzero");
-  TORCH_CHECK(std::isfinite(start) && std::isfinite(end), "unsupported range: ", start, " -> ",
-              end);
-  TORCH_CHECK((end - start) * step >= 0, "upper bound and lower bound inconsistent with step sign");
   const ScalarType dtype = call.destination()->scalar_type();
-  const Input first = constant(call["start"].toScalar());
-  const Input stride = constant(call["step"].toScalar());
-  double count = std::ceil((end - start) / step);
-  if (call["start"].isInt() && call["end"].isInt() && call["step"].isInt()) {
-    count = static_cast<double>(
-        ceil_div(abs(call.integer("end") - first.integer), abs(stride.integer)));
+  const auto number = [&](const char* name) {
+    const at::Scalar given = call[name].toScalar();
+    return dtype == at::kLong ? Input(given.toLong()) : constant(given);
+  };
+  const Input first = number("start");
+  const Input end = number("end");
+  const Input stride = number("step");
+  TORCH_CHECK(stride.real != 0, "step must be nonzero");
+  TORCH_CHECK(std::isfinite(first.real) && std::isfinite(end.real),
+              "unsupported range: ", first.real, " -> ", end.real);
+  TORCH_CHECK((end.real - first.real) * stride.real >= 0,
+              "upper bound and lower bound inconsistent with step sign");
+  double count = std::ceil((end.real - first.real) / stride.real);
+  if (dtype == at::kLong && count < 0x1p62) {
+    count = static_cast<double>(ceil_div(abs(end.integer - first.integer), abs(stride.integer)));
   }
   TORCH_CHECK(count < 0x1p62, "invalid size, possible overflow?");
   const Dims sizes{static_cast<i64>(count)};
-  const bool widens = c10::isFloatingType(dtype) && call.queue().device().info().has_float64;
+  const bool whole = !c10::isFloatingType(dtype) && !is_floating(first.tensor.dtype) &&
+                     !is_floating(stride.tensor.dtype);
+  const DType real = call.queue().device().info().has_float64 ? DType::float64 : DType::float32;
   map(call.queue(), kFunction<Add>, call.view(call.result(sizes, dtype)),
-      std::array{first, Input::positions(sizes, {1}), stride},
-      widens ? DType::float64 : DType::int64);
+      std::array{first, Input::positions(sizes, {1}), stride}, whole ? DType::int64 : real);
 }
 
 // Lets Module.to() move a parameter in place, which keeps tied weights tied and optimizers valid.
