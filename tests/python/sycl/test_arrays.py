@@ -106,7 +106,7 @@ def test_memory_of_another_context_is_refused(other):
 
 
 class Xpu(torch.Tensor):
-    is_cpu, is_xpu = False, True
+    is_cpu, is_xpu, device = False, True, torch.device("xpu", 0)
     made = ()  # The CPU's allocator would reuse memory that the queue has yet to touch.
 
     def get_device(self):
