@@ -36,7 +36,9 @@ def main() -> int:
 
         def passes(file: str) -> bool:
             command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", database, file]
-            command += [f"--config-file={root}/.clang-tidy"] * (file == shim["file"])
+            if file == shim["file"]:  # That check mistakes PyTorch's Tensor for ours.
+                command.append(f"--config-file={root}/.clang-tidy")
+                command.append("--checks=-bugprone-forward-declaration-namespace")
             result = subprocess.run(command, capture_output=True, text=True, check=False)
             if result.returncode:
                 print(result.stdout, result.stderr, flush=True)

@@ -12,7 +12,7 @@ from sklearn.datasets import load_sample_image
 from torch import nn
 
 import smalt.torch
-from support import EXAMPLES, is_emulated, run_python
+from support import EXAMPLES, assert_matches, is_emulated, run_python
 
 
 def assert_trains_alike(model, loss_of, device, *batch):
@@ -54,6 +54,17 @@ def test_a_small_transformer_trains(kind, device):
         device,
         *batch,
     )
+
+
+def test_an_encoder_infers_on_padded_sequences(device):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+
+    def work(x, padding):
+        moved = copy.deepcopy(encoder).to(x.device)
+        with torch.inference_mode():
+            return moved(x, src_key_padding_mask=padding)
+
+    assert_matches(work, device, torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]]))
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

@@ -57,6 +57,8 @@ def register(chosen: list[Device], module: ModuleType) -> None:
     from smalt.torch import _operators
 
     _operators.register()
+    # nn.Transformer's inference shortcuts need nested tensors, which the device does not have.
+    torch.backends.mha.set_fastpath_enabled(False)
     _watch_native_devices()
     atexit.register(_drain_autograd, os.getpid(), len(chosen))
 

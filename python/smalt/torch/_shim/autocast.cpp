@@ -25,7 +25,8 @@ void cast_and_call(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard once(c10::DispatchKey::AutocastPrivateUse1);
   const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
   if constexpr (How == Policy::float32_result) {
-    c10::IValue& dtype = arguments[op.schema().argumentIndexWithName("dtype").value()];
+    c10::IValue& dtype =
+        arguments[op.schema().argumentIndexWithName("dtype").value_or(arguments.size() - 1)];
     if (dtype.isNone() && at::autocast::is_eligible(arguments[0].toTensor(), kDeviceType))
       dtype = at::kFloat;
   } else {
@@ -54,12 +55,14 @@ void install_autocast() {
     for (const char* name : names)
       aten.impl(name, torch::CppFunction::makeFromBoxedFunction<cast_and_call<How>>());
   };
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined.
 #define SMALT_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
   add.operator()<Policy::lower>({AT_FORALL_LOWER_PRECISION_FP(SMALT_NAME)});
   add.operator()<Policy::float32>({AT_FORALL_FP32(SMALT_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
   add.operator()<Policy::float32_result>({AT_FORALL_FP32_SET_OPT_DTYPE(SMALT_NAME)});
   add.operator()<Policy::widest>({AT_FORALL_PROMOTE(SMALT_NAME)});
 #undef SMALT_NAME
+  // NOLINTEND(bugprone-suspicious-missing-comma)
 }
 
 }  // namespace smalt::shim

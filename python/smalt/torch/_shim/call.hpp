@@ -91,7 +91,7 @@ struct Operator {
 
 // A static object of this type lists a file's operators.
 struct Operators {
-  explicit Operators(std::initializer_list<Operator> operators);
+  Operators(std::initializer_list<Operator> operators);
 };
 
 // These register with PyTorch, and throw if they cannot.

@@ -72,7 +72,7 @@ class Operands {
       value = value.toTensor().item();
     }
     if (!value.isTensor()) {
-      const Input number = constant(value.toScalar());
+      Input number = constant(value.toScalar());
       if (domain != Domain::predicate) return number;
       const auto real = static_cast<float>(number.real);
       if (common == at::kHalf) return static_cast<double>(Half(real));

@@ -44,6 +44,9 @@ void adam(Call& call) {
 
 void sgd(Call& call) {
   const double momentum = call.real("momentum");
+  if (call.flag("is_first_step")) {  // The kernel loads the buffers, which are uninitialised.
+    for (const at::Tensor& buffer : call["momentum_buffer_list"].toTensorVector()) buffer.zero_();
+  }
   step_all(call, {momentum == 0 ? "" : "momentum_buffer_list", "", ""},
            {.forgetting = {1 - momentum, 1}, .dampening = call.real("dampening")},
            {.method = Method::sgd,
