@@ -353,6 +353,7 @@ def test_the_cache_is_private_and_the_working_directory_supplies_nothing(home, t
         PATH=f".::{os.environ['PATH']}",
         HOME=str(tmp_path) if home == "absolute" else ".",
         XDG_CACHE_HOME=".",
+        CUDA_CACHE_PATH=str(tmp_path / "driver"),  # NVIDIA's driver would make ./.nv.
         SMALT_CACHE_DIR="",
         SMALT_DEVICE="cpu",
     )
