@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -9,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from smalt._torch_shim import compile_flags
+
+_GCC_ONLY = re.compile(r" -f(vect-cost-model|version-loops)\S*")
 
 
 def shim_command(root: Path, folder: Path) -> dict[str, object]:
@@ -29,6 +32,8 @@ def main() -> int:
         if Path(entry["file"]).is_relative_to(root)
         and Path(entry["file"]).relative_to(root).parts[0] not in (".venv", "build")
     }
+    for entry in commands.values():
+        entry["command"] = _GCC_ONLY.sub("", entry["command"])
     with tempfile.TemporaryDirectory() as database:
         shim = shim_command(root, Path(database))
         commands = {shim["file"]: shim} | commands

@@ -81,17 +81,22 @@ struct JetOf<0> {
 template <int Order>
 using Jet = typename JetOf<Order>::type;
 
+template <class Real>
+inline constexpr int kComponents = 1;
+template <class Real>
+inline constexpr int kComponents<Dual<Real>> = 2 * kComponents<Real>;
+
 SMALT_INLINE float component(float x, int /*subset*/) { return x; }
 template <class Real>
 SMALT_INLINE float component(Dual<Real> x, int subset) {
-  constexpr int kHalf = sizeof(Real) / sizeof(float);
+  constexpr int kHalf = kComponents<Real>;
   return subset < kHalf ? component(x.value, subset) : component(x.slope, subset - kHalf);
 }
 
 // The derivative along all the directions.
 template <class Real>
 SMALT_INLINE float highest(Real x) {
-  return component(x, sizeof(Real) / sizeof(float) - 1);
+  return component(x, kComponents<Real> - 1);
 }
 
 // The jet whose component s is part(s).

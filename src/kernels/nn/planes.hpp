@@ -24,7 +24,7 @@ struct Planes {
 
   template <class Real>
   SMALT_INLINE void store(i64 row, i64 column, Real value) const {
-    constexpr int kPlanes = sizeof(Real) / sizeof(float);
+    constexpr int kPlanes = kComponents<Real>;
     SMALT_UNROLL
     for (int s = 0; s < kPlanes; ++s) {
       if (kPlanes == 1 || has(s)) plane[s].store(row, column, component(value, s));

@@ -3,7 +3,13 @@
 
 namespace smalt::cuda {
 
-SMALT_INLINE void publish_tiles() {}
+// Before stmatrix, lanes store a tile one by one. Ordering that here also stops the assembler from
+// loading so far ahead that it spills.
+SMALT_INLINE void publish_tiles() {
+#if __CUDA_ARCH__ < 900
+  __syncwarp();
+#endif
+}
 SMALT_INLINE void begin_products() {}
 SMALT_INLINE void commit_products() {}
 template <int Pending>
