@@ -3,14 +3,13 @@
 
 namespace smalt::cuda {
 
-// Before stmatrix, lanes store a tile one by one. Ordering that here also stops the assembler from
-// loading so far ahead that it spills.
-SMALT_INLINE void publish_tiles() {
+SMALT_INLINE void publish_tiles() {}
+// On Ampere, the assembler would otherwise load operands so far ahead that it spills.
+SMALT_INLINE void begin_products() {
 #if __CUDA_ARCH__ < 900
   __syncwarp();
 #endif
 }
-SMALT_INLINE void begin_products() {}
 SMALT_INLINE void commit_products() {}
 template <int Pending>
 SMALT_INLINE void await_products() {}
