@@ -93,6 +93,18 @@ def test_promotion_and_empty_cases(device):
     assert_matches(lambda x: (x.sum(0), x.mean(0), x.prod(0), x.T @ x), device, values(0, 3))
 
 
+def test_results_go_to_out_arguments(device):
+    def work(x, *outs):
+        torch.eye(3, out=outs[0])
+        torch.logspace(0, 2, 5, out=outs[1])
+        torch.add(x, 1, out=outs[2])
+        torch.sum(x, 0, out=outs[3])
+        torch.mode(x, out=outs[4:])
+
+    outs = [torch.empty(0, dtype=dtype) for dtype in [torch.float32] * 5 + [torch.int64]]
+    assert_matches(work, device, torch.randn(2, 3), *outs)
+
+
 @pytest.mark.parametrize("tracks", [True, False])
 def test_batch_norm_keeps_its_running_statistics(tracks, device):
     def work(x):

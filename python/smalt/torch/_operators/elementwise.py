@@ -116,41 +116,6 @@ def _diagonals(x: Tensor) -> Tensor:
     return columns - rows[:, None]
 
 
-def _triangle_indices(
-    triangle: Any,
-    rows: int,
-    columns: int,
-    diagonal: int,
-    dtype: Any,
-    _layout: Any,
-    device: Any,
-    _pinned: Any,
-) -> Any:
-    inside = triangle(torch.ones(rows, columns, dtype=torch.bool, device=device), diagonal)
-    return inside.nonzero().T.to(dtype or torch.int64).contiguous()
-
-
-implements(aten.tril_indices.default)(partial(_triangle_indices, tril))
-implements(aten.triu_indices.default)(partial(_triangle_indices, triu))
-
-
-@implements(aten.linspace.out)
-def linspace(start: float, end: float, count: int, out: Tensor) -> Tensor:
-    require(count >= 0, "number of steps must be non-negative")
-    if not (out.is_floating_point() or out.is_complex()):
-        start, end = int(start), int(end)
-    has_float64 = torch.get_device_module("smalt").get_device_properties(out.device).has_float64
-    places = torch.arange(
-        count, device=out.device, dtype=torch.float64 if has_float64 else torch.float32
-    )
-    step = (end - start) / max(count - 1, 1)
-    # Each half counts from its own end, so that both ends are exact.
-    values = torch.where(
-        places < max(count // 2, 1), start + step * places, end - step * (count - 1 - places)
-    )
-    return out.resize_(count).copy_(values)
-
-
 @implements(aten.equal.default)
 def equal(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and bool((one == other).all())
@@ -159,8 +124,3 @@ def equal(one: Tensor, other: Tensor) -> bool:
 @implements(aten._assert_async.default, aten._assert_async.msg)
 def assert_true(condition: Tensor, message: str = "Expected a nonzero value, but got zero") -> None:
     require(bool(condition), message)
-
-
-@implements(aten._efficientzerotensor.default)
-def zeros(size: list[int], dtype: torch.dtype, _layout: Any, device: Any, _pinned: Any) -> Tensor:
-    return torch.zeros(size, dtype=dtype, device=device)

@@ -99,8 +99,8 @@ def _kernel(form: OpOverload, operator: OpOverload, function: Callable[..., Any]
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         values = [*args, *(kwargs.get(name, default) for name, default in defaults[len(args) :])]
-        complex_ = next((v for v in values if isinstance(v, Tensor) and v.is_complex()), None)
-        results = function(*values) if complex_ is None else _fall_back(operator, values)
+        real = not any(isinstance(v, Tensor) and v.is_complex() for v in values)
+        results = function(*values) if real else _fall_back(operator, values)
         destinations = [args[0]] if in_place else [kwargs[name] for name in outs]
         if not destinations:
             return results

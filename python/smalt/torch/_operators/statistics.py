@@ -102,6 +102,13 @@ def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     )
 
 
+@implements(aten.mode.values)
+def mode_into(x: Tensor, dim: int, keep: bool, *outs: Tensor) -> tuple[Tensor, ...]:
+    """PyTorch's own version of this form refuses devices that it does not know."""
+    pairs = zip(outs, mode(x, dim, keep), strict=True)
+    return tuple(out.resize_(result.shape).copy_(result) for out, result in pairs)
+
+
 @implements(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def searchsorted(
     edges: Tensor,

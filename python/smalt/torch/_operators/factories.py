@@ -1,0 +1,67 @@
+"""Tensors that are made from numbers alone."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smalt.torch._operators.registry import aten, implements, require
+
+
+def _triangle_indices(
+    triangle: Any,
+    rows: int,
+    columns: int,
+    diagonal: int,
+    dtype: Any,
+    _layout: Any,
+    device: Any,
+    _pinned: Any,
+) -> Any:
+    inside = triangle(torch.ones(rows, columns, dtype=torch.bool, device=device), diagonal)
+    return inside.nonzero().T.to(dtype or torch.int64).contiguous()
+
+
+implements(aten.tril_indices.default)(partial(_triangle_indices, torch.tril))
+implements(aten.triu_indices.default)(partial(_triangle_indices, torch.triu))
+
+
+def _evenly(start: float, end: float, count: int, out: Tensor) -> Tensor:
+    require(count >= 0, "number of steps must be non-negative")
+    if not out.is_floating_point():
+        start, end = int(start), int(end)
+    wide = torch.get_device_module("smalt").get_device_properties(out.device).has_float64
+    places = torch.arange(count, device=out.device, dtype=torch.float64 if wide else torch.float32)
+    step = (end - start) / max(count - 1, 1)
+    # Each half counts from its own end, so that both ends are exact.
+    return torch.where(
+        places < max(count // 2, 1), start + step * places, end - step * (count - 1 - places)
+    )
+
+
+@implements(aten.linspace.out)
+def linspace(start: float, end: float, count: int, out: Tensor) -> Tensor:
+    values = _evenly(start, end, count, out)
+    return out.resize_(count).copy_(values)
+
+
+@implements(aten.logspace.out)
+def logspace(start: float, end: float, count: int, base: float, out: Tensor) -> Tensor:
+    values = base ** _evenly(start, end, count, out)
+    return out.resize_(count).copy_(values)
+
+
+@implements(aten.eye.m_out)
+def eye(rows: int, columns: int, out: Tensor) -> Tensor:
+    require(min(rows, columns) >= 0, f"sizes must not be negative, but are {rows} and {columns}")
+    out.resize_(rows, columns).zero_().diagonal().fill_(1)
+    return out
+
+
+implements(aten.eye.out)(lambda rows, out: eye(rows, rows, out))
+
+
+@implements(aten._efficientzerotensor.default)
+def zeros(size: list[int], dtype: torch.dtype, _layout: Any, device: Any, _pinned: Any) -> Tensor:
+    return torch.zeros(size, dtype=dtype, device=device)
