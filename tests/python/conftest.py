@@ -11,10 +11,6 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "sycl: needs the SYCL module")
-
-
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs once on each, and gets its name."""
     if "device" in metafunc.fixturenames:
