@@ -1,6 +1,7 @@
 """Storage, streams, generators, autocast and errors, and inputs that other devices got wrong."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -161,6 +162,8 @@ def test_tensors_on_different_devices_are_refused(device):
 
 
 def test_memory_is_counted_cached_and_can_run_out(device):
+    gc.collect()
+    torch.smalt.synchronize(device)
     before = torch.smalt.memory_allocated(device)
     x = torch.empty(1 << 20, dtype=torch.uint8, device=device)
     assert torch.smalt.memory_allocated(device) == before + (1 << 20)

@@ -15,20 +15,20 @@ enum class Domain : u8 {
   predicate,  // Any type, and the result is boolean.
 };
 
-template <int Number>
-struct Numbered {};
+template <int Line>
+struct DefinedAt {};
 
-// A function's number is its line, by which a kernel compiled ahead of time chooses among them.
+// Each function is filed under its line, so that there need be no list of them.
 #define SMALT_ELEMENTWISE(Name, domain, ...)          \
   struct Name {                                       \
-    static constexpr int kNumber = __LINE__;          \
+    static constexpr int kLine = __LINE__;            \
     static constexpr Domain kDomain = Domain::domain; \
     static constexpr const char* kName = #Name;       \
     template <class T>                                \
     static SMALT_INLINE T at(__VA_ARGS__);            \
   };                                                  \
   template <>                                         \
-  struct Numbered<Name::kNumber> : Name {};           \
+  struct DefinedAt<Name::kLine> : Name {};            \
   template <class T>                                  \
   SMALT_INLINE T Name::at(__VA_ARGS__)
 
@@ -289,7 +289,29 @@ SMALT_ELEMENTWISE(NormalizeGradient, floating, T x, T mean, T scale, T weight, T
 }
 
 #undef SMALT_ELEMENTWISE
-inline constexpr int kFunctionLimit = __LINE__;
+inline constexpr int kLastLine = __LINE__;
+
+// How many functions are defined from line First up to End.
+template <int First, int End>
+inline constexpr int kDefinedIn =
+    kDefinedIn<First, (First + End) / 2> + kDefinedIn<(First + End) / 2, End>;
+template <int First, int End>
+  requires(First + 1 == End)
+inline constexpr int kDefinedIn<First, End> = requires { DefinedAt<First>::kLine; };
+
+// A function's place in this file. Its line would not do as a number: compilers disagree on which
+// is the line of a macro that spans several.
+template <class Function, int First = 0, int End = kLastLine>
+constexpr int number_of() {
+  constexpr int kMiddle = (First + End) / 2;
+  if constexpr (First + 1 == End) {
+    return 0;
+  } else if constexpr (Function::kLine < kMiddle) {
+    return number_of<Function, First, kMiddle>();
+  } else {
+    return kDefinedIn<First, kMiddle> + number_of<Function, kMiddle, End>();
+  }
+}
 
 template <class... Arguments>
 constexpr int count_arguments(float (* /*function*/)(Arguments...)) {
