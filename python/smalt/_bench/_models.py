@@ -5,7 +5,9 @@ It runs as a process of its own, since one that has the smalt device cannot trai
 
 import importlib
 import json
+import statistics
 import sys
+import time
 from typing import Any
 
 import torch
@@ -68,8 +70,15 @@ def train(name: str, device: str, large: bool, autocast: bool) -> dict[str, Any]
         optimizer.step()
         return loss.detach()
 
-    losses = [float(step(index)) for index in range(_COMPARED_STEPS)]
-    seconds = median_seconds(step, torch.get_device_module(device).synchronize, rounds=3)
+    losses, times = [], []
+    for index in range(_COMPARED_STEPS):
+        start = time.perf_counter()
+        losses.append(float(step(index)))
+        times.append(time.perf_counter() - start)
+    if large:
+        seconds = median_seconds(step, torch.get_device_module(device).synchronize, rounds=3)
+    else:  # A CPU takes seconds for each, and has finished it when it returns.
+        seconds = statistics.median(times[1:])
     return {"losses": losses, "seconds": seconds, "compile_seconds": compile_seconds()}
 
 
