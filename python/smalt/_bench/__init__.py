@@ -5,17 +5,28 @@ RuntimeError if it is wrong.
 """
 
 import importlib
+import json
+import os
 import pkgutil
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from smalt import _core
 from smalt._core import Device
 
-_ROUNDS = 9
+ROUNDS = 9
+PATIENCE_SECONDS = 3.0
 _SECONDS_A_ROUND = 0.02
+
+# These are long, and run only when they are named.
+ON_REQUEST = ("leaks", "scaling", "sweep-kmeans", "sweep-networks", "waits")
+
+Notes = dict[str, float | int | str]
 
 
 @dataclass(frozen=True)
@@ -30,7 +41,7 @@ class Result:
     compile_seconds: float = 0.0
     peers: dict[str, float] = field(default_factory=dict)  # Seconds, measured in the same run.
     recorded: dict[str, float] = field(default_factory=dict)  # Seconds, on the same kind of GPU.
-    notes: dict[str, float | int | str] = field(default_factory=dict)
+    notes: Notes = field(default_factory=dict)
 
 
 # Takes the device, and whether to run the peers that are installed.
@@ -47,7 +58,7 @@ def workloads() -> dict[str, Workload]:
 
 
 def median_seconds(
-    call: Callable[[int], object], synchronize: Callable[[], object], rounds: int = _ROUNDS
+    call: Callable[[int], object], synchronize: Callable[[], object], rounds: int = ROUNDS
 ) -> float:
     """The time of one `call(i)`, after warming up: the median of rounds of calls back to back."""
 
@@ -64,6 +75,34 @@ def median_seconds(
     return statistics.median(round_of(calls) for _ in range(rounds))
 
 
+def seconds_of(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def median_within(measure: Callable[[], float], patience: float = PATIENCE_SECONDS) -> float:
+    """Of up to nine measurements, none of which starts after `patience` seconds."""
+    deadline = time.perf_counter() + patience
+    times = [measure()]
+    while len(times) < ROUNDS and time.perf_counter() < deadline:
+        times.append(measure())
+    return statistics.median(times)
+
+
+def in_new_process(*arguments: str, **variables: str) -> Any:
+    """Runs Python with more environment variables, and parses its last line as JSON."""
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        raise RuntimeError(f"python {' '.join(arguments)} failed:\n{result.stderr[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
 def compile_seconds() -> float:
     """How long this process has spent compiling kernels."""
     return _core.compile_stats().seconds
+
+
+def count_text(count: int) -> str:
+    return f"2^{count.bit_length() - 1}" if count.bit_count() == 1 else f"{count:,}"

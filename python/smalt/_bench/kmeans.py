@@ -1,12 +1,10 @@
 """KMeans: the time of a Lloyd iteration, of seeding, and of a whole small fit."""
 
 import importlib.util
-import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smalt import _arrays
-from smalt._bench import Result, Workload, compile_seconds, median_seconds
+from smalt._bench import (
+    PATIENCE_SECONDS,
+    Notes,
+    Result,
+    Workload,
+    compile_seconds,
+    count_text,
+    median_seconds,
+    median_within,
+    seconds_of,
+)
 from smalt._core import Device
 from smalt._devices import use_device
 from smalt._profile import profile
@@ -25,26 +33,30 @@ Fit = Callable[[int], Any]
 
 _SHORT, _LONG = 2, 22
 _CHECKED_ROWS = 1 << 15
-_PATIENCE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class _Shape:
+class Shape:
     columns: int
     on_gpu: tuple[int, int]  # The logarithm of the rows, and the clusters.
     on_cpu: tuple[int, int]
     flash_on_h100: float  # Seconds an iteration, in float32.
 
+    def problem_on(self, device: Device) -> tuple[Floats, int]:
+        """The rows, and the number of clusters."""
+        logarithm, clusters = self.on_gpu if device.kind == "gpu" else self.on_cpu
+        return mixture(1 << logarithm, self.columns), clusters
 
-_SHAPES = {
-    "colours": _Shape(3, (24, 64), (20, 64), 2.11e-3),
-    "table": _Shape(14, (23, 127), (20, 127), 1.37e-3),
-    "descriptors": _Shape(128, (20, 1024), (17, 1024), 1.57e-3),
-    "embeddings": _Shape(768, (20, 4096), (16, 1024), 41.4e-3),
+
+SHAPES = {
+    "colours": Shape(3, (24, 64), (20, 64), 2.11e-3),
+    "table": Shape(14, (23, 127), (20, 127), 1.37e-3),
+    "descriptors": Shape(128, (20, 1024), (17, 1024), 1.57e-3),
+    "embeddings": Shape(768, (20, 4096), (16, 1024), 41.4e-3),
 }
 
 
-def _mixture(rows: int, columns: int) -> Floats:
+def mixture(rows: int, columns: int) -> Floats:
     """Each row is one of 256 standard-normal centres, plus standard-normal noise."""
     centres = np.random.default_rng(0).standard_normal((256, columns), np.float32)
     X = np.empty((rows, columns), np.float32)
@@ -59,35 +71,20 @@ def _mixture(rows: int, columns: int) -> Floats:
     return X
 
 
-def _sized(shape: _Shape, device: Device) -> tuple[Floats, Any, int, str]:
-    """The rows on the host and where the device wants them, the clusters, and a description."""
-    logarithm, clusters = shape.on_gpu if device.kind == "gpu" else shape.on_cpu
-    X = _mixture(1 << logarithm, shape.columns)
-    resident = X if device.kind == "cpu" else _arrays.to_device(X, device)
-    return X, resident, clusters, f"2^{logarithm} x {shape.columns}, k = {clusters}"
+def _resident(array: NDArray[Any], device: Device) -> Any:
+    return array if device.kind == "cpu" else _arrays.to_device(array, device)
 
 
-def _seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def describe(X: NDArray[Any], clusters: int) -> str:
+    return f"{count_text(len(X))} x {X.shape[1]}, k = {clusters}"
 
 
-def _median(measure: Callable[[], float]) -> float:
-    """Of up to nine measurements; a slow one is made only once."""
-    deadline = time.perf_counter() + _PATIENCE_SECONDS
-    times = [measure()]
-    while len(times) < 9 and time.perf_counter() < deadline:
-        times.append(measure())
-    return statistics.median(times)
-
-
-def _iteration_seconds(fit: Fit, long: int) -> float:
+def iteration_seconds(fit: Fit, long: int, patience: float = PATIENCE_SECONDS) -> float:
     def measure() -> float:
-        return (_seconds(lambda: fit(long)) - _seconds(lambda: fit(_SHORT))) / (long - _SHORT)
+        return (seconds_of(lambda: fit(long)) - seconds_of(lambda: fit(_SHORT))) / (long - _SHORT)
 
     fit(1)
-    return _median(measure)
+    return median_within(measure, patience)
 
 
 def _nearest(X: Floats, centres: Any) -> tuple[NDArray[np.intp], float]:
@@ -99,10 +96,23 @@ def _nearest(X: Floats, centres: Any) -> tuple[NDArray[np.intp], float]:
     return labels, float(((X - wide[labels]) ** 2).sum())
 
 
-def _estimator_fit(kind: Any, X: Any, init: Floats, iterations: int) -> Any:
+def _sample(array: NDArray[Any]) -> NDArray[Any]:
+    return array[:: max(1, len(array) // _CHECKED_ROWS)]
+
+
+def checked_inertia(name: str, X: Floats, model: Any) -> float:
+    """Of a sample of the rows, whose labels must be float64's."""
+    labels, inertia = _nearest(_sample(X), model.cluster_centers_)
+    if wrong := int((labels != _sample(model.labels_)).sum()):
+        raise RuntimeError(f"{name}: {wrong} of {len(labels)} labels differ from float64's")
+    return inertia
+
+
+def estimator_fit(kind: Any, X: Any, init: Floats, iterations: int, weights: Any = None) -> Any:
     with warnings.catch_warnings():  # A short fit may leave a cluster empty.
         warnings.filterwarnings("ignore", "Number of distinct clusters")
-        model = kind(len(init), init=init, n_init=1, max_iter=iterations, tol=0).fit(X)
+        model = kind(len(init), init=init, n_init=1, max_iter=iterations, tol=0)
+        model.fit(X, sample_weight=weights)
     if model.n_iter_ != iterations:
         raise RuntimeError(f"it stopped after {model.n_iter_} of {iterations} iterations")
     return model.cluster_centers_
@@ -140,54 +150,65 @@ def _peers(X: Floats, init: Floats, device: Device) -> Iterator[tuple[str, Fit]]
 
     # At a GPU's sizes, a CPU can need many minutes.
     if X.size * len(init) < 1 << 38:
-        yield "scikit-learn", partial(_estimator_fit, KMeans, X, init)
+        yield "scikit-learn", partial(estimator_fit, KMeans, X, init)
         if importlib.util.find_spec("faiss"):
             yield "faiss", partial(_faiss_fit, X, init)
         if importlib.util.find_spec("sklearnex"):
             intel = importlib.import_module("sklearnex.cluster").KMeans
-            yield "scikit-learn-intelex", partial(_estimator_fit, intel, X, init)
+            yield "scikit-learn-intelex", partial(estimator_fit, intel, X, init)
     if device.name.startswith("cuda") and importlib.util.find_spec("flash_kmeans"):
         yield "Flash-KMeans", _flash_fit(X, init, device)
 
 
-def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
+def time_iteration(
+    name: str,
+    X: Floats,
+    clusters: int,
+    device: Device,
+    *,
+    weights: Floats | None = None,
+    with_peers: bool = False,
+    patience: float = PATIENCE_SECONDS,
+) -> Result:
+    """The peers know nothing of `weights`."""
     from smalt.sklearn import KMeans
 
-    shape = _SHAPES[name]
-    X, resident, clusters, size = _sized(shape, device)
-    init = X[:clusters].copy()
-    checked = slice(None, None, max(1, len(X) // _CHECKED_ROWS))
+    rows, init = _resident(X, device), X[:clusters].copy()
+    row_weights = None if weights is None else _resident(weights, device)
     compiled = compile_seconds()
     with use_device(device):
         with profile() as report:
-            model = KMeans(clusters, init=init, max_iter=_LONG + 1, tol=0).fit(resident)
-        labels, inertia = _nearest(X[checked], model.cluster_centers_)
-        if wrong := int((labels != model.labels_[checked]).sum()):
-            raise RuntimeError(f"{name}: {wrong} of {len(labels)} labels differ from float64's")
+            model = KMeans(clusters, init=init, max_iter=_LONG + 1, tol=0)
+            model.fit(rows, sample_weight=row_weights)
+        inertia = checked_inertia(name, X, model)
         long = model.n_iter_ - 1  # Fewer than _LONG if it would converge by then.
-        seconds = _iteration_seconds(partial(_estimator_fit, KMeans, resident, init), long)
+        ours = partial(estimator_fit, KMeans, rows, init, weights=row_weights)
+        seconds = iteration_seconds(ours, long, patience)
 
     peers: dict[str, float] = {}
-    notes: dict[str, float | int | str] = {
-        "wrong labels": f"0 of {len(labels)} checked",
-        "iterations": long,
-    }
+    notes: Notes = {"wrong labels": f"0 of {len(_sample(X))} checked", "iterations": long}
     for peer, fit in _peers(X, init, device) if with_peers else ():
         centres: dict[int, Any] = {}
         try:
-            elapsed = _iteration_seconds(partial(_keeping, fit, centres), long)
+            elapsed = iteration_seconds(partial(_keeping, fit, centres), long)
         except RuntimeError as error:
             notes[peer] = f"not timed: {error}"
             continue
-        ratio = _nearest(X[checked], centres[long])[1] / inertia
+        ratio = _nearest(_sample(X), centres[long])[1] / inertia
         if abs(ratio - 1) < 0.01:
             peers[peer] = elapsed
         else:
             notes[peer] = f"not timed: its inertia is {ratio:.3f} times ours"
-    recorded = {"Flash float32": shape.flash_on_h100} if "H100" in device.description else {}
+    size, variant = describe(X, clusters), report.kernels[0].variant
     compiled = compile_seconds() - compiled
-    variant = report.kernels[0].variant
-    yield Result(name, "iteration", size, seconds, variant, compiled, peers, recorded, notes)
+    return Result(name, "iteration", size, seconds, variant, compiled, peers, notes=notes)
+
+
+def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
+    shape = SHAPES[name]
+    result = time_iteration(name, *shape.problem_on(device), device, with_peers=with_peers)
+    recorded = {"Flash float32": shape.flash_on_h100} if "H100" in device.description else {}
+    yield replace(result, recorded=recorded)
 
 
 def _keeping(fit: Fit, centres: dict[int, Any], iterations: int) -> None:
@@ -199,7 +220,8 @@ def _seeding(device: Device, with_peers: bool) -> Iterator[Result]:
 
     from smalt.sklearn import kmeans_plusplus
 
-    X, resident, clusters, size = _sized(_SHAPES["table"], device)
+    X, clusters = SHAPES["table"].problem_on(device)
+    resident, size = _resident(X, device), describe(X, clusters)
     compiled = compile_seconds()
     with use_device(device):
         seed = partial(kmeans_plusplus, resident, clusters, random_state=0)
@@ -208,11 +230,11 @@ def _seeding(device: Device, with_peers: bool) -> Iterator[Result]:
         sample = X[-_CHECKED_ROWS:]
         if _nearest(sample, seeds)[1] > 0.97 * _nearest(sample, X[:clusters])[1]:
             raise RuntimeError("seeding: the seeds are no better than random rows")
-        seconds = _median(lambda: _seconds(seed))
+        seconds = median_within(lambda: seconds_of(seed))
     peers = {}
     if with_peers:
         stock = partial(sklearn.cluster.kmeans_plusplus, X, clusters, random_state=0)
-        peers["scikit-learn"] = _median(lambda: _seconds(stock))
+        peers["scikit-learn"] = median_within(lambda: seconds_of(stock))
     yield Result("seeding", "k-means++", size, seconds, "", compile_seconds() - compiled, peers)
 
 
@@ -222,7 +244,7 @@ def _small_fit(device: Device, with_peers: bool) -> Iterator[Result]:
 
     from smalt.sklearn import KMeans
 
-    X = _mixture(1000, 4).astype(np.float64)
+    X = mixture(1000, 4).astype(np.float64)
     ours, stock = KMeans(8, random_state=0), sklearn.cluster.KMeans(8, random_state=0)
     with use_device("cpu"):
         if (ours.fit_predict(X) != stock.fit_predict(X)).any():
@@ -234,7 +256,7 @@ def _small_fit(device: Device, with_peers: bool) -> Iterator[Result]:
     yield Result("small-fit", "fit", "1000 x 4, k = 8, on the cpu", seconds, peers=peers)
 
 
-def _where_possible(workload: Workload) -> Workload:
+def where_possible(workload: Workload) -> Workload:
     def run(device: Device, with_peers: bool) -> Iterator[Result]:
         if importlib.util.find_spec("sklearn") is None:
             raise RuntimeError(
@@ -249,7 +271,7 @@ def _where_possible(workload: Workload) -> Workload:
 
 
 WORKLOADS: dict[str, Workload] = {
-    **{name: _where_possible(partial(_iteration, name)) for name in _SHAPES},
-    "seeding": _where_possible(_seeding),
-    "small-fit": _where_possible(_small_fit),
+    **{name: where_possible(partial(_iteration, name)) for name in SHAPES},
+    "seeding": where_possible(_seeding),
+    "small-fit": where_possible(_small_fit),
 }

@@ -2,7 +2,8 @@
 
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smalt._arrays import to_device, to_numpy
-from smalt._bench import Result, Workload, compile_seconds, median_seconds
+from smalt._bench import ROUNDS, Result, Workload, compile_seconds, count_text, median_seconds
 from smalt._core import Array, Device
 from smalt._model import Model
+
+Floats = NDArray[np.float32]
 
 _BATCHES = 4
 _CHECKED_ROWS = 8192
@@ -32,6 +35,10 @@ class Problem:
     tcnn_microseconds: tuple[float, float]  # tiny-cuda-nn 2.0 at its best on an H100 SXM.
     encoding: dict[str, Any] = field(default_factory=lambda: {"otype": "Identity"})
     loss: str = "L2"
+
+    def rows_on(self, device: Device) -> int:
+        logarithms = {"gpu": self.gpu_log2_rows, "cpu": self.cpu_log2_rows, "emulator": 7}
+        return 1 << logarithms[device.kind]
 
     @property
     def is_plain(self) -> bool:
@@ -57,7 +64,7 @@ def _grid(log2_entries: int, growth: float) -> dict[str, Any]:
 
 
 _ONE_BLOB = {"otype": "OneBlob", "n_bins": 64}
-_PROBLEMS = {
+PROBLEMS = {
     "mlp64": Problem(64, 64, 64, 4, 20, 17, (1643, 158)),
     "mlp64-small": Problem(64, 64, 64, 4, 13, 13, (66, 13.5)),
     "mlp64-deep": Problem(64, 64, 64, 12, 20, 15, (3636, 282)),
@@ -70,70 +77,85 @@ _PROBLEMS = {
 }
 
 
-def _in_precision(values: NDArray[np.float32], dtype: str, device: Device) -> Array:
+def in_precision(values: Floats, dtype: str, device: Device) -> Array:
     if dtype != "bfloat16":
         return to_device(values.astype(dtype), device)
     return to_device((values.view(np.uint32) >> 16).astype(np.uint16), device).viewed_as(dtype)
 
 
-def _check(model: Model, problem: Problem, x: Array, y: Array, host_x: NDArray[np.float32]) -> None:
-    """Compares with float32 on the CPU, and the whole batch's loss with its outputs."""
+def random_batch(problem: Problem, rows: int, seed: int) -> tuple[Floats, Floats]:
+    """Inputs and targets."""
+    random, shape = np.random.default_rng(seed), (rows, problem.inputs)
+    if problem.is_plain:  # Multiples of 1/256 are the same in every precision.
+        x = random.integers(256, size=shape, dtype=np.uint8) * np.float32(1 / 256)
+    else:
+        x = random.random(shape, np.float32)
+    return x, random.random((rows, problem.outputs), np.float32)
+
+
+def exact_twin(model: Model, problem: Problem) -> Model:
+    """The model in float32 on the CPU. Initial grids would hide an error, so both are amplified."""
     exact = Model(problem.inputs, problem.outputs, problem.config, "cpu", "float32")
-    # Initial grids are too faint for an error in them to show.
     exact.params = model.params = np.where(abs(p := model.params) <= 1e-4, p * 1e3, p)
-    predicted, targets = to_numpy(model(x)), to_numpy(y)
-    tail = host_x[-_CHECKED_ROWS:], targets[-_CHECKED_ROWS:]
-    pairs: dict[str, tuple[Any, Any]] = {
-        "outputs": (predicted[-_CHECKED_ROWS:], exact(tail[0])),
-        "gradient": (model.gradients(*tail), exact.gradients(*tail)),
-    }
-    errors = np.square(predicted - targets)
-    errors /= np.square(predicted) + 0.01 if problem.loss == "RelativeL2" else 1
-    pairs["loss"] = float(model.train_step(x, y)), errors.mean(dtype=np.float64)
-    for name, (actual, expected) in pairs.items():
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        if not error < _TOLERANCE[model.precision]:
-            raise RuntimeError(f"the benchmark's {name} is wrong: relative error {error:.2g}")
+    return exact
 
 
-def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
-    problem = _PROBLEMS[name]
-    log2_rows = problem.gpu_log2_rows if device.kind == "gpu" else problem.cpu_log2_rows
-    log2_rows = 7 if device.kind == "emulator" else log2_rows
+def require_close(what: str, actual: Any, expected: Any, precision: str) -> None:
+    error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+    if not error < _TOLERANCE[precision]:
+        raise RuntimeError(f"the benchmark got its {what} wrong: relative error {error:.2g}")
+
+
+def _check(model: Model, problem: Problem, x: Array, y: Array, host: tuple[Floats, Floats]) -> None:
+    """Compares with float32 on the CPU, and the whole batch's loss with its outputs."""
+    exact, precision = exact_twin(model, problem), model.precision
+    predicted = to_numpy(model(x))
+    tail = host[0][-_CHECKED_ROWS:], host[1][-_CHECKED_ROWS:]
+    require_close("outputs", predicted[-_CHECKED_ROWS:], exact(tail[0]), precision)
+    require_close("gradient", model.gradients(*tail), exact.gradients(*tail), precision)
+    errors = np.square(predicted - host[1])
+    if problem.loss == "RelativeL2":
+        errors /= np.square(predicted) + 0.01
+    require_close("loss", float(model.train_step(x, y)), errors.mean(dtype=np.float64), precision)
+
+
+def time_model(
+    name: str, problem: Problem, rows: int, device: Device, rounds: int = ROUNDS
+) -> Iterator[Result]:
+    """Training, then inference, without peers."""
     compiling_before = compile_seconds()
     model = Model(problem.inputs, problem.outputs, problem.config, device)
     dtype = model.precision if problem.is_plain else "float32"
-    random = np.random.default_rng(0)
     inputs, targets = [], []
-    for _ in range(_BATCHES):
-        # Multiples of 1/256 are the same in every precision.
-        host_x = random.random((2**log2_rows, problem.inputs), np.float32)
-        if problem.is_plain:
-            host_x -= host_x % np.float32(1 / 256)
-        inputs.append(_in_precision(host_x, dtype, device))
-        targets.append(
-            to_device(random.random((2**log2_rows, problem.outputs), np.float32), device)
-        )
+    with ThreadPoolExecutor() as pool:
+        for host in pool.map(partial(random_batch, problem, rows), range(_BATCHES)):
+            inputs.append(in_precision(host[0], dtype, device))
+            targets.append(to_device(host[1], device))
     out = Array.empty(device, targets[0].shape, dtype)
-    _check(model, problem, inputs[-1], targets[-1], host_x)
+    _check(model, problem, inputs[-1], targets[-1], host)
 
     native = model._native  # A call to it costs what one from C++ does, to within 0.3 µs.
     tasks = {
         "train": lambda i: native.train_step(inputs[i % _BATCHES], targets[i % _BATCHES]),
         "infer": lambda i: native.inference(inputs[i % _BATCHES], out),
     }
-    for (task, call), recorded in zip(tasks.items(), problem.tcnn_microseconds, strict=True):
-        seconds = median_seconds(call, device.synchronize)
+    size = f"{count_text(rows)} rows, {model.precision}"
+    for task, call in tasks.items():
+        seconds = median_seconds(call, device.synchronize, rounds)
         if model.skipped_steps:
             raise RuntimeError(f"{name} skipped {model.skipped_steps} steps, so its time is void")
         compiling, compiling_before = compile_seconds() - compiling_before, compile_seconds()
-        yield Result(
-            name,
-            task,
-            f"2^{log2_rows} rows, {model.precision}",
-            seconds,
-            compile_seconds=compiling,
-            peers=_time_pytorch(problem, 2**log2_rows, task, device) if peers else {},
+        yield Result(name, task, size, seconds, compile_seconds=compiling)
+
+
+def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
+    problem = PROBLEMS[name]
+    rows = problem.rows_on(device)
+    results = time_model(name, problem, rows, device)
+    for result, recorded in zip(results, problem.tcnn_microseconds, strict=True):
+        yield replace(
+            result,
+            peers=_time_pytorch(problem, rows, result.task, device) if peers else {},
             recorded={"tiny-cuda-nn": recorded * 1e-6} if "H100" in device.description else {},
         )
 
@@ -146,4 +168,4 @@ def _time_pytorch(problem: Problem, rows: int, task: str, device: Device) -> dic
     return time_pytorch(problem, rows, task, device)
 
 
-WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _PROBLEMS}
+WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in PROBLEMS}

@@ -98,13 +98,13 @@ def _fit(
         initial_centres=lambda: start,
     )
     labels = np.empty(len(X), np.int32)
-    with _memory_budget(budget):
+    with memory_budget(budget):
         model.fit(borrow(X, "X"), None, borrow(labels, "labels"))
     return labels.tobytes()
 
 
 @contextmanager
-def _memory_budget(budget: int | None) -> Iterator[None]:
+def memory_budget(budget: int | None) -> Iterator[None]:
     previous = os.environ.get("SMALT_KMEANS_MEMORY", "")
     os.environ["SMALT_KMEANS_MEMORY"] = str(budget or "")
     try:

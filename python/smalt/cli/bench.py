@@ -7,7 +7,7 @@ import os
 import sys
 
 from smalt import __version__
-from smalt._bench import Result, workloads
+from smalt._bench import ON_REQUEST, Result, workloads
 from smalt._devices import resolve_device
 
 # These pin OpenBLAS to old kernels, which would flatter us.
@@ -15,7 +15,9 @@ _SLOW_THE_PEERS = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="default: all")
+    parser.add_argument(
+        "workloads", nargs="*", metavar="WORKLOAD", help=f"default: all but {', '.join(ON_REQUEST)}"
+    )
     parser.add_argument("--device", default="auto", metavar="D")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--no-peers", action="store_true", help="time Smalt alone")
@@ -33,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.json:
         print(f"{device.name}: {device.description} ({device.architecture})")
     results = []
-    for name in arguments.workloads or available:
+    for name in arguments.workloads or [name for name in available if name not in ON_REQUEST]:
         for result in available[name](device, not arguments.no_peers):
             results.append(dataclasses.asdict(result))
             if not arguments.json:
@@ -68,5 +70,5 @@ def _row(result: Result) -> str:
     remarks += [f"{name} {value}" for name, value in result.notes.items()]
     if result.compile_seconds:
         remarks.append(f"compiled in {result.compile_seconds:.1f} s")
-    timing = f"{result.workload:<14}{result.task:<11}{_duration(result.seconds):>11}"
+    timing = f"{result.workload:<15}{result.task:<11}{_duration(result.seconds):>11}"
     return f"{timing}   {' | '.join(filter(None, remarks))}"
