@@ -44,7 +44,11 @@ _CALLS_A_BURST = 64  # Too few to fill a GPU's queue, which would make the host 
 
 
 def _import(_device: Device, _peers: bool) -> Iterator[Result]:
-    whole, numpy = np.median([in_new_process("-c", _TIME_IMPORTS) for _ in range(5)], axis=0)
+    """From bytecode, as after `pip install`. The first run, which is not counted, writes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        variables = {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        times = [in_new_process("-c", _TIME_IMPORTS, **variables) for _ in range(6)]
+    whole, numpy = np.median(times[1:], axis=0)
     notes: Notes = {"ms of it for NumPy": round(float(numpy) * 1e3, 1)}
     yield Result("waits", "import", "import smalt", float(whole), notes=notes)
 
