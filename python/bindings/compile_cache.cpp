@@ -1,9 +1,11 @@
-// The compile cache, for what Python builds itself.
+// The compile cache and the compiler, for what Python builds itself.
 #include "smalt/backend/compile_cache.hpp"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings.hpp"
+#include "smalt/backend/host_compiler.hpp"
 
 namespace smalt::python {
 namespace {
@@ -21,6 +23,9 @@ const Bindings kBindings([](nb::module_& module) {
         return nb::bytes(image.data(), image.size());
       },
       "key"_a, "compile"_a);
+  module.def(
+      "find_compiler", [](const std::string& need) { return backend::find_compiler({}, need); },
+      "need"_a);
 });
 
 }  // namespace

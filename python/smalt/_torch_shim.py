@@ -4,9 +4,6 @@ It is outside `smalt.torch` so that building ahead of time registers no device.
 """
 
 import hashlib
-import os
-import shlex
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,17 +49,14 @@ def _abi_flag() -> str:
 
 
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", ""))
-    # The working directory must not supply code.
-    folders = os.pathsep.join(filter(os.path.isabs, os.get_exec_path()))
-    for name in command[:1] or ["c++", "g++", "clang++"]:
-        if program := shutil.which(name, path=folders):
-            return [program, *command[1:]]
-    raise ImportError(
-        "smalt.torch needs a C++20 compiler once for each PyTorch version, and "
-        + (f"{command[0]!r} was not found" if command else "there is none on the PATH")
-        + "; install g++, or run `smalt build-torch` where there is one and keep its cache"
-    )
+    try:
+        return _core.find_compiler(
+            "smalt.torch needs a C++20 compiler once for each PyTorch version"
+        )
+    except RuntimeError as error:
+        raise ImportError(
+            f"{error}; or run `smalt build-torch` where there is one, and keep its cache"
+        ) from None
 
 
 def _compile() -> bytes:

@@ -44,27 +44,6 @@ std::optional<fs::path> find_program(const std::string& name) {
   return std::nullopt;
 }
 
-// The command, with its program's full path.
-Words find_compiler(const HostBuild& build) {
-  Words command = build.command;
-  if (command.empty()) {
-    std::istringstream chosen(environment("CXX").value_or(""));
-    command.assign(std::istream_iterator<std::string>(chosen), {});
-  }
-  const bool named = !command.empty();
-  for (const std::string& name : named ? Words{command[0]} : Words{"c++", "g++", "clang++"}) {
-    if (const auto path = find_program(name)) {
-      command.resize(std::max<std::size_t>(command.size(), 1));
-      command[0] = *path;
-      return command;
-    }
-  }
-  throw std::runtime_error(
-      concat("custom kernels on ", build.device, " need a C++20 compiler, and ",
-             named ? concat("'", command[0], "' was not found") : "there is none on the PATH",
-             build.command.empty() ? "; install g++ or clang++, or name one in CXX" : ""));
-}
-
 // Changes when the compiler is replaced, and costs no process to find out.
 std::string identity_of(const std::string& program) {
   struct stat file{};
@@ -168,8 +147,29 @@ Library load_image(const std::string& image) {
 
 }  // namespace
 
+Words find_compiler(Words command, std::string_view need) {
+  const bool is_given = !command.empty();
+  if (!is_given) {
+    std::istringstream chosen(environment("CXX").value_or(""));
+    command.assign(std::istream_iterator<std::string>(chosen), {});
+  }
+  const bool named = !command.empty();
+  for (const std::string& name : named ? Words{command[0]} : Words{"c++", "g++", "clang++"}) {
+    if (const auto path = find_program(name)) {
+      command.resize(std::max<std::size_t>(command.size(), 1));
+      command[0] = *path;
+      return command;
+    }
+  }
+  throw std::runtime_error(
+      concat(need, ", and ",
+             named ? concat("'", command[0], "' was not found") : "there is none on the PATH",
+             is_given ? "" : "; install g++ or clang++, or name one in CXX"));
+}
+
 Library build_library(const KernelSource& kernel, const HostBuild& build) {
-  Words command = find_compiler(build);
+  Words command = find_compiler(
+      build.command, concat("custom kernels on ", build.device, " need a C++20 compiler"));
   // The floating-point flags are the library's own, so that devices agree.
   command.insert(command.end(), {"-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
                                  "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",

@@ -17,6 +17,11 @@ struct HostBuild {
   std::string entry;                 // Follows the kernel's source, and exports what is wanted.
 };
 
+// `command`, or if that is empty CXX or else the system's own compiler, with its program's full
+// path. Throws std::runtime_error, whose message starts with `need`, if there is none.
+SMALT_API std::vector<std::string> find_compiler(std::vector<std::string> command,
+                                                 std::string_view need);
+
 // Compiles `kernel.source` against the embedded headers, unless the cache holds the result, and
 // loads it. Throws std::runtime_error with the compiler's messages.
 SMALT_API Library build_library(const KernelSource& kernel, const HostBuild& build);
