@@ -17,6 +17,7 @@ namespace {
 
 using namespace nb::literals;
 using AnyArray = nb::ndarray<nb::ro>;
+using Extents = nb::typed<nb::tuple, i64, nb::ellipsis>;
 
 constexpr int kDTypeCount = static_cast<int>(DType::boolean) + 1;
 
@@ -36,6 +37,14 @@ DType from_dlpack(nb::dlpack::dtype type) {
   }
   throw TypeError(concat("arrays of DLPack type ", int{type.code}, " with ", int{type.bits},
                          " bits are not supported; convert to float32"));
+}
+
+// nanobind's own conversion first copies a subclass of tuple, such as torch.Size.
+std::vector<i64> to_vector(const Extents& extents) {
+  std::vector<i64> values;
+  values.reserve(extents.size());
+  for (const nb::handle extent : extents) values.push_back(nb::cast<i64>(extent));
+  return values;
 }
 
 std::optional<Queue> queue_of(const std::optional<Device>& device, std::uintptr_t stream) {
@@ -149,13 +158,13 @@ void bind_arrays(nb::module_& module) {
                           "device: Device | None = None) -> Array"))
       .def_static(
           "from_pointer",
-          [](std::uintptr_t address, std::string_view dtype, std::vector<i64> shape,
-             std::vector<i64> strides, const std::optional<Device>& device, std::uintptr_t stream,
+          [](std::uintptr_t address, std::string_view dtype, const Extents& shape,
+             const Extents& strides, const std::optional<Device>& device, std::uintptr_t stream,
              nb::object owner, bool writable, bool synchronous) {
             return Array{.data = reinterpret_cast<void*>(address),
                          .dtype = parse_dtype(dtype),
-                         .shape = std::move(shape),
-                         .strides = std::move(strides),
+                         .shape = to_vector(shape),
+                         .strides = to_vector(strides),
                          .queue = queue_of(device, stream),
                          .writable = writable,
                          .owner = share(std::move(owner)),

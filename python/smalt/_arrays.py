@@ -5,8 +5,8 @@ No library is imported here: one that the caller has not loaded cannot have made
 
 import math
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,29 +22,16 @@ _LEGACY_DEFAULT_STREAM = 1
 
 def borrow(array: Any, what: str) -> Array:
     """Describes `array` to the core, in place if its layout allows. `what` names it in errors."""
-    if isinstance(array, np.ndarray):
-        return _borrow_numpy(array, what)
-    if isinstance(array, Array):
-        return array
-    if _is_instance(array, "torch", "Tensor"):
-        return _borrow_torch(array, what)
-    if _is_instance(array, "cupy", "ndarray"):
-        return _borrow_cupy(array)
-    if _is_usm(array):
-        return _borrow_usm(array)
-    if hasattr(array, "__dlpack_device__"):
-        return _borrow_dlpack(array, what)
-    try:
-        converted = np.asarray(array)
-    except ValueError as error:
-        raise ValueError(f"{what} is not a rectangular array: {error}") from None
-    return _borrow_numpy(converted, what)
+    return _borrower(array.__class__)(array, what)
 
 
 def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
     """An uninitialised array on `like`'s device, to `borrow`, fill and pass to `finish`."""
-    if _is_instance(like, "torch", "Tensor"):
-        return like.new_empty(tuple(shape), dtype=getattr(sys.modules["torch"], dtype))
+    borrower = _borrower(like.__class__)
+    if borrower is _borrow_numpy:
+        return np.empty(shape, dtype)
+    if borrower is _borrow_torch:
+        return like.new_empty(*shape, dtype=getattr(sys.modules["torch"], dtype))
     if _is_instance(like, "cupy", "ndarray"):
         with like.device:
             return sys.modules["cupy"].empty(shape, dtype)
@@ -122,6 +109,31 @@ def _cuda_device(index: int) -> Device:
     return _core.find_device(f"cuda:{index}")
 
 
+@lru_cache
+def _borrower(kind: type) -> Callable[[Any, str], Array]:
+    if issubclass(kind, np.ndarray):
+        return _borrow_numpy
+    if issubclass(kind, Array):
+        return lambda array, _what: array
+    if issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _borrow_torch
+    return _borrow_other
+
+
+def _borrow_other(array: Any, what: str) -> Array:
+    if _is_instance(array, "cupy", "ndarray"):
+        return _borrow_cupy(array)
+    if _is_usm(array):
+        return _borrow_usm(array)
+    if hasattr(array, "__dlpack_device__"):
+        return _borrow_dlpack(array, what)
+    try:
+        converted = np.asarray(array)
+    except ValueError as error:
+        raise ValueError(f"{what} is not a rectangular array: {error}") from None
+    return _borrow_numpy(converted, what)
+
+
 def _borrow_numpy(array: NDArray[Any], what: str) -> Array:
     dtype = array.dtype
     if dtype.kind not in "fiub" or dtype.itemsize > 8:
@@ -139,27 +151,32 @@ def _has_plain_strides(array: Any) -> bool:
     return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
 
+@cache
+def _torch_dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _borrow_torch(tensor: Any, what: str) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or not is_reachable(tensor):
+    torch, on_host = sys.modules["torch"], tensor.is_cpu
+    if tensor.layout is not torch.strided or not (on_host or is_reachable(tensor)):
         raise TypeError(
             f"{what} is a {tensor.layout} tensor on {tensor.device}; "
             "give a dense one on the CPU, or a CUDA, XPU or smalt device"
         )
-    tensor = tensor.resolve_neg()
-    device, stream = None, 0
-    if tensor.is_cuda:
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
+    if on_host:
+        device, stream = None, 0
+    elif tensor.is_cuda:
         index = tensor.get_device()
         device, stream = _cuda_device(index), torch._C._cuda_getCurrentRawStream(index)
     elif tensor.is_xpu:
         index = tensor.get_device()
         device, stream = xpu_device(index), torch._C._xpu_getCurrentRawStream(index)
-    elif not tensor.is_cpu:
-        device, stream = (
-            device_of_tensor(tensor),
-            torch.smalt.current_stream(tensor.device).stream_id,
-        )
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    else:
+        device = device_of_tensor(tensor)
+        stream = torch.smalt.current_stream(tensor.device).stream_id
+    dtype = _torch_dtype_name(tensor.dtype)
     return Array.from_pointer(
         tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor
     )
@@ -170,7 +187,7 @@ def _borrow_cupy(array: Any) -> Array:
         if not _has_plain_strides(array):
             array = array.copy()
         stream = sys.modules["cupy"].cuda.get_current_stream().ptr
-    strides = [stride // array.itemsize for stride in array.strides]
+    strides = tuple(stride // array.itemsize for stride in array.strides)
     device = _cuda_device(array.device.id)
     return Array.from_pointer(
         array.data.ptr, array.dtype.name, array.shape, strides, device, stream, array
@@ -196,7 +213,15 @@ def _borrow_usm(array: Any) -> Array:
     strides = facts["strides"] or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     address += facts.get("offset", 0) * dtype.itemsize
     return Array.from_pointer(
-        address, dtype.name, shape, strides, device, 0, array, writable, synchronous=True
+        address,
+        dtype.name,
+        tuple(shape),
+        tuple(strides),
+        device,
+        0,
+        array,
+        writable,
+        synchronous=True,
     )
 
 

@@ -19,6 +19,7 @@ Precision = Literal["auto", "float16", "bfloat16", "float32"]
 
 MAX_DIMS = 1 << 16
 MAX_SEED = 2**64 - 1
+_SEQUENCES = (list, tuple)
 
 
 class Model:
@@ -69,7 +70,7 @@ class Model:
         """The outputs, as a float32 array of `x`'s kind, or in `out`, which may be 16-bit."""
         rows = _borrow_reals(x, "x")
         if out is not None:
-            if not (isinstance(out, Array) or hasattr(out, "__dlpack__")):
+            if not (hasattr(out, "__dlpack__") or isinstance(out, Array)):
                 raise TypeError(f"out is a {type(out).__name__}; give an array")
             self._native.inference(rows, borrow(out, "out"))
             return out
@@ -190,7 +191,7 @@ def _checked(precision: str) -> str:
 def _borrow_reals(array: Any, what: str) -> Array:
     """Narrows float64 and lists. Integer arrays are left to be refused: pixels need scaling."""
     borrowed = borrow(array, what)
-    if borrowed.dtype != "float64" and not isinstance(array, list | tuple):
+    if borrowed.dtype != "float64" and not isinstance(array, _SEQUENCES):
         return borrowed
     if hasattr(array, "detach"):
         return borrow(array.detach().float(), what)
