@@ -40,7 +40,7 @@ class Shape:
     columns: int
     on_gpu: tuple[int, int]  # The logarithm of the rows, and the clusters.
     on_cpu: tuple[int, int]
-    flash_on_h100: float  # Seconds an iteration, in float32.
+    flash_on_h100: tuple[float, float]  # Seconds an iteration, in float32 and in float16.
 
     def problem_on(self, device: Device) -> tuple[Floats, int]:
         """The rows, and the number of clusters."""
@@ -49,10 +49,10 @@ class Shape:
 
 
 SHAPES = {
-    "colours": Shape(3, (24, 64), (20, 64), 2.11e-3),
-    "table": Shape(14, (23, 127), (20, 127), 1.37e-3),
-    "descriptors": Shape(128, (20, 1024), (17, 1024), 1.57e-3),
-    "embeddings": Shape(768, (20, 4096), (16, 1024), 41.4e-3),
+    "colours": Shape(3, (24, 64), (20, 64), (2.11e-3, 1.99e-3)),
+    "table": Shape(14, (23, 127), (20, 127), (1.37e-3, 1.29e-3)),
+    "descriptors": Shape(128, (20, 1024), (17, 1024), (1.57e-3, 0.94e-3)),
+    "embeddings": Shape(768, (20, 4096), (16, 1024), (41.4e-3, 14.8e-3)),
 }
 
 
@@ -207,8 +207,8 @@ def time_iteration(
 def _iteration(name: str, device: Device, with_peers: bool) -> Iterator[Result]:
     shape = SHAPES[name]
     result = time_iteration(name, *shape.problem_on(device), device, with_peers=with_peers)
-    recorded = {"Flash float32": shape.flash_on_h100} if "H100" in device.description else {}
-    yield replace(result, recorded=recorded)
+    recorded = dict(zip(("Flash float32", "Flash float16"), shape.flash_on_h100, strict=True))
+    yield replace(result, recorded=recorded if "H100" in device.description else {})
 
 
 def _keeping(fit: Fit, centres: dict[int, Any], iterations: int) -> None:
