@@ -131,7 +131,7 @@ def _step_memory(device: Device, _peers: bool) -> Iterator[Result]:
     problem = networks.PROBLEMS["mlp64"]
     most = problem.rows_on(device)
     x, y = networks.random_batch(problem, most, 0)
-    for rows in (most // 8, most):
+    for rows in (most // 2, most):
         yield _measure_steps(problem, x[:rows], y[:rows], device)
 
 
