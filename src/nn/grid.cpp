@@ -90,6 +90,7 @@ class Grid final : public Encoding {
 
   void scatter(Workspace& workspace, GridPass pass, int order, bool deterministic) const {
     if (workspace.device().max_group_size == 1) {  // Repeatable as it is.
+      if (run_tuned(workspace, GridTask::table_gradient, pass, order)) return;
       pass.work.block_rows = pass.work.rows;
       return launch<GridScatter>(workspace, order, {pass.work.tasks()}, pass, Scatter::exclusive);
     }

@@ -45,7 +45,7 @@ class TunedNetworks {
     return false;
   }
 
-  // The table's gradient may be summed in any order.
+  // The table's gradient may be summed in any order, unless the device's groups have one member.
   virtual bool run_grid(Workspace& /*workspace*/, GridTask /*task*/, const GridPass& /*pass*/,
                         int /*order*/) {
     return false;
