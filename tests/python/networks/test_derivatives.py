@@ -134,3 +134,19 @@ def test_wild_coordinates_stay_in_bounds(kind, device):
     for deterministic in (False, True):
         _, gradient = module.backward(x, params, np.ones_like(y), deterministic=deterministic)
         assert not np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("features", [1, 2, 4, 8])
+@pytest.mark.parametrize("dims", [2, 3, 4])
+def test_grids_over_several_blocks_of_rows(dims, features, device):
+    encoding = grid(3, n_features_per_level=features, base_resolution=3, **SMOOTH)
+    module = NativeModule(device, dims, None, encoding, None, "float32")
+    expected = reference.Network(dims, None, encoding, None)
+    x, params = 3 * uniform(150, dims) - 1, uniform(expected.n_params) - 0.5
+    upstream = uniform(len(x), expected.outputs, seed=1) - 0.5
+    leaves = [torch.from_numpy(values).double().requires_grad_() for values in (x, params)]
+    y = expected(*leaves)
+    wanted = y, *torch.autograd.grad(y, leaves, torch.from_numpy(upstream).double())
+    actual = module.forward(x, params), *module.backward(x, params, upstream)
+    errors = [error(*pair) for pair in zip(actual, wanted, strict=True)]
+    assert all(each < TOLERANCE["float32"] for each in errors), errors

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "backends/cpu/tuned/mlp_block.hpp"
+#include "backends/cpu/tuned/block.hpp"
 #include "backends/cpu/tuned/product.hpp"
 #include "kernels/nn/mlp.hpp"
 
@@ -16,6 +16,17 @@ inline i64 padded_offset(const nn::MlpShape& shape, int layer) {
   i64 offset = 0;
   for (int i = 0; i < layer; ++i) offset += i64{shape.padded_in(i)} * shape.padded_out(i);
   return offset;
+}
+
+inline void pack_pairs([[maybe_unused]] const Block block, [[maybe_unused]] const Operand operand) {
+#ifdef __AVX512BF16__
+  for (int row = 0; row < block.rows; row += 2) {
+    for (int column = 0; column < block.columns; column += kLanes<float>) {
+      store_pairs<1>(operand, block.columns, i64{row} * block.columns, column,
+                     {load(block.row(row) + column)}, {load(block.row(row + 1) + column)});
+    }
+  }
+#endif
 }
 
 // Task t lays out layer t / 2's weights as a right operand: for the forward pass if t is even.
@@ -99,10 +110,12 @@ class FusedMlp<Pairs>::Worker {
     if (!pass_.partials.empty()) {
       partial_ = pass_.partials.data() + task * shape_.partial_stride();
       std::fill(partial_ + shape_.bias_offset(0), partial_ + shape_.partial_stride(), 0.F);
+      std::fill(sums(shape_.hidden_layers), sums(shape_.layers()), 0.F);  // For its padding.
     }
     losses_.assign(shape_.outputs, 0);
     for (first_ = task * kernel_.task_rows; first_ < end; first_ += kBlockRows) {
       count_ = static_cast<int>(min(end - first_, i64{kBlockRows}));
+      look_ahead();
       const Block outputs = forward();
       if (backward_) {
         backward(outputs, first_ > task * kernel_.task_rows);
@@ -121,6 +134,9 @@ class FusedMlp<Pairs>::Worker {
     return {scratch_ + slot * slot_size_, round_up(count_, 16), columns};
   }
   int input_slot(int layer) const { return backward_ ? 4 + 2 * layer : 1 + layer % 2; }
+  int used_outputs(int layer) const {
+    return layer == shape_.hidden_layers ? shape_.outputs : shape_.width;
+  }
   Block slopes(int layer) const { return block(5 + 2 * layer, shape_.padded_out(layer)); }
   float* sums(int layer) const {
     return scratch_ + (4 + 2 * shape_.layers()) * slot_size_ + padded_offset(shape_, layer);
@@ -133,14 +149,38 @@ class FusedMlp<Pairs>::Worker {
     return {start, partial_ == nullptr ? nullptr : start + (Pairs ? slot_size_ / 2 : 0)};
   }
 
-  void multiply_by_weights(int layer, int direction, int slot, int depth, const Block& result,
-                           bool accumulate) const {
-    multiply<Pairs>({result.values, operand(slot).pairs_along_rows,
-                     kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
-                     result.columns, depth / kPerWord, depth / kPerWord, 1, accumulate});
+  // A ReLU needs no pass of its own: products apply it, and its outputs tell its slopes. That holds
+  // unless they are rounded afterwards.
+  bool is_fused(int layer) const {
+    return layer < shape_.hidden_layers && shape_.activation == nn::Activation::relu &&
+           (Pairs || shape_.precision == DType::float32);
   }
 
-  Block forward() const {
+  bool has_own_pass(int layer) const {
+    return !is_fused(layer) && shape_.activation_of(layer) != nn::Activation::none;
+  }
+
+  void look_ahead() {
+    upcoming_.clear();
+    upcoming_.add((backward_ ? pass_.target : pass_.output).row_range(first_, count_));
+    if (pass_.input_gradient.data != nullptr) {
+      upcoming_.add(pass_.input_gradient.row_range(first_, count_));
+    }
+    const i64 next = first_ + count_;
+    if (next == pass_.input.rows) return;
+    upcoming_.add(pass_.input.row_range(next, min(pass_.input.rows - next, i64{kBlockRows})));
+  }
+
+  // The operand in `slot` has `columns` columns, of which the first `used` matter.
+  void multiply_by_weights(int layer, int direction, int slot, int columns, int used,
+                           const Block& result, const Epilogue& epilogue) {
+    multiply<Pairs>({result.values, operand(slot).pairs_along_rows,
+                     kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
+                     result.columns, ceil_div(used, kPerWord), columns / kPerWord, 1,
+                     direction == 0 && shape_.biases, epilogue, &upcoming_});
+  }
+
+  Block forward() {
     Block values = staging(input_slot(0), shape_.inputs);
     load_block(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
     for (int row = 0; row < count_ && !pass_.map.is_identity(); ++row) {
@@ -148,17 +188,20 @@ class FusedMlp<Pairs>::Worker {
                      pass_.map);
     }
     for (int layer = 0; layer < shape_.layers(); ++layer) {
-      Pairs ? pack_pairs(values, operand(input_slot(layer)))
-            : round_block(values, shape_.precision);
+      if (layer == 0 || !is_fused(layer - 1)) {
+        Pairs ? pack_pairs(values, operand(input_slot(layer)))
+              : round_block(values, shape_.precision);
+      }
       const int slot = layer < shape_.hidden_layers || !backward_ ? input_slot(layer + 1) : 1;
       values = staging(slot, shape_.padded_out(layer));
       if (shape_.biases) {
         const float* biases = pass_.parameters.data() + shape_.bias_offset(layer);
         load_block({const_cast<float*>(biases), values.rows, shape_.fan_out(layer), 0}, values, 0);
       }
-      multiply_by_weights(layer, 0, input_slot(layer), shape_.padded_in(layer), values,
-                          shape_.biases);
-      activate(layer, values);
+      multiply_by_weights(layer, 0, input_slot(layer), shape_.padded_in(layer),
+                          shape_.fan_in(layer), values,
+                          is_fused(layer) ? Epilogue{true, nullptr, operand(slot)} : Epilogue{});
+      if (has_own_pass(layer)) activate(layer, values);
     }
     return values;
   }
@@ -181,7 +224,7 @@ class FusedMlp<Pairs>::Worker {
     };
     using enum nn::Activation;
     const nn::Activation kind = shape_.activation_of(layer);
-    kind == none ? apply(none) : kind == relu ? apply(relu) : apply(kind);
+    kind == relu ? apply(relu) : kind == leaky_relu ? apply(leaky_relu) : apply(kind);
   }
 
   // Replaces the outputs by the loss's gradient with respect to them.
@@ -209,28 +252,43 @@ class FusedMlp<Pairs>::Worker {
 
   void backward(Block deltas, bool accumulate) {
     differentiate_loss(deltas);
+    Epilogue epilogue;
     for (int layer = shape_.hidden_layers, slot = 1; layer >= 0; --layer, slot = 3 - slot) {
-      float* __restrict values = deltas.values;
-      const float* __restrict kept = slopes(layer).values;
-      for (int i = 0, end = count_ * deltas.columns; i < end; ++i) values[i] *= kept[i];
+      if (has_own_pass(layer)) {
+        float* __restrict values = deltas.values;
+        const float* __restrict kept = slopes(layer).values;
+        for (int i = 0, end = count_ * deltas.columns; i < end; ++i) values[i] *= kept[i];
+      }
       std::fill(deltas.row(count_), deltas.row(deltas.rows), 0.F);
-      if constexpr (Pairs) pack_pairs(deltas, operand(slot));
+      if (Pairs && epilogue.packed.pairs_along_rows == nullptr) pack_pairs(deltas, operand(slot));
       if (partial_ != nullptr) add_to_sums(layer, deltas, slot, accumulate);
       if (layer == 0 && pass_.input_gradient.data == nullptr) return;
-      const int depth = deltas.columns;
+      epilogue = {};
+      if (layer > 0 && is_fused(layer - 1)) {
+        epilogue.gates = operand(input_slot(layer)).pairs_along_rows;
+        if (!shape_.biases) epilogue.packed = operand(3 - slot);  // Their sums need the floats.
+      }
+      const int columns = deltas.columns;
       deltas = staging(3 - slot, shape_.padded_in(layer));
-      multiply_by_weights(layer, 1, slot, depth, deltas, false);
+      multiply_by_weights(layer, 1, slot, columns, used_outputs(layer), deltas, epilogue);
     }
     const float factor = pass_.input_gradient_scale * pass_.map.scale;
     for (int i = 0, end = deltas.size(); i < end; ++i) deltas.values[i] *= factor;
     store_block(deltas, pass_.input_gradient.row_range(first_, count_));
   }
 
-  void add_to_sums(int layer, const Block& deltas, int slot, bool accumulate) const {
-    multiply<Pairs>({sums(layer), operand(slot).pairs_along_columns,
-                     operand(input_slot(layer)).pairs_along_columns, deltas.columns,
-                     shape_.padded_in(layer), deltas.rows / kPerWord, 1, deltas.columns,
-                     accumulate});
+  void add_to_sums(int layer, const Block& deltas, int slot, bool accumulate) {
+    multiply<Pairs>({sums(layer),
+                     operand(slot).pairs_along_columns,
+                     operand(input_slot(layer)).pairs_along_columns,
+                     round_up(used_outputs(layer), 8),
+                     shape_.padded_in(layer),
+                     deltas.rows / kPerWord,
+                     1,
+                     deltas.columns,
+                     accumulate,
+                     {},
+                     &upcoming_});
     for (int row = 0; row < count_ && shape_.biases; ++row) {
       float* biases = partial_ + shape_.bias_offset(layer);
       std::transform(biases, biases + shape_.fan_out(layer), deltas.row(row), biases, std::plus{});
@@ -254,6 +312,7 @@ class FusedMlp<Pairs>::Worker {
   bool backward_;
   float* partial_ = nullptr;
   std::vector<float> losses_;  // By column, so that their loop vectorises.
+  PrefetchQueue upcoming_;
   i64 first_ = 0;
   int count_ = 0;
 };

@@ -1,5 +1,6 @@
-// Plans and launches the CPU's fused MLP.
+// Plans and launches the CPU's fused MLP and grid kernels.
 #include "backends/cpu/kernel_table.hpp"
+#include "backends/cpu/tuned/grid_kernels.hpp"
 #include "backends/cpu/tuned/mlp_kernels.hpp"
 #include "nn/tuned.hpp"
 
@@ -7,10 +8,7 @@ namespace smalt::cpu {
 namespace {
 
 #ifdef __AVX512BF16__
-constexpr bool kHasPairs = true;
 const RegisterKernels<KernelList<FusedMlp<true>>> kPairedKernel;
-#else
-constexpr bool kHasPairs = false;
 #endif
 
 template <bool Pairs>
@@ -66,9 +64,24 @@ class CpuNetworks final : public nn::TunedNetworks {
     }
     return std::make_unique<CpuMlp<false>>(shape);
   }
+
+  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass,
+                int order) override {
+    const bool scatter = task == nn::GridTask::table_gradient;
+    if (order > 0 || (scatter && pass.stochastic) || !GridBlock::serves(pass)) return false;
+    BlockedGrid kernel{pass, task};
+    // One thread takes all of a level, so the order of its sums is fixed.
+    if (scatter) kernel.pass.work.block_rows = pass.work.rows;
+    if (task == nn::GridTask::forward) {  // The fewer threads read a level, the better.
+      const int parts = ceil_div(4 * workspace.device().compute_units, pass.work.slices);
+      kernel.pass.work.block_rows *= ceil_div(pass.work.blocks(), parts);
+    }
+    workspace.queue().launch(kernel, {kernel.tasks()});
+    return true;
+  }
 };
 
-const RegisterKernels<KernelList<PackWeights, FusedMlp<false>>> kKernels;
+const RegisterKernels<KernelList<PackWeights, FusedMlp<false>, BlockedGrid>> kKernels;
 const backend::RegisterExtension<nn::TunedNetworks, CpuNetworks> kExtension;
 
 }  // namespace
