@@ -30,7 +30,7 @@ _SMALL_CONFIG = {
     "network": {"n_neurons": 16, "n_hidden_layers": 1},
 }
 _COLUMNS, _CLUSTERS, _ITERATIONS = 32, 64, 10
-_PATIENCE_SECONDS = 20
+_FEWEST_ROUNDS, _PATIENCE_SECONDS = 5, 20
 _STEEPEST_TIME = 11  # In every round, which noise alone is unlikely to do.
 _STEEPEST_MEMORY = 10 * 9 / 8  # The allocator rounds a block up by an eighth at most.
 _CYCLES = 10_000
@@ -77,13 +77,13 @@ def scaling(device: Device, peers: bool, usual: int = 0) -> Iterator[Result]:
 def _time_ratios(job: Callable[[slice], Any], tenths: list[slice]) -> tuple[float, list[float]]:
     """The median time on all the rows, and each round's over its mean time on a tenth.
 
-    Every tenth is used, since one that was repeated would stay in the processor's cache. Half run
-    before the whole and half after, so that a machine whose speed drifts favours neither.
+    Every tenth is used, so both sizes do the same rows and take about as long. Half run before the
+    whole and half after, so that a machine whose speed drifts favours neither.
     """
     deadline = time.perf_counter() + _PATIENCE_SECONDS
     times: list[float] = []
     ratios = []
-    while len(times) < 3 or (len(times) < ROUNDS and time.perf_counter() < deadline):
+    while len(times) < _FEWEST_ROUNDS or (len(times) < ROUNDS and time.perf_counter() < deadline):
         turns = [*tenths[:5], slice(0, tenths[-1].stop), *tenths[5:]]
         seconds = [seconds_of(partial(job, rows)) for rows in turns]
         times.append(seconds.pop(5))
