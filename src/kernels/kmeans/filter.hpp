@@ -62,12 +62,16 @@ struct FilterBound {
     return threshold(best, norm, rounding * norm, {range, range});
   }
 
-  // For native(): the runner-up is at least this much farther than the winner, in the frame's
-  // units. Until the centres have moved that far, the row keeps its label.
+  // Where `rounding` bounds every residual: the runner-up is at least this much farther than the
+  // winner, in the frame's units. Until the centres have moved that far, the row keeps its label.
+  //
+  // A centre at distance d has a norm of at most norm + d. So d^2 is found to within
+  // accumulation * (10 norm^2 + 3 d^2), and the residuals change d by rounding * (2 norm + d).
   SMALT_INLINE S lead(S best, S second, S norm) const {
-    const S near = sqrt(max(norm * norm + 2 * best, S{0}));
-    const S far = min(sqrt(max(norm * norm + 2 * second, S{0})), range - norm);
-    return far - near - root * (5 * norm + 2 * (near + abs(far))) - 2 * margin;
+    const S doubt = 10 * accumulation * norm * norm;
+    const S near = sqrt(max(norm * norm + 2 * best + doubt, S{0}));
+    const S far = min(sqrt(max(norm * norm + 2 * second - doubt, S{0})), range - norm);
+    return far - near - (3 * accumulation + rounding) * (5 * norm + near + abs(far)) - 2 * margin;
   }
 };
 

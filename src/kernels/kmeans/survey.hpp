@@ -47,7 +47,7 @@ template <class T>
 struct SurveyRows {
   static constexpr const char* kHeader = "kernels/kmeans/survey.hpp";
   static constexpr i64 kSlotsPerTask = 256;
-  static constexpr int kBlock = kVectorWidth > 1 ? 64 : 16;
+  static constexpr int kBlock = kVectorWidth > 1 ? 256 : 16;
 
   Matrix rows;
   Spans spans;
@@ -68,18 +68,14 @@ struct SurveyRows {
       for (i64 first = spans.first(span); first < end; first += kBlock * lanes) {
         const Block block{first, end, partial.slice(span * slots(), slots()),
                           first == spans.first(span)};
-        const i64 last = pieces.first(piece) + pieces.size(piece);
-        i64 done = pieces.first(piece);
         if constexpr (kVectorWidth > 1) {
-          const bool gapless =
-              lanes == 1 || (rows.row_stride == rows.columns && first + kBlock * lanes <= end);
-          for (; gapless && is_usual<T>(rows) && done + kVectorWidth <= last;
-               done += kVectorWidth) {
-            survey<kVectorWidth>(as_usual<T>(rows), block, done);
+          stream(block, pieces.first(piece), pieces.size(piece));
+        } else {
+          const i64 last = pieces.first(piece) + pieces.size(piece);
+          for (const i64 slot :
+               Range<i64>(pieces.first(piece) + group.rank(), last, group.size())) {
+            with_usual_type<T>(rows, [&](const Matrix& matrix) { survey(matrix, block, slot); });
           }
-        }
-        for (const i64 slot : Range<i64>(done + group.rank(), last, group.size())) {
-          with_usual_type<T>(rows, [&](const Matrix& matrix) { survey<1>(matrix, block, slot); });
         }
       }
     }
@@ -94,42 +90,72 @@ struct SurveyRows {
     bool is_first;
   };
 
-  // Surveys `Width` slots, which must be neighbours in memory.
+  // The facts of `Width` slots over one block.
   template <int Width>
-  SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
-    using Bits = typename ColumnFacts<T>::Bits;
-    const auto columns = static_cast<u32>(matrix.columns);
-    const i64 first = block.first + static_cast<u32>(slot) / columns;
-    const u32 column = static_cast<u32>(slot) % columns;
-    T centre[Width];
-    for (u32 i = 0, at = column; i < Width; ++i, at = at + 1 == columns ? 0 : at + 1)
-      centre[i] = origin[at] * scale;
-    Bits largest[Width] = {};
-    Bits smallest_negated[Width] = {};
+  struct Tally {
+    typename ColumnFacts<T>::Bits largest[Width] = {};
+    typename ColumnFacts<T>::Bits smallest_negated[Width] = {};
     T lowest[Width] = {};
     T sum[Width] = {};
     T squares[Width] = {};
+
+    SMALT_INLINE void add(i64 i, T value, T difference) {
+      largest[i] = max(largest[i], magnitude_bits(value));
+      smallest_negated[i] = max(smallest_negated[i], 0 - magnitude_bits(value));
+      lowest[i] = min(lowest[i], value);
+      sum[i] += difference;
+      squares[i] += difference * difference;
+    }
+
+    SMALT_INLINE void write(i64 i, const Block& block, i64 slot) const {
+      ColumnFacts<T> facts{
+          largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
+      if (!block.is_first) facts.include(block.facts[slot]);
+      block.facts[slot] = facts;
+    }
+  };
+
+  SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
+    const auto columns = static_cast<u32>(matrix.columns);
+    const i64 first = block.first + static_cast<u32>(slot) / columns;
+    const u32 column = static_cast<u32>(slot) % columns;
+    const T centre = origin[column] * scale;
+    Tally<1> tally;
     for (int step = 0; step < kBlock; ++step) {
       // Beyond the end the last row stands in, so that no load waits for a branch.
       const i64 row = first + step * lanes;
-      const bool real = row < block.end;
-      SMALT_VECTORISE
-      for (i64 i = 0; i < Width; ++i) {
-        const T value = element<T>(matrix, min(row, block.end - 1), column + i);
-        largest[i] = max(largest[i], magnitude_bits(value));
-        smallest_negated[i] = max(smallest_negated[i], 0 - magnitude_bits(value));
-        lowest[i] = min(lowest[i], value);
-        const T difference = real ? value * scale - centre[i] : 0;
-        sum[i] += difference;
-        squares[i] += difference * difference;
+      const T value = element<T>(matrix, min(row, block.end - 1), column);
+      tally.add(0, value, row < block.end ? value * scale - centre : 0);
+    }
+    tally.write(0, block, slot);
+  }
+
+  // For a group of one, which takes `count` slots together so as to read memory in order.
+  SMALT_INLINE void stream(const Block& block, i64 slot, i64 count) const {
+    const Matrix matrix = rows;
+    const auto following = [&](i64 column) {
+      return column + 1 == matrix.columns ? 0 : column + 1;
+    };
+    T centres[kSlotsPerTask];
+    for (i64 i = 0, column = slot; i < count; ++i, column = following(column)) {
+      centres[i] = origin[column] * scale;
+    }
+    const bool gapless = is_usual<T>(matrix) && (lanes == 1 || matrix.row_stride == matrix.columns);
+    Tally<kSlotsPerTask> tally;
+    T staged[kSlotsPerTask];
+    for (const i64 first :
+         Range(block.first, min(block.first + kBlock * lanes, block.end), lanes)) {
+      const i64 real = min(count, (block.end - first) * matrix.columns - slot);
+      for (i64 i = 0, row = first, column = slot; i < real && !gapless; ++i) {
+        staged[i] = element<T>(matrix, row, column);
+        column = following(column);
+        row += column == 0 ? 1 : 0;
       }
+      const T* values =
+          gapless ? matrix.values<const T>().data() + matrix.offset(first, slot) : staged;
+      for (i64 i = 0; i < real; ++i) tally.add(i, values[i], values[i] * scale - centres[i]);
     }
-    for (int i = 0; i < Width; ++i) {
-      ColumnFacts<T> facts{
-          largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
-      if (!block.is_first) facts.include(block.facts[slot + i]);
-      block.facts[slot + i] = facts;
-    }
+    for (i64 i = 0; i < count; ++i) tally.write(i, block, slot + i);
   }
 };
 
