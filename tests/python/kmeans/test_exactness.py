@@ -156,3 +156,27 @@ def test_transform_is_accurate_despite_an_offset(device, variant, dtype):
     assert distances.dtype == dtype
     expected = np.sqrt(squared_distances(X, X[:29]))
     np.testing.assert_allclose(distances, expected, rtol=a_few_roundings(dtype))
+
+
+@pytest.mark.parametrize("hazard", [None, *HAZARDS])
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_filter_of_rounded_copies_keeps_a_long_fit_exact(device, monkeypatch, hazard):
+    """With this many columns and clusters, a CPU scores 16-bit integers."""
+    rows, clusters = sized(device, 2500, 40), sized(device, 101, 5)
+    X, init = hazardous(np.random.default_rng(0), rows, 11, clusters, np.float32, {hazard})
+    model = KMeans(clusters, init=init, max_iter=sized(device, 25, 3), tol=0)
+    labels, centres = model.fit(X).labels_, model.cluster_centers_
+    assert_exact(X, centres, labels)
+    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    np.testing.assert_array_equal(model.fit(X).cluster_centers_, centres)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-18, 1e-9, 1e9, 1e18, 1e30])
+def test_points_far_from_the_usual_scale_get_exact_labels(device, scale):
+    """The rows that place the filter's frame are centred on zero, so small ones stay small."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((sized(device, 620, 62), 16)).astype(np.float32)
+    X[:: len(X) // 31] = np.linspace(-1, 1, 31)[:, None].round(3)
+    X[1::2] *= np.float32(scale)
+    centres = X[: sized(device, 90, 6)]
+    assert_exact(X, centres, with_centres(centres).predict(X))

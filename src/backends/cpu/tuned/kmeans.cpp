@@ -10,17 +10,18 @@ namespace {
 using kmeans::Job;
 using kmeans::Substitute;
 
-template <class T>
+template <class T, class Scorer>
 class VectorAssigner final : public kmeans::Assigner<T> {
  public:
-  using Search = FilterAndAssign<T>;
+  using Search = FilterAndAssign<T, Scorer>;
 
   explicit VectorAssigner(const Job<T>& job)
       : job_(job), filter_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1) {}
 
   void assign(const kmeans::Pass<T>& pass) override {
     constexpr i64 kMostGathered = 32 << 20;
-    const kmeans::NativeSearch<T> whole = filter_.prepare(pass);
+    kmeans::NativeSearch<T> whole = filter_.prepare(pass);
+    if constexpr (is_same<Scorer, IntegerScorer>) round_centres(whole);
     kmeans::in_slices(job_, i64{1} << 33, [&](i64 first, i64 count) {
       Search part{whole};
       part.pass = pass.slice(first, count);
@@ -29,29 +30,55 @@ class VectorAssigner final : public kmeans::Assigner<T> {
           kmeans::shape_for_tasks(job_.device(), ceil_div(count, Search::kRows),
                                   count * (pass.centres.values.size() / kLanes<T> + 8));
       shape.scratch_bytes = Search::scratch_bytes(pass.centres.columns, pass.centres.count);
-      shape.scratch_bytes += kmeans::settler_bytes(
-          part.pass, shape.groups,
-          std::min(kMostGathered, job_.device().scratchpad_bytes - shape.scratch_bytes));
+      const i64 room =
+          std::min(kMostGathered, job_.device().scratchpad_bytes - shape.scratch_bytes);
+      if (kmeans::settler_bytes(part.pass, shape.groups, room) > 0) {
+        shape.scratch_bytes += std::min(Mover<T>::scratch_bytes(part.pass), room);
+      }
       job_.queue.launch(part, shape);
     });
   }
 
  private:
+  void round_centres(kmeans::NativeSearch<float>& search) {
+    const i64 columns = job_.data.columns();
+    const i64 runs = ceil_div(job_.clusters, Scorer::kCentres);
+    if (rounded_.size() == 0)
+      rounded_ = Buffer<float>(job_.queue, runs * Scorer::run_size(columns));
+    job_.queue.launch(RoundCentres{search.pass.progress, columns, search.framed, rounded_.view()},
+                      shape_for_items(job_.device(), runs, Scorer::run_size(columns)));
+    search.framed = rounded_.view();
+    search.bound = Scorer::bound(columns);
+  }
+
   const Job<T>& job_;
   kmeans::NativeFilter<T> filter_;
+  Buffer<float> rounded_;
 };
+
+// Rounding a row costs what is saved on a few dozen centres, and finishing a score what is saved on
+// a few columns.
+bool repays_rounding(i64 columns, i64 clusters) {
+  return multiplies_halves_quickly() && columns >= 8 && columns <= IntegerScorer::kMostColumns &&
+         clusters * (columns - 4) >= 48 * columns;
+}
 
 template <class T>
 class TunedKMeans final : public kmeans::Tuned<T> {
  public:
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
-    using Search = FilterAndAssign<T>;
+    using Search = FilterAndAssign<T, NativeScorer<T>>;
     if (job.clusters > Search::kMostClusters ||
         !kmeans::FilterBound<T>::native(job.data.columns()).is_usable() ||
         Search::scratch_bytes(job.data.columns(), job.clusters) > job.device().scratchpad_bytes) {
       return nullptr;
     }
-    return std::make_unique<VectorAssigner<T>>(job);
+    if constexpr (is_same<T, float>) {
+      if (repays_rounding(job.data.columns(), job.clusters)) {
+        return std::make_unique<VectorAssigner<T, IntegerScorer>>(job);
+      }
+    }
+    return std::make_unique<VectorAssigner<T, NativeScorer<T>>>(job);
   }
 
   Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
@@ -68,12 +95,14 @@ class TunedKMeans final : public kmeans::Tuned<T> {
 
 template <class T>
 struct Offer {
-  RegisterKernels<KernelList<FilterAndAssign<T>, kmeans::TrySeeds<T, PanelTile<T>>,
+  RegisterKernels<KernelList<FilterAndAssign<T, NativeScorer<T>>, kmeans::TrySeeds<T, PanelTile<T>>,
                              kmeans::Transform<T, PanelTile<T>>>>
       kernels;
   backend::RegisterExtension<kmeans::Tuned<T>, TunedKMeans<T>> extension;
 };
 
+const RegisterKernels<KernelList<RoundCentres, FilterAndAssign<float, IntegerScorer>>>
+    kIntegerKernels;
 const Offer<float> kFloat32;
 const Offer<double> kFloat64;
 

@@ -6,24 +6,26 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
-#include "backends/cpu/tuned/kmeans_panel.hpp"
+#include "backends/cpu/tuned/kmeans_mover.hpp"
+#include "backends/cpu/tuned/kmeans_scorers.hpp"
 #include "kernels/kmeans/leads.hpp"
 
 namespace smalt::cpu {
 
-template <class T>
+template <class T, class Scorer>
 struct FilterAndAssign : kmeans::NativeSearch<T> {
   using Base = kmeans::NativeSearch<T>;
   using Base::bound, Base::frame, Base::framed, Base::leads, Base::pass;
 
-  static constexpr const char* kVariant = "vector";
-  static constexpr int kVectors = 3;
-  static constexpr int kRows = kVectors * kLanes<T>;
-  static constexpr int kCentres = kVectorRegisters / 4;
+  static constexpr const char* kVariant = Scorer::kVariant;
+  static constexpr int kVectors = Scorer::kVectors;
+  static constexpr int kRows = Scorer::kRows;
+  static constexpr int kCentres = Scorer::kCentres;
   static constexpr int kMostClusters = 1 << 23;  // Keeps tallies exact in T.
 
-  // Besides the Settler's.
+  // Besides the Mover's.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
     return (columns + kCentres + ceil_div(clusters, kCentres)) * kRows * i64{sizeof(T)};
   }
@@ -32,7 +34,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     if (!kmeans::is_running(pass.progress)) return;
     T* panel = group.scratch<T>(i64{pass.centres.columns} * kRows).data();
     T* minima = group.scratch<T>(i64{kCentres + runs()} * kRows).data();
-    kmeans::Settler<T> settler(group, pass);
+    Relabeller relabeller(group, pass);
 
     const i64 rows = pass.data.rows.rows;
     const kmeans::Spans shares{rows, round_up(ceil_div(rows, group.count()), kRows)};
@@ -46,23 +48,24 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
       std::fill_n(due + count, kRows, due[count - 1]);
       int done = 0;
       for (; count - done >= (is_last ? 1 : kRows); done += kRows) {
-        search(due + done, count - done, panel, minima, settler);
+        search(due + done, count - done, panel, minima, relabeller);
       }
       count = max(count - done, 0);
       std::memmove(due, due + done, count * sizeof(i32));
     }
-    settler.finish();
+    relabeller.finish();
   }
 
  private:
   static constexpr int kLookAhead = 64 * kRows;
+  static constexpr int kUndecided = -2;  // No row has it, not even one in no cluster.
 
   struct alignas(kVectorBytes) Verdicts {
     T best[kRows];
     T norm[kRows];
     T limit[kRows];
     T lead[kRows];
-    i32 label[kRows];  // -1 where several centres survive.
+    i32 label[kRows];  // kUndecided where several centres survive.
   };
 
   struct Survivors {
@@ -86,41 +89,6 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, survivors);
   }
 
-  // Scores one run. Kept apart, it has every register to itself.
-  __attribute__((noinline)) static void multiply(const T* panel, const T* centres, i64 columns,
-                                                 T* slots, T* run) {
-    const T* const constants = centres + columns * kCentres;
-    Vector<T> sums[kCentres][kVectors];
-    SMALT_UNROLL
-    for (int c = 0; c < kCentres; ++c) {
-      SMALT_UNROLL
-      for (Vector<T>& sum : sums[c]) sum = broadcast(constants[c]);
-    }
-    do {
-      Vector<T> values[kVectors];
-      SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) values[v] = load(panel);
-      SMALT_UNROLL
-      for (int c = 0; c < kCentres; ++c, ++centres) {
-        SMALT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          sums[c][v] = multiply_add(values[v], broadcast(*centres), sums[c][v]);
-        }
-      }
-    } while (centres != constants);
-    SMALT_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      Vector<T> lowest = sums[0][v];
-      SMALT_UNROLL
-      for (int c = 0; c < kCentres; ++c) {
-        T* slot = slots + c * kRows + v * kLanes<T>;
-        store<T>(slot, vector_min(sums[c][v], load(slot)));
-        if (c != 0) lowest = vector_min(lowest, sums[c][v]);
-      }
-      store<T>(run + v * kLanes<T>, lowest);
-    }
-  }
-
   // Appends the rows whose lead is gone.
   SMALT_INLINE int collect_due(i64 first, i64 end, i32* due, int count) const {
     const kmeans::Leads<T> local = leads;
@@ -135,60 +103,56 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   }
 
   // Searches kRows of `count` rows. The last is repeated if there are fewer.
-  SMALT_INLINE void search(const i32* rows, int count, T* panel, T* minima,
-                           kmeans::Settler<T>& settler) const {
-    for (int lane = 0; lane < kRows; lane += kLanes<T>) {
-      load_lanes(
-          pass.data.rows, [=](int i) { return rows[lane + i]; }, frame.origin.data(), frame.scale,
-          panel + lane, kRows);
-    }
-    std::fill_n(minima, kCentres * kRows, infinity<T>());
-    const int stride = ceil_div(kRows, runs());
-    for (int run = 0, next = kRows; run < runs(); ++run) {
-      for (const int stop = min(min(next + stride, 2 * kRows), count); next < stop; ++next) {
-        prefetch_row(pass.data.rows, rows[next]);
-      }
-      multiply(panel, &framed[i64{run} * kCentres * (pass.centres.columns + 1)],
-               pass.centres.columns, minima, minima + i64{kCentres + run} * kRows);
-    }
+  __attribute__((noinline)) void search(const i32* rows, int count, T* panel, T* minima,
+                                        Relabeller<T>& relabeller) const {
+    const Matrix data = pass.data.rows;
+    load_panel(data, rows, kRows, frame.origin.data(), frame.scale, panel);
     Verdicts verdicts;
-    find_limits(panel, minima, verdicts);
+    const Scorer scorer(panel, data.columns, verdicts.norm);
+    std::fill_n(minima, kCentres * kRows, infinity<T>());
+    const int run_count = runs();
+    const int stride = ceil_div(kRows, run_count);
+    const int last = min(2 * kRows, count);
+    const RowPrefetcher prefetch(data);
+    const T* centres = framed.data();
+    for (int run = 0, next = kRows; run < run_count; ++run) {
+      for (const int stop = min(next + stride, last); next < stop; ++next) prefetch(rows[next]);
+      scorer.score(centres, minima, minima + i64{kCentres + run} * kRows);
+      centres += Scorer::run_size(data.columns);
+    }
+    find_limits(minima, verdicts);
     judge(minima, verdicts);
 
-    u64 open = 0;
+    T* const row_leads = leads.of_rows.data();
+    i32* const labels = pass.labels.data();
+    int open[kRows];
+    int opened = 0;
+    const bool only_labels = relabeller.needs_only_labels();
     for (int lane = 0; lane < min(count, kRows); ++lane) {
+      const i32 row = rows[lane];
       const i32 label = verdicts.label[lane];
-      leads.of_rows[rows[lane]] = verdicts.lead[lane];
-      open |= static_cast<u64>((label < 0) | (label != pass.labels[rows[lane]])) << lane;
+      row_leads[row] = verdicts.lead[lane];
+      if (only_labels && label != kUndecided) labels[row] = label;
+      open[opened] = lane;
+      opened += label != labels[row] ? 1 : 0;
     }
-    for (; open != 0; open &= open - 1) {
-      const int lane = __builtin_ctzll(open);
+    for (const int lane : std::span(open, opened)) {
       const i32 label = verdicts.label[lane];
-      settler.template assign<kmeans::Solo>(
+      relabeller.assign(
           rows[lane],
-          label >= 0 ? label : recheck(rows[lane], {minima + lane, verdicts.limit[lane]}));
+          label != kUndecided ? label : recheck(rows[lane], {minima + lane, verdicts.limit[lane]}));
     }
   }
 
-  SMALT_INLINE void find_limits(const T* panel, const T* minima, Verdicts& verdicts) const {
-    const i64 columns = pass.centres.columns;
+  SMALT_INLINE void find_limits(const T* minima, Verdicts& verdicts) const {
     for (int lane = 0; lane < kRows; lane += kLanes<T>) {
       Vector<T> best = load(minima + lane);
       for (int slot = 1; slot < kCentres; ++slot)
         best = vector_min(best, load(minima + slot * kRows + lane));
       store<T>(verdicts.best + lane, best);
     }
-    Vector<T> squares[kVectors] = {};
-    for (i64 column = 0; column < columns; ++column) {
-      SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) {
-        squares[v] = multiply_add(load(panel), load(panel), squares[v]);
-      }
-    }
-    for (int v = 0; v < kVectors; ++v) store<T>(verdicts.norm + v * kLanes<T>, squares[v]);
     const kmeans::FilterBound<T> local = bound;
     for (int lane = 0; lane < kRows; ++lane) {
-      verdicts.norm[lane] = sqrt(verdicts.norm[lane]);
       verdicts.limit[lane] = local.threshold(verdicts.best[lane], verdicts.norm[lane]);
     }
   }
@@ -198,18 +162,26 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   static SMALT_INLINE void sift(const T* minima, int count, const T* limits, T* survivors,
                                 T* seconds) {
     const Vector<T> base = broadcast(static_cast<T>(count));
-    Vector<T> tallies[kVectors] = {};
+    Vector<T> tallies[kVectors];
     Vector<T> least[kVectors];
-    for (int v = 0; v < kVectors; ++v) least[v] = load(seconds + v * kLanes<T>);
+    SMALT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      tallies[v] = Vector<T>{};
+      least[v] = load(seconds + v * kLanes<T>);
+    }
     Vector<T> tag = base;
     for (int index = 0; index < count; ++index, tag += 1) {
       SMALT_UNROLL
       for (int v = 0; v < kVectors; ++v, minima += kLanes<T>) {
-        const auto beaten = load(minima) > load(limits + v * kLanes<T>);
-        tallies[v] = beaten ? tallies[v] : tallies[v] + tag;
-        least[v] = beaten ? vector_min(least[v], load(minima)) : least[v];
+        // Masks are cheaper than choices. A survivor becomes NaN, which the minimum passes over.
+        const auto survives = ~(load(minima) > load(limits + v * kLanes<T>));
+        using Mask = decltype(~survives);
+        tallies[v] += bit_cast<Vector<T>>(bit_cast<Mask>(tag) & survives);
+        least[v] =
+            vector_min(least[v], bit_cast<Vector<T>>(bit_cast<Mask>(load(minima)) | survives));
       }
     }
+    SMALT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       store<T>(survivors + v * kLanes<T>, tallies[v] < 2 * base ? tallies[v] - base : -base);
       store<T>(seconds + v * kLanes<T>, least[v]);
@@ -227,7 +199,8 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     for (int lane = 0; lane < kRows; ++lane) {
       const bool alone = min(slot[lane], run[lane]) >= 0;
       const T lead = local.lead(verdicts.best[lane], second[lane], verdicts.norm[lane]);
-      verdicts.label[lane] = static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : -1);
+      verdicts.label[lane] =
+          static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
       verdicts.lead[lane] = alone ? lead : 0;
     }
   }

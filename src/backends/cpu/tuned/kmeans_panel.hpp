@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "backends/cpu/tuned/vector.hpp"
+#include "backends/cpu/tuned/transpose.hpp"
 #include "kernels/kmeans/distances.hpp"
 
 namespace smalt::cpu {
@@ -13,85 +13,59 @@ SMALT_INLINE V vector_min(V a, V b) {
   return b < a ? b : a;
 }
 
-// Alternates the lanes of a and b, from lane First on.
-template <class T, int First, int... Lane>
-SMALT_INLINE Vector<T> zip(Vector<T> a, Vector<T> b, std::integer_sequence<int, Lane...> /*all*/) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes<T>)...);
-#else
-  return __builtin_shuffle(a, b, decltype(a < b){(First + Lane / 2 + Lane % 2 * kLanes<T>)...});
-#endif
-}
-
+// Sets panel[column * count + lane] to (value - origin) * scale for `count` rows, which fill whole
+// vectors and do not decrease. `origin` may be null.
 template <class T>
-SMALT_INLINE void transpose(Vector<T> (&square)[kLanes<T>]) {
-  constexpr int kHalf = kLanes<T> / 2;
-  constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>{};
-  SMALT_UNROLL
-  for (int round = 1; round < kLanes<T>; round *= 2) {
-    Vector<T> zipped[kLanes<T>];
-    SMALT_UNROLL
-    for (int i = 0; i < kHalf; ++i) {
-      zipped[2 * i] = zip<T, 0>(square[i], square[i + kHalf], kAll);
-      zipped[2 * i + 1] = zip<T, kHalf>(square[i], square[i + kHalf], kAll);
-    }
-    SMALT_UNROLL
-    for (int i = 0; i < kLanes<T>; ++i) square[i] = zipped[i];
-  }
-}
-
-// Sets panel[column * pitch + lane] to (value - origin) * scale for row_of(lane), which must not
-// decrease from lane to lane. `origin` may be null.
-template <class T, class RowOf>
-void load_lanes(const Matrix& rows, const RowOf& row_of, const T* origin, T scale, T* panel,
-                i64 pitch) {
-  constexpr int kWidth = kLanes<T>;
-  constexpr int kSquaresAhead = 4;
-  const i64 columns = rows.columns;
-  const auto put = [=](i64 column, Vector<T> values) {
-    store<T>(panel + column * pitch, (origin ? values - origin[column] : values) * scale);
-  };
-  if (rows.dtype != dtype_of<T>) {
-    for (i64 column = 0; column < columns; ++column) {
-      T values[kWidth];
-      for (int i = 0; i < kWidth; ++i) values[i] = kmeans::element<T>(rows, row_of(i), column);
-      put(column, load(values));
-    }
-    return;
-  }
-  const T* starts[kWidth];
-  for (int i = 0; i < kWidth; ++i) {
-    starts[i] = static_cast<const T*>(rows.data) + rows.offset(row_of(i), 0);
-  }
-  // A square may read on into the following rows, but not beyond the last.
+__attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, int count,
+                                          const T* origin, T scale, T* panel) {
+  constexpr int kStep = kStripColumns<T>;
+  // A strip may read on into the following rows, but not beyond the last.
   const i64 readable =
-      rows.column_stride == 1 ? rows.extent() - rows.offset(row_of(kWidth - 1), 0) : 0;
-  i64 column = 0;
-  for (; column + kWidth / 4 < columns && column + kWidth <= readable; column += kWidth) {
-    Vector<T> square[kWidth];
-    SMALT_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      square[i] = load(starts[i] + column);
-      __builtin_prefetch(starts[i] + min(column + kSquaresAhead * kWidth, columns - 1));
+      kmeans::is_usual<T>(rows) ? rows.extent() - rows.offset(listed[count - 1], 0) : 0;
+  const i64 in_strips = min(rows.columns, readable / kStep * kStep);
+  for (int lane = 0; lane < count; lane += kLanes<T>, listed += kLanes<T>, panel += kLanes<T>) {
+    const auto put = [=](i64 column, Vector<T> values) {
+      store<T>(panel + column * count, (origin ? values - origin[column] : values) * scale);
+    };
+    for (i64 column = 0; column < in_strips; column += kStep) {
+      const T* const first = static_cast<const T*>(rows.data) + column;
+      Strip<T> strip;
+      load_strip<T>([&](int i) { return first + listed[i] * rows.row_stride; }, strip);
+      SMALT_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        if (column + i < in_strips) put(column + i, strip[i]);
+      }
     }
-    transpose<T>(square);
-    SMALT_UNROLL
-    for (int i = 0; i < kWidth; ++i) {
-      if (column + i < columns) put(column + i, square[i]);
+    for (i64 column = in_strips; column < rows.columns; ++column) {
+      Vector<T> values{};
+      SMALT_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) values[i] = kmeans::element<T>(rows, listed[i], column);
+      put(column, values);
     }
-  }
-  for (; column < columns; ++column) {
-    Vector<T> values{};
-    SMALT_UNROLL
-    for (int i = 0; i < kWidth; ++i) values[i] = starts[i][column * rows.column_stride];
-    put(column, values);
   }
 }
 
 // Rows are read in bursts, between which the processor's own prefetcher rests.
-SMALT_INLINE void prefetch_row(const Matrix& rows, i64 row) {
-  __builtin_prefetch(rows.row_range(row, 1).data);
-}
+class RowPrefetcher {
+ public:
+  explicit RowPrefetcher(const Matrix& rows)
+      : start_(static_cast<const u8*>(rows.data)),
+        stride_(rows.row_stride * size_of(rows.dtype)),
+        bytes_(rows.column_stride == 1 ? rows.columns * size_of(rows.dtype) : 1) {}
+
+  SMALT_INLINE void operator()(i64 row) const {
+    constexpr i64 kLineBytes = 64;
+    const u8* const first = start_ + row * stride_;
+    __builtin_prefetch(first, 0, 2);
+    for (i64 at = kLineBytes; at < bytes_; at += kLineBytes) __builtin_prefetch(first + at, 0, 2);
+    __builtin_prefetch(first + bytes_ - 1, 0, 2);
+  }
+
+ private:
+  const u8* start_;
+  i64 stride_;
+  i64 bytes_;
+};
 
 // Stands in for kmeans::StagedTile.
 template <class T>
@@ -104,24 +78,29 @@ class PanelTile {
   }
 
   PanelTile(Group& group, const kmeans::Data<T>& data)
-      : data_(data), panel_(group.scratch<T>(data.rows.columns * kRows).data()) {}
+      : data_(data),
+        prefetch_(data.rows),
+        panel_(group.scratch<T>(data.rows.columns * kRows).data()) {}
 
   static constexpr int rows() { return kRows; }
 
-  void measure(i64 first_row, int /*count*/, const kmeans::Points<T>& points, int first_point,
+  void measure(i64 first_row, int count, const kmeans::Points<T>& points, int first_point,
                View<T> out) {
     const i64 last = data_.rows.rows - 1;
-    for (int lane = 0; lane < kRows && first_row != held_row_; lane += kLanes<T>) {
-      load_lanes<T>(
-          data_.rows, [=](int i) { return min(first_row + lane + i, last); }, nullptr, data_.scale,
-          panel_ + lane, kRows);
-      for (int i = 0; i < kLanes<T>; ++i)
-        prefetch_row(data_.rows, min(first_row + kRows + lane + i, last));
+    const bool is_new = std::exchange(held_row_, first_row) != first_row;
+    if (is_new) {
+      i32 listed[kRows];
+      for (int lane = 0; lane < kRows; ++lane) listed[lane] = min(lane, count - 1);
+      load_panel<T>(data_.rows.row_range(first_row, last + 1 - first_row), listed, kRows, nullptr,
+                    data_.scale, panel_);
     }
-    held_row_ = first_row;
     const int batch = min(kmeans::kPointsPerBatch, points.count - first_point);
-    for (int point = 0; point < batch; point += kmeans::kQuad) {
-      for (int lane = 0; lane < kRows; lane += kVectors * kLanes<T>) {
+    for (int lane = 0; lane < kRows; lane += kVectors * kLanes<T>) {
+      const i64 ahead = first_row + kRows + lane;
+      for (i64 row = ahead; is_new && row < min(ahead + kVectors * kLanes<T>, last); ++row) {
+        prefetch_(row);
+      }
+      for (int point = 0; point < batch; point += kmeans::kQuad) {
         measure_quad(panel_ + lane, points.quad(first_point + point), &out[point * kRows + lane]);
       }
     }
@@ -159,6 +138,7 @@ class PanelTile {
   }
 
   const kmeans::Data<T>& data_;
+  RowPrefetcher prefetch_;
   T* panel_;
   i64 held_row_ = -1;
 };

@@ -68,4 +68,44 @@ SMALT_INLINE Vector<double> multiply_add(Vector<double> a, Vector<double> b, Vec
 #endif
 }
 
+SMALT_INLINE Vector<double> truncate(Vector<double> values) {
+  SMALT_UNROLL
+  for (int lane = 0; lane < kLanes<double>; ++lane) values[lane] = __builtin_trunc(values[lane]);
+  return values;
+}
+
+// Takes each lane as two 16-bit integers, and adds their two products.
+SMALT_INLINE Vector<i32> multiply_halves(Vector<i32> a, Vector<i32> b) {
+#if defined(__AVX512F__)
+  return bit_cast<Vector<i32>>(_mm512_madd_epi16(bit_cast<__m512i>(a), bit_cast<__m512i>(b)));
+#elif defined(__AVX2__)
+  return bit_cast<Vector<i32>>(_mm256_madd_epi16(bit_cast<__m256i>(a), bit_cast<__m256i>(b)));
+#elif defined(__x86_64__)
+  return bit_cast<Vector<i32>>(_mm_madd_epi16(bit_cast<__m128i>(a), bit_cast<__m128i>(b)));
+#else
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+inline bool multiplies_halves_quickly() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512vnni");
+#elif defined(__x86_64__)
+  return true;
+#else
+  return false;
+#endif
+}
+
+// Only where multiplies_halves_quickly().
+SMALT_INLINE Vector<i32> add_products_of_halves(Vector<i32> sum, Vector<i32> a, Vector<i32> b) {
+#ifdef __AVX512F__
+  // A compiler that was told of this instruction might use it where the processor lacks it.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + multiply_halves(a, b);
+#endif
+}
+
 }  // namespace smalt::cpu
