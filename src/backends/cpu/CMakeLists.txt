@@ -10,11 +10,12 @@ function(add_kernel_library name)
                          $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32>)
 endfunction()
 
-# Its hundreds of short loops gain nothing from -O3, which would double the time to compile them.
+# The portable kernels' short loops gain little from -O3, which would double the time to compile them.
 set(light -O2 -funswitch-loops -fversion-loops-for-strides -fvect-cost-model=dynamic
           --param=vect-epilogues-nomask=0)
 set_source_files_properties(
-  tuned/tensors.cpp PROPERTIES COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
+  tuned/tables.cpp tuned/tensors.cpp
+  PROPERTIES COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
 
 add_kernel_library(generic)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -14,6 +14,30 @@
 
 namespace smalt::cpu {
 
+// The centres that one row's minima do not rule out.
+template <class T>
+struct Survivors {
+  static constexpr int kRows = ScorerShape<T>::kRows;
+  static constexpr int kCentres = ScorerShape<T>::kCentres;
+
+  const T* minima;  // One row's: of the slots, then of the runs.
+  T limit;
+
+  template <class Visit>
+  SMALT_INLINE void for_each(int count, const Visit& visit) const {
+    for (int run = 0; run * kCentres < count; ++run) {
+      if (minima[i64{kCentres + run} * kRows] > limit) continue;
+      for (int slot = 0; slot < min(kCentres, count - run * kCentres); ++slot) {
+        if (!(minima[slot * kRows] > limit)) visit(run * kCentres + slot);
+      }
+    }
+  }
+
+  __attribute__((noinline)) int nearest(const kmeans::Pass<T>& pass, i64 row) const {
+    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, *this);
+  }
+};
+
 template <class T, class Scorer>
 struct FilterAndAssign : kmeans::NativeSearch<T> {
   using Base = kmeans::NativeSearch<T>;
@@ -68,26 +92,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     i32 label[kRows];  // kUndecided where several centres survive.
   };
 
-  struct Survivors {
-    const T* minima;  // One row's: of the slots, then of the runs.
-    T limit;
-
-    template <class Visit>
-    SMALT_INLINE void for_each(int count, const Visit& visit) const {
-      for (int run = 0; run * kCentres < count; ++run) {
-        if (minima[i64{kCentres + run} * kRows] > limit) continue;
-        for (int slot = 0; slot < min(kCentres, count - run * kCentres); ++slot) {
-          if (!(minima[slot * kRows] > limit)) visit(run * kCentres + slot);
-        }
-      }
-    }
-  };
-
   int runs() const { return ceil_div(pass.centres.count, kCentres); }
-
-  __attribute__((noinline)) int recheck(i64 row, Survivors survivors) const {
-    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, survivors);
-  }
 
   // Appends the rows whose lead is gone.
   SMALT_INLINE int collect_due(i64 first, i64 end, i32* due, int count) const {
@@ -138,9 +143,10 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     }
     for (const int lane : std::span(open, opened)) {
       const i32 label = verdicts.label[lane];
-      relabeller.assign(
-          rows[lane],
-          label != kUndecided ? label : recheck(rows[lane], {minima + lane, verdicts.limit[lane]}));
+      relabeller.assign(rows[lane], label != kUndecided
+                                        ? label
+                                        : Survivors<T>{minima + lane, verdicts.limit[lane]}.nearest(
+                                              pass, rows[lane]));
     }
   }
 
