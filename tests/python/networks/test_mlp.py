@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import smalt
 from networks import reference
@@ -128,3 +129,17 @@ def test_millions_of_rows_in_float16(shape, repeats, device):
     x, y = np.tile(x, (repeats, 1)), np.tile(y, (repeats, 1))
     assert error(model.gradients(x, y), gradient) < TOLERANCE["float16"]
     assert error(model(x)[-4096:], predicted) < TOLERANCE["float16"]
+
+
+@pytest.mark.parametrize("name", reference.ACTIVATIONS)
+@pytest.mark.parametrize("largest", [1e-3, 4, 80, 8e3, 1e7])
+def test_a_cpu_has_accurate_activations_over_their_range(name, largest):
+    network = mlp(0, 0, output_activation=name)
+    model, expected = make_model(16, 16, config(network), "cpu")
+    model.params = np.eye(16, dtype=np.float32).ravel()
+    x = ((2 * uniform(200, 16) - 1) * largest).astype(np.float32)
+    wanted = expected(torch.from_numpy(x).double(), torch.from_numpy(model.params).double())
+    floor = {"Sine": 3e-7, "Squareplus": 1e-7 * largest}.get(name, 1e-37)
+    # Softplus rounds its argument once more.
+    tolerance = 1e-5 if name == "Softplus" else 1e-6
+    np.testing.assert_allclose(model(x), wanted.float().numpy(), tolerance, floor)

@@ -21,6 +21,15 @@ struct Block {
 };
 
 inline void round_block(const Block& block, DType precision) {
+#ifdef __F16C__
+  if (precision == DType::float16) {
+    for (float *at = block.values, *end = at + block.size(); at != end; at += 8) {
+      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(at), _MM_FROUND_TO_NEAREST_INT);
+      _mm256_storeu_ps(at, _mm256_cvtph_ps(halves));
+    }
+    return;
+  }
+#endif
   with_float_type(precision, [&]<class T>(T) {
     for (int i = 0, end = block.size(); i < end; ++i) block.values[i] = T(block.values[i]);
   });

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "backends/cpu/tuned/activations.hpp"
 #include "backends/cpu/tuned/block.hpp"
 #include "backends/cpu/tuned/product.hpp"
 #include "kernels/nn/mlp.hpp"
@@ -201,36 +202,19 @@ class FusedMlp<Pairs>::Worker {
       multiply_by_weights(layer, 0, input_slot(layer), shape_.padded_in(layer),
                           shape_.fan_in(layer), values,
                           is_fused(layer) ? Epilogue{true, nullptr, operand(slot)} : Epilogue{});
-      if (has_own_pass(layer)) activate(layer, values);
+      if (has_own_pass(layer)) {
+        activate_all(shape_.activation_of(layer), values.values,
+                     backward_ ? slopes(layer).values : nullptr, values.size());
+      }
     }
     return values;
-  }
-
-  // The usual kinds are passed as constants, so that their loops vectorise.
-  void activate(int layer, const Block& block) const {
-    const auto apply = [&](nn::Activation kind) __attribute__((always_inline)) {
-      float* __restrict values = block.values;
-      const int size = block.size();
-      if (!backward_) {
-        for (int i = 0; i < size; ++i) values[i] = nn::activate(kind, values[i]);
-        return;
-      }
-      float* __restrict kept = slopes(layer).values;
-      for (int i = 0; i < size; ++i) {
-        const nn::Dual<float> result = nn::activate_with_slope(kind, values[i]);
-        values[i] = result.value;
-        kept[i] = result.slope;
-      }
-    };
-    using enum nn::Activation;
-    const nn::Activation kind = shape_.activation_of(layer);
-    kind == relu ? apply(relu) : kind == leaky_relu ? apply(leaky_relu) : apply(kind);
   }
 
   // Replaces the outputs by the loss's gradient with respect to them.
   void differentiate_loss(const Block& outputs) {
     const Block targets = block(3, outputs.columns);
     load_block(pass_.target.row_range(first_, count_), targets, 0);
+    // The usual kinds are passed as constants, so that their loops vectorise.
     const auto apply = [&](nn::Loss kind) __attribute__((always_inline)) {
       const int width = shape_.outputs;
       float* __restrict losses = losses_.data();
