@@ -25,12 +25,7 @@ class CpuTensors final : public tensor::TunedTensors {
                         .batch = result.sizes[0],
                         .alpha = static_cast<float>(product.alpha),
                         .beta = static_cast<float>(product.beta)};
-    constexpr i64 kWorthAThread = 1 << 20;
-    const i64 threads = clamp(result.count() * product.left.sizes[2] / kWorthAThread, i64{1},
-                              i64{queue.device().info().compute_units});
-    kernel.choose_tiles(threads);
-    queue.launch(kernel, {threads == 1 ? 1 : min(kernel.tiles(), 64 * threads), 1,
-                          TiledProduct::kScratchBytes});
+    kernel.launch(queue);
     return true;
   }
 };

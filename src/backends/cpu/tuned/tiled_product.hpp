@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/tuned/product.hpp"
+#include "smalt/buffer.hpp"
 #include "smalt/kernel.hpp"
 
 namespace smalt::cpu {
@@ -57,6 +58,15 @@ struct TiledProduct {
       ++(tile_columns > max(tile_rows, kPanel) || tile_rows <= 32 ? columns : rows);
       divide(rows, columns);
     }
+  }
+
+  void launch(const Queue& queue) {
+    constexpr i64 kWorthAThread = 1 << 20;
+    const i64 work = batch * result.first.rows * result.first.columns * left.first.columns;
+    const i64 threads =
+        clamp(work / kWorthAThread, i64{1}, i64{queue.device().info().compute_units});
+    choose_tiles(threads);
+    queue.launch(*this, {threads == 1 ? 1 : min(tiles(), 64 * threads), 1, kScratchBytes});
   }
 
   void operator()(Group& group) const {
