@@ -64,25 +64,7 @@ class GridBlock {
 
  private:
   using enum nn::GridLevel::Mixing;
-  static constexpr int kQuad = 4;  // Corners that a loop over the rows takes together.
-
-  // An entry's features, in a vector no shorter than the shortest that processors have.
-  template <int Features>
-  using Entry __attribute__((vector_size(std::max(Features, 4) * sizeof(float)))) = float;
-
-  template <int Features>
-  static SMALT_INLINE void load_entry(const float* from, Entry<Features>& entry) {
-    if constexpr (Features == 1) {
-      entry = Entry<Features>{*from};
-    } else if constexpr (Features == 2) {
-      using Words __attribute__((vector_size(16))) = u64;
-      u64 both = 0;
-      std::memcpy(&both, from, sizeof both);
-      entry = bit_cast<Entry<Features>>(Words{both});
-    } else {
-      std::memcpy(&entry, from, sizeof entry);
-    }
-  }
+  static constexpr int kPiece = kStripColumns<float>;
 
   template <class Body>
   void with_features(const Body& body) const {
@@ -187,49 +169,61 @@ class GridBlock {
     with_features([&]<int Features> { gather<Features>(next); });
   }
 
+  // Corners that differ in the first dimension alone nearly always share a cache line, so these two
+  // prefetch one of each such pair.
   template <int Features>
   __attribute__((noinline)) void gather(const GridBlock& next) {
+    constexpr int kCount = min(Features, kPiece);
     const float* table = pass_.table.plane[0].data() + level_->first_entry * Features;
-    Entry<Features> sums[kBlockRows];
-    for (int first = 0; first < corners(); first += kQuad) {
-      const auto* entries = entries_ + first;
-      const auto* weights = weights_ + first;
-      for (int row = 0; row < kBlockRows; ++row) {
-        Entry<Features> sum = first == 0 ? Entry<Features>{} : sums[row];
+    const int corner_count = corners();
+    for (int row = 0; row < kBlockRows; row += kLanes<float>) {
+      Vector<float> sums[Features] = {};
+      const auto add = [&](int corner) __attribute__((always_inline)) {
+        const u32* entries = &entries_[corner][row];
         SMALT_UNROLL
-        for (int i = 0; i < kQuad; ++i) {
-          __builtin_prefetch(table + u64{next.entries_[first + i][row]} * Features);
-          Entry<Features> entry;
-          load_entry<Features>(table + u64{entries[i][row]} * Features, entry);
-          sum += weights[i][row] * entry;
+        for (int first = 0; first < Features; first += kCount) {
+          Strip<float> strip;
+          load_strip<float, kCount>(
+              [&](int lane) { return table + u64{entries[lane]} * Features + first; }, strip);
+          SMALT_UNROLL
+          for (int f = 0; f < kCount; ++f) {
+            sums[first + f] = multiply_add(load(&weights_[corner][row]), strip[f], sums[first + f]);
+          }
         }
-        sums[row] = sum;
+      };
+      for (int corner = 0; corner < corner_count; corner += 2) {
+        const u32* ahead = &next.entries_[corner][row];
+        SMALT_UNROLL
+        for (int lane = 0; lane < kLanes<float>; ++lane)
+          __builtin_prefetch(table + u64{ahead[lane]} * Features);
+        add(corner);
+        add(corner + 1);
       }
+      SMALT_UNROLL
+      for (int f = 0; f < Features; ++f) store<float>(&features_[f][row], sums[f]);
     }
-    constexpr int kPitch = sizeof sums[0] / sizeof(float);
-    transpose(reinterpret_cast<const float*>(sums), kPitch, kBlockRows, kPitch, features_[0],
-              kBlockRows);
   }
 
   template <int Features>
   __attribute__((noinline)) void scatter(const GridBlock& next) const {
-    float* table = pass_.table_gradient.data() + level_->first_entry * Features;
-    const int count = count_;
-    for (int first = 0; first < corners(); first += kQuad) {
-      const auto* entries = entries_ + first;
-      const auto* weights = weights_ + first;
-      for (int row = 0; row < count; ++row) {
-        Entry<Features> upstream{};
-        SMALT_UNROLL
-        for (int f = 0; f < Features; ++f) upstream[f] = upstream_[f][row];
-        SMALT_UNROLL
-        for (int i = 0; i < kQuad; ++i) {
-          __builtin_prefetch(table + u64{next.entries_[first + i][row]} * Features);
-          float* entry = table + u64{entries[i][row]} * Features;
-          Entry<Features> sum;
-          load_entry<Features>(entry, sum);
-          sum += weights[i][row] * upstream;
-          std::memcpy(entry, &sum, Features * sizeof(float));
+    constexpr int kCount = min(Features, kPiece);
+    constexpr int kTogether = 4;  // Every grid here has a multiple of this many corners.
+    float* const table = pass_.table_gradient.data() + level_->first_entry * Features;
+    for (int first = 0; first < Features; first += kCount) {
+      for (int corner = 0; corner < corners(); corner += kTogether) {
+        for (int row = 0, count = count_; row < count; ++row) {
+          auto upstream = load_piece<float, 1>(&upstream_[first][row]);
+          SMALT_UNROLL
+          for (int f = 1; f < kCount; ++f) upstream[f] = upstream_[first + f][row];
+          SMALT_UNROLL
+          for (int i = 0; i < kTogether; ++i) {
+            if (i % 2 == 0)
+              __builtin_prefetch(table + u64{(next.entries_ + corner)[i][row]} * Features);
+            float* entry = table + u64{(entries_ + corner)[i][row]} * Features + first;
+            const auto sum =
+                load_piece<float, kCount>(entry) + (weights_ + corner)[i][row] * upstream;
+            std::memcpy(entry, &sum, kCount * sizeof(float));
+          }
         }
       }
     }

@@ -14,6 +14,25 @@ inline constexpr int kStripColumns = 16 / sizeof(T);
 template <class T>
 using Strip = Vector<T>[kStripColumns<T>];
 
+// `Count` values, and zeros up to 16 bytes.
+template <class T, int Count>
+SMALT_INLINE auto load_piece(const T* from) {
+  using Piece __attribute__((vector_size(16))) = T;
+  if constexpr (Count == 1) {
+    return Piece{*from};
+  } else if constexpr (Count < kStripColumns<T>) {
+    static_assert(Count * sizeof(T) == sizeof(u64));
+    using Words __attribute__((vector_size(16))) = u64;
+    u64 both = 0;
+    std::memcpy(&both, from, sizeof both);
+    return bit_cast<Piece>(Words{both});
+  } else {
+    Piece piece;
+    std::memcpy(&piece, from, sizeof piece);
+    return piece;
+  }
+}
+
 namespace detail {
 
 template <class V, int... Lane>
@@ -21,17 +40,14 @@ SMALT_INLINE auto join(V low, V high, std::integer_sequence<int, Lane...> /*all*
   return __builtin_shufflevector(low, high, Lane...);
 }
 
-// 16 bytes from each of `Pieces` rows: `first`, and those a strip's width after it.
-template <class T, int Pieces, class RowStart>
+// A piece from each of `Pieces` rows: `first`, and those a strip's width after it.
+template <class T, int Count, int Pieces, class RowStart>
 SMALT_INLINE auto load_pieces(const RowStart& start, int first) {
   if constexpr (Pieces == 1) {
-    using Piece __attribute__((vector_size(16))) = T;
-    Piece piece;
-    std::memcpy(&piece, start(first), sizeof piece);
-    return piece;
+    return load_piece<T, Count>(start(first));
   } else {
-    return join(load_pieces<T, Pieces / 2>(start, first),
-                load_pieces<T, Pieces / 2>(start, first + Pieces / 2 * kStripColumns<T>),
+    return join(load_pieces<T, Count, Pieces / 2>(start, first),
+                load_pieces<T, Count, Pieces / 2>(start, first + Pieces / 2 * kStripColumns<T>),
                 std::make_integer_sequence<int, Pieces * kStripColumns<T>>{});
   }
 }
@@ -46,13 +62,14 @@ SMALT_INLINE Vector<T> zip(Vector<T> a, Vector<T> b, std::integer_sequence<int, 
 
 }  // namespace detail
 
-// Sets strip[column][lane] to start(lane)[column].
-template <class T, class RowStart>
+// Sets strip[column][lane] to start(lane)[column], or from column `Count` on to zero.
+template <class T, int Count = kStripColumns<T>, class RowStart>
 SMALT_INLINE void load_strip(const RowStart& start, Strip<T>& strip) {
   constexpr int kColumns = kStripColumns<T>;
   constexpr auto kAll = std::make_integer_sequence<int, kLanes<T>>{};
   SMALT_UNROLL
-  for (int i = 0; i < kColumns; ++i) strip[i] = detail::load_pieces<T, kVectorBytes / 16>(start, i);
+  for (int i = 0; i < kColumns; ++i)
+    strip[i] = detail::load_pieces<T, Count, kVectorBytes / 16>(start, i);
   SMALT_UNROLL
   for (int round = 1; round < kColumns; round *= 2) {
     Strip<T> zipped;
