@@ -46,6 +46,14 @@ Spans Dataset<T>::spans() const {
 }
 
 template <class T>
+bool Dataset<T>::arm_alarm() {
+  if (!tuned() || !tuned()->raises_alarm(job_)) return false;
+  alarm_ = Buffer<i32>::zeros(queue(), 1);
+  job_.alarm = alarm_.view();
+  return true;
+}
+
+template <class T>
 Substitute Dataset<T>::substitute(Step step) const {
   Substitute found = tuned() ? tuned()->substitute(step, job_) : Substitute{};
   if (found.scratch_bytes == 0 && (step == Step::try_seeds || step == Step::transform)) {

@@ -45,6 +45,10 @@ class Dataset final : public Source<T> {
 
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
+  // Asks that labelling look out for rows that are not finite, and tells whether it can.
+  bool arm_alarm();
+  bool alarm_was_raised() const { return alarm_.to_host()[0] != 0; }
+
   // The back end's kernel for a step, or else the portable one's needs.
   Substitute substitute(Step step) const;
 
@@ -64,6 +68,7 @@ class Dataset final : public Source<T> {
   std::optional<StagedArray> weights_;
   Job<T> job_;
   Buffer<T> origin_;
+  Buffer<i32> alarm_;
 };
 
 }  // namespace smalt::kmeans

@@ -68,13 +68,12 @@ class Call {
         std::make_unique<Chunks<T>>(queue_, input_, chunks_, poll_), poll_);
   }
 
-  // For results that depend on one row each. Calls work(dataset, rows of `out`), after a survey.
-  void for_each_chunk(const std::vector<T>& centres, const ArrayRef& out, const auto& work) const {
+  // For results that depend on one row each. Calls work(dataset, rows of `out`).
+  void for_each_chunk(const ArrayRef& out, const auto& work) const {
     for (i64 chunk = 0; chunk < chunks_.count(); ++chunk) {
       const i64 first = chunks_.first(chunk);
       Dataset<T> dataset(queue_, queue_, input_.slice(first, chunks_.size(chunk)), clusters_,
                          poll_);
-      const Survey<T> survey(dataset, largest_of(centres));
       work(dataset, ArrayRef{out.matrix.row_range(first, dataset.rows()), out.queue});
       dataset.poll()();
     }
@@ -119,6 +118,18 @@ struct Labelled {
     labelling->assign(centres, {});
   }
 };
+
+// With few centres a survey would take as long as the labels, so it waits for a reason if it can.
+template <class T>
+Labelled<T> label_checked(Dataset<T>& dataset, const std::vector<T>& centres) {
+  if (dataset.arm_alarm()) {
+    Survey<T>::glance(dataset, largest_of(centres));
+    Labelled<T> labelled(dataset, centres);
+    if (!dataset.alarm_was_raised()) return labelled;
+  }
+  const Survey<T> survey(dataset, largest_of(centres));
+  return {dataset, centres};
+}
 
 template <class T>
 void write_distances(const Dataset<T>& dataset, const std::vector<T>& centres, const Matrix& out) {
@@ -196,8 +207,8 @@ void KMeans::predict(const ArrayRef& rows, const ArrayRef& labels) const {
   require_size(rows.matrix.rows, rows.matrix.columns);
   require_labels(labels, rows.matrix.rows, device_);
   with_centres(rows, {}, labels, [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
-    call.for_each_chunk(centres, labels, [&](Dataset<T>& dataset, const ArrayRef& to) {
-      const Labelled<T> labelled(dataset, centres);
+    call.for_each_chunk(labels, [&](Dataset<T>& dataset, const ArrayRef& to) {
+      const Labelled<T> labelled = label_checked(dataset, centres);
       labelled.labelling->keep();
       labelled.labelling->deliver_kept(to);
     });
@@ -205,16 +216,17 @@ void KMeans::predict(const ArrayRef& rows, const ArrayRef& labels) const {
 }
 
 void KMeans::transform(const ArrayRef& rows, const ArrayRef& distances) const {
-  with_centres(
-      rows, {}, distances, [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
-        require_output(distances, "distances", rows.matrix.rows, shape_.rows, dtype_of<T>);
-        call.for_each_chunk(centres, distances, [&](Dataset<T>& dataset, const ArrayRef& to) {
-          const StagedArray out = StagedArray::output(call.queue(), to, "distances");
-          write_distances(dataset, centres, out.matrix());
-          out.finish();
-        });
-        call.queue().synchronize();
-      });
+  with_centres(rows, {}, distances,
+               [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
+                 require_output(distances, "distances", rows.matrix.rows, shape_.rows, dtype_of<T>);
+                 call.for_each_chunk(distances, [&](Dataset<T>& dataset, const ArrayRef& to) {
+                   const Survey<T> survey(dataset, largest_of(centres));
+                   const StagedArray out = StagedArray::output(call.queue(), to, "distances");
+                   write_distances(dataset, centres, out.matrix());
+                   out.finish();
+                 });
+                 call.queue().synchronize();
+               });
 }
 
 double KMeans::score(const ArrayRef& rows, const OptionalArray& weights) const {

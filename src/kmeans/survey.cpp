@@ -40,12 +40,18 @@ struct Neighbourhood {
   double radius = 0;
   T largest = 0;
 
-  Neighbourhood(std::vector<T> sample, i64 columns) : origin(columns) {
+  explicit Neighbourhood(Source<T>& source) : origin(source.problem().columns) {
+    constexpr i64 kSample = 31;
+    const i64 rows = source.problem().rows;
+    const i64 columns = source.problem().columns;
+    const i64 count = std::min(kSample, rows);
+    std::vector<i64> indices(count);
+    for (i64 i = 0; i < count; ++i) indices[i] = i * rows / count;
+    std::vector<T> sample = source.gather(indices).to_host();
     for (T& value : sample) {
       if (!is_finite(value)) value = 0;  // The survey will report it.
       largest = std::max(largest, std::abs(value));
     }
-    const i64 count = std::ssize(sample) / columns;
     const double unit = scale_for<T>(largest, 0);
     std::vector<T> values(count);
     std::vector<double> squares(count);
@@ -60,6 +66,13 @@ struct Neighbourhood {
     }
     std::ranges::sort(squares);
     radius = std::sqrt(squares[count * 7 / 8]) / unit;
+  }
+
+  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
+  T frame_scale(T largest_of_all) const {
+    constexpr int kTypicalExponent = 5;
+    return std::max(scale_for<T>(radius > 0 ? radius : largest_of_all, kTypicalExponent),
+                    power_of_two<T>(-Real<T>::kBias / 2));
   }
 };
 
@@ -81,12 +94,8 @@ void require_finite(std::span<const ColumnFacts<T>> facts, const char* what, DTy
 
 template <class T>
 Survey<T>::Survey(Source<T>& source, T reach) : weighted_(source.problem().weighted) {
-  constexpr i64 kSample = 31;
-  constexpr int kTypicalExponent = 5;
   const i64 rows = source.problem().rows;
-  std::vector<i64> indices(std::min(kSample, rows));
-  for (i64 i = 0; i < std::ssize(indices); ++i) indices[i] = i * rows / std::ssize(indices);
-  const Neighbourhood<T> near(source.gather(indices).to_host(), source.problem().columns);
+  const Neighbourhood<T> near(source);
   units_.origin = near.origin;
 
   // The sample's magnitude nearly always serves for the variance, which saves a pass.
@@ -106,11 +115,19 @@ Survey<T>::Survey(Source<T>& source, T reach) : weighted_(source.problem().weigh
 
   units_.scale = scale;
   units_.weight_scale = scale_for<T>(bit_cast<T>(facts_.back().largest), 0);
-  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
-  units_.frame_scale =
-      std::max(scale_for<T>(near.radius > 0 ? near.radius : largest, kTypicalExponent),
-               power_of_two<T>(-Real<T>::kBias / 2));
+  units_.frame_scale = near.frame_scale(largest);
   source.use(units_);
+}
+
+template <class T>
+void Survey<T>::glance(Source<T>& source, T reach) {
+  const Neighbourhood<T> near(source);
+  const T largest = std::max(near.largest, reach);
+  Units<T> units;
+  units.origin = near.origin;
+  units.scale = scale_for<T>(largest, kTop<T>);
+  units.frame_scale = near.frame_scale(largest);
+  source.use(units);
 }
 
 template <class T>

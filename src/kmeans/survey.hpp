@@ -11,6 +11,10 @@ class Survey {
   // Throws if a value is not finite. Distances to points as large as `reach` will not overflow.
   explicit Survey(Source<T>& source, T reach = 0);
 
+  // Settles the units from a few rows, and checks nothing. They serve for labels, which are exact
+  // in any units.
+  static void glance(Source<T>& source, T reach);
+
   const Units<T>& units() const { return units_; }
   bool has_negative_weight() const { return facts_.back().lowest < 0; }
   // The mean of the columns' variances, in the units of distance().

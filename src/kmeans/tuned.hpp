@@ -18,6 +18,7 @@ struct Job {
   Frame<T> frame;
   int clusters = 0;
   std::function<void()> poll;  // Never empty. May throw.
+  View<i32> alarm;  // If present, the Assigner sets it on meeting a row that may not be finite.
 
   const DeviceInfo& device() const { return queue.device().info(); }
 };
@@ -46,6 +47,8 @@ class Tuned {
 
   virtual ~Tuned() = default;
   virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
+  // Whether that Assigner would heed Job::alarm.
+  virtual bool raises_alarm(const Job<T>& /*job*/) const { return false; }
   virtual Substitute substitute(Step /*step*/, const Job<T>& /*job*/) const { return {}; }
 };
 

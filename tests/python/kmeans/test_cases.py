@@ -205,3 +205,16 @@ def test_offsets_beyond_32_bits(device, shape):
     model = fit_within_memory_budget(device, X, clusters)
     sample = np.r_[0 : rows : rows // 500, rows - 500 : rows]
     assert_exact(X[sample], model.cluster_centers_, model.labels_[sample])
+
+
+@pytest.mark.parametrize(("bad", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("clusters", [1, 3, 100])
+def test_predict_finds_one_bad_value_in_any_row(device, clusters, dtype, bad, word):
+    X = blobs(sized(device, 500, 100), 13, dtype)
+    model = with_centres(X[:clusters].copy())
+    for row, column in ((0, 0), (47, 5), (-1, 12)):
+        spoiled = X.copy()
+        spoiled[row, column] = bad
+        with pytest.raises(ValueError, match=f"{word}.*column {column}"):
+            model.predict(spoiled)

@@ -23,7 +23,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     kmeans::NativeSearch<T> whole = filter_.prepare(pass);
     if constexpr (is_same<Scorer, IntegerScorer>) round_centres(whole);
     kmeans::in_slices(job_, i64{1} << 33, [&](i64 first, i64 count) {
-      Search part{whole};
+      Search part{whole, job_.alarm};
       part.pass = pass.slice(first, count);
       part.leads.of_rows = whole.leads.of_rows.slice(first, count);
       LaunchShape shape =
@@ -67,12 +67,7 @@ template <class T>
 class TunedKMeans final : public kmeans::Tuned<T> {
  public:
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
-    using Search = FilterAndAssign<T, NativeScorer<T>>;
-    if (job.clusters > Search::kMostClusters ||
-        !kmeans::FilterBound<T>::native(job.data.columns()).is_usable() ||
-        Search::scratch_bytes(job.data.columns(), job.clusters) > job.device().scratchpad_bytes) {
-      return nullptr;
-    }
+    if (!serves(job)) return nullptr;
     if constexpr (is_same<T, float>) {
       if (repays_rounding(job.data.columns(), job.clusters)) {
         return std::make_unique<VectorAssigner<T, IntegerScorer>>(job);
@@ -80,6 +75,8 @@ class TunedKMeans final : public kmeans::Tuned<T> {
     }
     return std::make_unique<VectorAssigner<T, NativeScorer<T>>>(job);
   }
+
+  bool raises_alarm(const Job<T>& job) const override { return serves(job); }
 
   Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
     const i64 bytes = PanelTile<T>::scratch_bytes(job.data.columns());
@@ -90,6 +87,14 @@ class TunedKMeans final : public kmeans::Tuned<T> {
         return {&kernel_of<kmeans::Transform<T, PanelTile<T>>>(), bytes};
       default: return {};
     }
+  }
+
+ private:
+  static bool serves(const Job<T>& job) {
+    using Search = FilterAndAssign<T, NativeScorer<T>>;
+    return job.clusters <= Search::kMostClusters &&
+           kmeans::FilterBound<T>::native(job.data.columns()).is_usable() &&
+           Search::scratch_bytes(job.data.columns(), job.clusters) <= job.device().scratchpad_bytes;
   }
 };
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <span>
 
 #include "backends/cpu/tuned/kmeans_mover.hpp"
@@ -48,6 +49,8 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   static constexpr int kRows = Scorer::kRows;
   static constexpr int kCentres = Scorer::kCentres;
   static constexpr int kMostClusters = 1 << 23;  // Keeps tallies exact in T.
+
+  View<i32> alarm;  // See Job::alarm.
 
   // Besides the Mover's.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
@@ -143,6 +146,9 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     }
     for (const int lane : std::span(open, opened)) {
       const i32 label = verdicts.label[lane];
+      // Such a row rules out no centre, so it always comes here.
+      if (!alarm.empty() && !is_finite(verdicts.norm[lane]))
+        std::atomic_ref<i32>{alarm[0]}.store(1);
       relabeller.assign(rows[lane], label != kUndecided
                                         ? label
                                         : Survivors<T>{minima + lane, verdicts.limit[lane]}.nearest(
