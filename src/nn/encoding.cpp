@@ -6,6 +6,7 @@
 
 #include "kernels/nn/elementwise.hpp"
 #include "kernels/nn/encodings.hpp"
+#include "nn/tuned.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::nn {
@@ -31,10 +32,25 @@ class FixedEncoding final : public Encoding {
     return std::nullopt;
   }
 
+  bool prefers_rows(Device device) const override {
+    if constexpr (is_same<Features, ScalarFeatures>) {
+      const auto* tuned = device.tuned<TunedNetworks>();
+      return tuned != nullptr && tuned->encodes_rows(features_);
+    }
+    return false;
+  }
+
   void forward(Workspace& workspace, const Inputs& inputs, const Planes& output,
                int columns) const override {
     fill_columns(workspace, output, kPadsInFront ? 0 : width(), columns - width(), InputMap::kPad);
     const RowSlices work = slice_rows(workspace.device(), runs(), inputs.rows());
+    if constexpr (is_same<Features, ScalarFeatures>) {
+      const Device device = workspace.queue().device();
+      if (inputs.order == 0 && output.plane[0].column_stride == 1 && prefers_rows(device)) {
+        return device.tuned<TunedNetworks>()->encode_rows(workspace,
+                                                          {work, features_, inputs.x, output});
+      }
+    }
     with_order(inputs.order, [&]<int Order> {
       workspace.queue().launch(
           Encode<Features, Order>{work, features_, inputs.x, unpadded(output, columns)},

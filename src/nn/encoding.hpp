@@ -36,6 +36,8 @@ struct Gradients {
   Matrix input;
   View<float> parameters;
   bool deterministic = false;
+  View<i64>
+      status;  // A trainer's, whose step is rejected unless `parameters` is sure to be finite.
 };
 
 // Calls take few enough rows that their arrays have fewer than 2^31 elements.
@@ -48,6 +50,8 @@ class Encoding {
   virtual int alignment() const { return 1; }
   // Present if that is all it does, so that an MLP can do it instead.
   virtual std::optional<InputMap> as_input_map() const { return std::nullopt; }
+  // Whether it writes a row-major result faster than a column-major one.
+  virtual bool prefers_rows(Device /*device*/) const { return false; }
 
   virtual i64 parameter_count() const { return 0; }
   virtual void initialize(Pcg32& /*random*/, std::span<float> /*parameters*/) const {}

@@ -85,7 +85,8 @@ class Grid final : public Encoding {
             gradients.parameters,
             layout_.stochastic,
             inputs.first_row,
-            inputs.batch};
+            inputs.batch,
+            gradients.status};
   }
 
   void scatter(Workspace& workspace, GridPass pass, int order, bool deterministic) const {
@@ -117,7 +118,7 @@ class Grid final : public Encoding {
 
   bool run_tuned(Workspace& workspace, GridTask task, const GridPass& pass, int order) const {
     return tuned_ != nullptr && entries_are_aligned(pass) &&
-           tuned_->run_grid(workspace, task, pass, order);
+           tuned_->run_grid(workspace, task, pass, order, layout_.levels);
   }
 
   template <template <int, int, int> class Kernel, class... Rest>

@@ -98,10 +98,15 @@ PendingLoss Model::train_step(const ArrayRef& x, const ArrayRef& y) {
   Call call(trainer, x, y, true);
   if (x.matrix.rows == 0) return {};
   const i64 slot = trainer.losses_used++;
-  call.backward(trainer, trainer.losses->view().slice(slot, 1), trainer.status);
-  trainer.optimizer->step(call.workspace(),
-                          {{trainer.status}, trainer.parameters, trainer.gradient.view()});
-  call.workspace().queue().launch(nn::FinishStep{trainer.status}, {.group_size = 1});
+  // Each of a row's features comes from a few of the encoding's parameters.
+  const nn::Encoding& encoding = trainer.network.encoding();
+  const bool sparse = 2 * x.matrix.rows * encoding.width() < encoding.parameter_count();
+  trainer.steps.run(call.workspace().queue(), 0, [&] {
+    call.backward(trainer, trainer.losses->view().slice(slot, 1), trainer.status);
+    trainer.optimizer->step(
+        call.workspace(), {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse});
+    call.workspace().queue().launch(nn::FinishStep{trainer.status}, {.group_size = 1});
+  });
   return {trainer.losses, slot};
 }
 

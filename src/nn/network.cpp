@@ -1,6 +1,5 @@
 #include "nn/network.hpp"
 
-#include "kernels/nn/step.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::nn {
@@ -67,13 +66,15 @@ std::vector<ParameterBlock> Network::parameter_blocks() const {
   return blocks;
 }
 
-// Chunks bound the memory for encoded features. Their size depends on no thread count, so neither
-// does the order of any sum.
+// Chunks bound the memory for encoded features, and for what the launches of a split MLP hand on.
+// Their size depends on no thread count, so neither does the order of any sum.
 template <class Body>
 void Network::for_each_chunk(Workspace& workspace, const Inputs& inputs, const Body& body) const {
   const i64 budget = workspace.device().kind == DeviceKind::gpu ? 64 << 20 : 2 << 20;
   const i64 row_values = i64{round_up(encoding_->width() + 1, MlpShape::kPadding)} << inputs.order;
-  const i64 chunk = input_map_ ? i64{1} << 30 : round_up(budget / row_values, 64);
+  const i64 hidden_values = mlp_ ? i64{mlp_->shape().fan_out(0)} * (mlp_->shape().layers() + 2) : 1;
+  const i64 most = (i64{1} << 30) / hidden_values;
+  const i64 chunk = round_up(input_map_ ? most : std::min(most, budget / row_values), 64);
   for (i64 first = 0; first < inputs.rows(); first += chunk) {
     Workspace memory = workspace.nested();
     body(memory, inputs.row_range(first, std::min(chunk, inputs.rows() - first)), first);
@@ -89,17 +90,31 @@ MlpCall Network::encode(Workspace& workspace, const Inputs& inputs) const {
   MlpCall call{.inputs = inputs, .map = input_map_.value_or(InputMap{})};
   call.inputs.parameters = inputs.parameters.slice(0, mlp_parameters_);
   if (input_map_) return call;
-  // Encodings work down a column at a time.
+  const bool by_column = inputs.order > 0 || !encoding_->prefers_rows(device_);
   const MlpShape& shape = mlp_->shape();  // NOLINT(bugprone-unchecked-optional-access)
   for (int s = 0; s <= inputs.highest_plane(); ++s) {
     call.inputs.x.plane[s] = workspace.matrix(inputs.rows(), shape.inputs,
-                                              s == 0 ? shape.precision : DType::float32, true);
+                                              s == 0 ? shape.precision : DType::float32, by_column);
   }
   encoding_->forward(workspace, for_encoding(inputs), call.inputs.x, shape.inputs);
   return call;
 }
 
 void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output) const {
+  forwards_.run(workspace.queue(), inputs.order,
+                [&] { launch_forward(workspace, inputs, output); });
+}
+
+void Network::backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
+                       const Gradients& gradients) const {
+  const int kind = inputs.order << 2 | int{gradients.input.data != nullptr} << 1 |
+                   int{gradients.parameters.empty()};
+  backwards_.run(workspace.queue(), kind,
+                 [&] { launch_backward(workspace, inputs, objective, gradients); });
+}
+
+void Network::launch_forward(Workspace& workspace, const Inputs& inputs,
+                             const Matrix& output) const {
   for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Planes result = highest_only(chunk, output.row_range(first, chunk.rows()));
     if (!mlp_) return encoding_->forward(memory, chunk, result, outputs());
@@ -109,8 +124,8 @@ void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& 
   });
 }
 
-void Network::backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                       const Gradients& gradients) const {
+void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
+                              const Objective& objective, const Gradients& gradients) const {
   const bool for_input = gradients.input.data != nullptr;
   const bool for_parameters = !gradients.parameters.empty();
   const View<float> of_mlp = gradients.parameters.slice(0, for_parameters ? mlp_parameters_ : 0);
@@ -127,7 +142,7 @@ void Network::backward(Workspace& workspace, const Inputs& inputs, const Objecti
   for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Matrix target = objective.target.row_range(first, chunk.rows());
     const Gradients own{for_input ? gradients.input.row_range(first, chunk.rows()) : Matrix{},
-                        of_encoding, gradients.deterministic};
+                        of_encoding, gradients.deterministic, objective.status};
     if (!mlp_) return encoding_->backward(memory, chunk, {{target}}, outputs(), own);
     MlpCall call = encode(memory, chunk);
     call.objective = objective;
@@ -145,9 +160,6 @@ void Network::backward(Workspace& workspace, const Inputs& inputs, const Objecti
       encoding_->backward(memory, for_encoding(chunk), call.input_gradient, columns, own);
     }
   });
-  if (!objective.status.empty()) {
-    workspace.launch_items(CheckFinite{of_encoding, objective.status}, of_encoding.size(), 1);
-  }
 }
 
 void check_matrix(const Matrix& matrix, std::string_view what, int columns,

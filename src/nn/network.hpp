@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nn/mlp.hpp"
+#include "runtime/rehearsal.hpp"
 
 namespace smalt::nn {
 
@@ -38,6 +39,9 @@ class Network {
  private:
   template <class Body>
   void for_each_chunk(Workspace& workspace, const Inputs& inputs, const Body& body) const;
+  void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output) const;
+  void launch_backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
+                       const Gradients& gradients) const;
   Inputs for_encoding(Inputs inputs) const;
   MlpCall encode(Workspace& workspace, const Inputs& inputs) const;
 
@@ -47,6 +51,8 @@ class Network {
   std::optional<Mlp> mlp_;
   i64 mlp_parameters_ = 0;
   std::optional<InputMap> input_map_;  // Present if the MLP does the encoding's work.
+  Rehearsals forwards_;
+  Rehearsals backwards_;
 };
 
 // Throws unless `matrix` has `columns` columns of 16- or 32-bit floats, and `rows` rows if given.

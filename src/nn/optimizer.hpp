@@ -80,7 +80,8 @@ std::unique_ptr<Optimizer> make_wrapper(const Config& config, const OptimizerSco
 std::unique_ptr<Optimizer> make_composite(const Config& config, const OptimizerScope& scope);
 
 inline Update slice(const Update& update, i64 first, i64 count) {
-  return {update.schedule, update.weights.slice(first, count), update.gradient.slice(first, count)};
+  return {update.schedule, update.weights.slice(first, count), update.gradient.slice(first, count),
+          update.sparse};
 }
 
 }  // namespace smalt::nn

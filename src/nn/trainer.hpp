@@ -35,6 +35,7 @@ struct Trainer {
   // Losses wait on the device, many to a buffer, until somebody reads them.
   std::shared_ptr<Buffer<float>> losses;
   i64 losses_used = 0;
+  Rehearsals steps;
   std::mutex mutex;
 };
 

@@ -4,7 +4,9 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 
+#include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid_cell.hpp"
 #include "kernels/nn/matmul.hpp"
 #include "kernels/nn/mlp.hpp"
@@ -46,10 +48,15 @@ class TunedNetworks {
   }
 
   // The table's gradient may be summed in any order, unless the device's groups have one member.
+  // `levels` is the host's copy of the pass's.
   virtual bool run_grid(Workspace& /*workspace*/, GridTask /*task*/, const GridPass& /*pass*/,
-                        int /*order*/) {
+                        int /*order*/, std::span<const GridLevel> /*levels*/) {
     return false;
   }
+
+  // The portable kernel suits a column-major result, and this one a row-major.
+  virtual bool encodes_rows(const ScalarFeatures& /*features*/) const { return false; }
+  virtual void encode_rows(Workspace& /*workspace*/, const Encode<ScalarFeatures, 0>& /*task*/) {}
 };
 
 }  // namespace smalt::nn

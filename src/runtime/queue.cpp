@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "runtime/rehearsal.hpp"
 #include "runtime/state.hpp"
 #include "runtime/trace.hpp"
 #include "smalt/error.hpp"
@@ -56,7 +57,7 @@ void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> argume
                                        " bytes of scratchpad, but ", info.name, " has ",
                                        info.scratchpad_bytes));
   }
-  if (shape.groups == 0) return;
+  if (shape.groups == 0 || note_if_rehearsing(*this, kernel)) return;
   shape.group_size =
       round_up(std::clamp(shape.group_size, 1, info.max_group_size), info.min_group_size);
   detail::launch_traced(*this, {kernel.source(), kernel.load(device()), arguments, shape});

@@ -1,4 +1,7 @@
 // The networks' tuned kernels compile for every GPU, and the planner keeps them within its limits.
+#include <set>
+
+#include "backends/cuda/grids.hpp"
 #include "backends/cuda/mlp_planner.hpp"
 #include "backends/cuda/networks.hpp"
 #include "cuda_support.hpp"
@@ -45,17 +48,32 @@ TEST_P(NetworksOnCuda, Mlp64DoesNotSpill) {
   }
 }
 
-TEST_P(NetworksOnCuda, SplitModelsSumEachLayerOnce) {
-  for (const auto& [width, depth] : {std::pair{64, 12}, {128, 4}, {128, 1}, {48, 8}, {16, 19}}) {
+TEST_P(NetworksOnCuda, SplitModelsSumEachLayerOnceFromWhatEarlierLaunchesRelay) {
+  for (const auto& [width, depth] :
+       {std::pair{64, 12}, {128, 4}, {128, 1}, {128, 12}, {48, 8}, {16, 19}, {256, 3}}) {
     const auto launches = plan_mlp(gpu(), square_mlp(width, depth, DType::float16, true), true);
-    EXPECT_TRUE(gpu().capability != 90 || !launches.empty()) << width << " x " << depth;
-    int next_layer = 0;
-    for (const MlpLaunch& launch : launches) {
-      EXPECT_EQ(launch.plan.first_summed, next_layer);
-      EXPECT_LE(launch.plan.shared_bytes(), gpu().shared_bytes);
-      next_layer = launch.plan.end_summed;
+    const bool holds_a_layer = gpu().capability >= 80 && 2 * width * width < gpu().shared_bytes;
+    ASSERT_EQ(!launches.empty(), holds_a_layer) << width << " x " << depth;
+    std::set<int> inputs{0};
+    int deltas = -1;
+    int unsummed = depth + 1;
+    for (const auto& [plan, blocks, source] : launches) {
+      EXPECT_LE(plan.shared_bytes(), gpu().shared_bytes);
+      EXPECT_TRUE(inputs.contains(plan.bottom));
+      if (!plan.backward) inputs.insert(plan.top + 1);
+      EXPECT_EQ(plan.receives ? plan.top : -1, deltas);
+      if (plan.sent >= 0) deltas = plan.sent;
+      if (plan.first_summed == plan.end_summed) continue;
+      EXPECT_EQ(plan.end_summed, unsummed);
+      unsummed = plan.first_summed;
     }
-    EXPECT_EQ(next_layer, launches.empty() ? 0 : depth + 1);
+    EXPECT_EQ(unsummed, launches.empty() ? depth + 1 : 0);
+  }
+}
+
+TEST_P(NetworksOnCuda, AWideMlpCompiles) {
+  for (const MlpLaunch& launch : plan_mlp(gpu(), square_mlp(208, 1, DType::float16, true), true)) {
+    EXPECT_FALSE(compile(launch.source).cubin.empty());
   }
 }
 
@@ -73,11 +91,18 @@ TEST_P(NetworksOnCuda, AnAwkwardMlpCompiles) {
   for (const MlpLaunch& launch : launches) EXPECT_FALSE(compile(launch.source).cubin.empty());
 }
 
-TEST_P(NetworksOnCuda, GridsAndProductsDoNotSpill) {
+TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   using enum nn::GridTask;
-  for (const nn::GridTask task : {forward, input_gradient, table_gradient}) {
-    EXPECT_EQ(spilled_bytes(compile(cuda::grid_source(task, 0, 3, 2, true))), 0);
+  const cuda::GridForm form{0, 3, 2, nn::Interpolation::smoothstep, DType::float32, DType::float16};
+  EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{input_gradient, form}.source())), 0);
+  for (const nn::GridTask task : {forward, table_gradient}) {
+    using enum cuda::GridKernel::Role;
+    for (const auto role : {coarse_levels, fine_levels}) {
+      EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{task, form, role, true}.source())), 0);
+    }
   }
+  const nn::ScalarFeatures blob{nn::ScalarFeatures::Kind::one_blob, 64};
+  EXPECT_EQ(spilled_bytes(compile(cuda::encode_source(blob, DType::float16, true))), 0);
   if (gpu().capability >= 80) {
     EXPECT_EQ(spilled_bytes(compile(cuda::matmul_source(true, false))), 0);
   }

@@ -1,6 +1,8 @@
 // Buffers, queues and staging, on every device.
 #include <numeric>
 
+#include "kernels/nn/step.hpp"
+#include "runtime/rehearsal.hpp"
 #include "smalt/array.hpp"
 #include "smalt/backend/backend.hpp"
 #include "smalt/error.hpp"
@@ -36,6 +38,19 @@ TEST_P(Runtime, ZerosAreZeroEvenInAReusedBlock) {
     const Buffer<int> dirty(queue_, counting(100));
   }
   EXPECT_EQ(Buffer<int>::zeros(queue_, 100).to_host(), std::vector<int>(100));
+}
+
+TEST_P(Runtime, ARehearsalLaunchesNothingAndEndsEvenIfItsWorkThrows) {
+  const auto status = Buffer<i64>::zeros(queue_, nn::kStatusSlots);
+  const auto step = [&] { queue_.launch(nn::FinishStep{status.view()}, {.group_size = 1}); };
+  rehearse(queue_, [&] { Rehearsals{}.run(queue_, 0, step); });
+  EXPECT_THROW(rehearse(queue_, [] { throw std::invalid_argument("stop"); }),
+               std::invalid_argument);
+  EXPECT_EQ(status.to_host()[nn::kStepsDone], 0);
+  Rehearsals{}.run(queue_, 0, step);
+  EXPECT_EQ(status.to_host()[nn::kStepsDone], 1);
+  rehearse(device_.create_queue(), step);  // Other queues are not part of it.
+  EXPECT_EQ(status.to_host()[nn::kStepsDone], 2);
 }
 
 TEST_P(Runtime, AFreedBlockServesOnlyItsOwnQueue) {

@@ -56,9 +56,13 @@ struct BFloat16 {
   BFloat16() = default;
 
   SMALT_INLINE explicit BFloat16(float value) {
+#if defined(__CUDACC__) && __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+#else
     const u32 word = bit_cast<u32>(value);
     const u32 rounded = (word + 0x7fffU + ((word >> 16) & 1U)) >> 16;
     bits = static_cast<u16>((word & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded);
+#endif
   }
 
   // NOLINTNEXTLINE(google-explicit-constructor): widening is exact.

@@ -37,6 +37,7 @@ std::string translation_unit(const KernelSource& kernel) {
                 "#include \"smalt/kernel.hpp\"\n", kernel.source, "\n#line 1 \"<entry>\"\n",
                 "extern \"C\" __global__ void ", bounds, Compiler::entry_name(kernel),
                 "(const __grid_constant__ ", kernel.type, " kernel) {\n",
+                "  smalt::target::begin(kernel);\n",
                 "  smalt::Group group{smalt::target::Member{}};\n  kernel(group);\n}\n");
 }
 

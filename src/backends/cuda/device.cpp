@@ -3,10 +3,12 @@
 #include <filesystem>
 
 #include "backends/cuda/compiler.hpp"
+#include "backends/cuda/gpu.hpp"
 #include "backends/cuda/libraries.hpp"
 #include "backends/cuda/queue.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/error.hpp"
+#include "tensor/runtime.hpp"
 
 namespace smalt::cuda {
 namespace {
@@ -25,7 +27,7 @@ int capability_of(CUdevice device) {
          attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
-class CudaDevice final : public backend::Device {
+class CudaDevice final : public backend::Device, public tensor::PageLocking {
  public:
   CudaDevice(int number, CUdevice device, int driver_version)
       : context_(device),
@@ -69,6 +71,27 @@ class CudaDevice final : public backend::Device {
     });
   }
 
+  void* allocate_locked(i64 bytes) override {
+    const Context::Scope scope(context_);
+    void* block = nullptr;
+    const CUresult result = driver().cuMemHostAlloc(&block, bytes, CU_MEMHOSTALLOC_PORTABLE);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    check(result, "allocate pinned memory");
+    return block;
+  }
+
+  void unlock(void* block) noexcept override {
+    context_.clean_up([&] { driver().cuMemFreeHost(block); });
+  }
+
+  bool is_locked(const void* address) const override {
+    CUpointer_attribute asked = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+    u32 type = 0;
+    void* answer = &type;
+    driver().cuPointerGetAttributes(1, &asked, &answer, reinterpret_cast<CUdeviceptr>(address));
+    return type == CU_MEMORYTYPE_HOST;
+  }
+
   std::unique_ptr<backend::Queue> create_queue() override {
     return std::make_unique<CudaQueue>(context_, staging_);
   }
@@ -85,6 +108,7 @@ class CudaDevice final : public backend::Device {
     CUmodule module = nullptr;
     check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
     auto kernel = std::make_unique<LoadedKernel>();
+    kernel->starts_early = Gpu::of(info_).capability >= 90;
     check(driver().cuModuleGetFunction(&kernel->function, module,
                                        Compiler::entry_name(source).c_str()),
           "find a kernel");
@@ -99,6 +123,7 @@ class CudaDevice final : public backend::Device {
   }
 
   void* extension(std::string_view interface) override {
+    if (interface == PageLocking::kName) return static_cast<PageLocking*>(this);
     return backend::extensions().find(interface);
   }
 

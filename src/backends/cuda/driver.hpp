@@ -25,9 +25,11 @@ namespace smalt::cuda {
   X(cuMemAlloc)                 \
   X(cuMemFree)                  \
   X(cuMemHostAlloc)             \
+  X(cuMemFreeHost)              \
+  X(cuPointerGetAttributes)     \
   X(cuMemcpyHtoDAsync)          \
   X(cuMemcpyDtoHAsync)          \
-  X(cuMemcpyDtoDAsync)          \
+  X(cuMemcpyAsync)              \
   X(cuMemsetD8Async)            \
   X(cuStreamCreate)             \
   X(cuStreamDestroy)            \
@@ -43,7 +45,7 @@ namespace smalt::cuda {
   X(cuModuleGetFunction)        \
   X(cuFuncGetAttribute)         \
   X(cuFuncSetAttribute)         \
-  X(cuLaunchKernel)
+  X(cuLaunchKernelEx)
 
 struct Driver {
 #define SMALT_DECLARE(name) decltype(&::name) name;  // NOLINT(bugprone-macro-parentheses)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 namespace smalt::cuda {
 namespace {
@@ -18,15 +19,18 @@ constexpr int register_budget(int warpgroups) { return std::min(255, 512 / warpg
 int registers_needed(const MlpPlan& plan) {
   int working = 0;
   int sign_bits = 0;
-  for (int layer = 0; layer <= plan.last(); ++layer) {
-    working = std::max(working, plan.in(layer) / 4 + plan.out(layer) / 2);
+  for (int layer = plan.bottom; layer <= plan.top; ++layer) {
+    if (plan.runs_forward(layer)) {
+      working = std::max(working, plan.in(layer) / 4 + plan.out(layer) / 2);
+    }
     if (plan.propagates(layer)) {
       working = std::max(working, plan.out(layer) / 4 + plan.in(layer) / 2);
     }
     if (plan.slopes(layer) == Slopes::in_bits) sign_bits += ceil_div(plan.in(layer), 64);
   }
-  const int raw_input = plan.in(0) / (plan.input.aligned && size_of(plan.input.dtype) == 2 ? 4 : 2);
-  working = std::max(working, raw_input + plan.in(0) / 8);
+  const bool packed = plan.bottom > 0 || (plan.input.aligned && size_of(plan.input.dtype) == 2);
+  const int inputs = plan.in(plan.bottom);
+  working = std::max({working, inputs / (packed ? 4 : 2) + inputs / 8, plan.units(plan.top) / 4});
   constexpr int kAddressing = 22;
   // A launch for one layer cannot be split further, and a few spills cost less than not fusing.
   const int comfort = plan.backward ? std::min(working / 2, 24) : 12;
@@ -42,19 +46,99 @@ bool fits(const Gpu& gpu, const MlpPlan& plan, int blocks) {
              gpu.shared_bytes + kBlockOverheadBytes;
 }
 
-// Gives each launch as many layers as fit. Empty if one layer alone does not.
-std::vector<MlpPlan> split_layers(const Gpu& gpu, const MlpPlan& request) {
-  std::vector<MlpPlan> plans;
-  for (int first = 0; first <= request.last(); first = plans.back().end_summed) {
-    MlpPlan plan = request;
-    plan.first_summed = first;
-    if (first > 0) plan.input_gradient = {};
-    plan.end_summed = plan.last() + 1;
-    while (plan.end_summed > first && !fits(gpu, plan, 1)) --plan.end_summed;
-    if (plan.end_summed == first) return {};
-    plans.push_back(plan);
+// Divides a model into launches. Activations are kept at every `span`-th layer's input, and a
+// launch starts from the nearest of those.
+class Splitter {
+ public:
+  Splitter(const Gpu& gpu, const MlpPlan& request, int span, bool sum_gradients)
+      : gpu_(gpu), request_(request), span_(span), sum_gradients_(sum_gradients) {}
+
+  // Empty if some launch does not fit.
+  std::vector<MlpPlan> plans() && {
+    for (int top = request_.last(); request_.backward && top >= 0;) top = add_backward(top);
+    int end = request_.backward ? 0 : request_.last() + 1;
+    for (const MlpPlan& plan : plans_) end = std::max(end, plan.bottom);
+    for (; end > 0; end = plans_.front().bottom) plans_.insert(plans_.begin(), forward(end - 1));
+    const auto too_large = [&](const MlpPlan& plan) { return !fits(gpu_, plan, 1); };
+    return std::ranges::any_of(plans_, too_large) ? std::vector<MlpPlan>{} : std::move(plans_);
   }
-  return plans;
+
+ private:
+  int kept_at_or_below(int layer) const { return layer - layer % span_; }
+
+  MlpPlan forward(int top) const {
+    MlpPlan plan = request_;
+    plan.backward = false;
+    plan.input_gradient = {};
+    plan.bottom = kept_at_or_below(top);
+    plan.top = top;
+    return plan;
+  }
+
+  // From `top` down through `lowest`, with nothing summed.
+  MlpPlan backward(int top, int lowest) const {
+    // Only ReLU's slopes show in its outputs. Others' come from running the layer below.
+    const nn::Activation activation = request_.shape.activation;
+    const bool plain = activation == nn::Activation::relu || activation == nn::Activation::none;
+    MlpPlan plan = request_;
+    plan.bottom =
+        kept_at_or_below(plain || lowest > top ? std::min(lowest, top) : std::max(lowest - 1, 0));
+    plan.top = top;
+    plan.receives = !plans_.empty();
+    plan.sums_loss = sum_gradients_ && !plan.receives;
+    plan.sent = lowest - 1;
+    if (lowest > 0) plan.input_gradient = {};
+    return plan;
+  }
+
+  MlpPlan summing(MlpPlan plan, int lowest) const {
+    if (sum_gradients_)
+      std::tie(plan.first_summed, plan.end_summed) = std::pair(lowest, plan.top + 1);
+    return plan;
+  }
+
+  // Takes as many layers as fit, and returns the highest that remains.
+  int add_backward(int top) {
+    for (int lowest = 0; lowest <= top; ++lowest) {
+      const MlpPlan plan = summing(backward(top, lowest), lowest);
+      if (!fits(gpu_, plan, 1)) continue;
+      plans_.push_back(plan);
+      return lowest - 1;
+    }
+    // One layer is too much, so its loss, its sums and its propagation each get a launch.
+    if (plans_.empty()) plans_.push_back(backward(top, top + 1));
+    if (sum_gradients_) {
+      MlpPlan sums = summing(backward(top, top + 1), top);
+      sums.sent = -1;
+      sums.divided = true;
+      plans_.push_back(sums);
+    }
+    if (top > 0 || request_.input_gradient.columns > 0) plans_.push_back(backward(top, top));
+    return top - 1;
+  }
+
+  const Gpu& gpu_;
+  const MlpPlan& request_;
+  int span_;
+  bool sum_gradients_;
+  std::vector<MlpPlan> plans_;
+};
+
+// Time, in products of one layer. Memory makes a launch last as long as several, and one
+// warpgroup leaves the tensor cores idle half the time.
+int cost_of(const std::vector<MlpPlan>& plans) {
+  constexpr int kStart = 2;
+  constexpr int kMemory = 6;
+  int total = 0;
+  for (const MlpPlan& plan : plans) {
+    int products = 0;
+    for (int layer = plan.bottom; layer <= plan.top; ++layer) {
+      products +=
+          int{plan.runs_forward(layer)} + int{plan.propagates(layer)} + int{plan.sums(layer)};
+    }
+    total += kStart + std::max(products, kMemory) * (plan.warpgroups == 1 ? 2 : 1);
+  }
+  return total;
 }
 
 std::ostream& operator<<(std::ostream& out, const MatrixFormat& format) {
@@ -75,8 +159,10 @@ KernelSource describe(const Gpu& gpu, const MlpPlan& plan, int blocks) {
        << activation(shape.activation) << ", " << activation(shape.output_activation) << ", "
        << shape.biases << ", smalt::DType::" << shape.precision << "}, " << plan.input << ", "
        << plan.maps_input << ", " << plan.output << ", " << plan.backward << ", smalt::nn::Loss("
-       << static_cast<int>(plan.loss) << "), " << plan.input_gradient << ", " << plan.first_summed
-       << ", " << plan.end_summed << ", " << plan.warpgroups << "}>";
+       << static_cast<int>(plan.loss) << "), " << plan.input_gradient << ", " << plan.bottom << ", "
+       << plan.top << ", " << plan.receives << ", " << plan.sent << ", " << plan.first_summed
+       << ", " << plan.end_summed << ", " << plan.sums_loss << ", " << plan.divided << ", "
+       << plan.warpgroups << ", " << plan.reversed << "}>";
   return {.name = !plan.backward
                       ? "nn::MlpForward"
                       : concat("nn::MlpBackward<", plan.first_summed, ", ", plan.end_summed, ">"),
@@ -90,7 +176,7 @@ KernelSource describe(const Gpu& gpu, const MlpPlan& plan, int blocks) {
 
 // More warpgroups hide more of each one's latency.
 std::optional<MlpLaunch> most_parallel(const Gpu& gpu, MlpPlan plan) {
-  const bool sums = plan.first_summed < plan.end_summed;
+  const bool sums = plan.first_summed < plan.end_summed || plan.sums_loss;
   const int most = gpu.capability == 80 || gpu.capability / 10 == 9 ? 8 : 6;
   for (int total = most; total >= 1; --total) {
     // Blocks write a partial sum each, so few are better; otherwise small ones start sooner.
@@ -124,17 +210,19 @@ std::vector<MlpLaunch> plan_mlp(const Gpu& gpu, const MlpPlan& request, bool sum
       std::max({shape.inputs, shape.width, shape.outputs}) > kMaxWidth) {
     return {};
   }
-  std::vector<MlpPlan> plans{request};
-  if (sum_gradients) {
-    // One warpgroup leaves the tensor cores idle half the time, so it must halve the launches.
-    MlpPlan paired = request;
-    paired.warpgroups = 2;
-    plans = split_layers(gpu, paired);
-    const std::vector<MlpPlan> alone = split_layers(gpu, request);
-    if (plans.empty() || 2 * alone.size() <= plans.size()) plans = alone;
+  std::vector<MlpPlan> plans;
+  for (const int warpgroups : {2, 1}) {
+    MlpPlan whole = request;
+    whole.warpgroups = warpgroups;
+    for (int span = shape.layers(); span >= 1; --span) {
+      std::vector<MlpPlan> split = Splitter(gpu, whole, span, sum_gradients).plans();
+      if (!split.empty() && (plans.empty() || cost_of(split) < cost_of(plans)))
+        plans = std::move(split);
+    }
   }
   std::vector<MlpLaunch> launches;
-  for (const MlpPlan& plan : plans) {
+  for (MlpPlan& plan : plans) {
+    plan.reversed = plans.size() > 1 && launches.size() % 2 == 0;
     const auto launch = most_parallel(gpu, plan);
     if (!launch) return {};
     launches.push_back(*launch);

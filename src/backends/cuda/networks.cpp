@@ -1,39 +1,25 @@
 // Launches the networks' tuned kernels.
 #include "backends/cuda/networks.hpp"
 
+#include <algorithm>
 #include <tuple>
 
+#include "backends/cuda/grids.hpp"
 #include "backends/cuda/memo.hpp"
 #include "backends/cuda/mlp_planner.hpp"
+#include "runtime/rehearsal.hpp"
 #include "smalt/backend/registry.hpp"
-#include "smalt/backend/threads.hpp"
 
 namespace smalt::cuda {
 
-KernelSource grid_source(nn::GridTask task, int order, int dims, int features,
-                         bool level_by_level) {
-  const std::string sizes = concat("<", order, ", ", dims, ", ", features);
-  if (task == nn::GridTask::table_gradient) {
-    return {.name = "nn::GridScatter" + sizes + ">",
-            .variant = "vector atomics",
-            .type = concat("smalt::cuda::GridScatter", sizes, ", ", level_by_level, ">"),
-            .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
-            .group_size = kNetworkBlockSize};
-  }
-  if (task == nn::GridTask::forward && order == 0) {
-    return {.name = "nn::GridForward" + sizes + ">",
-            .variant = "paired lanes",
-            .type = concat("smalt::cuda::GridGather<", dims, ", ", features, ">"),
-            .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
-            .group_size = kNetworkBlockSize,
-            .groups_per_unit = 4};
-  }
-  const std::string name =
-      (task == nn::GridTask::forward ? "nn::GridForward" : "nn::GridInputGradient") + sizes + ">";
-  return {.name = name,
-          .variant = "specialised",
-          .type = "smalt::" + name,
-          .source = "#include \"kernels/nn/grid.hpp\"\n"};
+KernelSource encode_source(const nn::ScalarFeatures& features, DType dtype, bool paired) {
+  return {.name = "nn::Encode<nn::ScalarFeatures, 0>",
+          .variant = "whole rows",
+          .type = concat("smalt::cuda::EncodeRows<smalt::nn::ScalarFeatures::Kind(",
+                         static_cast<int>(features.kind), "), ", features.count,
+                         ", smalt::DType::", dtype, ", ", paired, ">"),
+          .source = "#include \"backends/cuda/kernels/encode.hpp\"\n",
+          .group_size = 128};
 }
 
 KernelSource matmul_source(bool left_along_sum, bool right_along_sum) {
@@ -59,7 +45,7 @@ class CudaMlp final : public nn::FusedMlp {
 
   bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
     const std::vector<Step>& steps = steps_for(pass, false, false);
-    for (const Step& step : steps) launch(workspace, step, pass, blocks(step, pass));
+    launch(workspace, steps, pass);
     return !steps.empty();
   }
 
@@ -67,15 +53,16 @@ class CudaMlp final : public nn::FusedMlp {
                                        bool sum_gradients) override {
     const std::vector<Step>& steps = steps_for(pass, true, sum_gradients);
     if (steps.empty()) return std::nullopt;
-    const int count = blocks(steps.front(), pass);
+    const int count = blocks(pass, 1, sum_gradients);
     if (sum_gradients) pass.partials = workspace.take<float>(count * shape_.partial_stride());
-    for (const Step& step : steps) launch(workspace, step, pass, count);
+    launch(workspace, steps, pass);
     return nn::Partials{pass.partials, count};
   }
 
  private:
   struct Step {
     const Kernel* kernel;
+    MlpPlan plan;
     int shared_bytes;
   };
 
@@ -93,23 +80,58 @@ class CudaMlp final : public nn::FusedMlp {
         {mode, key_of(request.input), key_of(request.output), key_of(request.input_gradient)}, [&] {
           std::vector<Step> steps;
           for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
-            steps.push_back({&shared_kernel(launch.source), launch.plan.shared_bytes()});
+            steps.push_back(
+                {&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes()});
           }
-          backend::parallel_for(std::ssize(steps), [&](i64 i) { steps[i].kernel->load(device_); });
+          std::vector<const Kernel*> kernels(steps.size());
+          std::ranges::transform(steps, kernels.begin(), &Step::kernel);
+          load_together(device_, kernels);
           return steps;
         });
   }
 
-  // A small batch gives each multiprocessor one tile before it gives any a second.
-  int blocks(const Step& step, const nn::MlpPass& pass) const {
-    const i64 resident = i64{gpu_.multiprocessors} * step.kernel->source().groups_per_unit;
-    return static_cast<int>(std::min(resident, ceil_div(pass.input.rows, MlpPlan::kRows)));
+  // A small batch gives each multiprocessor one tile before it gives any a second, or two at once
+  // if each block must write its sums.
+  int blocks(const nn::MlpPass& pass, int per_multiprocessor, bool sums) const {
+    const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
+    const i64 resident = i64{gpu_.multiprocessors} * per_multiprocessor;
+    if (sums) return static_cast<int>(std::min(resident, ceil_div(tiles, 2)));
+    // Where weights are quick to load, further waves of blocks even out the multiprocessors.
+    constexpr i64 kFewWeights = 1 << 14;
+    constexpr i64 kTilesWorthABlock = 8;
+    const i64 waves =
+        std::min(kFewWeights / shape_.parameter_count(), tiles / (resident * kTilesWorthABlock));
+    return static_cast<int>(std::min(resident * std::max<i64>(waves, 1), tiles));
   }
 
-  static void launch(nn::Workspace& workspace, const Step& step, const nn::MlpPass& pass,
-                     int blocks) {
-    workspace.queue().launch(*step.kernel, pass,
-                             {blocks, step.kernel->source().group_size, step.shared_bytes});
+  void launch(nn::Workspace& workspace, const std::vector<Step>& steps,
+              const nn::MlpPass& pass) const {
+    const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
+    const auto relay = [&](int columns) {
+      return Relay{workspace.take<u8>(tiles * MlpPlan::tile_bytes(columns)).data(),
+                   workspace.take<float>(tiles).data()};
+    };
+    std::map<int, Relay> activations;  // By the layer that they enter.
+    MlpArguments arguments{pass};
+    Relay spare;
+    for (const auto& [kernel, plan, shared_bytes] : steps) {
+      if (plan.bottom > 0) arguments.activations = activations.at(plan.bottom);
+      if (!plan.backward && plan.top < plan.last()) {
+        // Inference needs no activations twice, so there each tile replaces the last.
+        const bool in_place = plan.bottom > 0 && !steps.back().plan.backward;
+        arguments.sent = activations[plan.top + 1] =
+            in_place ? arguments.activations : relay(plan.out(plan.top));
+      } else if (plan.sent >= 0) {
+        if (spare.tiles == nullptr) spare = relay(std::max(plan.out(0), plan.out(plan.last())));
+        arguments.sent = spare;
+      }
+      const KernelSource& source = kernel->source();
+      workspace.queue().launch(
+          *kernel, arguments,
+          {i64{blocks(pass, source.groups_per_unit, !pass.partials.empty())} * plan.parts(),
+           source.group_size, shared_bytes});
+      if (plan.sent >= 0) std::swap(spare, arguments.received);
+    }
   }
 
   Device device_;
@@ -139,35 +161,36 @@ class CudaNetworks final : public nn::TunedNetworks {
     return true;
   }
 
-  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass,
-                int order) override {
-    constexpr int kMaxUnrolledDims = 4;
-    constexpr int kRowsPerLane = 8;
-    // A larger table is taken level by level, so that it stays in cache. A smaller one's levels
-    // run together, so that the few entries of the coarse ones are not all that is being updated.
-    constexpr i64 kCachedTableSize = 4 << 20;
-    const bool scatter = task == nn::GridTask::table_gradient;
-    if (pass.dims > kMaxUnrolledDims || pass.interpolation == nn::Interpolation::nearest ||
-        (scatter && (pass.stochastic ||
-                     reinterpret_cast<std::uintptr_t>(pass.table_gradient.data()) % 16 != 0))) {
-      return false;
-    }
-    const bool large = pass.table_gradient.size() > kCachedTableSize;
-    const Kernel* kernel = grids_.get({task, order, pass.dims, pass.features, large}, [&] {
-      return &shared_kernel(grid_source(task, order, pass.dims, pass.features, large));
-    });
-    nn::GridPass arguments = pass;
-    arguments.work.block_rows = kNetworkBlockSize / 2 * (scatter ? kRowsPerLane : kRowsPerLane / 2);
-    const i64 blocks = task == nn::GridTask::input_gradient
-                           ? ceil_div(pass.work.rows, kNetworkBlockSize)
-                           : arguments.work.tasks();
-    workspace.queue().launch(*kernel, arguments, {blocks, kNetworkBlockSize});
-    return true;
+  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,
+                std::span<const nn::GridLevel> levels) override {
+    return run_tuned_grid(workspace.queue(), task, pass, order, levels);
+  }
+
+  bool encodes_rows(const nn::ScalarFeatures& features) const override {
+    constexpr int kMostFeatures = 64;  // Then a block's fit in any GPU's shared memory.
+    return features.width() > 1 && features.width() <= kMostFeatures;
+  }
+
+  void encode_rows(nn::Workspace& workspace,
+                   const nn::Encode<nn::ScalarFeatures, 0>& task) override {
+    const nn::ScalarFeatures& features = task.features;
+    const Matrix& output = task.output.plane[0];
+    const bool paired = size_of(output.dtype) == 2 &&
+                        (features.width() | output.row_stride) % 2 == 0 &&
+                        reinterpret_cast<std::uintptr_t>(output.data) % 4 == 0;
+    const Kernel* kernel = encodings_.get(
+        {features.kind, features.count, output.dtype, paired},
+        [&] { return &shared_kernel(encode_source(features, output.dtype, paired)); });
+    const int threads = kernel->source().group_size;
+    const i64 bytes_each = features.width() * size_of(output.dtype) + 16;
+    workspace.queue().launch(
+        *kernel, task,
+        {ceil_div(i64{task.work.rows} * task.work.slices, threads), threads, threads * bytes_each});
   }
 
  private:
+  Memo<std::tuple<nn::ScalarFeatures::Kind, int, DType, bool>, const Kernel*> encodings_;
   Memo<std::pair<bool, bool>, const Kernel*> products_;
-  Memo<std::tuple<nn::GridTask, int, int, int, bool>, const Kernel*> grids_;
 };
 
 const backend::RegisterExtension<nn::TunedNetworks, CudaNetworks> kRegistration;

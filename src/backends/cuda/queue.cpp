@@ -30,10 +30,20 @@ void CudaQueue::launch(const backend::Launch& launch) {
     const auto& call = *static_cast<const LibraryCall*>(arguments);
     return call.run(call.context, stream_);
   }
-  const CUresult result =
-      driver().cuLaunchKernel(kernel.function, launch.shape.groups, 1, 1,
-                              std::min(launch.shape.group_size, kernel.max_group_size), 1, 1,
-                              launch.shape.scratch_bytes, stream_, &arguments, nullptr);
+  CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
+  overlap.value.programmaticStreamSerializationAllowed = 1;
+  const CUlaunchConfig config{
+      .gridDimX = static_cast<u32>(launch.shape.groups),
+      .gridDimY = 1,
+      .gridDimZ = 1,
+      .blockDimX = static_cast<u32>(std::min(launch.shape.group_size, kernel.max_group_size)),
+      .blockDimY = 1,
+      .blockDimZ = 1,
+      .sharedMemBytes = static_cast<u32>(launch.shape.scratch_bytes),
+      .hStream = stream_,
+      .attrs = &overlap,
+      .numAttrs = kernel.starts_early ? 1U : 0U};
+  const CUresult result = driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr);
   if (result != CUDA_SUCCESS) check(result, concat("launch ", launch.kernel.name).c_str());
 }
 
@@ -47,7 +57,7 @@ void CudaQueue::download(void* host, const void* device, i64 bytes) {
 
 void CudaQueue::copy(void* to, const void* from, i64 bytes) {
   const Context::Scope scope(context_);
-  check(driver().cuMemcpyDtoDAsync(address(to), address(from), bytes, stream_), "copy memory");
+  check(driver().cuMemcpyAsync(address(to), address(from), bytes, stream_), "copy memory");
 }
 
 void CudaQueue::fill(void* device, u8 byte, i64 bytes) {

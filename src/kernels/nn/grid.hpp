@@ -121,6 +121,7 @@ struct GridScatter {
         const Cell cell(pass, level, row);
         Jet<Order> upstream[Cell::kFeatures];
         cell.read_gradient(index, row, upstream);
+        for (int f = 0; f < cell.features(); ++f) pass.screen(group, primal(upstream[f]));
         const int drawn = pass.stochastic ? cell.drawn_corner(index, row) : -1;
         cell.for_each_corner([&](int corner) {
           if (pass.stochastic && corner != drawn) return;

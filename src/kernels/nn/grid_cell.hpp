@@ -3,6 +3,7 @@
 
 #include "kernels/nn/pcg32.hpp"
 #include "kernels/nn/planes.hpp"
+#include "kernels/nn/step.hpp"
 
 namespace smalt::nn {
 
@@ -40,6 +41,15 @@ struct GridPass {
   bool stochastic = false;
   i64 first_row = 0;
   i64 batch = 0;
+  View<i64> status;
+
+  // Scatters show each feature's gradient here, which saves a pass over the table's: a row's
+  // weights add up to 1, so smaller terms cannot overflow. Weights that are NaN spoil the MLP's
+  // gradient too.
+  SMALT_INLINE void screen(const Group& group, float gradient) const {
+    constexpr float kLimit = 0x1p80F;
+    if (!(abs(gradient) < kLimit)) reject_step(group, status);
+  }
 };
 
 // Dims and Features fix the grid's at compile time, unless they are zero.

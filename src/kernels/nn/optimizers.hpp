@@ -44,6 +44,7 @@ struct Update {
   Schedule schedule;
   View<float> weights;
   View<const float> gradient;
+  bool sparse = false;  // Most of the gradient is likely to be zero. Only speed depends on this.
 };
 
 struct WeightDecay {
@@ -110,8 +111,19 @@ struct AdamStep {
   bool adabound;
   bool skip_zero_gradients;
 
+  // A CPU's loop vectorises only if it has no branch, and a GPU's loads would wait for one. So
+  // unless most are left out, the old values are put back.
   void operator()(Group& group) const {
     if (!update.schedule.due()) return;
+    if constexpr (!target::Member::kSerial) {
+      if (update.sparse) return run<true>(group);
+    }
+    run<false>(group);
+  }
+
+ private:
+  template <bool Branches>
+  SMALT_INLINE void run(Group& group) const {
     const float base_rate = learning_rate * update.schedule.rate_factor();
     float lowest = 0;
     auto highest = infinity<float>();
@@ -122,9 +134,8 @@ struct AdamStep {
     }
     const float skipped = skip_zero_gradients ? 0 : -1;
     for (const i64 i : group.items(update.weights.size())) {
-      // A CPU's loop vectorises only if it has no branch, so there the old values are put back.
       const bool moves = abs(update.gradient[i]) != skipped;
-      if (!target::Member::kSerial && !moves) continue;
+      if (Branches && !moves) continue;
       const float weight = update.weights[i];
       const float old_mean = first_moments[i];
       const float old_square = second_moments[i];

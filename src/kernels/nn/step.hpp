@@ -65,21 +65,6 @@ struct SumPartials {
   }
 };
 
-struct CheckFinite {
-  static constexpr const char* kHeader = "kernels/nn/step.hpp";
-
-  View<const float> values;
-  View<i64> status;
-
-  void operator()(Group& group) const {
-    u32 largest = 0;
-    for (const i64 i : group.items(values.size())) {
-      largest = max(largest, bit_cast<u32>(abs(values[i])));
-    }
-    if (!is_finite(bit_cast<float>(largest))) reject_step(group, status);
-  }
-};
-
 struct FinishStep {
   static constexpr const char* kHeader = "kernels/nn/step.hpp";
 

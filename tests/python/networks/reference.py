@@ -243,7 +243,8 @@ class Network:
         self.sizes = [rows * columns for rows, columns in self.shapes] + [b[0] for b in biases]
         self.n_params = sum(self.sizes) + self.encoding.n_params
 
-    def __call__(self, x, params):
+    def __call__(self, x, params, watch=None):
+        """`watch` is shown each hidden layer's sums."""
         *pieces, table = params.split([*self.sizes, self.encoding.n_params])
         x = self.encoding.features(x, table, self.shapes[0][1] if self.shapes else self.outputs)
         for layer, shape in enumerate(self.shapes):
@@ -251,6 +252,8 @@ class Network:
             if len(pieces) > len(self.shapes):
                 x = x + pieces[len(self.shapes) + layer]
             if layer + 1 < len(self.shapes):
+                if watch is not None:
+                    watch(x.detach())
                 x = ACTIVATIONS[self.config.get("activation", "ReLU")](x)
             else:
                 x = ACTIVATIONS[self.config.get("output_activation", "None")](x)

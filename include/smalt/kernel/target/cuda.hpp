@@ -14,6 +14,26 @@ using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::ceil, ::copy
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 
+// From Hopper on, a kernel is launched while the one before it still runs, and waits here. Loads
+// that assume constant memory, such as __ldg, could be moved before it.
+inline void await_earlier_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel's blocks start. Otherwise that happens when this kernel's end.
+inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+template <class Kernel>
+inline void begin(const Kernel& /*kernel*/) {
+  if constexpr (!requires { typename Kernel::StartsAtOnce; }) await_earlier_kernel();
+}
+
 class Member {
  public:
   static constexpr bool kSerial = false;

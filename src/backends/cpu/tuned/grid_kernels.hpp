@@ -56,8 +56,13 @@ class GridBlock {
     }
   }
 
-  void add_table_gradient(const GridBlock& next) {
+  void add_table_gradient(const Group& group, const GridBlock& next) {
     read_upstream();
+    u32 largest = 0;  // As bits, which order NaN last.
+    for (int f = 0; f < pass_.features; ++f) {
+      for (const float value : upstream_[f]) largest = max(largest, bit_cast<u32>(abs(value)));
+    }
+    pass_.screen(group, bit_cast<float>(largest));
     weigh(-1);
     with_features([&]<int Features> { scatter<Features>(next); });
   }
@@ -260,7 +265,7 @@ struct BlockedGrid {
       const int start = static_cast<int>(index % work.blocks()) * work.block_rows;
       const int end = start + min(work.block_rows, work.rows - start);
       if (task != nn::GridTask::input_gradient) {
-        run_level(static_cast<int>(index / work.blocks()), start, end);
+        run_level(group, static_cast<int>(index / work.blocks()), start, end);
         continue;
       }
       for (int first = start; first < end; first += kBlockRows) {
@@ -270,7 +275,7 @@ struct BlockedGrid {
   }
 
  private:
-  void run_level(int level, int start, int end) const {
+  void run_level(const Group& group, int level, int start, int end) const {
     GridBlock blocks[2] = {GridBlock(pass), GridBlock(pass)};
     GridBlock* next = blocks;
     next->locate(level, start, min(kBlockRows, end - start));
@@ -282,7 +287,7 @@ struct BlockedGrid {
         next->locate(level, following, min(kBlockRows, end - following));
       }
       task == nn::GridTask::forward ? block->write_features(*next)
-                                    : block->add_table_gradient(*next);
+                                    : block->add_table_gradient(group, *next);
     }
   }
 

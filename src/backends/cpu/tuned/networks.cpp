@@ -87,8 +87,8 @@ class CpuNetworks final : public nn::TunedNetworks {
     return true;
   }
 
-  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass,
-                int order) override {
+  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,
+                std::span<const nn::GridLevel> /*levels*/) override {
     const bool scatter = task == nn::GridTask::table_gradient;
     if (order > 0 || (scatter && pass.stochastic) || !GridBlock::serves(pass)) return false;
     BlockedGrid kernel{pass, task};

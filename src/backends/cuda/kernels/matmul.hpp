@@ -44,7 +44,7 @@ struct TensorMatMul {
       const int depth = min(end - k, kDepth);
       SMALT_UNROLL
       for (int i = 0; i < kShare; ++i) {
-        staged[i] = own_outer(i) < rows && own_k(i) < depth ? __ldg(corner + i * step) : 0;
+        staged[i] = own_outer(i) < rows && own_k(i) < depth ? __ldca(corner + i * step) : 0;
       }
     }
 

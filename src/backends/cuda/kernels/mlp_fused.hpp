@@ -1,8 +1,10 @@
 // The whole MLP in one persistent kernel. A block keeps the weights in shared memory, and each of
 // its warpgroups takes 64 rows at a time through the forward pass, the loss and the backward pass,
-// adding to gradient sums that stay in its registers. No activation reaches device memory.
+// adding to gradient sums that stay in its registers. No activation reaches device memory, unless
+// the model is split; see MlpPlan.
 #pragma once
 
+#include "backends/cuda/kernels/mlp_relay.hpp"
 #include "backends/cuda/kernels/mlp_weights.hpp"
 
 namespace smalt::cuda {
@@ -27,21 +29,26 @@ template <MlpPlan P>
 class MlpWarpgroup {
   using T = typename Storage<P.shape.precision>::type;
   static constexpr int kLast = P.last();
+  static constexpr int kBottom = P.bottom;
+  static constexpr int kTop = P.top;
   static constexpr int kIn = P.in(0);
   static constexpr int kOut = P.out(kLast);
   static constexpr bool kSums = P.first_summed < P.end_summed;
+  static constexpr bool kLastToRead = P.backward ? P.sent < 0 && !P.divided : kTop == kLast;
   // float16 has little range, so its deltas are scaled by a power of two.
   static constexpr bool kScaled = P.backward && is_same<T, Half>;
+  static constexpr float kFirstCeiling = 0x1p9F;
 
   using InputRows = Rows<P.input, kIn, P.in_run(0)>;
   using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
 
  public:
-  SMALT_INLINE explicit MlpWarpgroup(const nn::MlpPass& pass) : pass_(pass) {}
+  SMALT_INLINE explicit MlpWarpgroup(const MlpArguments& arguments)
+      : relays_(arguments), pass_(arguments.pass) {}
 
   SMALT_INLINE void run() {
-    prefetch(first_row());
-    Weights<P, 0>::load(pass_.parameters.data());
+    prefetch(first_turn());
+    Weights<P, kBottom>::load_all(pass_.parameters.data());
     if constexpr (P.shape.biases && kSums) {
       constexpr int kOnes = P.ones();
       if (threadIdx.x < kCoreBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
@@ -59,40 +66,64 @@ class MlpWarpgroup {
       run_tiles();
       ceiling_ *= 0x1p-7F;
     } while (kScaled && ceiling_ >= kLowestCeiling && overflowed());
-    if constexpr (kSums) write_partial();
+    if constexpr (kSums || P.sums_loss) write_partial();
   }
 
  private:
-  SMALT_INLINE int first_row() const { return (index_ * gridDim.x + blockIdx.x) * kTileRows; }
-
-  SMALT_INLINE void prefetch(int row) const {
-    InputRows::prefetch(pass_.input, row);
-    if constexpr (P.backward) OutputRows::prefetch(pass_.target, row);
+  SMALT_INLINE int first_turn() const {
+    return (index_ * Block<P>::count() + Block<P>::index()) * kTileRows;
   }
 
+  SMALT_INLINE int last_tile() const {
+    return (static_cast<int>(pass_.input.rows) - 1) / kTileRows * kTileRows;
+  }
+  SMALT_INLINE int row_at(int turn) const { return P.reversed ? max(last_tile() - turn, 0) : turn; }
+  SMALT_INLINE int row() const { return row_at(turn_); }
+
+  SMALT_INLINE RelayTile<P.in(kBottom)> relayed_input(int row) const {
+    return {relays_.activations.tiles, row};
+  }
+
+  SMALT_INLINE void prefetch(int turn) const {
+    const int row = row_at(turn);
+    if constexpr (kBottom == 0) InputRows::prefetch(pass_.input, row);
+    if constexpr (P.backward && !P.receives) OutputRows::prefetch(pass_.target, row);
+    if (row >= static_cast<int>(pass_.input.rows)) return;
+    if constexpr (kBottom > 0) relayed_input(row).prefetch();
+    if constexpr (P.receives) RelayTile<P.out(kTop)>(relays_.received.tiles, row).prefetch();
+  }
+
+  // Each tile's input is loaded while the last one's gradients are being summed.
   SMALT_INLINE void run_tiles() {
-    const int step = gridDim.x * P.warpgroups * kTileRows;
-    row_ = first_row();
+    const int step = Block<P>::count() * P.warpgroups * kTileRows;
+    turn_ = first_turn();
     const int rows = pass_.input.rows;
-    if (row_ >= rows) return;
+    if (turn_ >= rows) return;
     typename InputRows::Elements raw;
-    InputRows(pass_.input, row_).load(raw);
+    Packed<P.in(kBottom)> input;
+    const auto load = [&] {
+      if constexpr (kBottom == 0) InputRows(pass_.input, row()).template load<kLastToRead>(raw);
+      if constexpr (kBottom > 0) {
+        input = relayed_input(min(row(), last_tile())).load();
+      }
+    };
+    load();
     do {
-      prefetch(row_ + step);
-      Packed<kIn> input = prepare(raw);
-      layer<0>(input);
-      row_ += step;
-      InputRows(pass_.input, row_).load(raw);
+      prefetch(turn_ + step);
+      if constexpr (kBottom == 0) input = prepare(raw);
+      layers_from<kBottom>(input);
+      turn_ += step;
+      load();
       if constexpr (kSums) {  // Every warp has finished with the tiles before any refills them.
         await_products<0>();
         sums_.pin_all();
         warpgroup_barrier(index_);
       }
-    } while (row_ < rows);
+    } while (turn_ < rows);
   }
 
   SMALT_INLINE Packed<kIn> prepare(const typename InputRows::Elements& raw) const {
-    const InputRows rows(pass_.input, row_);
+    const InputRows rows(pass_.input, row());
     Packed<kIn> input;
     SMALT_UNROLL
     for (int i = 0; i < kIn / 2; i += 2) {
@@ -114,30 +145,41 @@ class MlpWarpgroup {
     return input;
   }
 
-  // Runs the layers from L up, and back down. Returns the gradient with respect to L's input, if
-  // the pass needs it.
+  // Runs the layers from L up, and back down. Returns the deltas of the layer below, if the pass
+  // needs them.
   template <int L>
-  SMALT_INLINE Sums<P.in(L)> layer(Packed<P.in(L)>& input) {
-    constexpr int kUnits = P.out(L);
+  SMALT_INLINE Packed<P.in(L)> layers_from(Packed<P.in(L)>& input) {
     constexpr int kInputTile = P.input_tile(L);
+    const SlopeBits<P.in(L)> bits = slope_bits<L>(input);
     if constexpr (P.sums(L)) tile(kInputTile).store(input);
-    Sums<kUnits> sums = forward<L>(input);
 
-    Packed<kUnits> delta;
-    if constexpr (L == kLast && !P.backward) {
-      constexpr nn::Activation kActivation = P.shape.output_activation;
-      SMALT_UNROLL
-      for (float& value : sums.value) value = nn::activate(kActivation, value);
-      OutputRows(pass_.output, row_).store(sums);
-    } else if constexpr (L == kLast) {
-      delta = output_delta(sums);
+    Packed<P.units(L)> delta{};
+    if constexpr (L == kTop && P.receives) {
+      delta = receive();
     } else {
-      SlopeBits<kUnits> bits;
-      Packed<kUnits> activations = activate<L + 1>(sums, bits);
-      const Sums<kUnits> gradient = layer<L + 1>(activations);
-      if constexpr (P.propagates(L + 1)) delta = apply_slopes<L + 1>(gradient, bits);
+      Sums<P.out(L)> sums = forward<L>(input);
+      if constexpr (L < kTop) {
+        Packed<P.out(L)> activations = activate<L + 1>(sums);
+        delta = layers_from<L + 1>(activations);
+      } else if constexpr (L < kLast) {
+        RelayTile<P.out(L)>(relays_.sent.tiles, row()).store(activate<L + 1>(sums));
+      } else if constexpr (P.backward) {
+        delta = output_delta(sums);
+        if constexpr (P.sent == L) send(delta);
+      } else {
+        constexpr nn::Activation kActivation = P.shape.output_activation;
+        SMALT_UNROLL
+        for (float& value : sums.value) value = nn::activate(kActivation, value);
+        OutputRows(pass_.output, row()).store(sums);
+      }
     }
-    return backward<L>(delta);
+    const Sums<P.in(L)> gradient = backward<L>(delta);
+    Packed<P.in(L)> below{};
+    if constexpr (L > 0 && P.propagates(L)) {
+      below = apply_slopes<L>(gradient, bits);
+      if constexpr (P.sent == L - 1) send(below);
+    }
+    return below;
   }
 
   template <int L>
@@ -161,7 +203,7 @@ class MlpWarpgroup {
 
   // The gradient sums of one layer run on the tensor cores while the next layer's deltas are made.
   template <int L>
-  SMALT_INLINE Sums<P.in(L)> backward(Packed<P.out(L)>& delta) {
+  SMALT_INLINE Sums<P.in(L)> backward(Packed<P.units(L)>& delta) {
     constexpr int kInputTile = P.input_tile(L);
     constexpr int kDeltaTile = P.delta_tile(L);
     constexpr bool kPropagates = P.propagates(L);
@@ -203,9 +245,9 @@ class MlpWarpgroup {
     return mask;
   }
 
-  // Makes layer L's input, and keeps its slopes for the way back.
+  // Makes layer L's input, and stores its slopes if the way back needs them in a tile.
   template <int L, int N>
-  SMALT_INLINE Packed<N> activate(const Sums<N>& sums, SlopeBits<N>& bits) const {
+  SMALT_INLINE Packed<N> activate(const Sums<N>& sums) const {
     constexpr nn::Activation kActivation = P.shape.activation;
     constexpr Slopes kSlopes = P.slopes(L);
     constexpr int kSlopeTile = P.slope_tile(L);
@@ -221,16 +263,23 @@ class MlpWarpgroup {
         activations.pair[i] = pack<T>(first.value, second.value);
         slopes.pair[i] = pack<T>(first.slope, second.slope);
       }
-      if constexpr (kSlopes == Slopes::in_bits) {
-        bits.word[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
-      }
     }
     if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
-    if constexpr (kSlopes == Slopes::in_bits) {
+    return activations;
+  }
+
+  template <int L, int N>
+  static SMALT_INLINE SlopeBits<N> slope_bits(const Packed<N>& activations) {
+    SlopeBits<N> bits;
+    if constexpr (P.slopes(L) == Slopes::in_bits) {
+      SMALT_UNROLL
+      for (int i = 0; i < N / 4; ++i) {
+        bits.word[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
+      }
       SMALT_UNROLL
       for (const u32 word : bits.word) settle(word);
     }
-    return activations;
+    return bits;
   }
 
   template <int L, int N>
@@ -265,9 +314,9 @@ class MlpWarpgroup {
   SMALT_INLINE Packed<kOut> output_delta(Sums<kOut>& sums) {
     constexpr nn::Activation kActivation = P.shape.output_activation;
     constexpr nn::Loss kLoss = P.loss;
-    const OutputRows rows(pass_.target, row_);
+    const OutputRows rows(pass_.target, row());
     typename OutputRows::Elements targets;
-    rows.load(targets);
+    rows.template load<true>(targets);
     const float luminances[2] = {luminance(sums, 0), luminance(sums, 1)};
     float losses[2] = {};
     float largest = 0;
@@ -313,7 +362,10 @@ class MlpWarpgroup {
     warpgroup_barrier(index_);
     const float exponent =
         bit_cast<float>(max(max(all[0], all[1]), max(all[2], all[3])) & 0x7f800000U);
-    const float scale = max(0.125F * ceiling_ / exponent, 0x1p-126F);
+    lower_scale(max(0.125F * ceiling_ / exponent, 0x1p-126F));
+  }
+
+  SMALT_INLINE void lower_scale(float scale) {
     const float ratio = scale / scale_;
     scale_ = scale;
     sums_.for_each_pair([&](float& first, float& second, auto /*place*/) {
@@ -323,6 +375,42 @@ class MlpWarpgroup {
     sums_.pin_all();
   }
 
+  // Takes on the sender's scale if that is lower, less any room that an overflow has called for.
+  SMALT_INLINE Packed<P.units(kTop)> receive() {
+    constexpr int kUnits = P.units(kTop);
+    Packed<kUnits> delta = RelayTile<P.out(kTop)>(relays_.received.tiles, row())
+                               .template load<kUnits>(Block<P>::first_unit());
+    if constexpr (kScaled) {
+      const float given = __shfl_sync(~0U, relays_.received.scales[row() / kTileRows], 0);
+      const float allowed = max(given * (ceiling_ / kFirstCeiling), 0x1p-126F);
+      if (allowed < scale_) lower_scale(allowed);
+      if (given != scale_) {
+        const float ratio = scale_ / given;
+        SMALT_UNROLL
+        for (u32& pair : delta.pair) {
+          pair = pack<T>(unpack<T>(pair, 0) * ratio, unpack<T>(pair, 1) * ratio);
+        }
+      }
+    }
+    return delta;
+  }
+
+  // An overflow must be found here, since the receiver could not undo it.
+  template <int N>
+  SMALT_INLINE void send(const Packed<N>& delta) {
+    RelayTile<N>(relays_.sent.tiles, row()).store(delta);
+    if constexpr (kScaled) {
+      if (thread_in_group() == 0) relays_.sent.scales[row() / kTileRows] = scale_;
+      u32 zeros = 0;
+      SMALT_UNROLL
+      for (const u32 pair : delta.pair) {
+        asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(zeros) : "r"(pair), "r"(0));
+      }
+      overflow_ += unpack<T>(zeros, 0) + unpack<T>(zeros, 1);
+      settle(bit_cast<u32>(overflow_));
+    }
+  }
+
   SMALT_INLINE void store_input_gradient(Sums<kIn>& gradient) {
     const float factor = pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1);
     const float unscale = 1 / scale_;
@@ -330,7 +418,7 @@ class MlpWarpgroup {
     for (float& value : gradient.value) value = value * unscale * factor;
     // Each column sums over all of its row's deltas, so one shows whether any overflowed.
     if constexpr (kScaled) overflow_ += 0 * gradient.value[0] * gradient.value[2];
-    Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row_).store(gradient);
+    Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row()).store(gradient);
   }
 
   // Whether the results are not finite although the loss is.
@@ -364,7 +452,7 @@ class MlpWarpgroup {
     __syncthreads();
     if (index_ > 0) return;
 
-    float* partial = pass_.partials.data() + blockIdx.x * kStride;
+    float* partial = pass_.partials.data() + Block<P>::index() * kStride;
     sums_.for_each_pair([&](float first, float second, auto place) {
       float2 total{first * unscale, second * unscale};
       SMALT_UNROLL
@@ -378,7 +466,7 @@ class MlpWarpgroup {
         if (place.count > 1) (partial + place.own)[place.offset + place.stride] = total.y;
       }
     });
-    if (threadIdx.x == 0) {
+    if (P.sums_loss && threadIdx.x == 0) {
       for (int warp = 1; warp < 4 * P.warpgroups; ++warp) loss_ += of_warp[warp];
       partial[kLossAt] = loss_;
     }
@@ -389,21 +477,22 @@ class MlpWarpgroup {
     return {shared_address(target::shared_memory) + index_ * kBytes + offset};
   }
 
+  const MlpArguments& relays_;
   const nn::MlpPass& pass_;
   int index_ = P.warpgroups == 1 ? 0 : warpgroup_index();
-  int row_ = 0;
+  int turn_ = 0;  // The rows that come before this tile, in the launch's order.
   GradientSums<P, P.first_summed> sums_;
   float loss_ = 0;
   float overflow_ = 0;  // Zero, or NaN.
   float scale_ = 1;
-  float ceiling_ = 0x1p9F;
+  float ceiling_ = kFirstCeiling;
 };
 
 template <MlpPlan P>
 struct FusedMlp {
-  nn::MlpPass pass;
+  MlpArguments arguments;
 
-  SMALT_INLINE void operator()(Group& /*group*/) const { MlpWarpgroup<P>(pass).run(); }
+  SMALT_INLINE void operator()(Group& /*group*/) const { MlpWarpgroup<P>(arguments).run(); }
 };
 
 }  // namespace smalt::cuda

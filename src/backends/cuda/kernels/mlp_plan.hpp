@@ -46,10 +46,21 @@ struct MlpPlan {
   bool backward = false;
   nn::Loss loss = nn::Loss::external;
   MatrixFormat input_gradient;
-  // This pass sums the gradients of layers first_summed to end_summed - 1.
+
+  // A model too large for one launch is split, and launches relay values through device memory.
+  // This one runs layers `bottom` to `top`. Forward, it relays the activations that come of them.
+  int bottom = 0;
+  int top = shape.hidden_layers;
+  bool receives = false;  // The top layer's deltas, which otherwise come from the loss.
+  int sent = -1;          // The layer whose deltas it relays, if any.
+  // It sums the gradients of layers first_summed to end_summed - 1.
   int first_summed = 0;
   int end_summed = 0;
+  bool sums_loss = false;
+  bool divided = false;  // One layer is summed, by a block for each 64 of its units.
   int warpgroups = 1;
+  // Launches take the rows in opposite orders, so each starts on what the last left in the cache.
+  bool reversed = false;
 
   constexpr int last() const { return shape.hidden_layers; }
   constexpr int in(int layer) const { return shape.padded_in(layer); }
@@ -60,8 +71,18 @@ struct MlpPlan {
   constexpr bool sums(int layer) const { return first_summed <= layer && layer < end_summed; }
   // Whether the gradient with respect to the layer's input is needed.
   constexpr bool propagates(int layer) const {
-    return backward && (input_gradient.columns > 0 || layer > first_summed);
+    return backward && bottom <= layer && layer <= top &&
+           (input_gradient.columns > 0 || (sent >= 0 && layer > sent) ||
+            (first_summed < end_summed && layer > first_summed));
   }
+  constexpr bool runs_forward(int layer) const {
+    return bottom <= layer && layer <= top - int{receives};
+  }
+  constexpr bool has_weights(int layer) const { return runs_forward(layer) || propagates(layer); }
+  constexpr int parts() const { return divided ? ceil_div(out(top), kRows) : 1; }
+  // How many of a layer's deltas one block needs.
+  constexpr int units(int layer) const { return divided && layer == top ? kRows : out(layer); }
+
   constexpr Slopes slopes(int layer) const {
     if (layer == 0 || !propagates(layer) || shape.activation == nn::Activation::none) {
       return Slopes::unused;
@@ -72,17 +93,18 @@ struct MlpPlan {
 
   // A product has 64 rows, so a gradient is summed whichever way round wastes fewer registers.
   constexpr bool sums_transposed(int layer) const {
-    return ceil_div(in(layer), kRows) * out(layer) < ceil_div(out(layer), kRows) * in(layer);
+    return !divided &&
+           ceil_div(in(layer), kRows) * out(layer) < ceil_div(out(layer), kRows) * in(layer);
   }
   constexpr int sum_blocks(int layer) const {
-    return ceil_div(sums_transposed(layer) ? in(layer) : out(layer), kRows);
+    return ceil_div(sums_transposed(layer) ? in(layer) : units(layer), kRows);
   }
   constexpr int sum_columns(int layer) const {
     return sums_transposed(layer) ? out(layer) : in(layer);
   }
   // A bias's gradient is a product with a tile of ones, of the narrowest width.
   constexpr int bias_blocks(int layer) const {
-    return shape.biases ? ceil_div(out(layer), kRows) : 0;
+    return shape.biases ? ceil_div(units(layer), kRows) : 0;
   }
   constexpr int sum_registers() const {
     int registers = 0;
@@ -108,7 +130,7 @@ struct MlpPlan {
   constexpr int delta_bytes(int parity) const {
     int bytes = 0;
     for (int layer = first_summed; layer < end_summed; ++layer) {
-      if (layer % 2 == parity) bytes = max(bytes, tile_bytes(out(layer)));
+      if (layer % 2 == parity) bytes = max(bytes, tile_bytes(units(layer)));
     }
     return bytes;
   }
@@ -121,7 +143,9 @@ struct MlpPlan {
   constexpr int stored_rows(int layer) const {
     return layer == last() && shape.outputs <= 8 ? 8 : out(layer);
   }
-  constexpr int weight_bytes(int layer) const { return stored_rows(layer) * in(layer) * 2; }
+  constexpr int weight_bytes(int layer) const {
+    return has_weights(layer) ? stored_rows(layer) * in(layer) * 2 : 0;
+  }
   // compute-sanitizer takes an operand whose cores repeat to be as large as one whose cores do not.
   // So the ones and the last layer come first, and it finds their imagined rest in bounds.
   constexpr int ones() const { return warpgroups * warpgroup_bytes(); }
@@ -136,12 +160,25 @@ struct MlpPlan {
 
   constexpr int shared_bytes() const {
     const int used = max(shape.biases ? biases(last()) + out(last()) * 4 : biases(0),
-                         weights(last()) + out(last()) * in(last()) * 2);
+                         weights(last()) + has_weights(last()) * out(last()) * in(last()) * 2);
     if (first_summed == end_summed) return used;
     // A narrow tile is read as 64 columns, whatever lies beyond it. At the end, the warpgroups'
     // sums meet in the same memory.
     return max(max(used, ones() + tile_bytes(kRows)), (warpgroups - 1) * sum_registers() * 128 * 4);
   }
+};
+
+// 16-bit tiles of 64 rows, and for float16 deltas the power of two that each tile is scaled by.
+struct Relay {
+  void* tiles = nullptr;
+  float* scales = nullptr;
+};
+
+struct MlpArguments {
+  nn::MlpPass pass;
+  Relay activations;  // The bottom layer's input.
+  Relay received;
+  Relay sent;
 };
 
 }  // namespace smalt::cuda

@@ -19,6 +19,31 @@ struct Storage<DType::bfloat16> {
   using type = BFloat16;
 };
 
+// Read afresh each time: kept for the whole launch, it would take a register that is not there.
+SMALT_INLINE u32 thread_in_group() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kWarpgroupSize;
+}
+
+// A warpgroup asks for a whole tile to be brought to the L2 cache.
+template <int Bytes>
+SMALT_INLINE void prefetch_tile(const void* start) {
+  const int thread = threadIdx.x % kWarpgroupSize;
+#ifdef SMALT_WGMMA
+  if (thread == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(Bytes));
+#else
+  SMALT_UNROLL
+  for (int offset = 0; offset < Bytes; offset += 64 * kWarpgroupSize) {
+    if (offset + 64 * thread < Bytes) {
+      asm volatile(
+          "prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(start) + offset + 64 * thread));
+    }
+  }
+#endif
+}
+
 // The tile of `matrix` that starts at `first_row`, as N padded columns in runs of `Run`.
 // Element i of Sums<N> or pair i / 2 of Packed<N> belongs to row(i) and column(i).
 template <MatrixFormat Format, int N, int Run>
@@ -52,11 +77,12 @@ class Rows {
   }
   SMALT_INLINE bool has_row(int i) const { return present_[i / 2 % 2]; }
 
-  // Columns past the end read as zero.
+  // Columns past the end read as zero. What is read only once is the first to leave the cache.
+  template <bool Once>
   SMALT_INLINE void load(Element (&elements)[N / 2]) const {
     for_each_vector([&](int i, const Vector* address) {
       Vector vector{};
-      if (has_column(i)) vector = read(address);
+      if (has_column(i)) vector = read<Once>(address);
       SMALT_UNROLL
       for (int e = 0; e < kVector; ++e) elements[element_of(i, e)] = vector.element[e];
     });
@@ -83,31 +109,17 @@ class Rows {
     });
   }
 
-  // Asks for a whole tile to be brought to the L2 cache.
   static SMALT_INLINE void prefetch(const Matrix& matrix, int first_row) {
     constexpr int kBytes = kTileRows * Format.columns * sizeof(Element);
     if (!Format.dense || first_row + kTileRows > static_cast<int>(matrix.rows)) return;
     const u8* start = static_cast<const u8*>(matrix.data) + first_row * i64{kBytes / kTileRows};
-    const int thread = threadIdx.x % kWarpgroupSize;
-#ifdef SMALT_WGMMA
-    if (thread == 0)
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "n"(kBytes));
-#else
-    SMALT_UNROLL
-    for (int offset = 0; offset < kBytes; offset += 64 * kWarpgroupSize) {
-      if (offset + 64 * thread < kBytes) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset + 64 * thread));
-      }
-    }
-#endif
+    prefetch_tile<kBytes>(start);
   }
 
  private:
-  // Read afresh each time: kept for the whole launch, it would take a register that is not there.
   static SMALT_INLINE int row_in_tile() {
-    u32 thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    return thread / 32 % 4 * 16 + thread % 32 / 4;
+    const u32 thread = thread_in_group();
+    return thread / 32 * 16 + thread % 32 / 4;
   }
 
   static SMALT_INLINE auto word() {
@@ -118,8 +130,10 @@ class Rows {
   }
   using Word = decltype(word());
 
+  template <bool Once>
   static SMALT_INLINE Vector read(const Vector* address) {
-    return bit_cast<Vector>(__ldg(reinterpret_cast<const Word*>(address)));
+    const Word* word = reinterpret_cast<const Word*>(address);
+    return bit_cast<Vector>(Once ? __ldcs(word) : __ldca(word));
   }
 
   // Element i's column in a quad's first lane.

@@ -10,6 +10,16 @@ SMALT_INLINE T* shared_at(int offset) {
   return reinterpret_cast<T*>(target::shared_memory + offset);
 }
 
+// Adjacent blocks of a divided launch take the same rows, and so share them through the L2 cache.
+template <MlpPlan P>
+struct Block {
+  static constexpr int kParts = P.parts();
+
+  static SMALT_INLINE int index() { return blockIdx.x / kParts; }
+  static SMALT_INLINE int count() { return gridDim.x / kParts; }
+  static SMALT_INLINE int first_unit() { return blockIdx.x % kParts * kTileRows; }
+};
+
 // One layer's 16-bit weights in shared memory, as rows of cores.
 template <MlpPlan P, int Layer>
 struct Weights {
@@ -28,6 +38,11 @@ struct Weights {
   }
 
   // The whole block rounds this layer and the later ones from the float32 parameters.
+  static SMALT_INLINE void load_all(const float* parameters) {
+    if constexpr (P.has_weights(Layer)) load(parameters);
+    if constexpr (Layer < P.top) Weights<P, Layer + 1>::load_all(parameters);
+  }
+
   static SMALT_INLINE void load(const float* parameters) {
     constexpr int kThreads = P.warpgroups * kWarpgroupSize;
     constexpr int kPieces = kRows * kIn / 8;
@@ -50,11 +65,11 @@ struct Weights {
         float2 values{};
         if constexpr (kFanIn % 2 == 0 && kFirst % 2 == 0) {
           if (row_exists && (kFanIn == kIn || column < kFanIn)) {
-            values = __ldg(reinterpret_cast<const float2*>(source));
+            values = __ldca(reinterpret_cast<const float2*>(source));
           }
         } else {
-          if (row_exists && column < kFanIn) values.x = __ldg(source);
-          if (row_exists && column + 1 < kFanIn) values.y = __ldg(source + 1);
+          if (row_exists && column < kFanIn) values.x = __ldca(source);
+          if (row_exists && column + 1 < kFanIn) values.y = __ldca(source + 1);
         }
         pairs[pair] = pack<T>(values.x, values.y);
       }
@@ -67,7 +82,6 @@ struct Weights {
         biases()[column] = unit < kFanOut ? parameters[kFirstBias + unit] : 0;
       }
     }
-    if constexpr (Layer < P.last()) Weights<P, Layer + 1>::load(parameters);
   }
 
   static SMALT_INLINE float* biases() {
@@ -152,7 +166,7 @@ struct GradientSums<P, Layer, true> {
     constexpr int kFirstBias = P.shape.bias_offset(Layer);
     constexpr int kRowStride = kTransposed ? 1 : kFanIn;
     constexpr int kColumnStride = kTransposed ? kFanIn : 1;
-    const int upper_row = 16 * warp_in_group() + lane() / 4;
+    const int upper_row = Block<P>::first_unit() + 16 * warp_in_group() + lane() / 4;
     // memory_column permutes bits, so it can take the thread's and the pair's apart.
     const int own_row = memory_column(upper_row, kRowRun);
     const int own_column = lane() % 4 * kColumnRun;

@@ -1,0 +1,128 @@
+#include "backends/cuda/grids.hpp"
+
+#include <algorithm>
+
+#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/memo.hpp"
+#include "backends/cuda/networks.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+using nn::GridTask;
+using Role = GridKernel::Role;
+using Levels = std::span<const nn::GridLevel>;
+
+constexpr int kStagedBlockSize = 1024;
+
+const Kernel& kernel_for(const GridKernel& wanted) {
+  static auto& kernels = *new Memo<u64, const Kernel*>;
+  const GridForm& form = wanted.form;
+  u64 key = static_cast<u64>(wanted.task);
+  for (const int part : {static_cast<int>(wanted.role), int{wanted.level_by_level}, form.order,
+                         form.dims, form.features, static_cast<int>(form.interpolation),
+                         static_cast<int>(form.input), static_cast<int>(form.output)}) {
+    key = key << 4 | part;
+  }
+  return *kernels.get(key, [&] { return &shared_kernel(wanted.source()); });
+}
+
+bool has_tuned_kernels(GridTask task, const nn::GridPass& pass, Levels levels) {
+  constexpr int kMaxUnrolledDims = 4;
+  const bool aligned = reinterpret_cast<std::uintptr_t>(pass.table_gradient.data()) % 16 == 0;
+  return pass.dims <= kMaxUnrolledDims && pass.interpolation != nn::Interpolation::nearest &&
+         std::ranges::count(levels, nn::GridLevel::Mixing::random, &nn::GridLevel::mixing) == 0 &&
+         (task != GridTask::table_gradient || (aligned && !pass.stochastic));
+}
+
+// Takes the most levels for which each block does more accesses than it stages entries, and returns
+// their number.
+int run_coarse_levels(const Queue& queue, GridTask task, nn::GridPass pass, Levels levels) {
+  constexpr i64 kWorthABlock = 1 << 13;
+  const Gpu gpu = Gpu::of(queue.device().info());
+  const auto rows_for = [&](int count) {
+    // From Hopper on the finer levels run meanwhile, and have their share of the multiprocessors.
+    const i64 sharing = gpu.capability >= 90 ? std::ssize(levels) : count;
+    const int shares = std::max<int>(gpu.multiprocessors / (sharing * pass.features), 1);
+    return round_up(ceil_div(pass.work.rows, shares), 32);
+  };
+  int count = 0;
+  i64 staged = 0;
+  i64 largest = 0;
+  for (int taken = 1; taken <= std::ssize(levels); ++taken) {
+    largest = std::max<i64>(largest, levels[taken - 1].entries);
+    if (largest * i64{sizeof(float)} > gpu.shared_bytes) break;
+    if (i64{rows_for(taken)} << pass.dims < std::max(2 * largest, kWorthABlock)) continue;
+    count = taken;
+    staged = largest;
+  }
+  // The finer levels keep the caches busy, so a gather gains nothing unless it can stage them all.
+  if (count == 0 || (task == GridTask::forward && count < std::ssize(levels))) return 0;
+  pass.work = {count, pass.work.rows, rows_for(count)};
+  queue.launch(kernel_for({task, GridForm::of(pass, 0), Role::coarse_levels}), pass,
+               {pass.work.tasks() * pass.features, kStagedBlockSize, staged * i64{sizeof(float)}});
+  return count;
+}
+
+}  // namespace
+
+KernelSource GridKernel::source() const {
+  constexpr std::array kNames{"nn::GridForward<", "nn::GridInputGradient<", "nn::GridScatter<"};
+  const std::string name = concat(kNames.at(static_cast<int>(task)), form.order, ", ", form.dims,
+                                  ", ", form.features, ">");
+  const bool scatter = task == GridTask::table_gradient;
+  if (!scatter && (task != GridTask::forward || form.order > 0)) {
+    return {.name = name,
+            .variant = "specialised",
+            .type = "smalt::" + name,
+            .source = "#include \"kernels/nn/grid.hpp\"\n"};
+  }
+  const std::string fixed =
+      concat("smalt::cuda::GridForm{", form.order, ", ", form.dims, ", ", form.features,
+             ", smalt::nn::Interpolation(", static_cast<int>(form.interpolation),
+             "), smalt::DType::", form.input, ", smalt::DType::", form.output, "}");
+  if (role == Role::coarse_levels) {
+    return {.name = name,
+            .variant = "shared memory",
+            .type = concat("smalt::cuda::GridStaged<", fixed, ", ", scatter, ">"),
+            .source = "#include \"backends/cuda/kernels/grid_staged.hpp\"\n",
+            .group_size = kStagedBlockSize};
+  }
+  const std::string type =
+      scatter ? concat("smalt::cuda::GridScatter<", fixed, ", ", level_by_level, ">")
+              : concat("smalt::cuda::GridGather<", fixed, ">");
+  return {.name = name,
+          .variant = scatter ? "vector atomics" : "paired lanes",
+          .type = role == Role::fine_levels ? concat("smalt::cuda::Alongside<", type, ">") : type,
+          .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
+          .group_size = kNetworkBlockSize,
+          .groups_per_unit = scatter ? 0 : 4};
+}
+
+bool run_tuned_grid(const Queue& queue, GridTask task, nn::GridPass pass, int order,
+                    Levels levels) {
+  // A larger table is taken level by level, so that it stays in cache. A smaller one's levels
+  // run together, so that the few entries of the coarse ones are not all that is being updated.
+  constexpr i64 kCachedTableSize = 4 << 20;
+  if (!has_tuned_kernels(task, pass, levels)) return false;
+  const bool by_row = task == GridTask::input_gradient;
+  const int done = order == 0 && !by_row ? run_coarse_levels(queue, task, pass, levels) : 0;
+  pass.work.slices -= done;
+  if (pass.work.slices == 0) return true;
+  if (done > 0) {
+    pass.levels = pass.levels.slice(done, pass.work.slices);
+    pass.output =
+        pass.output.column_range(i64{done} * pass.features, i64{pass.work.slices} * pass.features);
+  }
+  const int rows_per_lane = task == GridTask::table_gradient ? 8 : 4;
+  pass.work.block_rows = kNetworkBlockSize / 2 * rows_per_lane;
+  queue.launch(
+      kernel_for({task, GridForm::of(pass, order), done > 0 ? Role::fine_levels : Role::all_levels,
+                  pass.table_gradient.size() > kCachedTableSize}),
+      pass,
+      {by_row ? ceil_div(pass.work.rows, kNetworkBlockSize) : pass.work.tasks(),
+       kNetworkBlockSize});
+  return true;
+}
+
+}  // namespace smalt::cuda

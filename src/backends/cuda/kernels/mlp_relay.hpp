@@ -1,0 +1,44 @@
+// Handing 16-bit values from one launch of a split MLP to a later one, through device memory.
+#pragma once
+
+#include "backends/cuda/kernels/mlp_rows.hpp"
+
+namespace smalt::cuda {
+
+// 64 rows of N columns, stored as the threads hold them: 16 bytes from each for every 16 columns.
+template <int N>
+class RelayTile {
+ public:
+  SMALT_INLINE RelayTile(void* tiles, int first_row)
+      : first_(static_cast<uint4*>(tiles) + first_row * i64{N / 8}) {}
+
+  // Columns `first` to `first + K - 1`. Those past the end read as zero.
+  template <int K = N>
+  SMALT_INLINE Packed<K> load(int first = 0) const {
+    uint4 words[K / 16];
+    SMALT_UNROLL
+    for (int i = 0; i < K / 16; ++i) {
+      words[i] = N % K == 0 || first + 16 * i < N ? __ldcs(own(first / 16 + i)) : uint4{};
+    }
+    return bit_cast<Packed<K>>(words);
+  }
+
+  SMALT_INLINE void store(const Packed<N>& values) const {
+    SMALT_UNROLL
+    for (int i = 0; i < N / 4; i += 4) {
+      __stcg(own(i / 4),
+             uint4{values.pair[i], values.pair[i + 1], values.pair[i + 2], values.pair[i + 3]});
+    }
+  }
+
+  SMALT_INLINE void prefetch() const { prefetch_tile<MlpPlan::tile_bytes(N)>(first_); }
+
+ private:
+  SMALT_INLINE uint4* own(int step) const {
+    return first_ + step * kWarpgroupSize + thread_in_group();
+  }
+
+  uint4* first_;
+};
+
+}  // namespace smalt::cuda
