@@ -42,8 +42,10 @@ struct Choice {
 };
 
 // A specialised kernel moves 16 bytes of its widest operand at a time, in one access if aligned.
-Specialisation specialisation_for(const Walk& walk, i64 split_stride) {
-  Specialisation plan{.layout = walk.layout};
+Specialisation specialisation_for(const Function& function, DType type, const Walk& walk,
+                                  std::optional<Reduction> reduction, i64 split_stride) {
+  Specialisation plan{
+      .function = function, .type = type, .layout = walk.layout, .reduction = reduction};
   int widest = 2;
   for (const Format& format : std::span(plan.layout.formats).first(plan.layout.inputs + 1)) {
     if (format.source == Source::memory && format.access != Access::repeated) {
@@ -69,10 +71,7 @@ Choice choose(const Queue& queue, const Function& function, DType type, const Wa
               std::optional<Reduction> reduction, i64 split_stride = 0) {
   auto* tuned = queue.device().tuned<TunedTensors>();
   if (tuned != nullptr && !is_serial(queue)) {
-    Specialisation plan = specialisation_for(walk, split_stride);
-    plan.function = function;
-    plan.type = type;
-    plan.reduction = reduction;
+    const Specialisation plan = specialisation_for(function, type, walk, reduction, split_stride);
     if (const Kernel* kernel = tuned->specialise(plan)) return {kernel, plan.run};
   }
   Choice choice{nullptr, is_serial(queue) ? kSerialRun : 1};
@@ -80,6 +79,21 @@ Choice choose(const Queue& queue, const Function& function, DType type, const Wa
     choice.kernel = reduction ? &kernel_of<Reduce<T>>() : &kernel_of<Map<T>>();
   });
   return choice;
+}
+
+// Has no kernel unless the device specialises, and the walk is of constants and packed vectors.
+Choice choose_for_each(const Queue& queue, const Function& function, DType type, const Walk& walk) {
+  auto* tuned = queue.device().tuned<TunedTensors>();
+  Specialisation plan = specialisation_for(function, type, walk, {}, 0);
+  plan.for_each = true;
+  const auto suits = [](const Format& format) {
+    return format.access == Access::packed || format.source == Source::constant;
+  };
+  if (tuned == nullptr || plan.layout.rank > 1 || function.arity > MapEach<float>::kMostInputs ||
+      !std::all_of(plan.layout.formats, plan.layout.formats + function.arity + 1, suits)) {
+    return {};
+  }
+  return {tuned->specialise(plan), plan.run};
 }
 
 LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements) {
@@ -123,6 +137,39 @@ void map(const Queue& queue, const Function& function, const Tensor& result, Inp
   const Walk& walk = arguments.expression.walk;
   const auto [kernel, run] = choose(queue, function, type, walk, std::nullopt);
   queue.launch(*kernel, arguments, shape_for_runs(queue, walk.runs(run), result.count()));
+}
+
+void map_each(const Queue& queue, const Function& function, std::span<const Tensor> results,
+              Inputs inputs) {
+  using Batch = MapEach<float>;  // The same for every type.
+  Batch batch{};
+  const Kernel* kernel = nullptr;
+  i64 groups = 0;
+  const auto flush = [&] {
+    if (groups > 0) queue.launch(*kernel, batch, {groups});
+    groups = batch.count = 0;
+  };
+  for (const Tensor& result : results) {
+    const Inputs own = inputs.subspan((&result - results.data()) * function.arity, function.arity);
+    require_shape(result.sizes, common_shape(result, own), "the result");
+    const DType type = type_for(queue, function, result, own, DType::int64);
+    if (result.count() == 0) continue;
+    const Walk walk = Axes(result.sizes, result, own).walk(type);
+    const Choice choice = choose_for_each(queue, function, type, walk);
+    if (choice.kernel == nullptr) {
+      map(queue, function, result, own);
+      continue;
+    }
+    if (choice.kernel != kernel || batch.count == Batch::kMostParts) flush();
+    kernel = choice.kernel;
+    Batch::Part& part = batch.parts[batch.count++] = {groups, result.count()};
+    for (int k = 0; k <= function.arity; ++k) {
+      const Operand& operand = walk.operands[k];
+      part.operands[k] = operand.data != nullptr ? bit_cast<i64>(operand.data) : operand.start;
+    }
+    groups += ceil_div(walk.runs(choice.run), Batch::kRunsPerGroup);
+  }
+  flush();
 }
 
 void copy(const Queue& queue, const Tensor& result, const Input& input) {

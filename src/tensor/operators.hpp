@@ -24,6 +24,10 @@ void map(const Queue& queue, const Tensor& result, const Arguments&... arguments
   map(queue, kFunction<F>, result, std::array{Input(arguments)...});
 }
 
+// The same for many results, in few launches. `inputs` holds each one's in turn.
+SMALT_API void map_each(const Queue& queue, const Function& function,
+                        std::span<const Tensor> results, Inputs inputs);
+
 // Between tensors of one type, this keeps every bit.
 SMALT_API void copy(const Queue& queue, const Tensor& result, const Input& input);
 // The tensor itself if it is dense and has this type, else a copy that is and does.
@@ -93,6 +97,33 @@ struct Convolution {
   }
 };
 SMALT_API void convolve(const Queue& queue, const Convolution& convolution);
+
+// output = dropout(softmax(scale * query * transpose(key) + bias)) * value, over tensors of
+// [batch, head, position, feature]. Runs of the query's heads may share a key's and a value's.
+struct Attention {
+  struct Gradients {
+    Tensor output;
+    Tensor query;
+    Tensor key;
+    Tensor value;
+  };
+
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  std::optional<Tensor> bias;  // Its batch and its heads may be one for all.
+  double scale = 1;
+  bool causal = false;
+  double dropout = 0;
+  Tensor seed;  // These two are int64 scalars, and only dropout reads them.
+  Tensor offset;
+  Tensor output;
+  Tensor log_totals;  // Of the softmax's denominators: dense float32 [batch, head, position].
+  std::optional<Gradients> gradients;  // If present, the last three are computed from the rest.
+};
+// Only some devices have a kernel, and only for some tasks. Asking reads no tensor's memory.
+SMALT_API bool can_attend(const Queue& queue, const Attention& attention);
+SMALT_API void attend(const Queue& queue, const Attention& attention);
 
 // The last dimensions of the tensors are the windows'. For an average's gradient, `input` is the
 // result. Only a maximum has `places`.

@@ -84,20 +84,25 @@ void differentiate(const Queue& queue, const NormalizationGradients& task) {
   const Tensor shift = Tensor::empty(queue, compute_type(x.dtype), mean.sizes);
   const Tensor tilt = Tensor::empty(queue, shift.dtype, mean.sizes);
   const i64 count = reduced_count(x, mean);
-  if (weight.source == Source::memory && weight.tensor.sizes == mean.sizes) {
-    // As in batch normalisation, the parameters' gradients are the sums that x's needs.
-    parameter_sums(tilt, shift);
-    if (of_weight) copy(queue, *of_weight, tilt);
-    if (of_bias) copy(queue, *of_bias, shift);
-    for (const Tensor& sum : {shift, tilt}) map<Product3>(queue, sum, sum, weight, 1.0 / count);
-  } else {
+  // As in batch normalisation, the parameters' gradients may be the sums that x's needs.
+  const bool shared = weight.source == Source::memory && weight.tensor.sizes == mean.sizes;
+  const Input inner = shared ? Input(1) : weight;
+  reduce(queue, Fold::sum, kFunction<Multiply>, shift, std::array{Input(gradient), inner}, count);
+  reduce(queue, Fold::sum, kFunction<NormalizedProduct>, tilt,
+         std::array{Input(x), Input(mean), Input(scale), inner, Input(gradient)}, count);
+  if (!shared) {
     parameter_sums(of_weight, of_bias);
-    reduce(queue, Fold::sum, kFunction<Multiply>, shift, std::array{Input(gradient), weight},
-           count);
-    reduce(queue, Fold::sum, kFunction<NormalizedProduct>, tilt,
-           std::array{Input(x), Input(mean), Input(scale), weight, Input(gradient)}, count);
+    return map<NormalizeGradient>(queue, *of_x, x, mean, scale, weight, gradient, shift, tilt);
   }
-  map<NormalizeGradient>(queue, *of_x, x, mean, scale, weight, gradient, shift, tilt);
+  std::vector<Tensor> sums;
+  std::vector<Input> factors;
+  for (const auto& [sum, average] : {std::pair(&of_weight, &tilt), {&of_bias, &shift}}) {
+    if (!sum->has_value()) continue;
+    sums.push_back(**sum);
+    factors.insert(factors.end(), {*average, count});
+  }
+  map_each(queue, kFunction<Multiply>, sums, factors);
+  map<BatchGradient>(queue, *of_x, x, mean, scale, weight, gradient, shift, tilt);
 }
 
 }  // namespace smalt::tensor

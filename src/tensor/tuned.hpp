@@ -14,6 +14,7 @@ struct Specialisation {
   bool whole_runs;
   Layout layout;
   std::optional<Reduction> reduction;
+  bool for_each = false;
 };
 
 class TunedTensors {
@@ -22,12 +23,15 @@ class TunedTensors {
 
   virtual ~TunedTensors() = default;
 
-  // A Map or Reduce with this plan, or null.
+  // A Map, MapEach or Reduce with this plan, or null.
   virtual const Kernel* specialise(const Specialisation& /*plan*/) { return nullptr; }
 
   // Shapes have been checked, none is empty, and an addend has the result's.
   virtual bool multiply(const Queue& /*queue*/, const Product& /*product*/) { return false; }
   virtual bool convolve(const Queue& /*queue*/, const Convolution& /*convolution*/) {
+    return false;
+  }
+  virtual bool attend(const Queue& /*queue*/, const Attention& /*attention*/, bool /*only_plan*/) {
     return false;
   }
 };

@@ -17,9 +17,11 @@ TEST_P(TensorsOnCuda, SpecialisedKernelsNeedNoStack) {
   const Layout layout{5, 3, 3, {packed, packed, repeated, strided, position, {}}};
   const Layout along{5, 3, 2, {repeated, packed, repeated, strided, position, {}}};
   const Layout across{5, 2, 1, {strided, strided, repeated, strided, position, {}}};
+  const Layout vectors{3, 1, 1, {packed, packed, packed, {.access = Access::repeated}}};
   const Function function = kFunction<Normalize>;
   for (const Specialisation& plan :
        {Specialisation{function, DType::float32, 8, true, layout},
+        Specialisation{kFunction<Add>, DType::float32, 8, true, vectors, {}, true},
         Specialisation{function, DType::float32, 8, true, along, Reduction{Fold::sum, true}},
         Specialisation{function, DType::float64, 4, false, across,
                        Reduction{Fold::maximum, false}}}) {

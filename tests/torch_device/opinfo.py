@@ -51,7 +51,8 @@ def placed(value, device, keep_indices=False):
         if value.layout != torch.strided:
             return value.detach().to(device).requires_grad_(value.requires_grad)
         return moved(value, device)
-    return device if isinstance(value, str | torch.device) and str(value) == "cpu" else value
+    names_a_device = isinstance(value, str | torch.device) and re.match("cpu|cuda", str(value))
+    return device if names_a_device else value
 
 
 def results_of(entry, sample, device):

@@ -176,6 +176,28 @@ def test_memory_is_counted_cached_and_can_run_out(device):
     assert torch.ones(3, device=device).sum().item() == 3
 
 
+def test_copies_that_do_not_block_keep_their_pinned_memory(device):
+    """The device is busy, so each block is freed and asked for again before its copy has run."""
+    size = 100 if is_emulated(device) else 1 << 20
+    busy = torch.ones(64, size, device=device)
+    copies = []
+    for value in range(8):
+        busy.exp_().log_()
+        copies.append(torch.full([size], value).pin_memory().to(device, non_blocking=True))
+    back = torch.stack(copies).to("cpu", non_blocking=True)
+    torch.smalt.synchronize(device)
+    torch.smalt.empty_cache()
+    assert back.is_pinned()
+    assert torch.equal(back, torch.arange(8)[:, None].expand(-1, size))
+
+
+def test_a_data_loader_pins_its_batches(device):
+    loader = torch.utils.data.DataLoader(torch.arange(12), batch_size=4, pin_memory=True)
+    batches = list(loader)
+    assert all(batch.is_pinned() for batch in batches)
+    assert sum(batch.to(device, non_blocking=True).sum() for batch in batches).item() == 66
+
+
 def test_streams_and_events(device):
     side, home = torch.smalt.Stream(device), torch.smalt.current_stream(device)
     assert home == torch.smalt.default_stream(device) != side

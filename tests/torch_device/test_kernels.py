@@ -128,7 +128,15 @@ def test_products(turned, dtype, device):
     assert_matches(work, device, left, right, values(columns, dtype=dtype))
 
 
-@each(COMPUTED)
+@each([torch.bfloat16, torch.float16])
+def test_large_products_with_odd_sides(dtype, device):
+    size = 9 if is_emulated(device) else 257
+    x, weight = values(size + 2, size + 4, dtype=dtype), values(size, size + 4, dtype=dtype)
+    assert_matches(F.linear, device, x, weight, values(size, dtype=dtype))
+    assert_matches(torch.addmm, device, values(size + 2, size, dtype=dtype), x, weight.T)
+
+
+@each([*COMPUTED, torch.bfloat16])
 def test_convolutions(dtype, device):
     x, weight, bias = (values(*shape, dtype=dtype) for shape in [(2, 4, 7, 9), (6, 2, 3, 2), (6,)])
     assert_matches(lambda *inputs: F.conv2d(*inputs, (2, 1), (1, 2), 1, 2), device, x, weight, bias)
@@ -216,6 +224,33 @@ def test_fused_optimizers_follow_the_plain_ones(name, dtype, device):
     assert_matches(
         work, device, torch.randn(9, 33, dtype=dtype), torch.randn(5, 33, 9, dtype=dtype)
     )
+
+
+@each([*REAL, torch.bfloat16])
+def test_foreach_operators(dtype, device):
+    """More tensors than a launch takes, some of them long, empty, unaligned or transposed."""
+    sizes = [8, 24, 5000, 0, 7, *([] if is_emulated(device) else [70_000, *[16] * 70])]
+    lists = [[torch.rand(size).add(1).to(dtype) for size in sizes] for _ in range(3)]
+    for tensors in lists:
+        tensors += [tensors[1].clone()[1:17], tensors[1].clone().view(4, 6).T]
+    factors = [1 + index / 8 for index in range(len(lists[0]))]
+
+    def work(a, b, c):
+        version = a[0]._version
+        torch._foreach_addcdiv_(a, b, c, factors)
+        torch._foreach_lerp_(a, b, 0.25)
+        assert a[0]._version == version + 2
+        torch._foreach_mul_(b, 3)
+        return (
+            torch._foreach_add(a, b, alpha=-2),
+            torch._foreach_sub(a, factors),
+            torch._foreach_div(torch._foreach_sqrt(b), c),
+            torch._foreach_addcmul(torch._foreach_neg(a), b, c, value=8),
+            torch._foreach_maximum(a, c),
+            torch._foreach_mul([b[0].long(), b[1].view(4, 6)], [c[0], c[1][:6]]),
+        )
+
+    assert_matches(work, device, *lists)
 
 
 def test_random_numbers_are_philox(device):

@@ -16,6 +16,7 @@ from smalt._torch_shim import shim_image
 
 # The shim's own operators.
 _SCHEMAS = (
+    "add_rows_(Tensor(a!) self, Tensor index, Tensor source) -> ()",
     "announce_fallback(str name, Device device) -> ()",
     "count_fallback(str name, Device device, float seconds) -> ()",
     "default_generator(Device device) -> Generator",

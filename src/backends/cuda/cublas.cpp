@@ -208,13 +208,27 @@ bool multiply_with_cublas(const Queue& queue, const tensor::Product& product) {
     return false;
   }
   const DType dtype = result.dtype;
+  // Rows of an odd length, such as a vocabulary's, make tensor cores several times slower.
+  constexpr i64 kWorthPadding = 256;
+  const bool pads = (size_of(dtype) == 2 || (allows_tf32 && dtype == DType::float32)) &&
+                    std::min({left.sizes[1], left.sizes[2], right.sizes[2]}) >= kWorthPadding;
   const auto usable = [&](const Tensor& batch) {
-    return describe(batch) ? batch : densely(queue, batch, dtype);
+    const std::optional<Operand> operand = describe(batch);
+    if (!operand) return densely(queue, batch, dtype);
+    if (!pads || (operand->alignment | operand->leading * size_of(dtype)) % 16 == 0) return batch;
+    const auto turned = [&](const Tensor& tensor) {
+      return operand->transposed != 0 ? tensor.transposed(1, 2) : tensor;
+    };
+    Tensor padded = turned(with_aligned_rows(turned(batch), &queue));
+    copy(queue, padded, batch);
+    return padded;
   };
   const bool bias = addend && beta == 1 && dtype != DType::float64 && result.sizes[0] == 1 &&
                     result.sizes[1] > 1 && addend->strides[1] == 0 && addend->strides[2] == 1 &&
                     reinterpret_cast<u64>(addend->data) % 16 == 0;
-  const Tensor sums = result.is_dense() ? result : Tensor::empty(queue, dtype, result.sizes);
+  const Tensor sums = pads && !has_aligned_rows(result) ? with_aligned_rows(result, &queue)
+                      : result.is_dense()               ? result
+                                                        : Tensor::empty(queue, dtype, result.sizes);
   if (addend && !bias && addend->data != sums.data) copy(queue, sums, *addend);
   const std::array tensors{usable(right), usable(left), sums};
   Problem problem{&queue.device().state(),

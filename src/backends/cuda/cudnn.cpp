@@ -1,209 +1,322 @@
-// Convolutions through cuDNN. Its header ships only with the library, so the little that is used of
-// it is declared here.
+#include "backends/cuda/cudnn.hpp"
+
 #include "backends/cuda/libraries.hpp"
 #include "backends/cuda/memo.hpp"
-#include "backends/cuda/tensors.hpp"
 
-namespace smalt::cuda {
+namespace smalt::cuda::cudnn {
 namespace {
 
-using tensor::Convolution;
+using tensor::Dims;
 using tensor::Tensor;
 using Handle = void*;
 using Owned = std::shared_ptr<void>;
 
-// The three directions differ in their names, and in which tensors are given and wanted.
-constexpr std::array kDirections{"Forward", "BackwardData", "BackwardFilter"};
-std::array<const Tensor*, 3> in_call_order(const Convolution& task) {
-  if (task.unknown == Convolution::Unknown::output)
-    return {&task.image, &task.weight, &task.output};
-  if (task.unknown == Convolution::Unknown::image) return {&task.weight, &task.output, &task.image};
-  return {&task.image, &task.output, &task.weight};
-}
-
-struct Candidate {
-  int algorithm;
-  int status;
-  float milliseconds;
-  std::size_t workspace_bytes;
-  int deterministic;
-  int math;
-  std::array<int, 3> unused;
-};
-
-using Run = int(Handle, const void*, Handle, const void*, Handle, const void*, Handle, int, void*,
-                std::size_t, const void*, Handle, void*);
-
-struct Plan {
-  Owned convolution;
-  std::array<Owned, 3> tensors;
-  Run* run = nullptr;  // Null if the library has no algorithm.
-  int algorithm = 0;
-  std::size_t workspace_bytes = 0;
-};
-
 void require(int status, const char* action) {
-  if (status != 0)
-    throw std::runtime_error(concat("cuDNN could not ", action, " (status ", status, ")"));
+  constexpr int kDeviceAllocationFailed = 4004;
+  if (status == 0) return;
+  const std::string message = concat("cuDNN could not ", action, " (status ", status, ")");
+  if (status == kDeviceAllocationFailed) throw OutOfMemory(message);
+  throw std::runtime_error(message);
 }
 
-class Cudnn {
- public:
-  explicit Cudnn(backend::Library library) : library_(std::move(library)) {}
+struct Api {
+  backend::Library library;
 
-  // `data` is dense, and in the call's order.
-  bool convolve(const Queue& queue, const Convolution& task, const std::array<void*, 3>& data) {
-    static const Kernel kLabel({"tensor::Convolution", "cuDNN", LibraryCall::kType});
-    bool done = false;
-    LibraryCall::launch(queue, kLabel, [&](CUstream stream) {
-      const std::scoped_lock lock(mutex_);
-      Handle& handle = handles_[&queue.device().state()];
-      if (handle == nullptr) require(call("cudnnCreate", &handle), "start");
-      require(set_stream_(handle, stream), "take the stream");
-      const Plan& plan = plans_.get(key_of(handle, task), [&] { return make_plan(handle, task); });
-      if (plan.run == nullptr) return;
-      const Buffer<u8> workspace(queue, static_cast<i64>(plan.workspace_bytes));
-      constexpr float kOne = 1;
-      constexpr double kWideOne = 1;
-      constexpr double kZero = 0;  // In either type.
-      require(
-          plan.run(handle,
-                   task.image.dtype == DType::float64 ? static_cast<const void*>(&kWideOne) : &kOne,
-                   plan.tensors[0].get(), data[0], plan.tensors[1].get(), data[1],
-                   plan.convolution.get(), plan.algorithm, workspace.data(), plan.workspace_bytes,
-                   &kZero, plan.tensors[2].get(), data[2]),
-          "convolve");
-      done = true;
-    });
-    return done;
+  template <class Result, class... Arguments>
+  using Function = Result (*)(Arguments...);
+  template <class Pointer>
+  Pointer find(const char* name) const {
+    return library.function<std::remove_pointer_t<Pointer>>(name);
   }
-
- private:
-  using Key = std::tuple<Handle, DType, Convolution::Unknown, bool, bool, std::array<i64, 4>,
-                         std::array<int, 18>>;
-
-  static Key key_of(Handle handle, const Convolution& task) {
-    return {handle,
-            task.image.dtype,
-            task.unknown,
-            task.allows_tf32,
-            task.deterministic,
-            {task.image.sizes[0], task.image.sizes[1], task.output.sizes[1], task.groups},
-            bit_cast<std::array<int, 18>>(task.windows)};
-  }
-
-  template <class... Arguments>
-  int call(const std::string& name, Arguments... arguments) const {
-    return library_.function<int(Arguments...)>(name.c_str())(arguments...);
-  }
-
-  Owned create(const std::string& kind) const {
-    Handle object = nullptr;
-    require(call("cudnnCreate" + kind + "Descriptor", &object), "describe a convolution");
-    return {object, library_.function<int(Handle)>(("cudnnDestroy" + kind + "Descriptor").c_str())};
-  }
-
-  Plan describe(const Convolution& task) const {
-    constexpr std::array kDataTypes{2, 9, 0, 1};  // In the order of DType.
-    constexpr int kRowMajor = 0;
-    constexpr int kCrossCorrelation = 1;
-    const auto& [z, y, x] = task.windows;
-    const int flat = z.input == 1 && z.output == 1 && z.taps == 1 && z.padding == 0;
-    const int type = kDataTypes.at(static_cast<int>(task.image.dtype));
-    Plan plan{create("Convolution")};
-    require(call("cudnnSetConvolutionNdDescriptor", plan.convolution.get(), 3 - flat,
-                 std::array{z.padding, y.padding, x.padding}.data() + flat,
-                 std::array{z.stride, y.stride, x.stride}.data() + flat,
-                 std::array{z.dilation, y.dilation, x.dilation}.data() + flat, kCrossCorrelation,
-                 int{task.image.dtype == DType::float64}),
-            "describe a convolution");
-    require(call("cudnnSetConvolutionGroupCount", plan.convolution.get(),
-                 static_cast<int>(task.groups)),
-            "describe a convolution");
-    for (int i = 0; i < 3; ++i) {
-      const Tensor* tensor = in_call_order(task).at(i);
-      std::vector<int> sizes(tensor->sizes.begin(), tensor->sizes.end());
-      if (flat != 0) sizes.erase(sizes.begin() + 2);
-      const bool filter = tensor == &task.weight;
-      const Handle described = (plan.tensors.at(i) = create(filter ? "Filter" : "Tensor")).get();
-      require(filter ? call("cudnnSetFilterNdDescriptor", described, type, kRowMajor, 5 - flat,
-                            sizes.data())
-                     : call("cudnnSetTensorNdDescriptorEx", described, kRowMajor, type, 5 - flat,
-                            sizes.data()),
-              "describe a tensor");
-    }
-    return plan;
-  }
-
-  // Takes the first of the library's suggestions that keeps to the task's terms.
-  Plan make_plan(Handle handle, const Convolution& task) const {
-    constexpr int kTensorCores = 1;
-    constexpr int kNoTf32 = 3;
-    constexpr std::size_t kMostWorkspace = std::size_t{1} << 30;
-    const bool exact = task.image.dtype == DType::float32 && !task.allows_tf32;
-    const std::string direction = kDirections.at(static_cast<int>(task.unknown));
-    Plan plan = describe(task);
-    const auto ask = [&](const char* what, auto... results) {
-      return call("cudnnGetConvolution" + direction + what, handle, plan.tensors[0].get(),
-                  plan.tensors[1].get(), plan.convolution.get(), plan.tensors[2].get(),
-                  results...) == 0;
-    };
-    const auto set_math = [&](int math) {
-      require(call("cudnnSetConvolutionMathType", plan.convolution.get(), exact ? kNoTf32 : math),
-              "choose a precision");
-    };
-    set_math(size_of(task.image.dtype) == 2 ? kTensorCores : 0);
-    std::array<Candidate, 16> candidates{};
-    int count = 0;
-    if (!ask("Algorithm_v7", static_cast<int>(candidates.size()), &count, candidates.data()))
-      return plan;
-    for (const Candidate& candidate : std::span(candidates).first(count)) {
-      if (candidate.status != 0 || (task.deterministic && candidate.deterministic == 0)) continue;
-      set_math(candidate.math);
-      if (!ask("WorkspaceSize", candidate.algorithm, &plan.workspace_bytes) ||
-          plan.workspace_bytes > kMostWorkspace)
-        continue;
-      plan.algorithm = candidate.algorithm;
-      plan.run = library_.function<Run>(("cudnnConvolution" + direction).c_str());
-      break;
-    }
-    return plan;
-  }
-
-  backend::Library library_;
-  int (*set_stream_)(Handle, CUstream) = library_.function<int(Handle, CUstream)>("cudnnSetStream");
-  std::mutex mutex_;  // A handle serves one thread at a time.
-  std::map<const void*, Handle> handles_;
-  Memo<Key, Plan> plans_;
+#define SMALT_FUNCTION(name, ...) Function<__VA_ARGS__> name = find<Function<__VA_ARGS__>>(#name)
+  SMALT_FUNCTION(cudnnGetVersion, std::size_t);
+  SMALT_FUNCTION(cudnnCreate, int, Handle*);
+  SMALT_FUNCTION(cudnnSetStream, int, Handle, CUstream);
+  SMALT_FUNCTION(cudnnBackendCreateDescriptor, int, int, Handle*);
+  SMALT_FUNCTION(cudnnBackendDestroyDescriptor, int, Handle);
+  SMALT_FUNCTION(cudnnBackendSetAttribute, int, Handle, int, int, i64, const void*);
+  SMALT_FUNCTION(cudnnBackendGetAttribute, int, Handle, int, int, i64, i64*, void*);
+  SMALT_FUNCTION(cudnnBackendFinalize, int, Handle);
+  SMALT_FUNCTION(cudnnBackendExecute, int, Handle, Handle, Handle);
+#undef SMALT_FUNCTION
 };
 
-Cudnn* cudnn() {
-  static Cudnn* const loaded = [] {
+const Api* api() {
+  static const Api* const loaded = [] {
     const auto library = optional_library(std::array<std::string, 1>{"libcudnn.so.9"}, "cudnn",
                                           "install PyTorch for CUDA, or nvidia-cudnn-cu13");
-    return library ? new Cudnn(*library) : nullptr;
+    return library ? new Api{*library} : nullptr;
   }();
   return loaded;
 }
 
+class Descriptor {
+ public:
+  explicit Descriptor(int kind) {
+    Handle made = nullptr;
+    require(api()->cudnnBackendCreateDescriptor(kind, &made), "make a descriptor");
+    owned_ = {made, api()->cudnnBackendDestroyDescriptor};
+  }
+
+  Handle handle() const { return owned_.get(); }
+
+  template <class T>
+  const Descriptor& set_all(int attribute, Type type, std::span<const T> values) const {
+    require(api()->cudnnBackendSetAttribute(handle(), attribute, static_cast<int>(type),
+                                            std::ssize(values), values.data()),
+            "describe an operation");
+    return *this;
+  }
+  template <class T>
+  const Descriptor& set(int attribute, Type type, T value) const {
+    return set_all<T>(attribute, type, {&value, 1});
+  }
+  const Descriptor& set(int attribute, const Descriptor& other) const {
+    return set(attribute, Type::descriptor, other.handle());
+  }
+
+  // Returns the part of `values` that was filled.
+  template <class T>
+  std::span<T> get(int attribute, Type type, std::span<T> values) const {
+    i64 count = 0;
+    require(api()->cudnnBackendGetAttribute(handle(), attribute, static_cast<int>(type),
+                                            std::ssize(values), &count, values.data()),
+            "describe a plan");
+    return values.first(std::min<std::size_t>(count, values.size()));
+  }
+
+  // False if the library does not support what was described.
+  bool finalize() const { return api()->cudnnBackendFinalize(handle()) == 0; }
+
+ private:
+  Owned owned_;
+};
+
+struct Plan {
+  std::vector<Descriptor> parts;  // The last is the plan. Empty if the library has none.
+  i64 workspace_bytes = 0;
+};
+
 }  // namespace
 
-bool convolve_with_cudnn(const Queue& queue, const Convolution& convolution) {
-  constexpr i64 kLargest = 0x7fffffff;
-  const auto [first, second, result] = in_call_order(convolution);
-  if (cudnn() == nullptr || std::max({first->count(), second->count(), result->count()}) > kLargest)
-    return false;
-  const auto usable = [&](const Tensor& tensor, bool given) {
-    if (tensor.is_dense() && reinterpret_cast<u64>(tensor.data) % 16 == 0) return tensor;
-    Tensor aligned = Tensor::empty(queue, tensor.dtype, tensor.sizes);
-    if (given) copy(queue, aligned, tensor);
-    return aligned;
-  };
-  const std::array tensors{usable(*first, true), usable(*second, true), usable(*result, false)};
-  if (!cudnn()->convolve(queue, convolution, {tensors[0].data, tensors[1].data, tensors[2].data}))
-    return false;
-  if (tensors[2].data != result->data) copy(queue, *result, tensors[2]);
-  return true;
+// One device's handle and plans. Its caller holds the lock, with the device's context current.
+class Planner {
+ public:
+  template <class Body>
+  static void visit(const Queue& queue, const Kernel& label, const Body& body) {
+    static std::mutex mutex;
+    static auto& planners = *new std::map<const void*, Planner>;
+    LibraryCall::launch(queue, label, [&](CUstream stream) {
+      const std::scoped_lock lock(mutex);
+      Planner& planner = planners[&queue.device().state()];
+      require(api()->cudnnSetStream(planner.handle_, stream), "take the stream");
+      body(planner);
+    });
+  }
+
+  Planner() { require(api()->cudnnCreate(&handle_), "start"); }
+
+  const Plan& plan_for(const Graph& graph) {
+    return plans_[graph.terms_].get(graph.text_, [&] { return make_plan(graph); });
+  }
+
+  void execute(const Plan& plan, const Graph& graph, void* workspace) const {
+    constexpr int kVariantPack = 16;
+    constexpr int kIds = 1000;
+    constexpr int kAddresses = 1001;
+    constexpr int kWorkspace = 1003;
+    const Descriptor pack(kVariantPack);
+    pack.set_all<i64>(kIds, Type::int64, graph.bound_)
+        .set_all<void*>(kAddresses, Type::pointer, graph.addresses_)
+        .set(kWorkspace, Type::pointer, workspace)
+        .finalize();
+    require(api()->cudnnBackendExecute(handle_, plan.parts.back().handle(), pack.handle()),
+            "run a plan");
+  }
+
+ private:
+  // The last is the whole graph's. Empty if the library refuses one.
+  std::vector<Descriptor> make_descriptors(const Graph& graph) const {
+    constexpr int kOperationGraph = 15;
+    constexpr int kHandle = 800;
+    constexpr int kOperations = 801;
+    std::vector<Descriptor> made;
+    for (auto word = graph.text_.begin(); word != graph.text_.end();) {
+      const Descriptor descriptor(static_cast<int>(*word++));
+      for (i64 settings = *word++; settings > 0; --settings) {
+        const auto attribute = static_cast<int>(*word++);
+        const auto type = static_cast<Type>(*word++);
+        const i64 count = *word++;
+        // Narrower types come one at a time, and lie at the start of their word.
+        const std::span<const i64> values(word, count);
+        type == Type::descriptor ? descriptor.set(attribute, made.at(values[0]))
+                                 : descriptor.set_all(attribute, type, values);
+        word += count;
+      }
+      if (!descriptor.finalize()) return {};
+      made.push_back(descriptor);
+    }
+    std::vector<Handle> operations;
+    operations.reserve(graph.operations_.size());
+    for (const i64 place : graph.operations_) operations.push_back(made.at(place).handle());
+    const Descriptor& whole = made.emplace_back(kOperationGraph);
+    whole.set(kHandle, Type::handle, handle_)
+        .set_all<Handle>(kOperations, Type::descriptor, operations);
+    return whole.finalize() ? made : std::vector<Descriptor>{};
+  }
+
+  // The likely fastest first, then those that serve any graph.
+  static std::vector<Descriptor> suggestions(const Descriptor& whole) {
+    constexpr int kEngineConfig = 3;
+    constexpr int kHeuristics = 4;
+    constexpr int kMode = 200;
+    constexpr int kGraph = 201;
+    constexpr int kResults = 202;
+    constexpr int kInstant = 0;
+    constexpr int kFallback = 2;
+    constexpr int kMostOfEach = 32;
+    std::vector<Descriptor> configs;
+    for (const int mode : {kInstant, kFallback}) {
+      const Descriptor heuristics(kHeuristics);
+      if (!heuristics.set(kGraph, whole).set(kMode, Type::heuristic_mode, mode).finalize())
+        continue;
+      std::array<Handle, kMostOfEach> blank{};
+      for (Handle& handle : blank) handle = configs.emplace_back(kEngineConfig).handle();
+      const auto filled = std::ssize(heuristics.get<Handle>(kResults, Type::descriptor, blank));
+      configs.erase(configs.end() - (kMostOfEach - filled), configs.end());
+    }
+    return configs;
+  }
+
+  static bool keeps_to(Terms terms, const Descriptor& config) {
+    constexpr int kEngine = 2;
+    constexpr int kEngineOfConfig = 300;
+    constexpr int kNumericalNotes = 1303;
+    enum Note : u8 { kTensorCores, kNarrowsInputs, kNarrowsSums, kFft, kUnrepeatable };
+    const Descriptor engine(kEngine);
+    std::array handle{engine.handle()};
+    config.get<Handle>(kEngineOfConfig, Type::descriptor, handle);
+    std::array<int, 16> notes{};
+    return std::ranges::none_of(engine.get<int>(kNumericalNotes, Type::numerical_note, notes),
+                                [&](int note) {
+                                  return note == kNarrowsInputs || note == kNarrowsSums ||
+                                         (note == kTensorCores && !terms.tensor_cores) ||
+                                         (note == kUnrepeatable && terms.deterministic);
+                                });
+  }
+
+  Plan make_plan(const Graph& graph) const {
+    constexpr int kExecutionPlan = 5;
+    constexpr int kHandle = 400;
+    constexpr int kConfig = 401;
+    constexpr int kWorkspaceSize = 402;
+    constexpr i64 kMostWorkspace = i64{1} << 30;
+    Plan plan{make_descriptors(graph)};
+    if (plan.parts.empty()) return {};
+    for (const Descriptor& config : suggestions(plan.parts.back())) {
+      if (!keeps_to(graph.terms_, config)) continue;
+      const Descriptor candidate(kExecutionPlan);
+      candidate.set(kHandle, Type::handle, handle_).set(kConfig, config);
+      if (!candidate.finalize()) continue;
+      candidate.get<i64>(kWorkspaceSize, Type::int64, {&plan.workspace_bytes, 1});
+      if (plan.workspace_bytes > kMostWorkspace) continue;
+      plan.parts.insert(plan.parts.end(), {config, candidate});
+      return plan;
+    }
+    return {};
+  }
+
+  Handle handle_ = nullptr;
+  std::map<Terms, Memo<std::vector<i64>, Plan>> plans_;
+};
+
+i64 data_type(DType dtype) {
+  switch (dtype) {
+    case DType::float32: return 0;
+    case DType::float64: return 1;
+    case DType::float16: return 2;
+    case DType::int32: return 4;
+    case DType::bfloat16: return 9;
+    case DType::int64: return 10;
+    case DType::boolean: return 11;
+    default: throw TypeError(concat("cuDNN does not take ", dtype));
+  }
 }
 
-}  // namespace smalt::cuda
+i64 version() { return api() == nullptr ? 0 : static_cast<i64>(api()->cudnnGetVersion()); }
+
+i64 Graph::describe(int kind, std::initializer_list<Setting> settings) {
+  text_.insert(text_.end(), {kind, std::ssize(settings)});
+  for (const auto& [attribute, type, values] : settings) {
+    text_.insert(text_.end(), {attribute, static_cast<i64>(type), values.size()});
+    text_.insert(text_.end(), values.begin(), values.end());
+  }
+  return descriptors_++;
+}
+
+void Graph::operate(int kind, std::initializer_list<Setting> settings) {
+  operations_.push_back(describe(kind, settings));
+}
+
+Node Graph::add_tensor(const Tensor& tensor, Home home) {
+  constexpr int kTensor = 17;
+  constexpr int kAlignment = 900;
+  constexpr int kDataType = 901;
+  constexpr int kSizes = 902;
+  constexpr int kStrides = 903;
+  constexpr int kId = 906;
+  constexpr int kIsVirtual = 907;
+  constexpr int kIsByValue = 908;
+  const i64 id = descriptors_ + 1;
+  if (home != Home::nowhere) {
+    bound_.push_back(id);
+    addresses_.push_back(tensor.data);
+  }
+  return {describe(kTensor, {{kAlignment, Type::int64, {16}},
+                             {kDataType, Type::data_type, {data_type(tensor.dtype)}},
+                             {kSizes, Type::int64, tensor.sizes},
+                             {kStrides, Type::int64, tensor.strides},
+                             {kId, Type::int64, {id}},
+                             {kIsVirtual, Type::boolean, {i64{home == Home::nowhere}}},
+                             {kIsByValue, Type::boolean, {i64{home == Home::host}}}}),
+          tensor.sizes};
+}
+
+Node Graph::stored(const Tensor& tensor) { return add_tensor(tensor, Home::device); }
+
+Node Graph::scratch(DType dtype, const Dims& sizes) {
+  scratch_.emplace_back(addresses_.size(), sizes.product() * size_of(dtype));
+  return stored(Tensor::dense(nullptr, dtype, sizes));
+}
+
+Node Graph::imagined(const Tensor& layout) { return add_tensor(layout, Home::nowhere); }
+
+Node Graph::number(float value) {
+  return add_tensor(Tensor::dense(&numbers_.emplace_back(value), DType::float32, {1, 1, 1, 1}),
+                    Home::host);
+}
+
+bool Graph::can_run(const Queue& queue) const {
+  static const Kernel kLabel({"tensor::Planning", "cuDNN", LibraryCall::kType});
+  bool planned = false;
+  Planner::visit(queue, kLabel,
+                 [&](Planner& planner) { planned = !planner.plan_for(*this).parts.empty(); });
+  return planned;
+}
+
+bool Graph::run(const Queue& queue, const Kernel& label) {
+  bool done = false;
+  Planner::visit(queue, label, [&](Planner& planner) {
+    const Plan& plan = planner.plan_for(*this);
+    if (plan.parts.empty()) return;
+    std::vector<Buffer<u8>> memory;
+    for (const auto& [place, bytes] : scratch_) {
+      addresses_[place] = memory.emplace_back(queue, bytes).data();
+    }
+    planner.execute(plan, *this, memory.emplace_back(queue, plan.workspace_bytes).data());
+    done = true;
+  });
+  return done;
+}
+
+}  // namespace smalt::cuda::cudnn

@@ -10,7 +10,7 @@ namespace smalt::cuda {
 KernelSource specialised_source(const tensor::Specialisation& plan) {
   const tensor::Layout& layout = plan.layout;
   const tensor::Reduction reduction = plan.reduction.value_or(tensor::Reduction{});
-  const char* kernel = plan.reduction ? "Reduce" : "Map";
+  const char* kernel = plan.reduction ? "Reduce" : plan.for_each ? "MapEach" : "Map";
   std::ostringstream type;
   type << "smalt::tensor::" << kernel << '<'
        << (plan.type == DType::float32   ? "float"
@@ -32,6 +32,25 @@ KernelSource specialised_source(const tensor::Specialisation& plan) {
           .source = "#include \"kernels/tensor/map.hpp\"\n"};
 }
 
+bool has_aligned_rows(const tensor::Tensor& tensor) {
+  const int last = tensor.rank() - 1;
+  u64 offsets = reinterpret_cast<u64>(tensor.data);
+  for (int d = 0; d < last; ++d) {
+    if (tensor.strides[d] <= 0) return false;
+    offsets |= tensor.strides[d] * size_of(tensor.dtype);
+  }
+  return tensor.strides[last] == 1 && offsets % 16 == 0;
+}
+
+tensor::Tensor with_aligned_rows(const tensor::Tensor& like, const Queue* queue) {
+  const int last = like.rank() - 1;
+  tensor::Dims sizes = like.sizes;
+  sizes[last] = round_up(sizes[last], 16 / size_of(like.dtype));
+  return (queue != nullptr ? tensor::Tensor::empty(*queue, like.dtype, sizes)
+                           : tensor::Tensor::dense(nullptr, like.dtype, sizes))
+      .narrowed(last, 0, like.sizes[last]);
+}
+
 namespace {
 
 class CudaTensors final : public tensor::TunedTensors {
@@ -47,7 +66,7 @@ class CudaTensors final : public tensor::TunedTensors {
         plan.reduction ? 1 + 2 * static_cast<int>(plan.reduction->fold) + plan.reduction->along : 0;
     u64 rest = plan.function.number;
     for (const int part : {static_cast<int>(plan.type), plan.run, int{plan.whole_runs}, layout.rank,
-                           layout.near, fold}) {
+                           layout.near, fold, int{plan.for_each}}) {
       rest = rest << 8 | part;
     }
     return kernels_.get({formats, rest}, [&] { return &shared_kernel(specialised_source(plan)); });
@@ -59,6 +78,10 @@ class CudaTensors final : public tensor::TunedTensors {
 
   bool convolve(const Queue& queue, const tensor::Convolution& convolution) override {
     return has_units_for(queue, convolution.image.dtype) && convolve_with_cudnn(queue, convolution);
+  }
+
+  bool attend(const Queue& queue, const tensor::Attention& attention, bool only_plan) override {
+    return has_units_for(queue, DType::bfloat16) && attend_with_cudnn(queue, attention, only_plan);
   }
 
  private:

@@ -287,6 +287,10 @@ SMALT_ELEMENTWISE(NormalizeGradient, floating, T x, T mean, T scale, T weight, T
                   T tilt) {
   return scale * (g * weight - shift - (x - mean) * scale * tilt);
 }
+// The same where the weight is one for all that share a mean, and is left out of the two means.
+SMALT_ELEMENTWISE(BatchGradient, floating, T x, T mean, T scale, T weight, T g, T shift, T tilt) {
+  return weight * NormalizeGradient::at(x, mean, scale, T{1}, g, shift, tilt);
+}
 
 #undef SMALT_ELEMENTWISE
 inline constexpr int kLastLine = __LINE__;

@@ -139,6 +139,45 @@ struct Map {
   }
 };
 
+// Many maps of one specialised plan, over vectors that are adjacent in memory.
+template <class T, class Plan = Interpreted>
+struct MapEach {
+  static constexpr int kMostInputs = 4;
+  static constexpr int kMostParts = 64;  // Kernel arguments have 4 KiB.
+  static constexpr i64 kRunsPerGroup = 1024;
+
+  struct Part {
+    i64 first_group;
+    i64 size;
+    i64 operands[kMostInputs + 1];  // An address, or a constant's bits.
+  };
+
+  int count = 0;
+  Part parts[kMostParts];
+
+  SMALT_INLINE void operator()(Group& group) const {
+    int at = 0;
+    for (int step = kMostParts / 2; step > 0; step /= 2) {
+      if (at + step < count && parts[at + step].first_group <= group.index()) at += step;
+    }
+    const Part& part = parts[at];
+    Expression expression{};
+    const Layout layout = Plan::layout(expression.walk);
+    for_indices<kMostInputs + 1>(0, layout.inputs + 1, [&](int k) {
+      expression.walk.operands[k] = {bit_cast<void*>(part.operands[k]), part.size,
+                                     part.operands[k]};
+    });
+    const i64 first = (group.index() - part.first_group) * kRunsPerGroup;
+    alignas(64) T runs[kMaxInputs][Plan::kRun];
+    for (const i64 run : group.each(min(part.size / Plan::kRun - first, i64{kRunsPerGroup}))) {
+      Cursor cursor{};
+      for_operands(layout, [&](int k) { cursor.at[k] = (first + run) * Plan::kRun; });
+      Plan::evaluate(expression, cursor, Plan::kRun, runs);
+      Plan::store(expression.walk, cursor.at[0], Plan::kRun, runs[0]);
+    }
+  }
+};
+
 // A reduction of many elements is split, and a second launch reduces the parts.
 struct Splits {
   i64 count = 1;

@@ -48,7 +48,10 @@ def linspace(start: float, end: float, count: int, out: Tensor) -> Tensor:
 
 @implements(aten.logspace.out)
 def logspace(start: float, end: float, count: int, base: float, out: Tensor) -> Tensor:
-    values = base ** _evenly(start, end, count, out)
+    exponents = _evenly(start, end, count, out)
+    values = base**exponents
+    if float(base).is_integer():  # A GPU's pow can fall just short of a whole power.
+        values = torch.where((exponents >= 0) & (exponents.frac() == 0), values.round(), values)
     return out.resize_(count).copy_(values)
 
 

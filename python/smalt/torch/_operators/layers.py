@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, require, widened
+from smalt.torch._operators.registry import aten, implements, own, require, widened
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -16,7 +16,8 @@ def embedding_backward(
     terms = widened(gradient).reshape(len(indices), gradient.size(-1))
     if by_frequency:
         terms = terms / indices.bincount()[indices, None]
-    sums = terms.new_zeros(rows, terms.size(1)).index_add_(0, indices, terms)
+    sums = terms.new_zeros(rows, terms.size(1))
+    own.add_rows_(sums, indices, terms)
     if padding_index >= 0:
         sums[padding_index] = 0
     return sums.to(gradient.dtype)

@@ -101,6 +101,13 @@ Input constant(const at::Scalar& value) {
   return value.isIntegral(true) ? Input(value.toLong()) : Input(value.toDouble());
 }
 
+Tensor view_of(const at::Tensor& tensor) {
+  const auto dtype = dtype_for(tensor.scalar_type());
+  TORCH_CHECK_NOT_IMPLEMENTED(dtype, "the smalt device has no kernel for ", tensor.scalar_type());
+  return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
+          dims_of(tensor.strides())};
+}
+
 Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
     : op_(op),
       stack_(stack),
@@ -134,10 +141,7 @@ Tensor Call::view(const at::Tensor& tensor) const {
   TORCH_CHECK(tensor.device() == device_,
               "Expected all tensors to be on the same device, but found at least two devices, ",
               device_, " and ", tensor.device(), "!");
-  const auto dtype = dtype_for(tensor.scalar_type());
-  TORCH_CHECK_NOT_IMPLEMENTED(dtype, schema().name(), " has no kernel for ", tensor.scalar_type());
-  return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
-          dims_of(tensor.strides())};
+  return view_of(tensor);
 }
 
 Tensor Call::line(const at::Tensor& tensor) const {
@@ -176,6 +180,12 @@ at::Tensor Call::result(const Dims& sizes, ScalarType dtype, const at::Tensor* l
   give(*given);
   if (given->scalar_type() == dtype) return *given;
   return stand_ins_.emplace_back(results_.size() - 1, empty_on(device_, sizes, dtype)).second;
+}
+
+void Call::run_cpu_kernel() {
+  torch::jit::Stack stack = arguments_.vec();
+  op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  for (c10::IValue& result : stack) give(std::move(result));
 }
 
 void Call::finish() {
@@ -260,6 +270,7 @@ extern "C" SMALT_API const char* smalt_torch_install(const char* const* names, i
   try {
     smalt::shim::install_device({names, names + count});
     smalt::shim::install_operators();
+    smalt::shim::install_attention();
     smalt::shim::install_autocast();
     return nullptr;
   } catch (const std::exception& error) {

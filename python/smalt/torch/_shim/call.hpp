@@ -25,12 +25,20 @@ void with_random_stream(const c10::IValue& generator, c10::Device device,
                         const std::function<void(RandomStream&)>& body);
 at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype);
 
+c10::Allocator* pinned_allocator();
+void empty_pinned_cache();
+bool is_pinned(const void* address);
+// Whether Queue::copy takes this host address on the device.
+bool is_locked_for(Device device, const void* address);
+
 std::optional<DType> dtype_for(ScalarType type);
 inline Dims dims_of(at::IntArrayRef values) {
   return Dims(std::span(values.data(), values.size()));
 }
 inline at::IntArrayRef sizes_of(const Dims& dims) { return {dims.begin(), dims.end()}; }
 Input constant(const at::Scalar& value);
+// Throws if dtype_for() has none for it.
+Tensor view_of(const at::Tensor& tensor);
 
 class Call {
  public:
@@ -67,6 +75,8 @@ class Call {
     return result(dims_of(like.sizes()), like.scalar_type(), &like);
   }
   void give(c10::IValue value) { results_.push_back(std::move(value)); }
+  // Gives the results of PyTorch's own kernel, which must not touch the tensors' memory itself.
+  void run_cpu_kernel();
 
   void finish();
 
@@ -97,6 +107,7 @@ struct Operators {
 // These register with PyTorch, and throw if they cannot.
 void install_device(const std::vector<std::string>& names);
 void install_operators();
+void install_attention();
 void install_autocast();
 
 // Warns once for each operator, or throws under SMALT_STRICT.

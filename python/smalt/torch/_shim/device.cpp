@@ -2,7 +2,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <c10/core/impl/alloc_cpu.h>
 
 #include "call.hpp"
 
@@ -122,6 +121,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
     for (const Slot& slot : slots) slot.device.release_cached_memory();
+    empty_pinned_cache();
   }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
   void resetPeakStats(c10::DeviceIndex index) override { device_at(index).reset_peak_memory(); }
@@ -145,37 +145,6 @@ class CachingAllocator final : public c10::DeviceAllocator {
   std::atomic<i64> failures_ = 0;
 };
 CachingAllocator& allocator = *new CachingAllocator;
-
-// Uploads go through the runtime's own page-locked chunks, so "pinned" memory needs only a record.
-class PinnedAllocator final : public c10::Allocator {
- public:
-  c10::DataPtr allocate(std::size_t bytes) override {
-    void* memory = c10::alloc_cpu(bytes);
-    const std::scoped_lock lock(slots_mutex);
-    blocks().emplace(static_cast<const u8*>(memory), bytes);
-    return {memory, memory, release, at::kCPU};
-  }
-  void copy_data(void* to, const void* from, std::size_t bytes) const override {
-    default_copy_data(to, from, bytes);
-  }
-
-  static bool holds(const void* address) {
-    const std::scoped_lock lock(slots_mutex);
-    const auto found = blocks().lower_bound(static_cast<const u8*>(address));
-    return found != blocks().end() && address < found->first + found->second;
-  }
-
- private:
-  static std::map<const u8*, std::size_t, std::greater<>>& blocks() {
-    static auto& all = *new std::map<const u8*, std::size_t, std::greater<>>;
-    return all;
-  }
-  static void release(void* memory) {
-    const std::scoped_lock lock(slots_mutex);
-    blocks().erase(static_cast<const u8*>(memory));
-    c10::free_cpu(memory);
-  }
-};
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -292,11 +261,8 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return at::make_generator<Philox>(slot_at(index).generator.device());
   }
 
-  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::holds(data); }
-  c10::Allocator* getPinnedMemoryAllocator() const override {
-    static auto* const pinned = new PinnedAllocator;
-    return pinned;
-  }
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
 
   void resizePrivateUse1Bytes(const c10::Storage& storage, std::size_t bytes) const override {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");

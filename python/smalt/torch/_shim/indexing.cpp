@@ -105,7 +105,16 @@ void put_along(Call& call) {
   }
 }
 
+// For an embedding's gradient. Its forward pass has checked the indices, so this need not wait.
+void add_rows(Call& call) {
+  scatter(
+      call.queue(), call.input(), call.input("source"),
+      {call.input("index").with_unit(1), 0, true, at::globalContext().deterministicAlgorithms()},
+      Fold::sum);
+}
+
 const Operators kIndexingOperators{
+    {"smalt_device::add_rows_", add_rows},
     {"gather index_select", take_along},
     {"scatter scatter_add scatter_reduce index_add index_copy index_reduce", put_along},
 };

@@ -121,13 +121,16 @@ void batch_norm(Call& call) {
     const auto [mean, variance] = norm.forward({channels});
     const double momentum = call.real("momentum");
     const auto count = static_cast<double>(x.numel()) / static_cast<double>(channels);
+    std::vector<Tensor> running;
+    std::vector<Input> terms;
     const auto follow = [&](const char* name, const Tensor& value, double factor) {
       if (!call.has(name)) return;
-      map<Combine>(queue, norm.statistic(name), norm.statistic(name), 1 - momentum, value,
-                   momentum * factor);
+      running.push_back(norm.statistic(name));
+      terms.insert(terms.end(), {running.back(), 1 - momentum, value, momentum * factor});
     };
     follow("running_mean", mean, 1);
     follow("running_var", variance, count / (count - 1));
+    map_each(queue, kFunction<Combine>, running, terms);
   }
 }
 

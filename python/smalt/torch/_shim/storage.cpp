@@ -25,14 +25,7 @@ void make_empty(Call& call) {
 }
 
 // For operators that only describe memory, whose CPU kernels never touch it.
-void describe_as_on_cpu(Call& call) {
-  const c10::OperatorName& name = call.schema().operator_name();
-  torch::jit::Stack stack = call.arguments().vec();
-  c10::Dispatcher::singleton()
-      .findSchemaOrThrow(name.name.c_str(), name.overload_name.c_str())
-      .callBoxedForDispatchKey(c10::DispatchKey::CPU, stack);
-  call.give(std::move(stack.back()));
-}
+void describe_as_on_cpu(Call& call) { call.run_cpu_kernel(); }
 
 // The storage grows first, so that a failure leaves the tensor whole.
 void reshape_in(const at::Tensor& tensor, const c10::Storage& storage, i64 offset,
@@ -133,7 +126,21 @@ bool is_same_block(const at::Tensor& one, const at::Tensor& other) {
               : one.strides() == other.strides() && one.is_non_overlapping_and_dense());
 }
 
-void copy_between(const at::Tensor& to, const at::Tensor& from) {
+// Between the device and the host, where the two are the same block.
+void move_block(const Queue& queue, const at::Tensor& to, const at::Tensor& from, bool waits) {
+  const auto bytes = static_cast<i64>(to.nbytes());
+  const at::Tensor& host = to.is_cpu() ? to : from;
+  if (is_locked_for(queue.device(), host.const_data_ptr())) {
+    queue.copy(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
+    waits ? queue.synchronize() : queue.keep_alive(std::make_shared<c10::Storage>(host.storage()));
+  } else if (to.is_cpu()) {
+    queue.download(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
+  } else {
+    queue.upload(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
+  }
+}
+
+void copy_between(const at::Tensor& to, const at::Tensor& from, bool waits) {
   if (to.numel() == 0) return;
   const Queue queue = current_queue((to.is_privateuseone() ? to : from).device());
   const bool reaches_host = queue.device().info().uses_host_memory;
@@ -148,9 +155,7 @@ void copy_between(const at::Tensor& to, const at::Tensor& from) {
   } else if (reaches_host) {
     convert(queue, to, from);
   } else if (is_same_block(to, from)) {
-    const auto bytes = static_cast<i64>(to.nbytes());
-    to.is_cpu() ? queue.download(to.mutable_data_ptr(), from.const_data_ptr(), bytes)
-                : queue.upload(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
+    move_block(queue, to, from, waits);
   } else {
     // What travels is dense, in the type that the device holds, which it is known to support.
     const at::Tensor& ours = to.is_cpu() ? from : to;
@@ -163,7 +168,9 @@ void copy_from(Call& call) {
   const at::Tensor& to = call.tensor("dst");
   if (call.schema().name() != "aten::_copy_from") to.resize_(call.tensor().sizes());
   at::assert_no_internal_overlap(to);
-  copy_between(to, call.tensor().expand(to.sizes()));
+  const at::Tensor& from = call.tensor();
+  copy_between(to, from.sizes() == to.sizes() ? from : from.expand(to.sizes()),
+               !call.flag("non_blocking"));
   call.give(to);
 }
 
