@@ -91,6 +91,17 @@ TEST_P(NetworksOnCuda, AnAwkwardMlpCompiles) {
   for (const MlpLaunch& launch : launches) EXPECT_FALSE(compile(launch.source).cubin.empty());
 }
 
+TEST_P(NetworksOnCuda, GridsCompileForHigherDerivatives) {
+  using enum nn::GridTask;
+  for (const int order : {1, 2}) {
+    const cuda::GridForm form{order,         2, 1, nn::Interpolation::smoothstep, DType::float32,
+                              DType::float32};
+    for (const nn::GridTask task : {forward, input_gradient, table_gradient}) {
+      EXPECT_FALSE(compile(cuda::GridKernel{task, form}.source()).cubin.empty());
+    }
+  }
+}
+
 TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   using enum nn::GridTask;
   const cuda::GridForm form{0, 3, 2, nn::Interpolation::smoothstep, DType::float32, DType::float16};

@@ -96,6 +96,7 @@ struct GridScatter {
  private:
   static SMALT_INLINE void scatter(const Group& group, const nn::GridPass& pass,
                                    const nn::GridLevel& level, int index, int block) {
+    using nn::primal;
     const int run = pass.work.block_rows / (blockDim.x / 2);
     const int first = block * pass.work.block_rows + threadIdx.x / 2 * run;
     const int end = min(first + run, pass.work.rows);
@@ -116,7 +117,7 @@ struct GridScatter {
       nn::Jet<Form.order> upstream[Form.features];
       cell.read_gradient(index, row, upstream);
       SMALT_UNROLL
-      for (const nn::Jet<Form.order>& each : upstream) pass.screen(group, nn::primal(each));
+      for (const nn::Jet<Form.order>& each : upstream) pass.screen(group, primal(each));
       bool moved = row == first;
       SMALT_UNROLL
       for (int d = 0; d < Form.dims; ++d) {
