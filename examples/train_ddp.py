@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import smalt.tcnn as tcnn
 
 ENCODING = {"otype": "HashGrid", "n_levels": 8, "log2_hashmap_size": 14, "per_level_scale": 1.5}
-NETWORK = {"n_neurons": 64, "n_hidden_layers": 2}
+NETWORK = {"n_neurons": 64, "n_hidden_layers": 2, "activation": "SiLU"}
 BATCH = 15_120  # Any number of processes up to 10 divides it.
 
 

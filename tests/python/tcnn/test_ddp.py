@@ -27,4 +27,4 @@ def test_two_processes_match_one_on_the_joint_batch(place, tmp_path):
     assert losses[-1] < losses[0] / 2
     # Only the order of float32 sums differs. Half of the batch alone is off by a tenth or more.
     assert error(losses, expected_losses) < 1e-4
-    assert error(params, expected_params) < 1e-3
+    assert error(params, expected_params) < 1e-4
