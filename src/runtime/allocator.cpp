@@ -68,11 +68,17 @@ void* Allocator::allocate(const QueueState* queue, i64 bytes) {
 
 void Allocator::free(const QueueState* queue, void* block, i64 bytes) noexcept {
   const i64 size = block_size(bytes);
+  const i64 limit = device_.info().memory_bytes / kCacheShare;
   try {
-    const std::scoped_lock lock(mutex_);
+    std::unique_lock lock(mutex_);
     stats_.in_use -= size;
-    if (device_.caches_memory() &&
-        (unlimited_ || stats_.cached + size <= device_.info().memory_bytes / kCacheShare)) {
+    if (!unlimited_ && size <= limit && stats_.cached + size > limit) {
+      // Otherwise the blocks of finished work would keep those of all later work out.
+      lock.unlock();
+      release();
+      lock.lock();
+    }
+    if (device_.caches_memory() && (unlimited_ || stats_.cached + size <= limit)) {
       cached_[{queue, size}].push_back(block);
       stats_.cached += size;
       return;

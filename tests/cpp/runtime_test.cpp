@@ -62,6 +62,19 @@ TEST_P(Runtime, AFreedBlockServesOnlyItsOwnQueue) {
   EXPECT_EQ(device_.memory().cached, 0);
 }
 
+TEST_P(Runtime, AFullCacheMakesRoomForNewerBlocks) {
+  if (!device_.backend().caches_memory()) GTEST_SKIP() << "this device declines the cache";
+  const i64 older = device_.info().memory_bytes / 10;  // The cache holds an eighth.
+  const i64 newer = older / 2;
+  device_.release_cached_memory();
+  for (const i64 bytes : {older, newer}) {
+    const Buffer<u8> untouched(queue_, bytes);
+  }
+  EXPECT_GE(device_.memory().cached, newer);
+  EXPECT_LT(device_.memory().cached, older);
+  device_.release_cached_memory();
+}
+
 TEST_P(Runtime, RunningOutOfMemoryLeavesTheDeviceUsable) {
   const i64 before = device_.memory().in_use;
   EXPECT_TRUE(throws<OutOfMemory>([&] { Buffer<u8>(queue_, i64{1} << 46); }, device_.name()));
