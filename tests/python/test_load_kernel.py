@@ -258,7 +258,7 @@ def test_a_damaged_or_impossible_cache_is_survived(run_anew, tmp_path):
 
 def test_only_the_host_needs_a_host_compiler(device, run_anew):
     result = run_anew(SMALT_DEVICE=device, CXX="absent++")
-    if device in ("cpu", "emu"):
+    if not device.startswith(("cuda", "sycl")):  # These two bring compilers of their own.
         assert "need a C++20 compiler, and 'absent++' was not found" in result.stderr
     else:
         assert result.stdout == "1 1\n"
