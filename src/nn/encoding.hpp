@@ -36,8 +36,8 @@ struct Gradients {
   Matrix input;
   View<float> parameters;
   bool deterministic = false;
-  View<i64>
-      status;  // A trainer's, whose step is rejected unless `parameters` is sure to be finite.
+  // A trainer's, whose step is rejected unless `parameters` is sure to be finite.
+  View<i64> status;
 };
 
 // Calls take few enough rows that their arrays have fewer than 2^31 elements.

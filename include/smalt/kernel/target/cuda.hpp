@@ -22,7 +22,7 @@ inline void await_earlier_kernel() {
 #endif
 }
 
-// Lets the next kernel's blocks start. Otherwise that happens when this kernel's end.
+// Lets the next kernel's blocks start. Otherwise they start when this kernel's have ended.
 inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
