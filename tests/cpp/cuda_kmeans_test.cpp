@@ -43,6 +43,22 @@ TEST_P(KMeansOnCuda, ManyColumnsUseTensorCoresWhereThereAreAny) {
   }
 }
 
+TEST_P(KMeansOnCuda, CentresStayInSharedMemoryIfTheyFit) {
+  if (gpu().capability < 80) GTEST_SKIP() << "it has no tensor cores that we use";
+  const auto search = [&](int columns, int clusters) {
+    const KMeansShape shape{DType::float32, DType::float32, columns, clusters};
+    const KernelSource kernel = cuda::plan_tensor(gpu(), shape).value().search;  // NOLINT
+    expect_no_spills(kernel);
+    return kernel.type;
+  };
+  for (const auto& [columns, clusters] : {std::pair(30, 100), {62, 700}, {142, 250}}) {
+    EXPECT_NE(search(columns, clusters).find("Resident"), std::string::npos);
+  }
+  for (const auto& [columns, clusters] : {std::pair(14, 9000), {200, 100}}) {
+    EXPECT_NE(search(columns, clusters).find("Streamed"), std::string::npos);
+  }
+}
+
 TEST_P(KMeansOnCuda, TeamsOfLanesServeEveryOtherShape) {
   const KMeansShape shape{DType::float64, DType::float64, 200'000, 5};
   EXPECT_FALSE(cuda::plan_direct(gpu(), shape) || cuda::plan_tensor(gpu(), shape));

@@ -63,15 +63,15 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         bound_(kmeans::half_bound(job.data.columns())),
         row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
         centre_tiles_(ceil_div(job.clusters, plan_.centres_per_tile)),
-        groups_(
-            std::min<i64>(row_tiles_, job.device().compute_units * plan_.search.groups_per_unit)),
+        groups_(std::min<i64>(ceil_div(warp_tiles(), warps()),
+                              job.device().compute_units * plan_.search.groups_per_unit)),
         roundings_(job.queue, row_tiles_ * TensorArguments::kRowsPerTile),
         rows_(job.queue, roundings_.size() * blocks_per_point()),
         centres_(job.queue, centre_tiles_ * plan_.centres_per_tile * blocks_per_point()),
         extremes_(job.queue, 2),
-        lengths_(job.queue, groups_ * kSearchWarps),
-        entries_(job.queue, round_up(row_tiles_, groups_) * TensorArguments::kRowsPerTile *
-                                TensorArguments::Entry::kWords) {
+        lengths_(job.queue, groups_ * warps()),
+        entries_(job.queue, round_up(warp_tiles(), lengths_.size()) *
+                                TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords) {
     job.queue.launch(shared_kernel(plan_.round_rows),
                      kmeans::RoundToHalves<T>{job.data.rows,
                                               roundings_.size(),
@@ -101,12 +101,14 @@ class TensorAssigner final : public kmeans::Assigner<T> {
                  TensorArguments{rows_.view(), centres_.view(), roundings_.view(),
                                  extremes_.view().template as<const float>(), pass.labels,
                                  pass.progress, bound_, lists, static_cast<int>(row_tiles_)},
-                 {groups_, kSearchThreads, plan_.scratch_bytes});
+                 {groups_, plan_.search.group_size, plan_.scratch_bytes});
     queue.launch(settle_, kmeans::SettleShortlists<T>{pass, lists},
                  settling_shape(job_, pass, plan_.settle, lengths_.size(), 0));
   }
 
  private:
+  i64 warps() const { return plan_.search.group_size / 32; }
+  i64 warp_tiles() const { return row_tiles_ * kSearchWarps; }
   i64 blocks_per_point() const {
     return kmeans::half_columns(job_.data.columns()) / kmeans::HalfBlock::kColumns;
   }

@@ -69,19 +69,49 @@ DirectPlan direct_plan(const Gpu& gpu, const KMeansShape& shape) {
           (centres_fit ? centre_bytes : 0) + kSearchWarps * Arguments::queue_words(rows) * 4};
 }
 
-struct Tile {
-  int centres;
-  int groups_per_unit;
+struct Search {
+  KernelSource kernel;
+  int rows_per_tile;
+  int centres_per_tile;
+  i64 scratch_bytes;
 };
 
-// Wide tiles save reads of the rows. With few columns or centres it pays more to fit two blocks on
-// a multiprocessor, so that one sifts while the other multiplies; their registers then hold 128
-// centres only if there is no second tile.
-Tile choose_tile(const Gpu& gpu, int columns, int clusters) {
-  const int pair = gpu.shared_bytes > (128 << 10) ? 2 : 1;
-  if (clusters <= 128) return {clusters <= 64 ? 64 : 128, pair};
-  if (gpu.matrix_unit() != MatrixUnit::wgmma) return {128, 1};
-  return columns > 48 ? Tile{256, 1} : Tile{64, pair};
+int narrow_tile(int clusters) { return clusters <= 64 ? 64 : 128; }
+
+// As many warpgroups as have registers for a tile's scores, the sieves and two sets of rows.
+std::optional<Search> resident_search(const Gpu& gpu, int columns, int clusters) {
+  constexpr int kMostColumns = 144;
+  const int centres = narrow_tile(clusters);
+  const int tiles = ceil_div(clusters, centres);
+  const i64 bytes = i64{tiles} * centres * columns * 2;
+  if (columns > kMostColumns || bytes > gpu.shared_bytes - kSpareSharedBytes) return std::nullopt;
+  const int registers = centres / 2 + (tiles > 1 ? 80 : 48) + columns / 2;
+  KernelSource search =
+      kernel("TensorSearch", "", "kmeans_resident.hpp",
+             concat("smalt::cuda::ResidentSearch<", columns, ", ", centres, ", ", tiles, ">"));
+  search.group_size = 128 * std::clamp(512 / registers, 2, 4);
+  search.groups_per_unit = 1;
+  return Search{search, TensorArguments::kRowsPerWarp, centres, bytes};
+}
+
+// Wide tiles save reads of the rows. With one tile it pays more to fit two blocks on a
+// multiprocessor, so that one sifts while the other multiplies.
+Search streamed_search(const Gpu& gpu, int columns, int clusters) {
+  constexpr int kMostStages = 8;
+  const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
+  const int centres = wgmma && clusters > 128 ? 256 : narrow_tile(clusters);
+  const int tiles = ceil_div(clusters, centres);
+  const int groups_per_unit = clusters <= 128 && gpu.shared_bytes > (128 << 10) ? 2 : 1;
+  const int chunk = std::min(columns, wgmma ? 48 : 32);
+  const int stage_bytes = TensorArguments::stage_bytes(centres, chunk);
+  const i64 stages = std::min<i64>(
+      kMostStages, (gpu.shared_bytes / groups_per_unit - kSpareSharedBytes) / stage_bytes);
+  KernelSource search = kernel("TensorSearch", "", "kmeans_streamed.hpp",
+                               concat("smalt::cuda::StreamedSearch<", columns, ", ", centres, ", ",
+                                      tiles, ", ", chunk, ", ", stages, ">"));
+  search.group_size = kSearchThreads;
+  search.groups_per_unit = groups_per_unit;
+  return {search, TensorArguments::kRowsPerTile, centres, stages * stage_bytes};
 }
 
 }  // namespace
@@ -97,35 +127,26 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
       !kmeans::half_bound(shape.columns).is_usable()) {
     return std::nullopt;
   }
-  constexpr int kMostStages = 8;
   constexpr int kSettleThreads = 512;
-  const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
   const int columns = kmeans::half_columns(shape.columns);
-  const auto [centres, groups_per_unit] = choose_tile(gpu, columns, shape.clusters);
-  const int chunk = std::min(columns, wgmma ? 48 : 32);
-  const int stage_bytes = TensorArguments::stage_bytes(centres, chunk);
-  const auto stages = static_cast<int>(std::min<i64>(
-      kMostStages, (gpu.shared_bytes / groups_per_unit - kSpareSharedBytes) / stage_bytes));
-
+  const Search search = resident_search(gpu, columns, shape.clusters)
+                            .value_or(streamed_search(gpu, columns, shape.clusters));
   const auto rounding = [&](const char* name, int team, const char* layout, int points) {
-    return kernel(name, "tiled", "kmeans_tensor.hpp",
+    return kernel(name, "tiled", "kmeans_sieve.hpp",
                   concat("smalt::kmeans::RoundToHalves<", work_type(shape), ", ", lanes(team),
                          ", smalt::cuda::", layout, "<", points, ">>"));
   };
   const int centre_lanes = columns > 64 ? 32 : 4;
-  TensorPlan plan{
-      rounding("RoundRows", columns > 16 ? 4 : 2, "TileLayout", TensorArguments::kRowsPerTile),
-      rounding("RoundCentres", centre_lanes, "CentreLayout", centres),
-      kernel("TensorSearch", wgmma ? "wgmma" : "mma.sync", "kmeans_tensor.hpp",
-             concat("smalt::cuda::TensorSearch<", columns, ", ", centres, ", ",
-                    ceil_div(shape.clusters, centres), ", ", chunk, ", ", stages, ">")),
-      portable("SettleShortlists", shape, row_team(shape, 4)),
-      centres,
-      centre_lanes,
-      i64{stages} * stage_bytes};
+  TensorPlan plan{rounding("RoundRows", columns > 16 ? 4 : 2, "TileLayout", search.rows_per_tile),
+                  rounding("RoundCentres", centre_lanes, "CentreLayout", search.centres_per_tile),
+                  search.kernel,
+                  portable("SettleShortlists", shape, row_team(shape, 4)),
+                  search.centres_per_tile,
+                  centre_lanes,
+                  search.scratch_bytes};
+  const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
+  plan.search.variant = wgmma ? "wgmma" : "mma.sync";
   if (!wgmma) plan.search.source.insert(0, "#define SMALT_MMA_SYNC\n");
-  plan.search.group_size = kSearchThreads;
-  plan.search.groups_per_unit = groups_per_unit;
   plan.settle.group_size = kSettleThreads;
   plan.settle.groups_per_unit = shape.work == DType::float64 ? 1 : 2;
   return plan;

@@ -62,6 +62,10 @@ struct FilterBound {
     return threshold(best, norm, rounding * norm, {range, range});
   }
 
+  // Makes every score of a row positive: a true one is at least -norm^2 / 2, and the errors of a
+  // usable bound stay below the rest.
+  SMALT_INLINE S lift(S norm) const { return S{0.5625F} * norm * norm + margin; }
+
   // Where `rounding` bounds every residual: the runner-up is at least this much farther than the
   // winner, in the frame's units. Until the centres have moved that far, the row keeps its label.
   //

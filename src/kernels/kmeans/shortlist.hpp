@@ -24,11 +24,12 @@ struct Shortlist {
 
   template <class Visit>
   SMALT_INLINE void for_each(int count, const Visit& visit) const {
-    for (int choice = 0; choice < 2 * Parts; ++choice) {
+    // Empty choices are left out beforehand, so that a GPU's lanes come to their visits together.
+    for (u32 choices = filled_choices(); choices != 0; choices &= choices - 1) {
+      const int choice = lowest_bit(choices);
       const int part = choice / 2;
       const u32 slots = words[1 + part] & 0xffffU;
       const u32 name = words[1 + part] >> (16 + choice % 2 * 8) & 0xffU;
-      if (slots == 0 || name == kNoRun) continue;
       const int step = (name == kEveryRun ? 1 : kRunNames) * Parts * Slots;
       const int start = ((name == kEveryRun ? 0 : name) * Parts + part) * Slots;
       for (const int first : Range(start, count, step)) {
@@ -53,6 +54,18 @@ struct Shortlist {
   }
 
  private:
+  // Two bits for each part, one for each run that it names.
+  SMALT_INLINE u32 filled_choices() const {
+    u32 choices = 0;
+    SMALT_UNROLL
+    for (int part = 0; part < Parts; ++part) {
+      const u32 word = words[1 + part];
+      const u32 runs = (word & 0xffffU) == 0 ? 0 : word >> 24 == kNoRun ? 1 : 3;
+      choices |= runs << 2 * part;
+    }
+    return choices;
+  }
+
   static SMALT_INLINE int lowest_bit(u32 bits) {
     const u32 word = bit_cast<u32>(static_cast<float>(bits & (0 - bits)));
     return static_cast<int>(word >> Real<float>::kFractionBits) - Real<float>::kBias;
@@ -77,12 +90,16 @@ struct SettleShortlists {
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
     Settler<T> settler(group, pass);
+    // The turns go on from one list to the next, or the first teams would get every remainder.
+    i64 index = group.rank() / Team::kSize;
     for (const i64 list : group.tasks(lists.lengths.size())) {
-      for (const i64 index : team_rows<Team>(group, u32{lists.lengths[list]})) {
+      const i64 length = u32{lists.lengths[list]};
+      for (; index < length; index += group.size() / Team::kSize) {
         const Entry entry{
             lists.words.slice(list * lists.capacity + index * Entry::kWords, Entry::kWords)};
         entry.template settle<Team>(pass, settler);
       }
+      index -= length;
     }
     settler.finish();
   }

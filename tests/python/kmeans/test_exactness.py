@@ -104,9 +104,24 @@ def test_a_difference_of_one_last_bit_decides(variant, dtype):
     assert with_centres(centres).predict(X).tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("columns", [3, 14])
+def test_a_row_can_move_to_a_centre_that_shares_a_filters_name_for_its_own(device, columns):
+    """A GPU's shortlists name centres modulo 8192 at most."""
+    rival = sized(device, 8192, 4)
+    init = np.random.default_rng(0).standard_normal((rival + 1, columns), np.float32)
+    init[:, 1] += 50
+    init[[0, rival]] = 0
+    init[rival, 0] = 10
+    X = np.vstack([init, init[:1]])
+    X[[0, rival, -1], 0] = -20, 6, 4  # The last row's centre then leaves it, and the rival nears.
+    labels = KMeans(len(init), init=init, max_iter=1).fit(X).labels_
+    assert labels.tolist() == [*range(len(init)), rival]
+
+
 @each_dtype
 @pytest.mark.parametrize(
-    ("columns", "clusters"), [(1, 9), (3, 64), (7, 700), (14, 127), (30, 5), (128, 300), (500, 70)]
+    ("columns", "clusters"),
+    [(1, 9), (3, 64), (7, 700), (14, 127), (30, 5), (60, 1000), (128, 300), (200, 300), (500, 70)],
 )
 def test_tuned_and_portable_kernels_give_the_same_bits(
     device, monkeypatch, dtype, columns, clusters

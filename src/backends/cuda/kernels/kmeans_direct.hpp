@@ -5,13 +5,73 @@
 
 namespace smalt::cuda {
 
+// What is known of one row's scores, at two instructions a score: the least in each slot, and the
+// two least runs. A score near the best lies in both such a slot and such a run.
+template <class T>
+class Contenders {
+ public:
+  using Entry = typename DirectArguments<T>::Entry;
+  static constexpr int kSlots = DirectArguments<T>::kSlots;
+
+  SMALT_INLINE Contenders() {
+    for (T& least : slots_) least = infinity<T>();
+  }
+
+  // A run's slots come in order.
+  SMALT_INLINE void see(int slot, T score) {
+    slots_[slot] = ::fmin(slots_[slot], score);
+    open_run_ = slot == 0 ? score : ::fmin(open_run_, score);
+  }
+
+  SMALT_INLINE void end_run(int run) {
+    second_run_ = ::fmin(second_run_, ::fmax(best_, open_run_));
+    if (open_run_ < best_) number_ = run;
+    best_ = ::fmin(best_, open_run_);
+  }
+
+  SMALT_INLINE T best() const { return best_; }
+
+  // The least score but one, provided that only one survives.
+  SMALT_INLINE T second(T limit) const {
+    T least = second_run_;
+    for (const T slot : slots_) {
+      if (slot > limit) least = ::fmin(least, slot);
+    }
+    return least;
+  }
+
+  SMALT_INLINE u32 surviving_slots(T limit) const { return slots_within(slots_, limit); }
+
+  SMALT_INLINE bool is_alone(u32 slots, T limit) const {
+    return (__popc(slots) == 1) & (second_run_ > limit);
+  }
+
+  // Whether there is a survivor other than `label`.
+  SMALT_INLINE bool disputes(u32 label, u32 slots, T limit) const {
+    const bool holds_label = (label / kSlots == number_) & (second_run_ > limit);
+    return (slots & ~(u32{holds_label} << label % kSlots)) != 0;
+  }
+
+  SMALT_INLINE u32 word(u32 slots, T limit) const {
+    const u32 run = second_run_ > limit ? number_ % Entry::kRunNames : Entry::kEveryRun;
+    return Entry::part_word(slots, run, Entry::kNoRun);
+  }
+
+ private:
+  T slots_[kSlots];
+  T best_ = infinity<T>();
+  T second_run_ = infinity<T>();
+  u32 number_ = 0;  // Of the best run.
+  T open_run_;
+};
+
 template <class T, int Columns, int Rows, bool CentresFit>
 struct DirectSearch : DirectArguments<T> {
   using Base = DirectArguments<T>;
   using Base::bound, Base::frame, Base::framed, Base::kScannedPerThread, Base::kSlots, Base::leads,
       Base::pass;
   using Entry = typename Base::Entry;
-  using Row = Contenders<T, kSlots, 1, 2>;
+  using Row = Contenders<T>;
 
   struct alignas(16) Centre {
     T values[Base::pitch(Columns)];
@@ -141,7 +201,7 @@ struct DirectSearch : DirectArguments<T> {
       const bool real = 32 * r + lane() < due.size;
       const T lead = bound.lead(found.best(), found.second(limit), norm);
       if (real) leads.of_rows[row] = found.is_alone(slots, limit) ? lead : 0;
-      const bool is_open = real & found.disputes(labels[r], 0, slots, limit);
+      const bool is_open = real & found.disputes(labels[r], slots, limit);
       u32* entry = open.push_if(is_open);
       if (is_open) {
         entry[0] = row;
