@@ -71,7 +71,7 @@ KernelSource GridKernel::source() const {
   const std::string name = concat(kNames.at(static_cast<int>(task)), form.order, ", ", form.dims,
                                   ", ", form.features, ">");
   const bool scatter = task == GridTask::table_gradient;
-  if (!scatter && (task != GridTask::forward || form.order > 0)) {
+  if (task == GridTask::forward && form.order > 0) {
     return {.name = name,
             .variant = "specialised",
             .type = "smalt::" + name,
@@ -90,13 +90,14 @@ KernelSource GridKernel::source() const {
   }
   const std::string type =
       scatter ? concat("smalt::cuda::GridScatter<", fixed, ", ", level_by_level, ">")
-              : concat("smalt::cuda::GridGather<", fixed, ">");
+              : concat("smalt::cuda::", task == GridTask::forward ? "GridGather<" : "GridSlopes<",
+                       fixed, ">");
   return {.name = name,
           .variant = scatter ? "vector atomics" : "paired lanes",
           .type = role == Role::fine_levels ? concat("smalt::cuda::Alongside<", type, ">") : type,
           .source = "#include \"backends/cuda/kernels/grid.hpp\"\n",
           .group_size = kNetworkBlockSize,
-          .groups_per_unit = scatter ? 0 : 4};
+          .groups_per_unit = task == GridTask::forward ? 4 : 0};
 }
 
 bool run_tuned_grid(const Queue& queue, GridTask task, nn::GridPass pass, int order,
@@ -123,8 +124,8 @@ bool run_tuned_grid(const Queue& queue, GridTask task, nn::GridPass pass, int or
       kernel_for({task, GridForm::of(pass, order), done > 0 ? Role::fine_levels : Role::all_levels,
                   pass.table_gradient.size() > kCachedTableSize}),
       pass,
-      {by_row ? ceil_div(pass.work.rows, kNetworkBlockSize) : pass.work.tasks(), kNetworkBlockSize,
-       forward ? kGatheredRows * result_bytes : 0});
+      {by_row ? ceil_div(pass.work.rows, kNetworkBlockSize / 2) : pass.work.tasks(),
+       kNetworkBlockSize, forward ? kGatheredRows * result_bytes : 0});
   return true;
 }
 

@@ -52,18 +52,12 @@ struct GridInputGradient {
   }
 
  private:
-  SMALT_INLINE void add_level(int index, int row, float* totals) const {
+  SMALT_INLINE void add_level(int index, int row, float (&totals)[Cell::kDims]) const {
     const GridLevel level = pass.levels[index];
     const Cell cell(pass, level, row);
     Jet<Order> upstream[Cell::kFeatures];
     cell.read_gradient(index, row, upstream);
-    cell.for_each_corner([&](int corner) {
-      Jet<Order> values[Cell::kFeatures];
-      cell.read(corner, values);
-      Jet<Order> dot(0.F);
-      for (int f = 0; f < cell.features(); ++f) dot = dot + upstream[f] * values[f];
-      for (int d = 0; d < cell.dims(); ++d) totals[d] += highest(dot * cell.weight(corner, d));
-    });
+    cell.for_each_corner([&](int corner) { cell.add_slopes(corner, upstream, totals); });
   }
 };
 

@@ -131,20 +131,33 @@ class GridCell {
 
   SMALT_INLINE void read(int corner, Real (&values)[kFeatures]) const {
     const i64 at = entry(corner);
-    if constexpr (Order == 0 && Features > 0) {  // One wide load.
+    const auto part = [&](int s, int f) -> float {
+      const View<const float> plane = pass_.table.plane[s];
+      return plane.empty() ? 0.F : plane[at * features() + f];
+    };
+    if constexpr (Features > 0) {  // One wide load.
       struct alignas(min(4 * kFeatures, 16)) Entry {
         float feature[kFeatures];
       };
       const Entry loaded = pass_.table.plane[0].template as<const Entry>()[at];
-      for (int f = 0; f < Features; ++f) values[f] = loaded.feature[f];
+      for (int f = 0; f < Features; ++f) {
+        values[f] = make_jet<Order>([&](int s) { return s == 0 ? loaded.feature[f] : part(s, f); });
+      }
     } else {
       for (int f = 0; f < features(); ++f) {
-        values[f] = make_jet<Order>([&](int s) {
-          const View<const float> plane = pass_.table.plane[s];
-          return plane.empty() ? 0.F : plane[at * features() + f];
-        });
+        values[f] = make_jet<Order>([&](int s) { return part(s, f); });
       }
     }
+  }
+
+  // Adds a corner's share of the input's gradient to `totals`.
+  SMALT_INLINE void add_slopes(int corner, const Real (&upstream)[kFeatures],
+                               float (&totals)[kDims]) const {
+    Real values[kFeatures];
+    read(corner, values);
+    Real dot(0.F);
+    for (int f = 0; f < features(); ++f) dot = dot + upstream[f] * values[f];
+    for (int d = 0; d < dims(); ++d) totals[d] += highest(dot * weight(corner, d));
   }
 
   SMALT_INLINE void read_gradient(int level, int row, Real (&values)[kFeatures]) const {

@@ -58,9 +58,9 @@ struct GridGather {
 
   SMALT_INLINE void operator()(Group& /*group*/) const {
     const nn::GridPass pass = in_form<Form>(given);
-    const u32 blocks = pass.work.blocks();
-    const int index = blockIdx.x / blocks;
-    const int first = blockIdx.x % blocks * kGatheredRows;
+    const Task task = own_task(pass.work);
+    const int index = task.level;
+    const int first = task.block * kGatheredRows;
     const int count = min(kGatheredRows, pass.work.rows - first);
     const Matrix results =
         pass.output.plane[0].row_range(first, count).column_range(index * kFeatures, kFeatures);
@@ -85,6 +85,20 @@ struct GridGather {
  private:
   static constexpr int kThreads = kGatheredRows;
   static constexpr int kValueBytes = size_of(Form.output);
+
+  struct Task {
+    u32 level;
+    u32 block;
+  };
+
+  // Level by level, but the coarsest is served by the L1 cache and would leave the L2 idle, so its
+  // blocks alternate with those of the finest.
+  static SMALT_INLINE Task own_task(const nn::RowSlices& work) {
+    const u32 blocks = work.blocks();
+    if (work.slices == 1) return {0, blockIdx.x};
+    if (blockIdx.x < 2 * blocks) return {blockIdx.x % 2 * (work.slices - 1), blockIdx.x / 2};
+    return {blockIdx.x / blocks - 1, blockIdx.x % blocks};
+  }
 
   static SMALT_INLINE bool has_aligned_columns(const Matrix& matrix) {
     return matrix.row_stride == 1 &&
@@ -135,6 +149,40 @@ struct GridGather {
     for (u32 word = threadIdx.x; word < kFeatures * kWords; word += kThreads) {
       static_cast<uint4*>(results.column_range(word / kWords, 1).data)[word % kWords] =
           reinterpret_cast<const uint4*>(target::shared_memory)[word];
+    }
+  }
+};
+
+// Adds to the input gradient. A pair of lanes takes all of a row's levels, so the order is fixed.
+template <GridForm Form>
+struct GridSlopes {
+  using Cell = nn::GridCell<Form.order, Form.dims, Form.features>;
+
+  nn::GridPass given;
+
+  SMALT_INLINE void operator()(Group& /*group*/) const {
+    const nn::GridPass pass = in_form<Form>(given);
+    const int own = blockIdx.x * (blockDim.x / 2) + threadIdx.x / 2;
+    const int row = min(own, pass.work.rows - 1);
+    const int side = threadIdx.x % 2;
+    float totals[Form.dims] = {};
+#pragma unroll 1
+    for (int index = 0; index < pass.work.slices; ++index) {
+      with_mixing(pass.levels[index], [&](const nn::GridLevel& level) {
+        const Cell cell(pass, level, row);
+        nn::Jet<Form.order> upstream[Form.features];
+        cell.read_gradient(index, row, upstream);
+        SMALT_UNROLL
+        for (int lower = 0; lower < 1 << Form.dims; lower += 2) {
+          cell.add_slopes(lower + side, upstream, totals);
+        }
+      });
+    }
+    SMALT_UNROLL
+    for (int d = 0; d < Form.dims; ++d) {
+      const float total = totals[d] + __shfl_xor_sync(~0U, totals[d], 1);
+      if (own != row || side != d % 2) continue;
+      pass.input_gradient.store(row, d, pass.input_gradient.load(row, d) + total);
     }
   }
 };
