@@ -33,8 +33,7 @@ def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
     if borrower is _borrow_plain_torch or borrower is _borrow_torch:
         return like.new_empty(*shape, dtype=getattr(sys.modules["torch"], dtype))
     if borrower is _borrow_cupy:
-        with like.device:
-            return sys.modules["cupy"].empty(shape, dtype)
+        return _empty_cupy(like, shape, dtype)
     if _is_usm(like):
         return like.__array_namespace__().empty(tuple(shape), dtype=dtype, device=like.device)
     if isinstance(like, Array) and like.device is not None:
@@ -199,6 +198,15 @@ def _borrow_torch(tensor: Any, what: str) -> Array:
     return Array.from_pointer(
         tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), device, stream, tensor
     )
+
+
+def _empty_cupy(like: Any, shape: Sequence[int], dtype: str) -> Any:
+    """Selecting a device takes a microsecond, even if it is the current one."""
+    cupy = sys.modules["cupy"]
+    if like.data.device_id == cupy.cuda.runtime.getDevice():
+        return cupy.ndarray(shape, dtype)
+    with like.device:
+        return cupy.ndarray(shape, dtype)
 
 
 def _borrow_cupy(array: Any, what: str) -> Array:

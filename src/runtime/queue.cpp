@@ -1,6 +1,7 @@
 #include "smalt/queue.hpp"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "runtime/rehearsal.hpp"
@@ -27,6 +28,11 @@ void QueueState::release_finished() {
     finished.push_back(std::move(held.front()));
     held.pop_front();
   }
+}
+
+QueueState::Owners QueueState::take_unmarked() {
+  const std::scoped_lock lock(device.mutex);
+  return std::exchange(unmarked, {});
 }
 
 }  // namespace detail
@@ -87,18 +93,30 @@ Event Queue::record_timed() const { return Event(backend().record(true)); }
 void Queue::wait(const Event& event) const { backend().wait(event.backend()); }
 
 void Queue::synchronize() const {
+  const detail::QueueState::Owners finishing = state_->take_unmarked();
   backend().synchronize();
   state_->release_finished();
 }
 
 void Queue::keep_alive(std::shared_ptr<void> owner) const {
-  // A GPU has hardly ever finished what it was just given, and asking takes a microsecond.
-  const bool may_be_done = device().info().kind != DeviceKind::gpu;
+  // Recording and polling a GPU's event takes microseconds, so calls in quick succession share one.
+  constexpr std::chrono::microseconds kBetweenEvents{100};
+  const bool gpu = device().info().kind == DeviceKind::gpu;
+  detail::QueueState::Owners owners;
+  {
+    const auto now = std::chrono::steady_clock::now();
+    const std::scoped_lock lock(state_->device.mutex);
+    state_->unmarked.push_back(std::move(owner));
+    if (gpu && now - state_->last_marked < kBetweenEvents) return;
+    state_->last_marked = now;
+    owners.swap(state_->unmarked);
+  }
   Event until = record();
   state_->release_finished();
-  if (may_be_done && until.done()) return;
+  // A GPU has hardly ever finished what it was just given.
+  if (!gpu && until.done()) return;
   const std::scoped_lock lock(state_->device.mutex);
-  state_->held.push_back({std::move(until), std::move(owner)});
+  state_->held.push_back({std::move(until), std::move(owners)});
 }
 
 QueueVisit::QueueVisit(Queue home, Queue guest) : home_(std::move(home)), guest_(std::move(guest)) {

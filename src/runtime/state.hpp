@@ -1,9 +1,11 @@
 // What the Device and Queue handles point to.
 #pragma once
 
+#include <chrono>
 #include <deque>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "runtime/allocator.hpp"
 #include "smalt/queue.hpp"
@@ -17,14 +19,15 @@ struct DeviceState {
   std::unique_ptr<backend::Device> backend;
   int ordinal;  // Below Kernel::kMaxDevices.
   Allocator allocator;
-  ForkSafeMutex mutex;  // Guards `adopted`, and each queue's `held`.
+  ForkSafeMutex mutex;  // Guards `adopted`, and the owners that each queue holds.
   std::map<std::uintptr_t, Queue> adopted;
 };
 
 struct QueueState : std::enable_shared_from_this<QueueState> {
+  using Owners = std::vector<std::shared_ptr<void>>;
   struct Held {
     Event until;
-    std::shared_ptr<void> owner;
+    Owners owners;
   };
 
   QueueState(DeviceState& owner, std::unique_ptr<backend::Queue> queue)
@@ -34,10 +37,13 @@ struct QueueState : std::enable_shared_from_this<QueueState> {
   ~QueueState();
 
   void release_finished();
+  Owners take_unmarked();
 
   DeviceState& device;
   std::unique_ptr<backend::Queue> backend;
   std::deque<Held> held;
+  Owners unmarked;  // They will share the next Held's event.
+  std::chrono::steady_clock::time_point last_marked;
 };
 
 }  // namespace smalt::detail

@@ -1,5 +1,6 @@
 // Buffers, queues and staging, on every device.
 #include <numeric>
+#include <thread>
 
 #include "kernels/nn/step.hpp"
 #include "runtime/rehearsal.hpp"
@@ -104,8 +105,19 @@ TEST_P(Runtime, EventsFinishInOrder) {
 
 TEST_P(Runtime, OwnersAreReleasedOnceTheWorkIsDone) {
   const auto owner = std::make_shared<int>();
-  queue_.keep_alive(owner);
+  for (int call = 0; call < 10; ++call) queue_.keep_alive(owner);
   queue_.synchronize();
+  EXPECT_EQ(owner.use_count(), 1);
+}
+
+TEST_P(Runtime, LaterCallsReleaseOwnersWithoutASynchronization) {
+  const auto owner = std::make_shared<int>();
+  for (int call = 0; call < 10; ++call) queue_.keep_alive(owner);
+  for (int call = 0; call < 2; ++call) {
+    queue_.record().wait();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    queue_.keep_alive(nullptr);
+  }
   EXPECT_EQ(owner.use_count(), 1);
 }
 
