@@ -31,6 +31,8 @@ def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
             times["tinycudann"] = time_step(name, peer, rays, device.name)
     notes: Notes = {}
     if on_cuda:
+        with torch.autograd.set_multithreading_enabled(False):
+            notes["µs on one thread"] = round(time_step(name, tcnn, rays, device.name) * 1e6)
         notes["µs as a CUDA graph"] = round(time_replay(name, rays, device.name) * 1e6)
     recorded = {"tiny-cuda-nn": _TCNN_MICROSECONDS[name] * 1e-6}
     yield Result(
