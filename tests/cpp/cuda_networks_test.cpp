@@ -66,12 +66,15 @@ TEST_P(NetworksOnCuda, SplitModelsSumEachLayerOnceFromWhatEarlierLaunchesRelay) 
     const bool holds_a_layer = gpu().capability >= 80 && 2 * width * width < gpu().shared_bytes;
     ASSERT_EQ(!launches.empty(), holds_a_layer) << width << " x " << depth;
     std::set<int> inputs{0};
+    std::set<int> signs;
     int deltas = -1;
     int unsummed = depth + 1;
     for (const auto& [plan, blocks, source] : launches) {
       EXPECT_LE(plan.shared_bytes(), gpu().shared_bytes);
       EXPECT_TRUE(inputs.contains(plan.bottom));
       if (!plan.backward) inputs.insert(plan.top + 1);
+      if (plan.sends_signs) signs.insert(plan.top + 1);
+      EXPECT_TRUE(!plan.needs_only_signs() || signs.contains(plan.bottom));
       EXPECT_EQ(plan.receives ? plan.top : -1, deltas);
       if (plan.sent >= 0) deltas = plan.sent;
       if (plan.first_summed == plan.end_summed) continue;
@@ -80,6 +83,16 @@ TEST_P(NetworksOnCuda, SplitModelsSumEachLayerOnceFromWhatEarlierLaunchesRelay) 
     }
     EXPECT_EQ(unsummed, launches.empty() ? depth + 1 : 0);
   }
+}
+
+TEST(NetworksOnHopper, NarrowEndsShareALaunchWithAWideLayerInInference) {
+  MlpPlan request = square_mlp(64, 4, DType::float16, false);
+  request.shape.width = 256;
+  std::vector<int> bottoms;
+  for (const MlpLaunch& launch : plan_mlp(kHopper, request, false)) {
+    bottoms.push_back(launch.plan.bottom);
+  }
+  EXPECT_EQ(bottoms, (std::vector{0, 2, 3}));
 }
 
 TEST_P(NetworksOnCuda, AWideMlpCompiles) {

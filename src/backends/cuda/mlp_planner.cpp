@@ -72,6 +72,14 @@ class Splitter {
     plan.input_gradient = {};
     plan.bottom = kept_at_or_below(top);
     plan.top = top;
+    // Inference keeps nothing for later, so there a launch takes as many layers as fit.
+    for (MlpPlan longer = plan;
+         !request_.backward && --longer.bottom >= 0 && fits(gpu_, longer, 1);) {
+      plan = longer;
+    }
+    plan.sends_signs = std::ranges::any_of(plans_, [&](const MlpPlan& later) {
+      return later.needs_only_signs() && later.bottom == top + 1;
+    });
     return plan;
   }
 
@@ -162,7 +170,7 @@ KernelSource describe(const Gpu& gpu, const MlpPlan& plan, int blocks) {
        << static_cast<int>(plan.loss) << "), " << plan.input_gradient << ", " << plan.bottom << ", "
        << plan.top << ", " << plan.receives << ", " << plan.sent << ", " << plan.first_summed
        << ", " << plan.end_summed << ", " << plan.sums_loss << ", " << plan.divided << ", "
-       << plan.warpgroups << ", " << plan.reversed << "}>";
+       << plan.warpgroups << ", " << plan.reversed << ", " << plan.sends_signs << "}>";
   return {.name = !plan.backward
                       ? "nn::MlpForward"
                       : concat("nn::MlpBackward<", plan.first_summed, ", ", plan.end_summed, ">"),

@@ -107,9 +107,11 @@ class CudaMlp final : public nn::FusedMlp {
   void launch(nn::Workspace& workspace, const std::vector<Step>& steps,
               const nn::MlpPass& pass) const {
     const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
+    const auto take_tiles = [&](int columns) {
+      return workspace.take<u8>(tiles * MlpPlan::tile_bytes(columns)).data();
+    };
     const auto relay = [&](int columns) {
-      return Relay{workspace.take<u8>(tiles * MlpPlan::tile_bytes(columns)).data(),
-                   workspace.take<float>(tiles).data()};
+      return Relay{take_tiles(columns), workspace.take<float>(tiles).data()};
     };
     std::map<int, Relay> activations;  // By the layer that they enter.
     MlpArguments arguments{pass};
@@ -119,8 +121,9 @@ class CudaMlp final : public nn::FusedMlp {
       if (!plan.backward && plan.top < plan.last()) {
         // Inference needs no activations twice, so there each tile replaces the last.
         const bool in_place = plan.bottom > 0 && !steps.back().plan.backward;
-        arguments.sent = activations[plan.top + 1] =
-            in_place ? arguments.activations : relay(plan.out(plan.top));
+        arguments.sent = in_place ? arguments.activations : relay(plan.out(plan.top));
+        if (plan.sends_signs) arguments.sent.signs = take_tiles(MlpPlan::kSignColumns);
+        activations[plan.top + 1] = arguments.sent;
       } else if (plan.sent >= 0) {
         if (spare.tiles == nullptr) spare = relay(std::max(plan.out(0), plan.out(plan.last())));
         arguments.sent = spare;

@@ -42,6 +42,7 @@ SHAPES = {
     "narrow_ends": (3, 1, config(mlp(64, 1))),
     "width48": (63, 20, config(mlp(48, 2))),
     "width256": (27, 3, config(mlp(256, 2))),
+    "wide_and_deep": (64, 20, config(mlp(232, 4))),
     "inputs159": (159, 12, config(mlp(64, 2))),
     "odd_with_biases": (7, 5, config(mlp(41, 2, use_biases=True))),
     "scaled": (24, 4, config(mlp(32, 1), {"otype": "Identity", "scale": 3.0, "offset": -1.0})),
@@ -134,7 +135,9 @@ def test_many_chunks_of_an_encoding(device):
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize(("shape", "repeats"), [("mlp64", 256), ("width48", 3200)])
+@pytest.mark.parametrize(
+    ("shape", "repeats"), [("mlp64", 256), ("width48", 3200), ("wide_and_deep", 70)]
+)
 def test_millions_of_rows_in_float16(shape, repeats, device):
     """The mean loss over copies of a batch has that batch's gradient."""
     inputs, outputs, settings = SHAPES[shape]

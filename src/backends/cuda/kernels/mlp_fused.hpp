@@ -41,6 +41,9 @@ class MlpWarpgroup {
 
   using InputRows = Rows<P.input, kIn, P.in_run(0)>;
   using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
+  // Pair i's two signs are bits i % 16 and 16 + i % 16 of word i / 16.
+  using Signs = Packed<MlpPlan::kSignColumns>;
+  using SignTile = RelayTile<MlpPlan::kSignColumns>;
 
  public:
   SMALT_INLINE explicit MlpWarpgroup(const MlpArguments& arguments)
@@ -89,7 +92,12 @@ class MlpWarpgroup {
     if constexpr (kBottom == 0) InputRows::prefetch(pass_.input, row);
     if constexpr (P.backward && !P.receives) OutputRows::prefetch(pass_.target, row);
     if (row >= static_cast<int>(pass_.input.rows)) return;
-    if constexpr (kBottom > 0) relayed_input(row).prefetch();
+    if (P.divided && Block<P>::first_unit() != 0) return;  // Another block asks for the same.
+    if constexpr (P.needs_only_signs()) {
+      SignTile(relays_.activations.signs, row).prefetch();
+    } else if constexpr (kBottom > 0) {
+      relayed_input(row).prefetch();
+    }
     if constexpr (P.receives) RelayTile<P.out(kTop)>(relays_.received.tiles, row).prefetch();
   }
 
@@ -100,11 +108,11 @@ class MlpWarpgroup {
     const int rows = pass_.input.rows;
     if (turn_ >= rows) return;
     typename InputRows::Elements raw;
-    Packed<P.in(kBottom)> input;
+    Packed<P.in(kBottom)> input{};
     const auto load = [&] {
       if constexpr (kBottom == 0) InputRows(pass_.input, row()).template load<kLastToRead>(raw);
-      if constexpr (kBottom > 0) {
-        input = relayed_input(min(row(), last_tile())).load();
+      if constexpr (kBottom > 0 && !P.needs_only_signs()) {
+        input = relayed_input(min(row(), last_tile())).template load<P.divided>();
       }
     };
     load();
@@ -151,7 +159,7 @@ class MlpWarpgroup {
   template <int L>
   SMALT_INLINE Packed<P.in(L)> layers_from(Packed<P.in(L)>& input) {
     constexpr int kInputTile = P.input_tile(L);
-    const SlopeBits<P.in(L)> bits = slope_bits<L>(input);
+    const Signs bits = slope_bits<L>(input);
     if constexpr (P.sums(L)) tile(kInputTile).store(input);
 
     Packed<P.units(L)> delta{};
@@ -163,7 +171,10 @@ class MlpWarpgroup {
         Packed<P.out(L)> activations = activate<L + 1>(sums);
         delta = layers_from<L + 1>(activations);
       } else if constexpr (L < kLast) {
-        RelayTile<P.out(L)>(relays_.sent.tiles, row()).store(activate<L + 1>(sums));
+        const Packed<P.out(L)> activations = activate<L + 1>(sums);
+        RelayTile<P.out(L)>(relays_.sent.tiles, row()).store(activations);
+        if constexpr (P.sends_signs)
+          SignTile(relays_.sent.signs, row()).store(signs_of(activations));
       } else if constexpr (P.backward) {
         delta = output_delta(sums);
         if constexpr (P.sent == L) send(delta);
@@ -233,12 +244,6 @@ class MlpWarpgroup {
     return gradient;
   }
 
-  // Pair i's two signs are bits i % 16 and 16 + i % 16 of word i / 16.
-  template <int N>
-  struct SlopeBits {
-    u32 word[ceil_div(N, 64)] = {};
-  };
-
   // All ones in each half that is positive. Counting float16's NaNs makes it right for bfloat16.
   static SMALT_INLINE u32 positive(u32 pair) {
     u32 mask;
@@ -269,22 +274,32 @@ class MlpWarpgroup {
     return activations;
   }
 
+  template <int N>
+  static SMALT_INLINE Signs signs_of(const Packed<N>& activations) {
+    static_assert(N <= 16 * MlpPlan::kSignColumns);
+    Signs signs{};
+    SMALT_UNROLL
+    for (int i = 0; i < N / 4; ++i) {
+      signs.pair[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
+    }
+    return signs;
+  }
+
   template <int L, int N>
-  static SMALT_INLINE SlopeBits<N> slope_bits(const Packed<N>& activations) {
-    SlopeBits<N> bits;
-    if constexpr (P.slopes(L) == Slopes::in_bits) {
+  SMALT_INLINE Signs slope_bits(const Packed<N>& activations) const {
+    Signs bits{};
+    if constexpr (P.needs_only_signs()) {
+      bits = SignTile(relays_.activations.signs, row()).load();
+    } else if constexpr (P.slopes(L) == Slopes::in_bits) {
+      bits = signs_of(activations);
       SMALT_UNROLL
-      for (int i = 0; i < N / 4; ++i) {
-        bits.word[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
-      }
-      SMALT_UNROLL
-      for (const u32 word : bits.word) settle(word);
+      for (int word = 0; word < ceil_div(N, 64); ++word) settle(bits.pair[word]);
     }
     return bits;
   }
 
   template <int L, int N>
-  SMALT_INLINE Packed<N> apply_slopes(const Sums<N>& gradient, const SlopeBits<N>& bits) const {
+  SMALT_INLINE Packed<N> apply_slopes(const Sums<N>& gradient, const Signs& bits) const {
     constexpr Slopes kSlopes = P.slopes(L);
     constexpr int kTile = kSlopes == Slopes::in_tile ? P.slope_tile(L) : P.input_tile(L);
     Packed<N> delta;
@@ -304,7 +319,7 @@ class MlpWarpgroup {
         u32 mask = ~0U;
         if constexpr (kSlopes == Slopes::in_inputs) mask = positive(kept.pair[i % 4]);
         if constexpr (kSlopes == Slopes::in_bits) {  // Spreads each half's top bit over it.
-          asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(mask) : "r"(bits.word[i / 16] << (15 - i % 16)));
+          asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(mask) : "r"(bits.pair[i / 16] << (15 - i % 16)));
         }
         delta.pair[i] = pack<T>(first, second) & mask;
       }
@@ -381,7 +396,7 @@ class MlpWarpgroup {
   SMALT_INLINE Packed<P.units(kTop)> receive() {
     constexpr int kUnits = P.units(kTop);
     Packed<kUnits> delta = RelayTile<P.out(kTop)>(relays_.received.tiles, row())
-                               .template load<kUnits>(Block<P>::first_unit());
+                               .template load<false, kUnits>(Block<P>::first_unit());
     if constexpr (kScaled) {
       const float given = __shfl_sync(~0U, relays_.received.scales[row() / kTileRows], 0);
       const float allowed = max(given * (ceiling_ / kFirstCeiling), 0x1p-126F);

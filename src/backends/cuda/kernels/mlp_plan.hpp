@@ -44,6 +44,7 @@ enum class Slopes : u8 {
 
 struct MlpPlan {
   static constexpr int kRows = 64;
+  static constexpr int kSignColumns = 16;  // A relayed tile this wide holds 256 columns' signs.
 
   nn::MlpShape shape;
   MatrixFormat input;
@@ -67,6 +68,7 @@ struct MlpPlan {
   int warpgroups = 1;
   // Launches take the rows in opposite orders, so each starts on what the last left in the cache.
   bool reversed = false;
+  bool sends_signs = false;  // Of the activations, for a launch that needs_only_signs().
 
   constexpr int last() const { return shape.hidden_layers; }
   constexpr int in(int layer) const { return shape.padded_in(layer); }
@@ -95,6 +97,11 @@ struct MlpPlan {
     }
     if (shape.activation != nn::Activation::relu) return Slopes::in_tile;
     return sums(layer) ? Slopes::in_inputs : Slopes::in_bits;
+  }
+
+  // Whether it merely takes deltas through one layer and the ReLU below.
+  constexpr bool needs_only_signs() const {
+    return receives && bottom == top && slopes(bottom) == Slopes::in_bits;
   }
 
   // A product has 64 rows, so a gradient is summed whichever way round wastes fewer registers.
@@ -178,6 +185,7 @@ struct MlpPlan {
 struct Relay {
   void* tiles = nullptr;
   float* scales = nullptr;
+  void* signs = nullptr;
 };
 
 struct MlpArguments {

@@ -12,13 +12,15 @@ class RelayTile {
   SMALT_INLINE RelayTile(void* tiles, int first_row)
       : first_(static_cast<uint4*>(tiles) + first_row * i64{N / 8}) {}
 
-  // Columns `first` to `first + K - 1`. Those past the end read as zero.
-  template <int K = N>
+  // Columns `first` to `first + K - 1`. Those past the end read as zero. Unless other blocks
+  // read them too, they leave the cache first.
+  template <bool Shared = false, int K = N>
   SMALT_INLINE Packed<K> load(int first = 0) const {
     uint4 words[K / 16];
     SMALT_UNROLL
     for (int i = 0; i < K / 16; ++i) {
-      words[i] = N % K == 0 || first + 16 * i < N ? __ldcs(own(first / 16 + i)) : uint4{};
+      const uint4* from = own(first / 16 + i);
+      words[i] = N % K != 0 && first + 16 * i >= N ? uint4{} : Shared ? __ldcg(from) : __ldcs(from);
     }
     return bit_cast<Packed<K>>(words);
   }
