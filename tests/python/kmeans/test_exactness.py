@@ -143,6 +143,17 @@ def test_tuned_and_portable_kernels_give_the_same_bits(
     assert tuned.inertia_ == pytest.approx(portable.inertia_, rel=a_few_roundings(dtype))
 
 
+@pytest.mark.parametrize(("columns", "clusters"), [(14, 60), (40, 200), (150, 20)])
+def test_more_rows_than_a_gpu_takes_at_once(device, monkeypatch, columns, clusters):
+    X = blobs(sized(device, 100_003, 30), columns, np.float32, centres=20)
+    init = X[: sized(device, clusters, 3)]
+    model = KMeans(len(init), init=init, max_iter=2)
+    labels = model.fit(X).labels_
+    assert_exact(X[-500:], model.cluster_centers_, labels[-500:])
+    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    np.testing.assert_array_equal(model.fit(X).labels_, labels)
+
+
 @each_dtype
 @pytest.mark.parametrize("hazard", [None, *HAZARDS])
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
