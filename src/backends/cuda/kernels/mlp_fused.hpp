@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/mlp_relay.hpp"
+#include "backends/cuda/kernels/mlp_signs.hpp"
 #include "backends/cuda/kernels/mlp_weights.hpp"
 
 namespace smalt::cuda {
@@ -41,9 +42,6 @@ class MlpWarpgroup {
 
   using InputRows = Rows<P.input, kIn, P.in_run(0)>;
   using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
-  // Pair i's two signs are bits i % 16 and 16 + i % 16 of word i / 16.
-  using Signs = Packed<MlpPlan::kSignColumns>;
-  using SignTile = RelayTile<MlpPlan::kSignColumns>;
 
  public:
   SMALT_INLINE explicit MlpWarpgroup(const MlpArguments& arguments)
@@ -244,13 +242,6 @@ class MlpWarpgroup {
     return gradient;
   }
 
-  // All ones in each half that is positive. Counting float16's NaNs makes it right for bfloat16.
-  static SMALT_INLINE u32 positive(u32 pair) {
-    u32 mask;
-    asm("set.gtu.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(pair), "r"(0));
-    return mask;
-  }
-
   // Makes layer L's input, and stores its slopes if the way back needs them in a tile.
   template <int L, int N>
   SMALT_INLINE Packed<N> activate(const Sums<N>& sums) const {
@@ -272,17 +263,6 @@ class MlpWarpgroup {
     }
     if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
     return activations;
-  }
-
-  template <int N>
-  static SMALT_INLINE Signs signs_of(const Packed<N>& activations) {
-    static_assert(N <= 16 * MlpPlan::kSignColumns);
-    Signs signs{};
-    SMALT_UNROLL
-    for (int i = 0; i < N / 4; ++i) {
-      signs.pair[i / 16] |= positive(activations.pair[i]) & (0x00010001U << i % 16);
-    }
-    return signs;
   }
 
   template <int L, int N>
@@ -318,9 +298,7 @@ class MlpWarpgroup {
       } else {
         u32 mask = ~0U;
         if constexpr (kSlopes == Slopes::in_inputs) mask = positive(kept.pair[i % 4]);
-        if constexpr (kSlopes == Slopes::in_bits) {  // Spreads each half's top bit over it.
-          asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(mask) : "r"(bits.pair[i / 16] << (15 - i % 16)));
-        }
+        if constexpr (kSlopes == Slopes::in_bits) mask = positive(bits, i);
         delta.pair[i] = pack<T>(first, second) & mask;
       }
     }
