@@ -3,7 +3,12 @@ smalt_add_module(smalt_backend_cpu ${sources})
 
 # Everything in tuned/ is compiled once for each instruction set.
 file(GLOB kernel_sources CONFIGURE_DEPENDS tuned/*.cpp)
+set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
+    "The instruction sets to build; naming only this machine's shortens a development build")
 function(add_kernel_library name)
+  if(NOT name IN_LIST SMALT_CPU_ISAS)
+    return()
+  endif()
   smalt_add_module(smalt_cpu_${name} ${kernel_sources})
   # Views may overlap, so a loop over several vectorises only behind this many checks.
   target_compile_options(smalt_cpu_${name} PRIVATE ${ARGN}
