@@ -69,7 +69,11 @@ class SMALT_API Device {
 
   MemoryStats memory() const;
   void reset_peak_memory() const;
+  // What could be allocated now: the memory that no process is using, and Smalt's idle cache.
+  i64 available_memory() const;
   void release_cached_memory() const;
+  // Keeps 256 MiB of it for the next job.
+  void trim_cached_memory() const;
 
   // The back end's implementation of an optional interface, or null. See backend/registry.hpp.
   template <class Interface>
@@ -95,6 +99,9 @@ class SMALT_API Device {
 
 // Every usable device, the CPU first.
 SMALT_API std::vector<Device> devices();
+
+// Device::release_cached_memory, for every device that has been used.
+SMALT_API void empty_cache();
 
 struct MissingBackend {
   std::string name;

@@ -2,6 +2,7 @@
 // std::runtime_error for a failure of the machine, and the two refinements below.
 #pragma once
 
+#include <locale>
 #include <new>
 #include <sstream>
 #include <stdexcept>
@@ -31,9 +32,11 @@ class SMALT_API OutOfMemory : public std::bad_alloc {
 SMALT_API std::string_view name_of(DType dtype);
 inline std::ostream& operator<<(std::ostream& out, DType dtype) { return out << name_of(dtype); }
 
+// Whatever the global locale: the text goes into files and generated source too.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
   std::ostringstream out;
+  out.imbue(std::locale::classic());
   (out << ... << parts);
   return out.str();
 }

@@ -32,6 +32,8 @@ struct KernelSource {
   // set the compiler's register budget; zero leaves it the choice.
   int group_size = 0;
   int groups_per_unit = 0;
+  // A user's own files, by the names that `source` and they include each other by.
+  std::map<std::string, std::string> headers;
   // The struct's members by byte offset, where known, for the emulator's errors.
   std::map<i64, std::string> argument_names;
 };

@@ -68,7 +68,7 @@ class SMALT_API Queue {
   void wait(const Event& event) const;
   void synchronize() const;
 
-  // Holds `owner` until the work given so far is done.
+  // Holds `owner` until the work given so far is done. It may then be released on another thread.
   void keep_alive(std::shared_ptr<void> owner) const;
 
   backend::Queue& backend() const;

@@ -42,20 +42,13 @@ std::optional<Queue> queue_of(const std::optional<Device>& device, std::uintptr_
   return device ? std::optional(device->adopt_queue(stream)) : std::nullopt;
 }
 
-Array import_array(const AnyArray& source, bool writable, const std::optional<Device>& device) {
-  const std::optional<DType> dtype = from_dlpack(source.dtype());
-  if (!dtype) {
-    throw TypeError(concat("arrays of DLPack type ", int{source.dtype().code}, " with ",
-                           int{source.dtype().bits},
-                           " bits are not supported; convert to float32"));
-  }
-  return {const_cast<void*>(source.data()),
-          *dtype,
-          {source.shape_ptr(), source.shape_ptr() + source.ndim()},
-          {source.stride_ptr(), source.stride_ptr() + source.ndim()},
-          queue_of(device, 0),
-          writable,
-          std::make_shared<AnyArray>(source)};
+Array import_numpy(const AnyArray& source, bool writable) {
+  return {.data = const_cast<void*>(source.data()),
+          .dtype = require_dtype(source.dtype()),
+          .shape = {source.shape_ptr(), source.shape_ptr() + source.ndim()},
+          .strides = {source.stride_ptr(), source.stride_ptr() + source.ndim()},
+          .writable = writable,
+          .owner = std::make_shared<AnyArray>(source)};
 }
 
 template <class Framework>
@@ -88,8 +81,8 @@ std::string shape_text(const std::vector<i64>& shape) {
 
 std::shared_ptr<void> share(nb::object owner) {
   return {owner.release().ptr(), [](void* object) {
-            if (!nb::is_alive()) return;
-            const nb::gil_scoped_acquire gil;
+            if (is_exiting()) return;
+            const WithGil gil;
             Py_DECREF(static_cast<PyObject*>(object));
           }};
 }
@@ -101,6 +94,18 @@ std::optional<DType> from_dlpack(nb::dlpack::dtype type) {
   return std::nullopt;
 }
 
+DType require_dtype(nb::dlpack::dtype type) {
+  if (const std::optional<DType> dtype = from_dlpack(type)) return *dtype;
+  throw TypeError(concat("arrays of DLPack type ", int{type.code}, " with ", int{type.bits},
+                         " bits are not supported; convert to float32"));
+}
+
+std::vector<i64> row_major_strides(const std::vector<i64>& shape) {
+  std::vector<i64> strides(shape.size());
+  std::exclusive_scan(shape.rbegin(), shape.rend(), strides.rbegin(), i64{1}, std::multiplies{});
+  return strides;
+}
+
 DType parse_dtype(std::string_view name) {
   for (int index = 0; index < kDTypeCount; ++index) {
     if (name_of(static_cast<DType>(index)) == name) return static_cast<DType>(index);
@@ -110,9 +115,7 @@ DType parse_dtype(std::string_view name) {
 
 Array Array::empty(const Queue& queue, std::vector<i64> shape, DType dtype) {
   Array array{.dtype = dtype, .shape = std::move(shape), .queue = queue, .owner_is_foreign = false};
-  array.strides.resize(array.shape.size());
-  std::exclusive_scan(array.shape.rbegin(), array.shape.rend(), array.strides.rbegin(), i64{1},
-                      std::multiplies{});
+  array.strides = row_major_strides(array.shape);
   const auto buffer = std::make_shared<Buffer<u8>>(queue, array.size() * size_of(dtype));
   array.data = buffer->data();
   array.owner = buffer;
@@ -167,10 +170,8 @@ void hold_until_done(std::span<const Array* const> arrays) {
 
 void bind_arrays(nb::module_& module) {
   nb::class_<Array>(module, "Array")
-      .def_static("from_dlpack", import_array, "source"_a.noconvert(), "writable"_a,
-                  "device"_a = nb::none(),
-                  nb::sig("def from_dlpack(source: object, writable: bool, "
-                          "device: Device | None = None) -> Array"))
+      .def_static("from_numpy", import_numpy, "source"_a.noconvert(), "writable"_a,
+                  nb::sig("def from_numpy(source: object, writable: bool) -> Array"))
       .def_static(
           "from_pointer",
           [](std::uintptr_t address, std::string_view dtype, const Extents& shape,
@@ -194,6 +195,7 @@ void bind_arrays(nb::module_& module) {
           },
           "device"_a, "shape"_a, "dtype"_a, ReleaseGil())
       .def_ro("shape", &Array::shape)
+      .def_ro("writable", &Array::writable)
       .def_prop_ro("dtype", [](const Array& array) { return name_of(array.dtype); })
       .def_prop_ro("device",
                    [](const Array& array) {

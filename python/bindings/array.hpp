@@ -45,6 +45,10 @@ std::shared_ptr<void> share(nb::object owner);
 
 // Absent if Smalt has no such type.
 std::optional<DType> from_dlpack(nb::dlpack::dtype type);
+// The same, but throws TypeError.
+DType require_dtype(nb::dlpack::dtype type);
+
+std::vector<i64> row_major_strides(const std::vector<i64>& shape);
 
 // Throws TypeError unless `name` is one of NumPy's real dtypes or "bfloat16".
 DType parse_dtype(std::string_view name);

@@ -3,10 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include "gil.hpp"
+
 namespace smalt::python {
 
 namespace nb = nanobind;
-using ReleaseGil = nb::call_guard<nb::gil_scoped_release>;
+using ReleaseGil = nb::call_guard<WithoutGil>;
 
 // A static object of this type adds a file's bindings to the module, after those of devices and
 // arrays.

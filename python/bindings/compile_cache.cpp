@@ -1,6 +1,7 @@
 // The compile cache and the compiler, for what Python builds itself.
 #include "smalt/backend/compile_cache.hpp"
 
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -23,6 +24,10 @@ const Bindings kBindings([](nb::module_& module) {
         return nb::bytes(image.data(), image.size());
       },
       "key"_a, "compile"_a);
+  module.def(
+      "image_path",
+      [](const nb::bytes& image) { return backend::image_path({image.c_str(), image.size()}); },
+      "image"_a);
   module.def(
       "find_compiler", [](const std::string& need) { return backend::find_compiler({}, need); },
       "need"_a);

@@ -1,3 +1,4 @@
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -65,7 +66,7 @@ void bind_devices(nb::module_& module) {
       "find_device", [](std::string_view name, bool float64) { return Device(name, {float64}); },
       "name"_a, "float64"_a = false, ReleaseGil());
   module.def("device_of_sycl_queue", device_of_sycl_queue, "queue"_a, ReleaseGil());
-  module.def("module_directory", [] { return backend::module_directory().string(); });
+  module.def("module_directory", backend::module_directory);
   module.def("kernel_headers_digest", backend::embedded_headers_digest);
   module.def("device_details", read_info<&DeviceInfo::details>, "device"_a);
   module.def("missing_backends", [] {
@@ -73,17 +74,16 @@ void bind_devices(nb::module_& module) {
     for (const auto& [name, reason] : missing_backends()) missing.emplace_back(name, reason);
     return missing;
   });
-  module.def(
-      "add_package_directory",
-      [](const std::string& directory) { backend::add_package_directory(directory); },
-      "directory"_a);
+  module.def("add_package_directory", backend::add_package_directory, "directory"_a);
 
   nb::class_<MemoryStats>(module, "MemoryStats")
       .def_ro("in_use", &MemoryStats::in_use)
       .def_ro("peak_in_use", &MemoryStats::peak_in_use)
       .def_ro("cached", &MemoryStats::cached);
   module.def("memory_stats", &Device::memory, "device"_a);
+  module.def("available_memory", &Device::available_memory, "device"_a, ReleaseGil());
   module.def("reset_peak_memory", &Device::reset_peak_memory, "device"_a);
+  module.def("empty_cache", empty_cache, ReleaseGil());
   module.def("release_cached_memory", &Device::release_cached_memory, "device"_a, ReleaseGil());
 
   nb::class_<backend::CompileStats>(module, "CompileStats")

@@ -6,18 +6,20 @@ namespace smalt::python {
 namespace {
 
 using namespace nb::literals;
+using detail::FileReplacement;
 
-void bind(nb::module_& module) {
-  module.def(
-      "replace_file",
-      [](const nb::bytes& path, const nb::bytes& contents) {
-        detail::replace_file(std::string_view(path.c_str(), path.size()),
-                             {contents.c_str(), contents.size()});
-      },
-      "path"_a, "contents"_a);
-}
-
-const Bindings kBindings(bind);
+const Bindings kBindings([](nb::module_& module) {
+  nb::class_<FileReplacement>(module, "FileReplacement")
+      .def(
+          "__init__",
+          [](FileReplacement* self, const nb::bytes& path) {
+            new (self) FileReplacement(std::string_view(path.c_str(), path.size()));
+          },
+          "path"_a)
+      .def_prop_ro("descriptor", &FileReplacement::descriptor)
+      .def("commit", &FileReplacement::commit, ReleaseGil())
+      .def("discard", &FileReplacement::discard);
+});
 
 }  // namespace
 }  // namespace smalt::python

@@ -1,4 +1,5 @@
 // Launching a user's kernel on other libraries' arrays.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -9,6 +10,7 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
+#include "smalt/backend/compile_cache.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::python {
@@ -18,6 +20,8 @@ using namespace nb::literals;
 
 // Enough for most kernels, and little enough that a GPU stays full.
 constexpr i64 kDefaultScratchBytes = 16 << 10;
+
+using Headers = std::map<std::string, std::string>;
 
 struct ViewMember {
   std::string name;
@@ -73,8 +77,8 @@ class Staged {
 class CustomKernel {
  public:
   CustomKernel(const std::string& name, const std::string& type, const std::string& source,
-               std::vector<ViewMember> views)
-      : views_(std::move(views)), kernel_(describe(name, type, source, views_)) {}
+               const Headers& headers, std::vector<ViewMember> views)
+      : views_(std::move(views)), kernel_(describe(name, type, source, headers, views_)) {}
 
   // `arguments` is the struct, with its scalars filled in. `arrays` go with the views.
   void launch(const Device& device, std::vector<std::byte> arguments,
@@ -119,8 +123,10 @@ class CustomKernel {
 
  private:
   static KernelSource describe(const std::string& name, const std::string& type,
-                               const std::string& source, const std::vector<ViewMember>& views) {
-    KernelSource kernel{.name = name, .variant = "custom", .type = type, .source = source};
+                               const std::string& source, const Headers& headers,
+                               const std::vector<ViewMember>& views) {
+    KernelSource kernel{
+        .name = name, .variant = "custom", .type = type, .source = source, .headers = headers};
     for (const ViewMember& view : views) kernel.argument_names[view.offset] = view.name;
     return kernel;
   }
@@ -132,10 +138,6 @@ class CustomKernel {
     };
     if (!array.is_row_major()) {
       refuse("is not contiguous; pass np.ascontiguousarray(it) or it.contiguous()");
-    }
-    if (view.writable && !array.writable) {
-      refuse("is written by the kernel, so it must be writable, contiguous and aligned; ",
-             "if it is only read, declare it as a View<const T>");
     }
     if (array.queue && array.queue->device() != device) {
       refuse("is on ", array.queue->device().name(), ", but an earlier one is on ", device.name(),
@@ -152,23 +154,22 @@ void launch(const CustomKernel& kernel, const Device& device, const nb::bytes& a
             std::optional<int> group_size, std::optional<i64> scratch_bytes) {
   const auto* bytes = static_cast<const std::byte*>(arguments.data());
   std::vector<std::byte> copy(bytes, bytes + arguments.size());
-  try {
-    const nb::gil_scoped_release released;
-    kernel.launch(device, std::move(copy), arrays, groups, group_size, scratch_bytes);
-  } catch (const std::runtime_error& error) {
-    // The message quotes the user's file, which need not be UTF-8.
-    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
-    PyErr_SetObject(PyExc_RuntimeError, message.ptr());
-    throw nb::python_error();
-  }
+  const WithoutGil released;
+  kernel.launch(device, std::move(copy), arrays, groups, group_size, scratch_bytes);
 }
 
 const Bindings kBindings([](nb::module_& module) {
+  module.def(
+      "is_self_contained",
+      [](const std::string& source, const Headers& headers) {
+        return backend::is_self_contained({.source = source, .headers = headers});
+      },
+      "source"_a, "headers"_a);
   nb::class_<ViewMember>(module, "ViewMember")
       .def(nb::init<std::string, i64, bool>(), "name"_a, "offset"_a, "writable"_a);
   nb::class_<CustomKernel>(module, "CustomKernel")
-      .def(nb::init<std::string, std::string, std::string, std::vector<ViewMember>>(), "name"_a,
-           "type"_a, "source"_a, "views"_a)
+      .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>>(),
+           "name"_a, "type"_a, "source"_a, "headers"_a, "views"_a)
       .def("launch", launch, "device"_a, "arguments"_a, "arrays"_a, "groups"_a.none(),
            "group_size"_a.none(), "scratch_bytes"_a.none());
 });

@@ -1,11 +1,12 @@
 """One accelerator runtime under tiny-cuda-nn's networks, scikit-learn's KMeans and PyTorch."""
 
 from smalt._core import Device
-from smalt._devices import devices, use_device
+from smalt._devices import devices, empty_cache, use_device
 from smalt._emulator import use_emulator
 from smalt._kernel import Kernel, load_kernel
 from smalt._model import Model
 from smalt._profile import profile
+from smalt._settings import settings
 
 __version__ = "0.1.0"
 
@@ -14,8 +15,10 @@ __all__ = [
     "Kernel",
     "Model",
     "devices",
+    "empty_cache",
     "load_kernel",
     "profile",
+    "settings",
     "use_device",
     "use_emulator",
 ]

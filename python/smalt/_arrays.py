@@ -6,6 +6,7 @@ No library is imported here: one that the caller has not loaded cannot have made
 import math
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -18,11 +19,25 @@ from smalt._core import Array, Device
 _DLPACK_HOST = (1, 3)  # Ordinary and pinned memory.
 _DLPACK_CUDA = (2, 13)  # Device and managed memory.
 _LEGACY_DEFAULT_STREAM = 1
+# What libraries raise for an argument, an array or a device that they cannot export.
+_DECLINED = (BufferError, NotImplementedError, RuntimeError, TypeError, ValueError)
 
 
-def borrow(array: Any, what: str) -> Array:
-    """Describes `array` to the core, in place if its layout allows. `what` names it in errors."""
-    return _borrower(array.__class__)(array, what)
+def borrow(array: Any, what: str, *, write: bool = False) -> Array:
+    """Describes `array` to the core, in place if its layout allows. `what` names it in errors.
+
+    To `write`, it must say that it is writable and need no copy. Autograd is told of the write.
+    """
+    borrowed = _borrower(array.__class__)(array, what)
+    if write:
+        if is_tensor(array):
+            _prepare_to_write(array, what)
+        elif not borrowed.writable:
+            raise ValueError(
+                f"{what} is written, so it must be writable, aligned and not reversed; "
+                "pass a copy in a library whose arrays can change, such as np.array(it)"
+            )
+    return borrowed
 
 
 def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
@@ -38,8 +53,9 @@ def empty_of_kind(like: Any, shape: Sequence[int], dtype: str) -> Any:
         return like.__array_namespace__().empty(tuple(shape), dtype=dtype, device=like.device)
     if isinstance(like, Array) and like.device is not None:
         return Array.empty(like.device, shape, dtype)
-    if hasattr(like, "__dlpack_device__") and like.__dlpack_device__()[0] in _DLPACK_CUDA:
-        return Array.empty(_cuda_device(like.__dlpack_device__()[1]), shape, dtype)
+    kind, index = _dlpack_device(like)
+    if kind in _DLPACK_CUDA:
+        return Array.empty(_cuda_device(index), shape, dtype)
     return np.empty(shape, dtype)
 
 
@@ -50,7 +66,9 @@ def finish(like: Any, result: Any) -> Any:
     if isinstance(result, Array):
         assert result.device is not None
         result.device.synchronize()  # The consumer's stream is unknown.
-        result = result.to_dlpack(_DLPACK_CUDA[0], like.__dlpack_device__()[1])
+        if not hasattr(like, "__array_namespace__"):
+            return to_numpy(result)
+        result = result.to_dlpack(_DLPACK_CUDA[0], _dlpack_device(like)[1])
     if hasattr(like, "__array_namespace__") and not isinstance(like, np.ndarray):
         return like.__array_namespace__().from_dlpack(result)
     return result
@@ -115,6 +133,8 @@ def _cuda_device(index: int) -> Device:
 
 @lru_cache
 def _borrower(kind: type) -> Callable[[Any, str], Array]:
+    if _is_subclass(kind, "numpy.ma", "MaskedArray"):
+        return _borrow_masked
     if issubclass(kind, np.ndarray):
         return _borrow_numpy
     if issubclass(kind, Array):
@@ -132,13 +152,23 @@ def _borrower(kind: type) -> Callable[[Any, str], Array]:
 def _borrow_other(array: Any, what: str) -> Array:
     if _is_usm(array):
         return _borrow_usm(array)
-    if hasattr(array, "__dlpack_device__"):
-        return _borrow_dlpack(array, what)
+    if (borrowed := _borrow_dlpack(array)) is not None:
+        return borrowed
     try:
-        converted = np.asarray(array)
+        converted = np.asanyarray(array).view()
     except ValueError as error:
         raise ValueError(f"{what} is not a rectangular array: {error}") from None
-    return _borrow_numpy(converted, what)
+    converted.flags.writeable = False  # It may be a copy.
+    return borrow(converted, what)
+
+
+def _borrow_masked(array: Any, what: str) -> Array:
+    if count := np.ma.count_masked(array):
+        raise ValueError(
+            f"{what} has {count} masked values, and Smalt would use what lies under the mask; "
+            "drop those rows, or pass it.filled(value)"
+        )
+    return _borrow_numpy(array.data, what)
 
 
 def _borrow_numpy(array: NDArray[Any], what: str) -> Array:
@@ -151,8 +181,8 @@ def _borrow_numpy(array: NDArray[Any], what: str) -> Array:
     is_plain = flags.c_contiguous or _element_strides(array.strides, dtype.itemsize) is not None
     if not (dtype.isnative and flags.aligned and is_plain):
         # Writes to the copy would be lost.
-        return Array.from_dlpack(np.array(array, dtype.newbyteorder("="), order="C"), False)
-    return Array.from_dlpack(array, flags.writeable)
+        return Array.from_numpy(np.array(array, dtype.newbyteorder("="), order="C"), False)
+    return Array.from_numpy(array, flags.writeable)
 
 
 @lru_cache
@@ -183,6 +213,11 @@ def _borrow_torch(tensor: Any, what: str) -> Array:
         )
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
+    if not tensor.data_ptr() and tensor.numel():
+        raise TypeError(
+            f"{what} is a {type(tensor).__name__}, which has no memory of its own; "
+            "give an ordinary tensor"
+        )
     if on_host:
         device, stream = None, 0
     elif tensor.is_cuda:
@@ -200,6 +235,19 @@ def _borrow_torch(tensor: Any, what: str) -> Array:
     )
 
 
+def _prepare_to_write(tensor: Any, what: str) -> None:
+    torch = sys.modules["torch"]
+    if tensor.is_neg():
+        raise ValueError(f"{what} is a negated view; pass it.resolve_neg()")
+    if tensor.grad_fn is not None and torch.is_grad_enabled():
+        raise ValueError(
+            f"{what} is written, but autograd would still take it for the result of "
+            f"{tensor.grad_fn.name()}; pass it.detach(), or call under torch.no_grad()"
+        )
+    if not tensor.is_inference():  # So that a backward pass which saved it raises.
+        torch.autograd.graph.increment_version(tensor)
+
+
 def _empty_cupy(like: Any, shape: Sequence[int], dtype: str) -> Any:
     """Selecting a device takes a microsecond, even if it is the current one."""
     cupy = sys.modules["cupy"]
@@ -209,11 +257,11 @@ def _empty_cupy(like: Any, shape: Sequence[int], dtype: str) -> Any:
         return cupy.ndarray(shape, dtype)
 
 
-def _borrow_cupy(array: Any, what: str) -> Array:
+def _borrow_cupy(array: Any, what: str, writable: bool = True) -> Array:
     strides = _element_strides(array.strides, array.itemsize)
     if strides is None:
         with array.device:
-            return _borrow_cupy(array.copy(), what)
+            return _borrow_cupy(array.copy(), what, False)  # Writes to it would be lost.
     memory = array.data
     index = memory.device_id
     stream = sys.modules["cupy"].cuda.get_current_stream(index).ptr
@@ -225,6 +273,7 @@ def _borrow_cupy(array: Any, what: str) -> Array:
         _cuda_device(index),
         stream,
         array,
+        writable,
     )
 
 
@@ -259,11 +308,36 @@ def _borrow_usm(array: Any) -> Array:
     )
 
 
-def _borrow_dlpack(array: Any, what: str) -> Array:
-    kind, index = array.__dlpack_device__()
-    if kind in _DLPACK_HOST:
-        return Array.from_dlpack(array.__dlpack__(), True)
-    if kind in _DLPACK_CUDA:
-        capsule = array.__dlpack__(stream=_LEGACY_DEFAULT_STREAM)
-        return Array.from_dlpack(capsule, True, _cuda_device(index))
-    raise TypeError(f"{what} is on a device that Smalt cannot use ({kind!r}); move it to the host")
+def _dlpack_device(array: Any) -> tuple[int | None, int]:
+    """The kind is None for an array that is on no one device, such as a sharded one."""
+    with suppress(AttributeError, *_DECLINED):
+        kind, index = array.__dlpack_device__()
+        return kind, index
+    return None, 0
+
+
+def _borrow_dlpack(array: Any) -> Array | None:
+    """None if the library cannot share it, and must be asked for a copy."""
+    kind, index = _dlpack_device(array)
+    if kind not in (*_DLPACK_HOST, *_DLPACK_CUDA):
+        return None
+    on_gpu = kind in _DLPACK_CUDA
+    # The protocol grew these arguments one by one. Without a stream, it means the default one.
+    stream = {"stream": _LEGACY_DEFAULT_STREAM} if on_gpu else {}
+    newest = {"max_version": (1, 0)}
+    for arguments in (stream | newest, stream, newest, {}):
+        try:
+            capsule = array.__dlpack__(**arguments)
+        except _DECLINED:
+            continue
+        device = _cuda_device(index) if on_gpu else None
+        return _core.borrow_capsule(capsule, _interface_is_writable(array, on_gpu), device)
+    return None
+
+
+def _interface_is_writable(array: Any, on_gpu: bool) -> bool:
+    """The older array interfaces can say what an unversioned capsule cannot."""
+    with suppress(AttributeError, KeyError, *_DECLINED):
+        facts = array.__cuda_array_interface__ if on_gpu else array.__array_interface__
+        return not facts["data"][1]
+    return False

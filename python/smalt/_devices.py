@@ -22,6 +22,11 @@ def devices() -> list[Device]:
     return _core.devices()
 
 
+def empty_cache() -> None:
+    """Returns to each device the freed memory that Smalt was keeping for later work."""
+    _core.empty_cache()
+
+
 @contextmanager
 def use_device(device: str | Device) -> Iterator[Device]:
     """Makes `device` the one that "auto" means, in this thread or task.

@@ -8,6 +8,17 @@ from contextlib import contextmanager
 from smalt import _core
 from smalt._core import Device
 from smalt._devices import use_device
+from smalt._overrides import Overrides
+
+
+def _configure(changes: dict[str, int]) -> None:
+    settings = _core.emulator_settings()
+    for name, value in changes.items():
+        setattr(settings, name, value)
+    _core.configure_emulator(settings)
+
+
+_overrides = Overrides(lambda name: getattr(_core.emulator_settings(), name), _configure)
 
 
 @contextmanager
@@ -24,21 +35,17 @@ def use_emulator(
     tiles. `checks=False` lets races and uninitialised reads pass. What is not given stays as it
     is. There is one emulator, so the settings apply to every thread.
     """
-    previous, settings = _core.emulator_settings(), _core.emulator_settings()
+    changes: dict[str, int] = {}
     if tiles is not None:
         grid = re.fullmatch(r"(\d{1,4})x(\d{1,4})", tiles) if isinstance(tiles, str) else None
         if not grid:
             raise ValueError(f"tiles is {tiles!r}; give a grid from '1x1' to '32x32'")
-        settings.columns, settings.rows = int(grid[1]), int(grid[2])
+        changes |= {"columns": int(grid[1]), "rows": int(grid[2])}
     if scratch_bytes is not None:
-        settings.scratchpad_bytes = operator.index(scratch_bytes)
+        changes["scratchpad_bytes"] = operator.index(scratch_bytes)
     if seed is not None:
-        settings.seed = operator.index(seed)
+        changes["seed"] = operator.index(seed)
     if checks is not None:
-        settings.checks = bool(checks)
-    _core.configure_emulator(settings)
-    try:
-        with use_device("emu") as device:
-            yield device
-    finally:
-        _core.configure_emulator(previous)
+        changes["checks"] = bool(checks)
+    with _overrides.applying(changes), use_device("emu") as device:
+        yield device

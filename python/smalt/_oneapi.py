@@ -49,7 +49,7 @@ def series(release: str) -> str:
 
 def record_path() -> Path:
     """The file whose lines are the SYCL module's DPC++ release, compiler and headers' digest."""
-    return Path(_core.module_directory(), "smalt_sycl.txt")
+    return _core.module_directory() / "smalt_sycl.txt"
 
 
 def built_release() -> str | None:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smalt import _core
+from smalt._files import replacing
 
 _ACCESSES = ("loads", "stores", "atomics")
 _COUNTERS = (*_ACCESSES, "barriers")
@@ -87,7 +87,8 @@ class Report:
                     },
                 }
             )
-        Path(path).write_text(json.dumps({"traceEvents": events}))
+        with replacing(path) as file:
+            file.writelines(map(str.encode, json.JSONEncoder().iterencode({"traceEvents": events})))
 
     def __str__(self) -> str:
         kernels = self.kernels

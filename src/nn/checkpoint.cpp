@@ -132,7 +132,7 @@ Model Model::from_bytes(std::string_view bytes, const std::string& device,
 }
 
 void Model::save(const std::filesystem::path& path) const {
-  detail::replace_file(path, to_bytes());
+  detail::replace_file(path, [&](const detail::WriteBytes& write) { write(to_bytes()); });
 }
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,

@@ -1,20 +1,25 @@
-// A device's cache of freed blocks.
+// A device's cache of freed blocks, and the one policy that bounds it.
 #pragma once
 
-#include <atomic>
+#include <list>
 #include <map>
-#include <utility>
-#include <vector>
+#include <tuple>
+#include <unordered_map>
 
-#include "runtime/fork_safe_mutex.hpp"
+#include "runtime/fork_safety.hpp"
 #include "smalt/backend/backend.hpp"
 
 namespace smalt::detail {
 
 struct QueueState;
 
-// Blocks are kept by queue and size class. A queue runs in order, so its next user of a block
-// cannot overtake the last one, and reuse needs no event.
+// A freed block is kept for its queue. A queue runs in order, so its next user of the block cannot
+// overtake the last one, and reuse needs no event.
+//
+// What is reserved, in use or not, stays within twice the peak in use (or a small allowance above
+// it). At that limit a request takes any larger idle block, and failing that the blocks that have
+// been idle longest go back to the device. So work whose sizes vary settles on the blocks of its
+// largest case. Blocks are never split, since one small survivor would pin a large block.
 class Allocator {
  public:
   explicit Allocator(backend::Device& device) : device_(device) {}
@@ -23,29 +28,48 @@ class Allocator {
   void* allocate(const QueueState* queue, i64 bytes);
   void free(const QueueState* queue, void* block, i64 bytes) noexcept;
 
-  // Gives back one queue's cached blocks, or all of them.
+  // Gives back one queue's idle blocks, or all of them.
   void release(const QueueState* queue = nullptr) noexcept;
+  // Gives back all but an allowance, when a job ends.
+  void trim() noexcept;
 
   MemoryStats stats();
+  i64 available();
   void reset_peak();
-  void lift_cache_limit() { unlimited_ = true; }
+  void serve_a_framework();
 
  private:
-  using Shelf = std::pair<const QueueState*, i64>;
+  struct Idle {
+    const QueueState* queue;
+    i64 size;
+    void* block;
+  };
+  using IdleList = std::list<Idle>;
+  using Key = std::tuple<const QueueState*, i64, void*>;
 
-  i64 block_size(i64 bytes) const;
-  void* take_cached(Shelf shelf);
+  i64 size_class(i64 bytes) const;
   void* take_new(i64 size);
+
+  // These need the lock.
+  i64 reserve_limit(i64 in_use) const;
+  void* take_idle(const QueueState* queue, i64 size);
+  void evict(IdleList::iterator idle, IdleList& evicted);
+  void count_in_use(i64 size);
+
+  template <class Choose>
+  void give_back(const Choose& choose) noexcept;
 
   backend::Device& device_;
   ForkSafeMutex mutex_;
-  std::map<Shelf, std::vector<void*>> cached_;
-  MemoryStats stats_;
-  std::atomic<bool> unlimited_ = false;
+  IdleList idle_;  // The oldest first.
+  std::map<Key, IdleList::iterator> by_size_;
+  std::unordered_map<void*, i64> surplus_of_;  // Blocks in use that are larger than was asked.
+  i64 idle_bytes_ = 0;
+  i64 surplus_ = 0;
+  i64 in_use_ = 0;
+  i64 peak_ = 0;           // Since the cache was last cut back.
+  i64 reported_peak_ = 0;  // Since reset_peak().
+  bool framework_ = false;
 };
-
-// For a front end that frees and allocates most of its memory every step. The cache may then fill
-// the device, and is still emptied before an allocation fails.
-SMALT_API void cache_without_limit(Device device);
 
 }  // namespace smalt::detail

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
@@ -14,6 +15,7 @@
 #include "runtime/files.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::backend {
 namespace {
@@ -41,7 +43,7 @@ void warn_not_caching(const std::string& reason) {
 }
 
 std::optional<fs::path> configured_directory() {
-  if (const auto chosen = environment("SMALT_CACHE_DIR")) return fs::absolute(*chosen);
+  if (const auto chosen = settings().cache_dir.get(); !chosen.empty()) return fs::absolute(chosen);
   const auto caches = environment("XDG_CACHE_HOME");
   if (caches && fs::path(*caches).is_absolute()) return fs::path(*caches) / "smalt";
   const auto home = environment("HOME");
@@ -64,7 +66,8 @@ std::optional<std::string> read_entry(const fs::path& path, std::string_view lab
 
 void write_entry(const fs::path& path, const std::string& body) {
   try {
-    detail::replace_file(path, digest(body) + body);
+    detail::replace_file(path,
+                         [&](const detail::WriteBytes& write) { write(digest(body) + body); });
   } catch (const fs::filesystem_error& error) {
     warn_not_caching(
         concat(path.parent_path(), " cannot be written (", error.code().message(), ")"));
@@ -72,6 +75,38 @@ void write_entry(const fs::path& path, const std::string& body) {
 }
 
 }  // namespace
+
+bool is_self_contained(const KernelSource& kernel) {
+  // It errs towards "no", which costs only time: a directive in a comment counts.
+  const auto is_known = [&](std::string_view rest) {
+    const auto open = rest.find_first_not_of(" \t");
+    if (open == std::string::npos || (rest[open] != '<' && rest[open] != '"')) return false;
+    const std::string name(rest.substr(open + 1, rest.find_first_of(">\"", open + 1) - open - 1));
+    return kernel.headers.contains(name) ||
+           std::ranges::any_of(embedded_headers(),
+                               [&](const auto& one) { return name == one.path; });
+  };
+  const auto reads_only_known = [&](std::string_view text) {
+    constexpr std::string_view kInclude = "include";
+    for (auto at = text.find('#'); at != std::string::npos; at = text.find('#', at + 1)) {
+      const auto word = text.substr(std::min(text.find_first_not_of(" \t", at + 1), text.size()));
+      if (word.starts_with(kInclude) ? !is_known(word.substr(kInclude.size()))
+                                     : word.starts_with("embed") || word.starts_with("import")) {
+        return false;
+      }
+    }
+    return text.find("__has_include") == std::string::npos;
+  };
+  return reads_only_known(kernel.source) &&
+         std::ranges::all_of(kernel.headers,
+                             [&](const auto& one) { return reads_only_known(one.second); });
+}
+
+std::string headers_key(const KernelSource& kernel) {
+  std::string key;
+  for (const auto& [name, text] : kernel.headers) key += concat(name, ' ', text.size(), '\n', text);
+  return key;
+}
 
 std::optional<fs::path> cache_directory() {
   auto directory = configured_directory();

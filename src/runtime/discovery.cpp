@@ -71,6 +71,16 @@ class Modules {
     return module.devices;
   }
 
+  // Loads no module.
+  std::vector<DeviceState*> devices_so_far() {
+    const std::scoped_lock lock(mutex_);
+    std::vector<DeviceState*> found;
+    for (Module& module : modules_) {
+      for (DeviceState& device : module.devices) found.push_back(&device);
+    }
+    return found;
+  }
+
  private:
   Modules() {
     for (const char* name : {"cpu", "cuda", "sycl", "emu"}) add(name);
@@ -192,6 +202,10 @@ std::vector<Device> devices() {
     for (auto& device : modules.devices_of(module)) found.emplace_back(device);
   }
   return found;
+}
+
+void empty_cache() {
+  for (auto* device : detail::Modules::instance().devices_so_far()) device->allocator.release();
 }
 
 std::vector<MissingBackend> missing_backends() {

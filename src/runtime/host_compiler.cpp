@@ -1,5 +1,6 @@
 #include "smalt/backend/host_compiler.hpp"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -9,13 +10,17 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <iterator>
 #include <system_error>
+#include <thread>
+#include <utility>
 
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/error.hpp"
+#include "smalt/interrupt.hpp"
 
 namespace smalt::backend {
 namespace {
@@ -91,61 +96,92 @@ std::string read_file(const fs::path& path) {
   return contents.str();
 }
 
-// Whether the command may have succeeded: a process that ignores SIGCHLD never learns.
+// Whether the command may have succeeded: a process that ignores SIGCHLD never learns. It runs in a
+// process group of its own, so that an interrupt can end the programs that it starts too.
 bool run(Words command, const std::string& log) {
   std::vector<char*> arguments;
   for (std::string& word : command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, log.c_str(), O_WRONLY | O_CREAT | O_TRUNC,
+                                   0600);
   posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawnattr_t options;
+  posix_spawnattr_init(&options);
+  posix_spawnattr_setflags(&options, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
-  const int code = posix_spawn(&child, arguments[0], &files, nullptr, arguments.data(), environ);
+  const int code = posix_spawn(&child, arguments[0], &files, &options, arguments.data(), environ);
+  posix_spawnattr_destroy(&options);
   posix_spawn_file_actions_destroy(&files);
   if (code != 0) fail(code, "start " + command[0]);
   int status = 0;
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
+  try {
+    while (waitpid(child, &status, WNOHANG) == 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      check_interrupt();
+    }
+  } catch (...) {
+    kill(-child, SIGTERM);
+    waitpid(child, nullptr, 0);
+    throw;
   }
   return status == 0;
 }
 
-std::string compile(Words command, const std::string& unit, const std::string& failure) {
+std::string without(std::string_view text, const std::string& part) {
+  std::string rest;
+  for (auto at = text.find(part); at != std::string::npos; at = text.find(part)) {
+    rest += text.substr(0, at);
+    text.remove_prefix(at + part.size());
+  }
+  return rest += text;
+}
+
+// What the compiler writes: a library, or with -E the text that it would compile.
+std::string compile(Words command, const KernelSource& kernel, const std::string& unit,
+                    const std::string& device) {
   const TemporaryFolder folder;
   const std::string headers = folder / "include/";
   for (const EmbeddedHeader& header : embedded_headers()) {
     write_file(headers + header.path, header.text);
   }
-  write_file(folder / "kernel.cpp", unit);
+  for (const auto& [name, text] : kernel.headers) write_file(headers + name, text);
+  write_file(headers + "kernel.cpp", unit);
+  const bool is_text = command.back() == "-E";
   command.insert(command.end(), {"-I" + headers, concat("-ffile-prefix-map=", headers, "="),
-                                 folder / "kernel.cpp", "-o", folder / "kernel.so"});
+                                 headers + "kernel.cpp", "-o", folder / "result"});
   const bool succeeded = run(std::move(command), folder / "log");
-  std::string library = read_file(folder / "kernel.so");
-  if (succeeded && !library.empty()) return library;
-  std::string log = read_file(folder / "log");
-  for (auto at = log.find(headers); at != std::string::npos; at = log.find(headers, at)) {
-    log.erase(at, headers.size());
-  }
-  throw std::runtime_error(failure + log);
+  std::string result = read_file(folder / "result");
+  if (succeeded && !result.empty()) return is_text ? without(result, headers) : result;
+  throw std::runtime_error(concat(kernel.name, " does not compile for ", device, ":\n",
+                                  without(read_file(folder / "log"), headers)));
 }
+
+}  // namespace
 
 // From memory, since every folder may be read-only or forbid execution. The descriptor stays open:
 // its path is the library's name to the loader and to debuggers.
-Library load_image(const std::string& image) {
-  const int descriptor = memfd_create("smalt-kernel", MFD_CLOEXEC);
+fs::path image_path(std::string_view image) {
+  const auto path_of = [](int descriptor) {
+    return "/proc" / fs::read_symlink("/proc/self") / "fd" / std::to_string(descriptor);
+  };
+  int descriptor = memfd_create("smalt-kernel", MFD_CLOEXEC);
+  // A program may close an earlier library's descriptor, and the loader still knows it by that
+  // name.
+  while (descriptor >= 0 &&
+         dlopen(path_of(descriptor).c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) {
+    close(std::exchange(descriptor, fcntl(descriptor, F_DUPFD_CLOEXEC, descriptor + 1)));
+  }
   if (descriptor < 0) fail(errno, "load a compiled kernel");
   try {
-    const fs::path path =
-        "/proc" / fs::read_symlink("/proc/self") / "fd" / std::to_string(descriptor);
-    write_file(path, image);
-    return Library(path);
+    write_file(path_of(descriptor), image);
   } catch (...) {
     close(descriptor);
     throw;
   }
+  return path_of(descriptor);
 }
-
-}  // namespace
 
 Words find_compiler(Words command, std::string_view need) {
   const bool is_given = !command.empty();
@@ -170,6 +206,10 @@ Words find_compiler(Words command, std::string_view need) {
 Library build_library(const KernelSource& kernel, const HostBuild& build) {
   Words command = find_compiler(
       build.command, concat("custom kernels on ", build.device, " need a C++20 compiler"));
+  // CXX may hold a wrapper or options, and these variables add folders, whose files we cannot know.
+  const bool reads_unknown_files = !is_self_contained(kernel) ||
+                                   (build.command.empty() && command.size() > 1) ||
+                                   environment("CPATH") || environment("CPLUS_INCLUDE_PATH");
   // The floating-point flags are the library's own, so that devices agree.
   command.insert(command.end(), {"-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
                                  "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
@@ -182,10 +222,14 @@ Library build_library(const KernelSource& kernel, const HostBuild& build) {
                                   "\n#line 1 \"<entry>\"\n", build.entry);
   std::string key = identity_of(command[0]);
   for (const std::string& word : command) key += " " + word;
-  return load_image(compile_cached(concat(key, "\n", unit), [&] {
-    return compile(command, unit,
-                   concat(kernel.name, " does not compile for ", build.device, ":\n"));
-  }));
+  key += concat('\n', unit, headers_key(kernel));
+  if (reads_unknown_files) {
+    Words preprocess = command;
+    preprocess.emplace_back("-E");
+    key += compile(preprocess, kernel, unit, build.device);
+  }
+  return Library(image_path(
+      compile_cached(key, [&] { return compile(command, kernel, unit, build.device); })));
 }
 
 void* build_entry(const KernelSource& kernel, HostBuild build, std::string_view header,

@@ -6,7 +6,7 @@
 #include <map>
 #include <tuple>
 
-#include "runtime/fork_safe_mutex.hpp"
+#include "runtime/fork_safety.hpp"
 #include "runtime/profile.hpp"
 
 namespace smalt {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "runtime/rehearsal.hpp"
 #include "runtime/state.hpp"
@@ -12,27 +11,13 @@
 namespace smalt {
 namespace detail {
 
+// A caller's stream may be gone by now. Freeing its blocks waits for the whole device.
 QueueState::~QueueState() {
   try {
-    backend->synchronize();
+    if (is_lasting) backend->synchronize();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
   }
   device.allocator.release(this);
-}
-
-void QueueState::release_finished() {
-  // Owners die after the lock is gone: their destructors may take others, such as Python's.
-  std::vector<Held> finished;
-  const std::scoped_lock lock(device.mutex);
-  while (!held.empty() && held.front().until.done()) {
-    finished.push_back(std::move(held.front()));
-    held.pop_front();
-  }
-}
-
-QueueState::Owners QueueState::take_unmarked() {
-  const std::scoped_lock lock(device.mutex);
-  return std::exchange(unmarked, {});
 }
 
 }  // namespace detail
@@ -75,7 +60,7 @@ void Queue::upload(void* device, const void* host, i64 bytes) const {
 
 void Queue::download(void* host, const void* device, i64 bytes) const {
   if (bytes > 0) backend().download(host, device, bytes);
-  state_->release_finished();
+  state_->kept.release_finished();
 }
 
 void Queue::copy(void* to, const void* from, i64 bytes) const {
@@ -93,31 +78,12 @@ Event Queue::record_timed() const { return Event(backend().record(true)); }
 void Queue::wait(const Event& event) const { backend().wait(event.backend()); }
 
 void Queue::synchronize() const {
-  const detail::QueueState::Owners finishing = state_->take_unmarked();
+  const detail::KeptAlive::Owners finishing = state_->kept.take_unmarked();
   backend().synchronize();
-  state_->release_finished();
+  state_->kept.release_finished();
 }
 
-void Queue::keep_alive(std::shared_ptr<void> owner) const {
-  // Recording and polling a GPU's event takes microseconds, so calls in quick succession share one.
-  constexpr std::chrono::microseconds kBetweenEvents{100};
-  const bool gpu = device().info().kind == DeviceKind::gpu;
-  detail::QueueState::Owners owners;
-  {
-    const auto now = std::chrono::steady_clock::now();
-    const std::scoped_lock lock(state_->device.mutex);
-    state_->unmarked.push_back(std::move(owner));
-    if (gpu && now - state_->last_marked < kBetweenEvents) return;
-    state_->last_marked = now;
-    owners.swap(state_->unmarked);
-  }
-  Event until = record();
-  state_->release_finished();
-  // A GPU has hardly ever finished what it was just given.
-  if (!gpu && until.done()) return;
-  const std::scoped_lock lock(state_->device.mutex);
-  state_->held.push_back({std::move(until), std::move(owners)});
-}
+void Queue::keep_alive(std::shared_ptr<void> owner) const { state_->kept.add(std::move(owner)); }
 
 QueueVisit::QueueVisit(Queue home, Queue guest) : home_(std::move(home)), guest_(std::move(guest)) {
   if (home_ != guest_) guest_.wait(home_.record());

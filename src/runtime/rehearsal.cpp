@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "smalt/backend/threads.hpp"
+#include "smalt/interrupt.hpp"
 
 namespace smalt {
 namespace {
@@ -43,7 +44,10 @@ bool note_if_rehearsing(const Queue& queue, const Kernel& kernel) {
 
 void load_together(Device device, std::span<const Kernel* const> kernels) {
   if (current == nullptr) {
-    return backend::parallel_for(std::ssize(kernels), [&](i64 i) { kernels[i]->load(device); });
+    return backend::parallel_for(std::ssize(kernels), [&](i64 i) {
+      check_interrupt();
+      kernels[i]->load(device);
+    });
   }
   for (const Kernel* kernel : kernels) current->note(*kernel);
 }

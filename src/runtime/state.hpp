@@ -1,18 +1,20 @@
 // What the Device and Queue handles point to.
 #pragma once
 
-#include <chrono>
-#include <deque>
 #include <map>
 #include <memory>
-#include <vector>
+#include <utility>
 
 #include "runtime/allocator.hpp"
+#include "runtime/keep_alive.hpp"
 #include "smalt/queue.hpp"
 
 namespace smalt::detail {
 
 struct DeviceState {
+  // A native stream, and for a handle that means another stream on each thread, which thread.
+  using StreamKey = std::pair<std::uintptr_t, u64>;
+
   DeviceState(std::unique_ptr<backend::Device> device, int number)
       : backend(std::move(device)), ordinal(number), allocator(*backend) {}
 
@@ -20,30 +22,23 @@ struct DeviceState {
   int ordinal;  // Below Kernel::kMaxDevices.
   Allocator allocator;
   ForkSafeMutex mutex;  // Guards `adopted`, and the owners that each queue holds.
-  std::map<std::uintptr_t, Queue> adopted;
+  std::map<StreamKey, std::shared_ptr<QueueState>> adopted;
+  u64 adoptions = 0;
 };
 
 struct QueueState : std::enable_shared_from_this<QueueState> {
-  using Owners = std::vector<std::shared_ptr<void>>;
-  struct Held {
-    Event until;
-    Owners owners;
-  };
-
-  QueueState(DeviceState& owner, std::unique_ptr<backend::Queue> queue)
-      : device(owner), backend(std::move(queue)) {}
+  QueueState(DeviceState& owner, std::unique_ptr<backend::Queue> queue, bool lasting)
+      : device(owner), backend(std::move(queue)), is_lasting(lasting) {}
   QueueState(const QueueState&) = delete;
   QueueState& operator=(const QueueState&) = delete;
   ~QueueState();
 
-  void release_finished();
-  Owners take_unmarked();
-
   DeviceState& device;
   std::unique_ptr<backend::Queue> backend;
-  std::deque<Held> held;
-  Owners unmarked;  // They will share the next Held's event.
-  std::chrono::steady_clock::time_point last_marked;
+  // Whether the stream is the default one or ours. A caller's may be destroyed between two calls.
+  bool is_lasting;
+  u64 last_adoption = 0;
+  KeptAlive kept{*this};
 };
 
 }  // namespace smalt::detail

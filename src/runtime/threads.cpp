@@ -1,7 +1,6 @@
 #include "smalt/backend/threads.hpp"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,12 +9,12 @@
 #include <csignal>
 #include <cstring>
 #include <exception>
-#include <fstream>
 #include <mutex>
 #include <system_error>
 #include <thread>
 
-#include "smalt/backend/environment.hpp"
+#include "smalt/interrupt.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::backend {
 namespace {
@@ -23,31 +22,29 @@ namespace {
 // Launches come in bursts, and waking a sleeping thread costs more than a small kernel.
 constexpr std::chrono::microseconds kSpinBeforeSleep{200};
 
-int available_processors() {
-  cpu_set_t allowed;
-  long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                   ? CPU_COUNT(&allowed)
-                   : static_cast<long>(std::thread::hardware_concurrency());
-  long quota = 0;
-  long period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && quota > 0 && period > 0) {
-    count = std::min(count, ceil_div(quota, period));
-  }
-  return static_cast<int>(std::max(count, 1L));
-}
-
 class Job {
  public:
   Job(i64 count, void (*task)(const void*, i64), const void* context)
       : count_(count), task_(task), context_(context) {}
 
   void work() noexcept {
-    try {
+    guarded([&] {
       for (i64 index = next_++; index < count_; index = next_++) task_(context_, index);
-    } catch (...) {
-      next_ = count_;
-      if (!failed_.exchange(true)) failure_ = std::current_exception();
-    }
+    });
+  }
+
+  // A worker hears of the caller's interrupt as the job's failure.
+  void work_for_the_caller() noexcept {
+    const InterruptScope scope(
+        [](void* job) {
+          if (static_cast<Job*>(job)->failed_) throw std::runtime_error("the job has ended");
+        },
+        this);
+    work();
+  }
+
+  void check_interrupt() noexcept {
+    if (!failed_) guarded(smalt::check_interrupt);
   }
 
   void rethrow() const {
@@ -55,6 +52,16 @@ class Job {
   }
 
  private:
+  template <class Step>
+  void guarded(const Step& step) noexcept {
+    try {
+      step();
+    } catch (...) {
+      next_ = count_;
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
   i64 count_;
   void (*task_)(const void*, i64);
   const void* context_;
@@ -67,9 +74,9 @@ class Job {
 class Pool {
  public:
   // The caller works too, and does not wait for a worker that is slow to wake.
-  void run(Job& job) {
+  void run(Job& job, int threads) {
     if (busy_.exchange(true)) return job.work();
-    if (!started_) start_workers();
+    if (threads != threads_) resize(threads);
     job_ = &job;
     ++generation_;
     if (sleepers_ > 0) {
@@ -78,23 +85,29 @@ class Pool {
     }
     job.work();
     job_ = nullptr;
-    while (inside_ > 0) std::this_thread::yield();
+    while (inside_ > 0) {
+      job.check_interrupt();
+      std::this_thread::yield();
+    }
     busy_ = false;
   }
 
  private:
-  void start_workers() {
-    started_ = true;
+  // Workers beyond the number sleep until it grows again.
+  void resize(int threads) {
+    const std::scoped_lock lock(mutex_);
+    threads_ = threads;
+    resized_.notify_all();
     try {
-      for (int worker = 1; worker < thread_count(); ++worker) {
-        std::thread([this] { serve(); }).detach();
+      for (; started_ < threads; ++started_) {
+        std::thread([this, worker = started_] { serve(worker); }).detach();
       }
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
       // The system allows no more threads. Results do not depend on how many there are.
     }
   }
 
-  [[noreturn]] void serve() {
+  [[noreturn]] void serve(int worker) {
     sigset_t interrupts;
     sigemptyset(&interrupts);
     sigaddset(&interrupts, SIGINT);
@@ -102,9 +115,13 @@ class Pool {
     pthread_setname_np(pthread_self(), "smalt-worker");
     for (u64 seen = 0;;) {
       await_generation_after(seen);
+      if (worker >= threads_) {
+        std::unique_lock lock(mutex_);
+        resized_.wait(lock, [&] { return worker < threads_; });
+      }
       seen = generation_;
       ++inside_;  // Before reading job_, so that run() cannot return while we hold its job.
-      if (Job* job = job_) job->work();
+      if (Job* job = job_) job->work_for_the_caller();
       --inside_;
     }
   }
@@ -122,13 +139,15 @@ class Pool {
   }
 
   std::atomic<bool> busy_ = false;
-  bool started_ = false;
+  int started_ = 1;  // Counting the caller.
+  std::atomic<int> threads_ = 1;
   std::atomic<Job*> job_ = nullptr;
   std::atomic<u64> generation_ = 0;
   std::atomic<int> inside_ = 0;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
+  std::condition_variable resized_;
 };
 
 Pool& pool() {
@@ -142,16 +161,12 @@ Pool& pool() {
 
 }  // namespace
 
-int thread_count() {
-  static const int count = static_cast<int>(
-      environment_integer("SMALT_NUM_THREADS", 1, 1024).value_or(available_processors()));
-  return count;
-}
+int thread_count() { return std::clamp(settings().num_threads.get(), 1, kMaxThreads); }
 
 void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
   Job job(count, task, context);
-  if (count > 1 && thread_count() > 1) {
-    pool().run(job);
+  if (const int threads = thread_count(); count > 1 && threads > 1) {
+    pool().run(job, threads);
   } else {
     job.work();
   }
@@ -159,6 +174,7 @@ void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
 }
 
 void parallel_copy(void* to, const void* from, i64 bytes) {
+  const InterruptScope uninterrupted;  // Callers hold locks.
   constexpr i64 kPiece = i64{512} << 10;
   parallel_for(ceil_div(bytes, kPiece), [&](i64 piece) {
     const i64 first = piece * kPiece;

@@ -94,7 +94,7 @@ def test_autograd_notices_an_overwritten_tensor():
         (lambda: vvadd(floats(), np.zeros(4), floats()), TypeError, "'b' has dtype float64"),
         (lambda: vincr([1.0]), TypeError, "'x' is a list"),
         (lambda: vincr(floats()[::2]), ValueError, "'x' is not contiguous"),
-        (lambda: vincr(floats()[::-1]), ValueError, "'x' is written by the kernel"),
+        (lambda: vincr(floats()[::-1]), ValueError, "'x' is written.*View<const T>"),
         (lambda: vincr(np.frombuffer(bytes(8), "f4")), ValueError, "must be writable"),
         (lambda: vincr(floats(), groups=-1), ValueError, "groups is -1"),
         (lambda: vincr(floats(), groups=1.5), TypeError, "groups is 1.5"),

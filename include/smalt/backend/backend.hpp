@@ -17,7 +17,7 @@
 namespace smalt::backend {
 
 // Changes whenever anything in this folder or in the kernel language changes its layout.
-inline constexpr int kInterfaceVersion = 1;
+inline constexpr int kInterfaceVersion = 2;
 
 class SMALT_API Event {
  public:
@@ -46,6 +46,8 @@ class SMALT_API Queue {
   virtual std::shared_ptr<Event> record(bool timed) = 0;
   virtual void wait(Event& event) = 0;
   virtual void synchronize() = 0;
+  // Whether work given now would go into, or would break, a graph that the caller is capturing.
+  virtual bool is_capturing() { return false; }
 };
 
 class SMALT_API Device {
@@ -57,12 +59,19 @@ class SMALT_API Device {
   virtual void* allocate(i64 bytes) = 0;
   // Must wait for work that may still use the block.
   virtual void free(void* block) noexcept = 0;
+  // What no process is using, where that is known.
+  virtual i64 free_memory() { return info().memory_bytes; }
   // A device that checks accesses declines the cache, to see each buffer's true size and life.
   virtual bool caches_memory() const { return true; }
 
   virtual std::unique_ptr<Queue> create_queue() = 0;
   // Zero names the default queue.
   virtual std::unique_ptr<Queue> adopt_queue(std::uintptr_t native_stream) = 0;
+
+  // Whether the handle means another stream on each thread.
+  virtual bool is_per_thread(std::uintptr_t /*native_stream*/) const { return false; }
+  // The calling thread is the runtime's own, and will poll events whatever the program is doing.
+  virtual void enter_background_thread() {}
 
   // Makes a kernel launchable for the rest of the process. Never null.
   virtual void* load(const KernelSource& kernel) = 0;

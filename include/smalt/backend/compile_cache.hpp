@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "smalt/export.hpp"
-#include "smalt/kernel/types.hpp"
+#include "smalt/launch.hpp"
 
 namespace smalt::backend {
 
@@ -20,7 +20,12 @@ struct EmbeddedHeader {
 SMALT_API std::span<const EmbeddedHeader> embedded_headers();
 SMALT_API std::string_view embedded_headers_digest();
 
-// SMALT_CACHE_DIR, or smalt/ in the user's cache folder, created if need be. Empty, after one
+// Whether a compiler needs no file for the kernel but its own headers and the embedded ones.
+SMALT_API bool is_self_contained(const KernelSource& kernel);
+// The part of a key that stands for the kernel's own headers.
+SMALT_API std::string headers_key(const KernelSource& kernel);
+
+// settings().cache_dir, or smalt/ in the user's cache folder, created if need be. Empty, after one
 // warning, if it cannot be made or if others could write to it.
 SMALT_API std::optional<std::filesystem::path> cache_directory();
 

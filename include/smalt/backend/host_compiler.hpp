@@ -22,6 +22,9 @@ struct HostBuild {
 SMALT_API std::vector<std::string> find_compiler(std::vector<std::string> command,
                                                  std::string_view need);
 
+// A path by which the loader can open a library that is in memory.
+SMALT_API std::filesystem::path image_path(std::string_view image);
+
 // Compiles `kernel.source` against the embedded headers, unless the cache holds the result, and
 // loads it. Throws std::runtime_error with the compiler's messages.
 SMALT_API Library build_library(const KernelSource& kernel, const HostBuild& build);

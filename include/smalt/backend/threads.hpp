@@ -6,14 +6,17 @@
 
 namespace smalt::backend {
 
-// SMALT_NUM_THREADS, or else the processors that affinity and the cgroup's quota allow.
+inline constexpr int kMaxThreads = 1024;
+
+// settings().num_threads.
 SMALT_API int thread_count();
 
 SMALT_API void run_tasks(i64 count, void (*task)(const void* context, i64 index),
                          const void* context);
 
 // Calls task(index) for each index below `count`, on the pool and the calling thread, and rethrows
-// the first exception. A call made while the pool is busy runs on its own thread alone.
+// the first exception. A call made while the pool is busy runs on its own thread alone. Tasks
+// may call check_interrupt() on any of the threads.
 template <class Task>
 void parallel_for(i64 count, const Task& task) {
   run_tasks(

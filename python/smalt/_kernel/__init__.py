@@ -3,13 +3,12 @@
 import dataclasses
 import numbers
 import os
-import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from smalt import _core
-from smalt._arrays import borrow, is_tensor
+from smalt._arrays import borrow
 from smalt._core import Array
 from smalt._devices import resolve_device
 from smalt._kernel.arguments import lay_out, scalar_bytes
@@ -20,7 +19,7 @@ from smalt._kernel.source import Source, line_directive
 class Kernel:
     """A kernel from `load_kernel`."""
 
-    def __init__(self, source: str, signature: Signature) -> None:
+    def __init__(self, source: "_Text", signature: Signature) -> None:
         self._source = source
         self._signature = signature
         self._instances: dict[tuple[str, ...], _Instance] = {}
@@ -64,9 +63,6 @@ class Kernel:
             float64=any(member.dtype == "float64" for member in instance.members)
         )
         instance.kernel.launch(device, bytes(packed), arrays, *shape)
-        for member, value in views:
-            if member.writable:
-                _note_modified(value)
 
     def __repr__(self) -> str:
         signature = self._signature
@@ -94,7 +90,10 @@ class Kernel:
                         f"{self._describe(view)} has dtype {dtype}; it must be {wanted}{reason}"
                     )
             types = tuple(chosen[parameter] for parameter in parameters)
-            self._instances[dtypes] = _instantiate(self._source, self._signature, types)
+            # What it reads from elsewhere may have changed since it was last loaded.
+            unchanging = _core.is_self_contained(self._source.main, dict(self._source.headers))
+            instantiate = _instantiate_once if unchanging else _instantiate
+            self._instances[dtypes] = instantiate(self._source, self._signature, types)
         return self._instances[dtypes]
 
 
@@ -108,8 +107,16 @@ def load_kernel(path: str | os.PathLike[str], name: str | None = None) -> Kernel
     if not file.is_file():
         raise ValueError(f"there is no kernel file {str(file)!r}")
     source = Source()
-    source.add(file)
-    return Kernel("\n".join(source.lines), read_signature(source, str(file), name))
+    text = _Text(source.add(file), tuple(source.headers.items()))
+    return Kernel(text, read_signature(source, str(file), name))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """What the compiler is given."""
+
+    main: str
+    headers: tuple[tuple[str, str], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,8 +129,7 @@ class _Instance:
     size: int
 
 
-@cache  # Compiled code is never unloaded, so loading one file twice must not load it twice.
-def _instantiate(source: str, signature: Signature, types: tuple[str, ...]) -> _Instance:
+def _instantiate(source: _Text, signature: Signature, types: tuple[str, ...]) -> _Instance:
     chosen = dict(zip(signature.parameters, types, strict=True))
     members = [
         dataclasses.replace(m, dtype=chosen.get(m.dtype, m.dtype)) for m in signature.members
@@ -151,9 +157,17 @@ def _instantiate(source: str, signature: Signature, types: tuple[str, ...]) -> _
         if member.is_view
     ]
     kernel = _core.CustomKernel(
-        name.replace("smalt::", ""), f"::{name}", source + confirmation, views
+        name.replace("smalt::", ""),
+        f"::{name}",
+        source.main + confirmation,
+        dict(source.headers),
+        views,
     )
     return _Instance(kernel, members, offsets, size)
+
+
+# Compiled code is never unloaded, so loading one file twice must not load it twice.
+_instantiate_once = cache(_instantiate)
 
 
 def _option(name: str, value: Any, lowest: int) -> int | None:
@@ -170,12 +184,9 @@ def _borrow(value: Any, member: Member, what: str) -> Array:
     # Anything else would be converted, and what the kernel wrote to the copy would be lost.
     if not (isinstance(value, Array) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{what} is a {type(value).__name__}; give a NumPy array or a tensor")
-    if member.writable and is_tensor(value) and value.is_neg():
-        raise ValueError(f"{what} is a negated view; pass it.resolve_neg()")
-    return borrow(value, what)
-
-
-def _note_modified(value: Any) -> None:
-    """Lets autograd see that a tensor which it saved has since been overwritten."""
-    if is_tensor(value) and not value.is_inference():
-        sys.modules["torch"].autograd.graph.increment_version(value)
+    try:
+        return borrow(value, what, write=member.writable)
+    except ValueError as error:
+        if not member.writable:
+            raise
+        raise ValueError(f"{error}. If it is only read, declare it as a View<const T>") from None

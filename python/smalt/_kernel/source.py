@@ -1,6 +1,6 @@
-"""A kernel's file as one self-contained text, which is also what the compile cache is keyed by."""
+"""A kernel's file, with the files that it includes by a relative path, as they were when loaded."""
 
-import json
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,55 +15,52 @@ _COMMENT_OR_LITERAL = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 _LOCAL_INCLUDE = re.compile(r'\s*#\s*include\s*"([^"]+)"')
-_PRAGMA_ONCE = re.compile(r"\s*#\s*pragma\s+once\b")
-_END_OF_BRANCH = re.compile(r"\s*#\s*(else|elif|endif)\b.*(?<!\\)$")
+_INCLUDE_GUARD = re.compile(
+    r"^\s*#\s*pragma\s+once\b|\A\s*#\s*if(?:ndef\s|\s*!\s*defined\b)", re.MULTILINE
+)
 
 
 @dataclass
 class Source:
-    """A file, with those that it includes by a relative path put in place."""
+    """The compiler gets each file as a header in memory, so it follows guards and conditions."""
 
-    lines: list[str] = field(default_factory=list)  # For compilers, with #line directives.
+    headers: dict[str, str] = field(default_factory=dict)  # By the name that includes them.
     code: list[tuple[str, str]] = field(default_factory=list)  # Bare lines, and their "file:line".
-    _files: list[Path] = field(default_factory=list)
+    _names: dict[Path, str] = field(default_factory=dict)
+    _guarded: set[Path] = field(default_factory=set)
 
-    def add(self, path: Path, including: tuple[Path, ...] = ()) -> None:
+    def add(self, path: Path, including: tuple[Path, ...] = ()) -> str:
+        """Returns the directive that includes it."""
+        name = self._names.setdefault(path, f"smalt-user/{len(self._names)}.hpp")
+        if path not in self._guarded and path not in including:
+            self.headers[name] = self._read(path, (*including, path))
+        return f"#include <{name}>"
+
+    def _read(self, path: Path, including: tuple[Path, ...]) -> str:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
         bare = _COMMENT_OR_LITERAL.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), text)
-        if path not in self._files:
-            self._files.append(path)
-        once = any(map(_PRAGMA_ONCE.match, bare.split("\n")))
-        if once:
-            guard = f"SMALT_INCLUDED_{self._files.index(path)}"
-            self.lines += [f"#ifndef {guard}", f"#define {guard}"]
-        self.lines.append(line_directive(path, 1))
-        continued = False
+        if _INCLUDE_GUARD.search(bare):
+            self._guarded.add(path)
+        lines, continued = [line_directive(path, 1)], False
         for number, (line, code) in enumerate(
             zip(text.split("\n"), bare.split("\n"), strict=True), 1
         ):
             directive = continued or code.lstrip().startswith("#")
             continued = directive and line.endswith("\\")
-            included = _local_include(path, line) if directive else None
-            if included:
-                if included not in (*including, path):
-                    self.add(included, (*including, path))
-            else:
-                self.lines.append("" if _PRAGMA_ONCE.match(code) else line)
-            # A branch that is not taken skips the #line directives in it, but counts its lines.
-            if included or (_END_OF_BRANCH.match(code) and not continued):
-                self.lines.append(line_directive(path, number + 1))
+            found = _LOCAL_INCLUDE.match(line) if directive else None
+            if found and (included := path.parent / found[1]).is_file():
+                line = self.add(included.resolve(), including) + line[found.end() :]
+            lines.append(line)
             if not directive:
                 self.code.append((code, f"{path}:{number}"))
-        if once:
-            self.lines.append("#endif")
+        return "\n".join(lines) + "\n"
 
 
 def line_directive(path: Path | str, number: int) -> str:
-    return f"#line {number} {json.dumps(str(path), ensure_ascii=False)}"
-
-
-def _local_include(path: Path, line: str) -> Path | None:
-    found = _LOCAL_INCLUDE.match(line)
-    return (
-        (path.parent / found[1]).resolve() if found and (path.parent / found[1]).is_file() else None
+    """A path may hold any bytes, so those that are not plain text become octal escapes."""
+    spelled = re.sub(
+        r'["\\\x00-\x1f\udc80-\udcff]',
+        lambda found: f"\\{os.fsencode(found[0])[0]:03o}",
+        str(path),
     )
+    return f'#line {number} "{spelled}"'

@@ -1,7 +1,6 @@
 """Reading and writing pictures as float32 arrays of (height, width, channels), from 0 to 1."""
 
 import io
-import os
 import warnings
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from smalt import _core
+from smalt._files import replacing
 
 _MAX_PIXELS = 1 << 27
 _FORMATS_WITH_16_BIT_GREY = ("PNG", "TIFF")
@@ -65,4 +64,5 @@ def write_image(path: Path, values: NDArray[np.float32], deep: bool) -> None:
     levels = np.rint(np.nan_to_num(values).clip(0, 1) * np.iinfo(dtype).max).astype(dtype)
     encoded = io.BytesIO()
     Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels).save(encoded, name)
-    _core.replace_file(os.fsencode(path), encoded.getvalue())
+    with replacing(path) as file:
+        file.write(encoded.getvalue())

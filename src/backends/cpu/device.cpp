@@ -1,17 +1,22 @@
 // The cpu back end: each group of a launch is a task for the thread pool.
+#include <malloc.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdlib>
 #include <fstream>
+#include <utility>
 
 #include "backends/cpu/instruction_set.hpp"
 #include "backends/cpu/kernel_table.hpp"
 #include "smalt/backend/environment.hpp"
+#include "smalt/backend/host.hpp"
 #include "smalt/backend/host_compiler.hpp"
 #include "smalt/backend/immediate_queue.hpp"
 #include "smalt/backend/threads.hpp"
+#include "smalt/backend/traps.hpp"
 #include "smalt/error.hpp"
+#include "smalt/interrupt.hpp"
 
 namespace smalt::cpu {
 namespace {
@@ -28,16 +33,50 @@ void* allocate_aligned(i64 bytes) {
   return block;
 }
 
-u8* thread_scratchpad(i64 bytes) {
-  thread_local std::unique_ptr<void, void (*)(void*)> memory(nullptr, std::free);
-  thread_local i64 capacity = 0;
-  if (bytes > capacity) {
-    memory.reset(allocate_aligned(bytes));
-    capacity = memory ? bytes : 0;
-    if (!memory) throw OutOfMemory(concat("cpu cannot allocate a scratchpad of ", bytes, " bytes"));
+// malloc would keep the pages of a block in the middle of its heap.
+void free_aligned(void* block) {
+  constexpr std::size_t kWorthReturning = 1 << 20;
+  if (const std::size_t size = malloc_usable_size(block); size >= kWorthReturning) {
+    const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+    const std::size_t before = -reinterpret_cast<std::uintptr_t>(block) % page;
+    madvise(static_cast<u8*>(block) + before, (size - before) / page * page, MADV_DONTNEED);
   }
-  return static_cast<u8*>(memory.get());
+  std::free(block);
 }
+
+// Takes the thread's scratchpad for one group. A signal's handler may launch a kernel in the middle
+// of another, and then finds it gone.
+class Scratchpad {
+ public:
+  explicit Scratchpad(i64 bytes) : held_(std::exchange(spare, {})) {
+    if (bytes <= held_.bytes) return;
+    held_ = {Memory(allocate_aligned(bytes)), bytes};
+    if (!held_.memory) {
+      throw OutOfMemory(concat("cpu cannot allocate a scratchpad of ", bytes, " bytes"));
+    }
+  }
+  Scratchpad(const Scratchpad&) = delete;
+  Scratchpad& operator=(const Scratchpad&) = delete;
+  ~Scratchpad() {
+    constexpr i64 kWorthKeeping = 16 << 20;
+    if (held_.bytes <= kWorthKeeping) spare = std::move(held_);
+  }
+
+  u8* data() const { return static_cast<u8*>(held_.memory.get()); }
+
+ private:
+  struct Free {
+    void operator()(void* block) const { free_aligned(block); }
+  };
+  using Memory = std::unique_ptr<void, Free>;
+  struct Held {
+    Memory memory;
+    i64 bytes;
+  };
+
+  static inline thread_local Held spare{};
+  Held held_;
+};
 
 std::string processor_name() {
   std::ifstream processors("/proc/cpuinfo");
@@ -60,9 +99,19 @@ class CpuQueue final : public backend::ImmediateQueue {
   void launch(const backend::Launch& launch) override {
     const auto entry = reinterpret_cast<Entry>(launch.loaded);
     const LaunchShape& shape = launch.shape;
+    const bool is_custom = launch.kernel.variant == "custom";
     backend::parallel_for(shape.groups, [&](i64 group) {
-      entry(launch.arguments.data(),
-            {group, shape.groups, thread_scratchpad(shape.scratch_bytes), shape.scratch_bytes});
+      check_interrupt();
+      const Scratchpad scratchpad(shape.scratch_bytes);
+      const auto run = [&] {
+        entry(launch.arguments.data(),
+              {group, shape.groups, scratchpad.data(), shape.scratch_bytes});
+      };
+      if (!is_custom) return run();
+      if (run_trapped(backend::Catching::division, run).kind != backend::Trap::Kind::none) {
+        throw std::runtime_error(concat(launch.kernel.name, " divides an integer by zero in group ",
+                                        group, "; run it on the emulator to see where"));
+      }
     });
   }
 };
@@ -76,7 +125,7 @@ class CpuDevice final : public backend::Device {
     info_.name = "cpu";
     info_.description = processor_name();
     info_.architecture = set.name;
-    info_.memory_bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    info_.memory_bytes = backend::host_memory();
     info_.compute_units = backend::thread_count();
     info_.scratchpad_bytes = kScratchpadLimit;
     info_.uses_host_memory = true;
@@ -89,7 +138,8 @@ class CpuDevice final : public backend::Device {
   void* allocate(i64 bytes) override {
     return bytes > info_.memory_bytes ? nullptr : allocate_aligned(bytes);
   }
-  void free(void* block) noexcept override { std::free(block); }
+  void free(void* block) noexcept override { free_aligned(block); }
+  i64 free_memory() override { return backend::available_host_memory(); }
 
   std::unique_ptr<backend::Queue> create_queue() override { return std::make_unique<CpuQueue>(); }
   std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t /*native_stream*/) override {

@@ -125,6 +125,10 @@ Compiled Compiler::compile(const KernelSource& kernel) const {
     texts.push_back(header.text);
     paths.push_back(header.path);
   }
+  for (const auto& [name, text] : kernel.headers) {
+    texts.push_back(text.c_str());
+    paths.push_back(name.c_str());
+  }
   Nvrtc::Program program = nullptr;
   if (nvrtc_->create(&program, translation_unit(kernel).c_str(), "smalt_kernel.cu",
                      static_cast<int>(texts.size()), texts.data(), paths.data()) != 0) {
@@ -152,9 +156,11 @@ Compiled Compiler::compile(const KernelSource& kernel) const {
 }
 
 std::string Compiler::compile_cached(const KernelSource& kernel) const {
-  return backend::compile_cached(
-      concat("nvrtc ", version_, " ", architecture_, "\n", translation_unit(kernel)),
-      [&] { return compile(kernel).cubin; });
+  // NVRTC does not say which other files it read.
+  if (!backend::is_self_contained(kernel)) return compile(kernel).cubin;
+  return backend::compile_cached(concat("nvrtc ", version_, " ", architecture_, "\n",
+                                        translation_unit(kernel), backend::headers_key(kernel)),
+                                 [&] { return compile(kernel).cubin; });
 }
 
 }  // namespace smalt::cuda

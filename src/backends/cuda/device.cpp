@@ -71,6 +71,14 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
     });
   }
 
+  i64 free_memory() override {
+    const Context::Scope scope(context_);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check(driver().cuMemGetInfo(&free, &total), "measure the free memory");
+    return static_cast<i64>(free);
+  }
+
   void* allocate_locked(i64 bytes) override {
     const Context::Scope scope(context_);
     void* block = nullptr;
@@ -99,6 +107,16 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
   std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t native_stream) override {
     return std::make_unique<CudaQueue>(context_, staging_,
                                        reinterpret_cast<CUstream>(native_stream));
+  }
+
+  bool is_per_thread(std::uintptr_t native_stream) const override {
+    return reinterpret_cast<CUstream>(native_stream) == CU_STREAM_PER_THREAD;
+  }
+
+  // By default, polling an event on any thread would break a graph that another is capturing.
+  void enter_background_thread() override {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
   }
 
   void* load(const KernelSource& source) override {
@@ -155,6 +173,11 @@ backend::Discovery discover() {
     return found;
   }
   found.unusable_gpu = true;
+  // Another library, such as PyTorch, started the driver in the parent.
+  if (started == CUDA_ERROR_NOT_INITIALIZED) {
+    found.problem = kForkedMessage;
+    return found;
+  }
   if (started != CUDA_SUCCESS) {
     found.problem = concat("the NVIDIA driver does not start (error ", started,
                            "); run nvidia-smi to see why, and reboot if it was just updated");

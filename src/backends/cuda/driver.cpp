@@ -40,11 +40,7 @@ void check(CUresult result, const char* action) {
 }
 
 CUcontext Context::handle() {
-  if (forked) {
-    throw std::runtime_error(
-        "CUDA cannot be used in a process forked after it was started; use the 'spawn' start "
-        "method, or the 'cpu' device");
-  }
+  if (forked) throw std::runtime_error(kForkedMessage);
   std::call_once(retained_, [&] {
     check(driver().cuDevicePrimaryCtxRetain(&handle_, device_), "open the device");
   });
@@ -61,7 +57,7 @@ Context::Scope::Scope(Context& context) {
 }
 
 Context::Scope::~Scope() {
-  if (to_restore_ != nullptr) driver().cuCtxSetCurrent(to_restore_);
+  if (to_restore_) driver().cuCtxSetCurrent(*to_restore_);
 }
 
 }  // namespace smalt::cuda

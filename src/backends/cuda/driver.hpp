@@ -8,46 +8,50 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
+#include <optional>
 
 namespace smalt::cuda {
 
 // cuda.h maps some of these names to versioned ones, such as cuMemAlloc_v2.
-#define SMALT_CUDA_FUNCTIONS(X) \
-  X(cuInit)                     \
-  X(cuDriverGetVersion)         \
-  X(cuGetErrorString)           \
-  X(cuDeviceGetCount)           \
-  X(cuDeviceGet)                \
-  X(cuDeviceGetName)            \
-  X(cuDeviceGetAttribute)       \
-  X(cuDeviceTotalMem)           \
-  X(cuDevicePrimaryCtxRetain)   \
-  X(cuCtxGetCurrent)            \
-  X(cuCtxSetCurrent)            \
-  X(cuCtxSynchronize)           \
-  X(cuMemAlloc)                 \
-  X(cuMemFree)                  \
-  X(cuMemHostAlloc)             \
-  X(cuMemFreeHost)              \
-  X(cuPointerGetAttributes)     \
-  X(cuMemcpyHtoDAsync)          \
-  X(cuMemcpyDtoHAsync)          \
-  X(cuMemcpyAsync)              \
-  X(cuMemsetD8Async)            \
-  X(cuStreamCreate)             \
-  X(cuStreamDestroy)            \
-  X(cuStreamSynchronize)        \
-  X(cuStreamWaitEvent)          \
-  X(cuEventCreate)              \
-  X(cuEventDestroy)             \
-  X(cuEventRecord)              \
-  X(cuEventQuery)               \
-  X(cuEventSynchronize)         \
-  X(cuEventElapsedTime)         \
-  X(cuModuleLoadData)           \
-  X(cuModuleGetFunction)        \
-  X(cuFuncGetAttribute)         \
-  X(cuFuncSetAttribute)         \
+#define SMALT_CUDA_FUNCTIONS(X)        \
+  X(cuInit)                            \
+  X(cuDriverGetVersion)                \
+  X(cuGetErrorString)                  \
+  X(cuDeviceGetCount)                  \
+  X(cuDeviceGet)                       \
+  X(cuDeviceGetName)                   \
+  X(cuDeviceGetAttribute)              \
+  X(cuDeviceTotalMem)                  \
+  X(cuDevicePrimaryCtxRetain)          \
+  X(cuCtxGetCurrent)                   \
+  X(cuCtxSetCurrent)                   \
+  X(cuCtxSynchronize)                  \
+  X(cuMemGetInfo)                      \
+  X(cuMemAlloc)                        \
+  X(cuMemFree)                         \
+  X(cuMemHostAlloc)                    \
+  X(cuMemFreeHost)                     \
+  X(cuPointerGetAttributes)            \
+  X(cuMemcpyHtoDAsync)                 \
+  X(cuMemcpyDtoHAsync)                 \
+  X(cuMemcpyAsync)                     \
+  X(cuMemsetD8Async)                   \
+  X(cuStreamCreate)                    \
+  X(cuStreamDestroy)                   \
+  X(cuStreamSynchronize)               \
+  X(cuStreamWaitEvent)                 \
+  X(cuStreamIsCapturing)               \
+  X(cuThreadExchangeStreamCaptureMode) \
+  X(cuEventCreate)                     \
+  X(cuEventDestroy)                    \
+  X(cuEventRecord)                     \
+  X(cuEventQuery)                      \
+  X(cuEventSynchronize)                \
+  X(cuEventElapsedTime)                \
+  X(cuModuleLoadData)                  \
+  X(cuModuleGetFunction)               \
+  X(cuFuncGetAttribute)                \
+  X(cuFuncSetAttribute)                \
   X(cuLaunchKernelEx)
 
 struct Driver {
@@ -61,6 +65,10 @@ const Driver& driver();
 
 // Throws unless `result` is success. `action` completes "CUDA could not ...".
 void check(CUresult result, const char* action);
+
+inline constexpr const char* kForkedMessage =
+    "CUDA cannot be used in a process forked after it was started; use the 'spawn' start method, "
+    "or the 'cpu' device";
 
 // Untimed events to use again. A stream's wait is for what an event held when it was asked to
 // wait, so recording it anew disturbs nothing.
@@ -101,7 +109,7 @@ class Context {
     ~Scope();
 
    private:
-    CUcontext to_restore_ = nullptr;
+    std::optional<CUcontext> to_restore_;  // Null for a thread that had none.
   };
 
   // For destructors. Does nothing in a forked child, or once the driver has shut down.

@@ -82,4 +82,14 @@ void CudaQueue::synchronize() {
   check(driver().cuStreamSynchronize(stream_), "finish earlier work");
 }
 
+bool CudaQueue::is_capturing() {
+  const Context::Scope scope(context_);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver().cuStreamIsCapturing(stream_, &status);
+  // The default stream waits for others, so it cannot be used while one of those is captured.
+  if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
+  check(result, "ask whether a stream is being captured");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 }  // namespace smalt::cuda

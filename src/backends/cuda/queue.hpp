@@ -30,6 +30,7 @@ class CudaQueue final : public backend::Queue {
   std::shared_ptr<backend::Event> record(bool timed) override;
   void wait(backend::Event& event) override;
   void synchronize() override;
+  bool is_capturing() override;
 
  private:
   Context& context_;

@@ -1,6 +1,4 @@
 // The emu back end: a grid of tiles with a memory of its own, on which every access is checked.
-#include <pthread.h>
-
 #include <cstdio>
 #include <cstring>
 #include <mutex>
@@ -8,7 +6,9 @@
 #include "backends/emu/machine.hpp"
 #include "backends/emu/portable.hpp"
 #include "backends/emu/settings.hpp"
+#include "runtime/fork_safety.hpp"
 #include "smalt/backend/environment.hpp"
+#include "smalt/backend/host.hpp"
 #include "smalt/backend/host_compiler.hpp"
 #include "smalt/backend/immediate_queue.hpp"
 
@@ -20,12 +20,16 @@ constexpr int kComputeUnits = 3;
 // The rest of the host's memory is left for the checks.
 constexpr i64 kShareOfHostMemory = 8;
 
-std::mutex mutex;  // Guards the chip: one thing happens on it at a time.
 thread_local GridCounts latest_counts;
+thread_local bool is_launching = false;
 
 struct Chip {
   explicit Chip(i64 capacity) : memory(capacity) {}
 
+  detail::CallMutex launching;  // One launch runs at a time.
+  // Guards the rest. A launch lets go of it while it pauses, since the interrupt's poll may wait
+  // for a thread that is freeing a buffer.
+  detail::ForkSafeMutex mutex;
   EmulatorSettings settings;
   Memory memory;
   Machine machine{memory};
@@ -37,30 +41,42 @@ class EmuQueue final : public backend::ImmediateQueue {
 
   void launch(const backend::Launch& launch) override {
     static const bool tracing = backend::environment_flag("SMALT_TRACE");
-    const std::scoped_lock lock(mutex);
+    if (is_launching) {
+      throw std::runtime_error("emu cannot launch a kernel from a signal's handler during another");
+    }
+    const std::scoped_lock turn(chip_.launching);
+    const std::unique_ptr<bool, void (*)(bool*)> ending(&is_launching,
+                                                        [](bool* is) { *is = false; });
+    is_launching = true;
+    check_interrupt();
+    std::unique_lock lock(chip_.mutex);
     if (tracing) {
       std::fprintf(stderr, "smalt: emu: launching %dx%d tiles in each of %ld groups\n",
                    chip_.settings.columns, chip_.settings.rows, launch.shape.groups);
     }
     // Whatever the kernel prints should appear before what the caller prints next.
     const std::unique_ptr<std::FILE, int (*)(std::FILE*)> flush(stdout, std::fflush);
-    latest_counts = chip_.machine.run(launch, chip_.settings);
+    latest_counts = chip_.machine.run(launch, chip_.settings, [&] {
+      lock.unlock();
+      check_interrupt();
+      lock.lock();
+    });
   }
 
   void upload(void* device, const void* host, i64 bytes) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     mark_written(device, bytes, "an upload writes");
     std::memcpy(device, host, bytes);
   }
 
   void download(void* host, const void* device, i64 bytes) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     chip_.memory.require(device, bytes, "a download reads");
     std::memcpy(host, device, bytes);
   }
 
   void copy(void* to, const void* from, i64 bytes) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     Block& source = chip_.memory.require(from, bytes, "a copy reads");
     Block& target = chip_.memory.require(to, bytes, "a copy writes");
     target.shadow.copy_from(source.shadow, source.offset_of(from), target.offset_of(to), bytes);
@@ -68,7 +84,7 @@ class EmuQueue final : public backend::ImmediateQueue {
   }
 
   void fill(void* device, u8 byte, i64 bytes) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     mark_written(device, bytes, "a fill writes");
     ImmediateQueue::fill(device, byte, bytes);
   }
@@ -96,12 +112,12 @@ class EmuDevice final : public backend::Device, public Emulator {
   const DeviceInfo& info() const override { return info_; }
 
   void* allocate(i64 bytes) override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     const Block* block = chip_.memory.allocate(bytes);
     return block == nullptr ? nullptr : block->pages.data();
   }
   void free(void* block) noexcept override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     chip_.memory.free(block);
   }
   bool caches_memory() const override { return false; }
@@ -129,20 +145,19 @@ class EmuDevice final : public backend::Device, public Emulator {
   }
 
   EmulatorSettings settings() const override {
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     return chip_.settings;
   }
 
   void configure(const EmulatorSettings& settings) override {
     validate(settings);
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(chip_.mutex);
     apply(settings);
   }
 
   GridCounts last_counts() const override { return latest_counts; }
 
  private:
-  // The constructor must not lock: it runs under the loader's mutex, which fork() takes after ours.
   void apply(const EmulatorSettings& settings) {
     chip_.settings = settings;
     info_.architecture = concat(settings.columns, "x", settings.rows, " tiles");
@@ -151,15 +166,13 @@ class EmuDevice final : public backend::Device, public Emulator {
   }
 
   DeviceInfo info_;
-  Chip chip_;
+  mutable Chip chip_;
 };
 
 backend::Discovery discover() {
   backend::Discovery discovery;
-  discovery.devices.push_back(std::make_unique<EmuDevice>(
-      sysconf(_SC_PHYS_PAGES) * Pages::page_bytes() / kShareOfHostMemory));
-  const auto unlock = [] { mutex.unlock(); };
-  pthread_atfork([] { mutex.lock(); }, unlock, unlock);
+  discovery.devices.push_back(
+      std::make_unique<EmuDevice>(backend::host_memory() / kShareOfHostMemory));
   return discovery;
 }
 

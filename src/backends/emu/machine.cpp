@@ -37,6 +37,9 @@ u64 bytes_of(const Element& element) {
 // Errors do not unwind through the kernel, which could catch them or be noexcept.
 template <class Step>
 SMALT_INLINE void Machine::guarded(const Step& step) {
+  if (++accesses_ == 0) [[unlikely]] {
+    scheduler_.pause();
+  }
   try {
     return step();
   } catch (...) {
@@ -45,7 +48,8 @@ SMALT_INLINE void Machine::guarded(const Step& step) {
   scheduler_.abandon_group();
 }
 
-GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& settings) {
+GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& settings,
+                        const std::function<void()>& meanwhile) {
   reserve_scratchpad(launch.shape.scratch_bytes);
   const int tiles = settings.columns * settings.rows;
   launch_ = &launch;
@@ -63,7 +67,7 @@ GridCounts Machine::run(const backend::Launch& launch, const EmulatorSettings& s
   std::iota(groups.begin(), groups.end(), 0);
   scheduler_.shuffle(groups);
   for (const i64 group : groups) {
-    run_group(group);
+    run_group(group, meanwhile);
     if (failure_) std::rethrow_exception(failure_);
   }
   if (suspicion_) std::rethrow_exception(suspicion_);
@@ -80,7 +84,7 @@ void Machine::reserve_scratchpad(i64 bytes) {
   scratchpad_->shadow = Shadow(scratchpad_->bytes, true);
 }
 
-void Machine::run_group(i64 group) {
+void Machine::run_group(i64 group, const std::function<void()>& meanwhile) {
   begin_epoch();
   clock_.group = clock_.epoch;
   group_starts_.push_back({clock_.group, group});
@@ -89,7 +93,10 @@ void Machine::run_group(i64 group) {
   scratch_arrays_.clear();
   finished_ = 0;
   referred_.block = nullptr;
-  scheduler_.run_group();
+  const backend::Trap trap = scheduler_.run_group(meanwhile);
+  if (trap.kind == backend::Trap::Kind::none) return;
+  throw report().trap(actor(last_site_ == 0 ? Site{} : sites_[last_site_]), trap,
+                      scheduler_.is_stack_guard(trap.address));
 }
 
 void Machine::run_tile() {
@@ -114,6 +121,7 @@ SMALT_INLINE void Machine::become_current() {
   now_ = clock_.epoch | static_cast<Stamp>(scheduler_.current()) << kSiteBits;
   own_counts_ = &counts_[scheduler_.current()];
   last_read_ = nullptr;
+  last_site_ = 0;
 }
 
 // The block is the one that the view starts in, so that running into the next one shows too.
@@ -125,7 +133,8 @@ SMALT_INLINE Machine::Access Machine::locate(const Element& element, Site site) 
       (reinterpret_cast<u64>(element.data) & (element.layout.alignment - 1)) != 0) [[unlikely]] {
     require_private(element, block, site);
   }
-  return {element, block, sites_.number(site)};
+  last_site_ = sites_.number(site);
+  return {element, block, last_site_};
 }
 
 // A view may also be of the tile's own variables, or of a constant table.

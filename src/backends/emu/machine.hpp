@@ -17,7 +17,9 @@ class Machine final : public target::Machine {
   explicit Machine(Memory& memory) : memory_(memory) {}
 
   // Throws at the first bug, and leaves memory as the kernel had it then.
-  GridCounts run(const backend::Launch& launch, const EmulatorSettings& settings);
+  // `meanwhile` is called now and then, and may throw too.
+  GridCounts run(const backend::Launch& launch, const EmulatorSettings& settings,
+                 const std::function<void()>& meanwhile);
 
   void load(const void* data, i64 size, i64 index, Layout layout, Site site) override;
   void atomic(const void* data, i64 size, i64 index, Layout layout, Site site) override;
@@ -42,7 +44,7 @@ class Machine final : public target::Machine {
   };
 
   void reserve_scratchpad(i64 bytes);
-  void run_group(i64 group);
+  void run_group(i64 group, const std::function<void()>& meanwhile);
   void run_tile();
   void begin_epoch();
   void become_current();
@@ -79,6 +81,8 @@ class Machine final : public target::Machine {
   std::exception_ptr failure_;
   std::exception_ptr suspicion_;  // Why a tile first stalled: the error, unless a race shows.
 
+  u16 accesses_ = 0;  // It pauses each time that this wraps.
+
   // The group.
   std::vector<ScratchArray> scratch_arrays_;
   target::Meeting meeting_;
@@ -91,6 +95,7 @@ class Machine final : public target::Machine {
   // The running tile.
   Stamp now_ = 0;
   TileCounts* own_counts_ = nullptr;
+  int last_site_ = 0;  // Of its latest access, or zero.
   const void* last_read_ = nullptr;
   i64 rereads_ = 0;
   Access referred_{};  // Not yet known to be a load or a store, if it has a block.

@@ -159,4 +159,21 @@ Report::Error Report::endless_wait(const Actor& actor, const Block* block,
                "wait for another.");
 }
 
+Report::Error Report::trap(const Actor& actor, const backend::Trap& trap,
+                           bool in_stack_guard) const {
+  const auto deed = [&](const std::string& what) {
+    return line(actor, what + (actor.site.line == 0 ? "" : ", after its access"));
+  };
+  if (trap.kind == backend::Trap::Kind::division) {
+    return error("division by zero", deed("divides an integer by zero"),
+                 "Test the divisor first. The lowest integer divided by -1 fails likewise.");
+  }
+  if (in_stack_guard) {
+    return error("stack overflow", deed("needs more than 1 MiB of stack"),
+                 "Recurse less deeply, and keep large arrays in the scratchpad or a buffer.");
+  }
+  return error("invalid address", deed(concat("follows a pointer to ", trap.address)),
+               "Reach memory through views, whose accesses are checked.");
+}
+
 }  // namespace smalt::emu

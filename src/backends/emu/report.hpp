@@ -8,6 +8,7 @@
 
 #include "backends/emu/memory.hpp"
 #include "smalt/backend/backend.hpp"
+#include "smalt/backend/traps.hpp"
 #include "smalt/kernel/target/emu_machine.hpp"
 
 namespace smalt::emu {
@@ -60,6 +61,8 @@ class Report {
   // is zero.
   Error divergence(const Actor& first, int waiting, const Actor& stray) const;
   Error endless_wait(const Actor& actor, const Block* block, const Element& element) const;
+  // The site is that of the tile's latest access.
+  Error trap(const Actor& actor, const backend::Trap& trap, bool in_stack_guard) const;
 
  private:
   struct Buffer {

@@ -15,11 +15,28 @@ void Scheduler::prepare(int tiles, i64 seed, Tile tile) {
   fiber_of_.resize(tiles);
 }
 
-void Scheduler::run_group() {
+backend::Trap Scheduler::run_group(const std::function<void()>& meanwhile) {
   std::ranges::fill(fiber_of_, nullptr);
   fibers_used_ = 0;
   wake_all();
-  wait();
+  for (Fiber* next = &fiber_for(take_ready());; next = paused_) {
+    paused_ = nullptr;
+    const backend::Trap trap =
+        run_trapped(backend::Catching::everything, [&] { switch_to(*next); });
+    running_ = &host_;
+    if (paused_ == nullptr) return trap;
+    meanwhile();
+  }
+}
+
+void Scheduler::pause() {
+  paused_ = running_;
+  switch_to(host_);
+}
+
+// The rest of a stack can be reached, so a bad address in one is in its guard.
+bool Scheduler::is_stack_guard(const void* address) const {
+  return std::ranges::any_of(fibers_, [&](const Fiber& one) { return one.stack_holds(address); });
 }
 
 void Scheduler::serve(void* scheduler) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/emu/fiber.hpp"
+#include "smalt/backend/traps.hpp"
 
 namespace smalt::emu {
 
@@ -18,8 +19,9 @@ class Scheduler {
 
   // `tile` runs the tile that current() names, and must not throw.
   void prepare(int tiles, i64 seed, Tile tile);
-  // Returns when no tile can go on. Those that are still waiting are dropped.
-  void run_group();
+  // Returns when no tile can go on, or one has trapped. Those that are still waiting are dropped.
+  // When a tile pauses, `meanwhile` runs on the thread's own stack, and may throw.
+  backend::Trap run_group(const std::function<void()>& meanwhile);
 
   // Without a seed, leaves the order as it is.
   template <class T>
@@ -40,7 +42,9 @@ class Scheduler {
   // Waits until some tile calls wake_all(), which it must follow with wait() itself.
   void wait();
   void wake_all();
+  void pause();
   [[noreturn]] void abandon_group();
+  bool is_stack_guard(const void* address) const;
 
  private:
   static void serve(void* scheduler);
@@ -59,6 +63,7 @@ class Scheduler {
 
   Fiber host_;
   Fiber* running_ = &host_;
+  Fiber* paused_ = nullptr;
   std::deque<Fiber> fibers_;
   std::size_t fibers_used_ = 0;
   std::vector<Fiber*> fiber_of_;  // Null until the tile starts.
