@@ -10,7 +10,7 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
-#include "smalt/backend/compile_cache.hpp"
+#include "smalt/backend/host_compiler.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::python {
@@ -160,9 +160,9 @@ void launch(const CustomKernel& kernel, const Device& device, const nb::bytes& a
 
 const Bindings kBindings([](nb::module_& module) {
   module.def(
-      "is_self_contained",
+      "may_read_other_files",
       [](const std::string& source, const Headers& headers) {
-        return backend::is_self_contained({.source = source, .headers = headers});
+        return backend::may_read_other_files({.source = source, .headers = headers});
       },
       "source"_a, "headers"_a);
   nb::class_<ViewMember>(module, "ViewMember")

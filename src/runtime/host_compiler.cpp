@@ -203,13 +203,16 @@ Words find_compiler(Words command, std::string_view need) {
              is_given ? "" : "; install g++ or clang++, or name one in CXX"));
 }
 
+// CXX may hold a wrapper or options, and the other variables add folders to search.
+bool may_read_other_files(const KernelSource& kernel) {
+  return !is_self_contained(kernel) ||
+         environment("CXX").value_or("").find_first_of(" \t") != std::string::npos ||
+         environment("CPATH") || environment("CPLUS_INCLUDE_PATH");
+}
+
 Library build_library(const KernelSource& kernel, const HostBuild& build) {
   Words command = find_compiler(
       build.command, concat("custom kernels on ", build.device, " need a C++20 compiler"));
-  // CXX may hold a wrapper or options, and these variables add folders, whose files we cannot know.
-  const bool reads_unknown_files = !is_self_contained(kernel) ||
-                                   (build.command.empty() && command.size() > 1) ||
-                                   environment("CPATH") || environment("CPLUS_INCLUDE_PATH");
   // The floating-point flags are the library's own, so that devices agree.
   command.insert(command.end(), {"-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden",
                                  "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
@@ -223,7 +226,7 @@ Library build_library(const KernelSource& kernel, const HostBuild& build) {
   std::string key = identity_of(command[0]);
   for (const std::string& word : command) key += " " + word;
   key += concat('\n', unit, headers_key(kernel));
-  if (reads_unknown_files) {
+  if (may_read_other_files(kernel)) {
     Words preprocess = command;
     preprocess.emplace_back("-E");
     key += compile(preprocess, kernel, unit, build.device);

@@ -41,14 +41,23 @@ def variant(request, monkeypatch):
     return request.param
 
 
+def asks_for_float64(item):
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    names = (getattr(value, "__name__", None) or str(value) for value in values)
+    return item.get_closest_marker("float64") or any(n.endswith("float64") for n in names)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A device without float64 must refuse a float64 case, which then counts as skipped."""
+    """A device without float64 must refuse a case that asks for it, which then counts as skipped.
+
+    Any other case that it refuses is a float32 job that uses doubles, and fails.
+    """
     try:
         return (yield)
     except (ValueError, TypeError, RuntimeError, AssertionError) as error:
         device = getattr(item, "funcargs", {}).get("device")
-        refused = "has no float64" in str(error) or "aspect fp64" in str(error)
+        refused = "has no float64" in str(error) and asks_for_float64(item)
         if refused and device and not resolve_device(device).has_float64:
             pytest.skip(f"{device} has no float64")
         raise

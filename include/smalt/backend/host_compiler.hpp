@@ -25,6 +25,9 @@ SMALT_API std::vector<std::string> find_compiler(std::vector<std::string> comman
 // A path by which the loader can open a library that is in memory.
 SMALT_API std::filesystem::path image_path(std::string_view image);
 
+// Whether the kernel's text and the embedded headers might not be all that its compiler reads.
+SMALT_API bool may_read_other_files(const KernelSource& kernel);
+
 // Compiles `kernel.source` against the embedded headers, unless the cache holds the result, and
 // loads it. Throws std::runtime_error with the compiler's messages.
 SMALT_API Library build_library(const KernelSource& kernel, const HostBuild& build);

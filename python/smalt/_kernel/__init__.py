@@ -91,8 +91,8 @@ class Kernel:
                     )
             types = tuple(chosen[parameter] for parameter in parameters)
             # What it reads from elsewhere may have changed since it was last loaded.
-            unchanging = _core.is_self_contained(self._source.main, dict(self._source.headers))
-            instantiate = _instantiate_once if unchanging else _instantiate
+            may_differ = _core.may_read_other_files(self._source.main, dict(self._source.headers))
+            instantiate = _instantiate if may_differ else _instantiate_once
             self._instances[dtypes] = instantiate(self._source, self._signature, types)
         return self._instances[dtypes]
 

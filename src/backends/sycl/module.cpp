@@ -51,7 +51,10 @@ void* compile(const KernelSource& kernel, const std::string& device) {
   std::istringstream flags(SMALT_DPCPP_FLAGS);
   recipe.flags.assign(std::istream_iterator<std::string>(flags), {});
   recipe.flags.push_back(concat("-Wl,-rpath,", (build().toolchain() / "lib").string()));
-  const u64 edition = std::hash<std::string>{}(kernel.source + backend::headers_key(kernel));
+  // Files that we have not seen may have changed since the same text was last loaded.
+  static std::atomic<u64> unseen = 0;
+  const u64 edition = std::hash<std::string>{}(kernel.source + backend::headers_key(kernel)) +
+                      (backend::may_read_other_files(kernel) ? ++unseen : 0);
   return backend::build_entry(kernel, recipe, "backends/sycl/kernels/entry.hpp",
                               concat("smalt::intel::Entries<", edition, "UL>::of"));
 }

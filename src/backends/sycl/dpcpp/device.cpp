@@ -92,6 +92,11 @@ class SyclDevice final : public backend::Device, public Hardware {
   }
 
   void* load(const KernelSource& kernel) override {
+    // The driver would refuse it too, less clearly, but an imitated GPU would not.
+    if (!info().has_float64 && kernel.type.find("double") != std::string::npos) {
+      throw std::invalid_argument(concat(info().name, " has no float64, which ", kernel.name,
+                                         " needs; use float32 data, or choose 'cpu'"));
+    }
     if (const Entry entry = kernels().find(kernel.type)) return reinterpret_cast<void*>(entry);
     return services_.compile(kernel, info().name);
   }
