@@ -78,6 +78,12 @@ class Composite final : public Encoding {
       part.first_parameter = parameter_count_;
       parameter_count_ += part.encoding->parameter_count();
     }
+    std::vector<bool> shown(inputs);
+    for (const Part& part : parts_) {
+      if (part.encoding->spoiled_features() == Spoiled::perhaps_none) continue;
+      std::fill_n(shown.begin() + part.first_input, part.inputs, true);
+    }
+    if (std::ranges::count(shown, false) == 0) spoiled_ = Spoiled::some;
     for (Part& part : parts_) {
       if (joins()) {
         part.first_column = round_up(width_, part.encoding->alignment());
@@ -97,7 +103,13 @@ class Composite final : public Encoding {
 
   int width() const override { return width_; }
   int alignment() const override { return alignment_; }
+  Spoiled spoiled_features() const override { return spoiled_; }
   i64 parameter_count() const override { return parameter_count_; }
+
+  bool is_bounded() const override {
+    return std::ranges::all_of(parts_,
+                               [](const Part& part) { return part.encoding->is_bounded(); });
+  }
 
   void initialize(Pcg32& random, std::span<float> parameters) const override {
     for (const Part& part : parts_) {
@@ -181,6 +193,7 @@ class Composite final : public Encoding {
   Reduction reduction_;
   int width_ = 0;
   int alignment_ = 1;
+  Spoiled spoiled_ = Spoiled::perhaps_none;
   i64 parameter_count_ = 0;
 };
 

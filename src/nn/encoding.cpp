@@ -32,6 +32,17 @@ class FixedEncoding final : public Encoding {
     return std::nullopt;
   }
 
+  bool is_bounded() const override {
+    if constexpr (is_same<Features, ScalarFeatures>) return !as_input_map();
+    return false;
+  }
+
+  // The first of the harmonics is a constant.
+  Spoiled spoiled_features() const override {
+    return width() > int{is_same<Features, HarmonicFeatures>} ? Spoiled::some
+                                                              : Spoiled::perhaps_none;
+  }
+
   bool prefers_rows(Device device) const override {
     if constexpr (is_same<Features, ScalarFeatures>) {
       const auto* tuned = device.tuned<TunedNetworks>();

@@ -40,6 +40,9 @@ struct Gradients {
   View<i64> status;
 };
 
+// Which of a row's features are not finite if one of its inputs is not.
+enum class Spoiled : u8 { perhaps_none, some, all };
+
 // Calls take few enough rows that their arrays have fewer than 2^31 elements.
 class Encoding {
  public:
@@ -52,6 +55,10 @@ class Encoding {
   virtual std::optional<InputMap> as_input_map() const { return std::nullopt; }
   // Whether it writes a row-major result faster than a column-major one.
   virtual bool prefers_rows(Device /*device*/) const { return false; }
+
+  // Whether its features stay small however large its inputs are.
+  virtual bool is_bounded() const = 0;
+  virtual Spoiled spoiled_features() const = 0;
 
   virtual i64 parameter_count() const { return 0; }
   virtual void initialize(Pcg32& /*random*/, std::span<float> /*parameters*/) const {}

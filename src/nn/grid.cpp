@@ -21,6 +21,8 @@ class Grid final : public Encoding {
 
   int width() const override { return static_cast<int>(layout_.levels.size()) * layout_.features; }
   int alignment() const override { return layout_.features; }
+  bool is_bounded() const override { return true; }
+  Spoiled spoiled_features() const override { return Spoiled::all; }
   i64 parameter_count() const override { return layout_.entries() * layout_.features; }
   bool indexing_is_ambiguous() const override { return layout_.indexing_is_ambiguous; }
 

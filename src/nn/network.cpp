@@ -1,5 +1,6 @@
 #include "nn/network.hpp"
 
+#include "kernels/nn/elementwise.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::nn {
@@ -20,6 +21,11 @@ Planes highest_only(const Inputs& inputs, const Matrix& matrix) {
   Planes planes;
   planes.plane[inputs.highest_plane()] = matrix;
   return planes;
+}
+
+void spoil_rows(const Workspace& workspace, const Inputs& inputs, const Matrix& features) {
+  const Matrix& x = inputs.x.plane[0];
+  workspace.launch_items(SpoilRows{x, features}, x.rows, 4 * x.columns);
 }
 
 }  // namespace
@@ -92,11 +98,16 @@ MlpCall Network::encode(Workspace& workspace, const Inputs& inputs) const {
   if (input_map_) return call;
   const bool by_column = inputs.order > 0 || !encoding_->prefers_rows(device_);
   const MlpShape& shape = mlp_->shape();  // NOLINT(bugprone-unchecked-optional-access)
+  const bool in_range = shape.precision != DType::float16 || encoding_->is_bounded();
   for (int s = 0; s <= inputs.highest_plane(); ++s) {
-    call.inputs.x.plane[s] = workspace.matrix(inputs.rows(), shape.inputs,
-                                              s == 0 ? shape.precision : DType::float32, by_column);
+    const DType dtype = s == 0 && in_range ? shape.precision : DType::float32;
+    call.inputs.x.plane[s] = workspace.matrix(inputs.rows(), shape.inputs, dtype, by_column);
   }
   encoding_->forward(workspace, for_encoding(inputs), call.inputs.x, shape.inputs);
+  // The MLP spreads one feature that is not finite over its row's outputs.
+  if (encoding_->spoiled_features() == Spoiled::perhaps_none) {
+    spoil_rows(workspace, inputs, call.inputs.x.plane[0]);
+  }
   return call;
 }
 
@@ -117,7 +128,13 @@ void Network::launch_forward(Workspace& workspace, const Inputs& inputs,
                              const Matrix& output) const {
   for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Planes result = highest_only(chunk, output.row_range(first, chunk.rows()));
-    if (!mlp_) return encoding_->forward(memory, chunk, result, outputs());
+    if (!mlp_) {
+      encoding_->forward(memory, chunk, result, outputs());
+      if (encoding_->spoiled_features() != Spoiled::all) {
+        spoil_rows(memory, chunk, result.plane[chunk.highest_plane()]);
+      }
+      return;
+    }
     MlpCall call = encode(memory, chunk);
     call.output = result;
     mlp_->forward(memory, call);

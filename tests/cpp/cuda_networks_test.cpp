@@ -2,6 +2,7 @@
 #include <set>
 
 #include "backends/cuda/grids.hpp"
+#include "backends/cuda/memo.hpp"
 #include "backends/cuda/mlp_planner.hpp"
 #include "backends/cuda/networks.hpp"
 #include "cuda_support.hpp"
@@ -44,6 +45,28 @@ TEST_P(NetworksOnCuda, Mlp64DoesNotSpill) {
         EXPECT_EQ(spilled_bytes(compiled), 0) << launch.source.type;
         EXPECT_EQ(compiled.log.find("serialized"), std::string::npos) << compiled.log;
       }
+    }
+  }
+}
+
+// A grid's features lie by column, and the caller's float32 ones by row.
+TEST_P(NetworksOnCuda, NarrowAndSplitModelsDoNotSpillOnHopper) {
+  if (gpu().capability != 90) GTEST_SKIP() << "it has no wgmma";
+  MlpPlan bare = square_mlp(128, 4, DType::float16, true);
+  bare.shape.inputs = 32;
+  bare.shape.outputs = 3;
+  bare.input = row_major(32, DType::float32);
+  bare.output = row_major(3, DType::float32);
+  MlpPlan after_a_grid = bare;
+  after_a_grid.input = {32, DType::float16};
+  after_a_grid.input_gradient = {32, DType::float32};
+  for (const MlpPlan& request : {bare, after_a_grid, square_mlp(16, 4, DType::float16, true)}) {
+    const auto launches = plan_mlp(gpu(), request, true);
+    EXPECT_FALSE(launches.empty());
+    for (const MlpLaunch& launch : launches) {
+      const cuda::Compiled compiled = compile(launch.source);
+      EXPECT_EQ(spilled_bytes(compiled), 0) << launch.source.type;
+      EXPECT_EQ(compiled.log.find("serialized"), std::string::npos) << compiled.log;
     }
   }
 }
@@ -93,6 +116,15 @@ TEST(NetworksOnHopper, NarrowEndsShareALaunchWithAWideLayerInInference) {
     bottoms.push_back(launch.plan.bottom);
   }
   EXPECT_EQ(bottoms, (std::vector{0, 2, 3}));
+}
+
+TEST(Memo, ForgetsWhatWasUsedLongestAgo) {
+  cuda::Memo<int, int, 3> memo;
+  std::vector<int> made;
+  for (const int key : {1, 2, 3, 1, 4, 1, 3, 2}) {
+    EXPECT_EQ(memo.get(key, [&] { return -made.emplace_back(key); }), -key);
+  }
+  EXPECT_EQ(made, (std::vector{1, 2, 3, 4, 2}));
 }
 
 TEST_P(NetworksOnCuda, AWideMlpCompiles) {

@@ -1,6 +1,8 @@
-// Compiling for GPUs that need not be present.
+// Compiling for GPUs that need not be present. To choose the NVRTC, set SMALT_TEST_NVRTC to the
+// folder into which `pip install --target` put it.
 #pragma once
 
+#include <filesystem>
 #include <regex>
 
 #include "backends/cuda/compiler.hpp"
@@ -9,6 +11,7 @@
 
 namespace smalt::testing {
 
+inline constexpr cuda::Gpu kPascal{61, 28, 47 << 10};
 inline constexpr cuda::Gpu kTuring{75, 40, 63 << 10};
 inline constexpr cuda::Gpu kAmpere{80, 108, 162 << 10};
 inline constexpr cuda::Gpu kHopper{90, 132, 226 << 10};
@@ -19,11 +22,20 @@ class CompileTest : public ::testing::TestWithParam<cuda::Gpu> {
  protected:
   static const cuda::Gpu& gpu() { return GetParam(); }
 
+  // No one NVRTC need know both the oldest GPU and the newest, but each knows those between.
+  void SetUp() override {
+    const std::string version = compiler(kTuring).version();
+    RecordProperty("nvrtc", version);
+    const auto major = std::stoi(version);
+    const auto minor = std::stoi(version.substr(version.find('.') + 1));
+    if ((gpu().capability < 75 && major >= 13) ||
+        (gpu().capability >= 100 && major == 12 && minor < 8)) {
+      GTEST_SKIP() << "NVRTC " << version << " does not have this GPU";
+    }
+  }
+
   static cuda::Compiled compile(const KernelSource& kernel) {
-    [[maybe_unused]] static const bool kRegistered =
-        (backend::add_package_directory(SMALT_SITE_PACKAGES), true);
-    constexpr int kAnyDriver = 99;
-    return cuda::Compiler(gpu().capability, kAnyDriver).compile(kernel);
+    return compiler(gpu()).compile(kernel);
   }
 
   static int spilled_bytes(const cuda::Compiled& compiled) {
@@ -33,10 +45,23 @@ class CompileTest : public ::testing::TestWithParam<cuda::Gpu> {
     }
     return std::stoi(found[1]);
   }
+
+ private:
+  static cuda::Compiler compiler(const cuda::Gpu& gpu) {
+    static const int kDriverMajor = [] {
+      const auto chosen = backend::environment("SMALT_TEST_NVRTC");
+      backend::add_package_directory(chosen.value_or(SMALT_SITE_PACKAGES));
+      if (!chosen || std::filesystem::exists(*chosen + "/nvidia/cu13")) return 13;
+      if (std::filesystem::exists(*chosen + "/nvidia/cuda_nvrtc")) return 12;
+      throw std::runtime_error("SMALT_TEST_NVRTC is " + *chosen + ", which holds no NVRTC");
+    }();
+    return {gpu.capability, kDriverMajor};
+  }
 };
 
-#define SMALT_FOR_EVERY_GPU(Fixture)                                                            \
-  INSTANTIATE_TEST_SUITE_P(, Fixture, ::testing::Values(kTuring, kAmpere, kHopper, kBlackwell), \
+#define SMALT_FOR_EVERY_GPU(Fixture)                                                          \
+  INSTANTIATE_TEST_SUITE_P(, Fixture,                                                         \
+                           ::testing::Values(kPascal, kTuring, kAmpere, kHopper, kBlackwell), \
                            [](const auto& gpu) { return concat("sm", gpu.param.capability); })
 
 }  // namespace smalt::testing

@@ -129,7 +129,6 @@ class CpuDevice final : public backend::Device {
     info_.compute_units = backend::thread_count();
     info_.scratchpad_bytes = kScratchpadLimit;
     info_.uses_host_memory = true;
-    info_.fastest_precision = set.name == "avx512bf16" ? DType::bfloat16 : DType::float32;
   }
 
   const DeviceInfo& info() const override { return info_; }

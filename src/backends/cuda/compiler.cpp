@@ -28,6 +28,7 @@ std::vector<fs::path> candidate_libraries(int driver_major) {
   return library_candidates(files, "cuda_nvrtc");
 }
 
+// Before Volta there is no __grid_constant__, which only spares a copy of the arguments.
 std::string translation_unit(const KernelSource& kernel) {
   const std::string bounds = kernel.group_size == 0
                                  ? ""
@@ -36,8 +37,8 @@ std::string translation_unit(const KernelSource& kernel) {
   return concat("#define SMALT_TARGET_HEADER \"smalt/kernel/target/cuda.hpp\"\n",
                 "#include \"smalt/kernel.hpp\"\n", kernel.source, "\n#line 1 \"<entry>\"\n",
                 "extern \"C\" __global__ void ", bounds, Compiler::entry_name(kernel),
-                "(const __grid_constant__ ", kernel.type, " kernel) {\n",
-                "  smalt::target::begin(kernel);\n",
+                "(const\n#if __CUDA_ARCH__ >= 700\n__grid_constant__\n#endif\n", kernel.type,
+                " kernel) {\n", "  smalt::target::begin(kernel);\n",
                 "  smalt::Group group{smalt::target::Member{}};\n  kernel(group);\n}\n");
 }
 

@@ -7,6 +7,7 @@
 #include "backends/cuda/grids.hpp"
 #include "backends/cuda/memo.hpp"
 #include "backends/cuda/mlp_planner.hpp"
+#include "nn/redo.hpp"
 #include "runtime/rehearsal.hpp"
 #include "smalt/backend/registry.hpp"
 
@@ -44,18 +45,22 @@ class CudaMlp final : public nn::FusedMlp {
       : device_(device), gpu_(Gpu::of(device.info())), shape_(shape) {}
 
   bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
-    const std::vector<Step>& steps = steps_for(pass, false, false);
-    launch(workspace, steps, pass);
-    return !steps.empty();
+    const Steps steps = steps_for(pass, false, false);
+    launch(workspace, *steps, pass, {});
+    return !steps->empty();
   }
 
   std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
                                        bool sum_gradients) override {
-    const std::vector<Step>& steps = steps_for(pass, true, sum_gradients);
-    if (steps.empty()) return std::nullopt;
+    const Steps steps = steps_for(pass, true, sum_gradients);
+    if (steps->empty()) return std::nullopt;
     const int count = blocks(pass, 1, sum_gradients);
     if (sum_gradients) pass.partials = workspace.take<float>(count * shape_.partial_stride());
-    launch(workspace, steps, pass);
+    i64 reports = 0;
+    for (const Step& step : *steps) reports += step.reports_strays ? blocks(pass, step) : 0;
+    const View<u32> strayed = reports > 0 ? workspace.take<u32>(reports) : View<u32>{};
+    launch(workspace, *steps, pass, strayed);
+    if (reports > 0) nn::redo_strays(workspace, {shape_, pass, strayed}, count);
     return nn::Partials{pass.partials, count};
   }
 
@@ -64,9 +69,11 @@ class CudaMlp final : public nn::FusedMlp {
     const Kernel* kernel;
     MlpPlan plan;
     int shared_bytes;
+    bool reports_strays;
   };
+  using Steps = std::shared_ptr<const std::vector<Step>>;
 
-  const std::vector<Step>& steps_for(const nn::MlpPass& pass, bool backward, bool sum_gradients) {
+  Steps steps_for(const nn::MlpPass& pass, bool backward, bool sum_gradients) {
     const MlpPlan request{shape_,
                           format_of(pass.input),
                           !pass.map.is_identity(),
@@ -80,13 +87,13 @@ class CudaMlp final : public nn::FusedMlp {
         {mode, key_of(request.input), key_of(request.output), key_of(request.input_gradient)}, [&] {
           std::vector<Step> steps;
           for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
-            steps.push_back(
-                {&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes()});
+            steps.push_back({&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes(),
+                             launch.plan.reports_strays()});
           }
           std::vector<const Kernel*> kernels(steps.size());
           std::ranges::transform(steps, kernels.begin(), &Step::kernel);
           load_together(device_, kernels);
-          return steps;
+          return std::make_shared<const std::vector<Step>>(std::move(steps));
         });
   }
 
@@ -104,8 +111,13 @@ class CudaMlp final : public nn::FusedMlp {
     return static_cast<int>(std::min(resident * std::max<i64>(waves, 1), tiles));
   }
 
-  void launch(nn::Workspace& workspace, const std::vector<Step>& steps,
-              const nn::MlpPass& pass) const {
+  i64 blocks(const nn::MlpPass& pass, const Step& step) const {
+    const int per_multiprocessor = step.kernel->source().groups_per_unit;
+    return i64{blocks(pass, per_multiprocessor, !pass.partials.empty())} * step.plan.parts();
+  }
+
+  void launch(nn::Workspace& workspace, const std::vector<Step>& steps, const nn::MlpPass& pass,
+              View<u32> strayed) const {
     const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
     const auto take_tiles = [&](int columns) {
       return workspace.take<u8>(tiles * MlpPlan::tile_bytes(columns)).data();
@@ -114,9 +126,10 @@ class CudaMlp final : public nn::FusedMlp {
       return Relay{take_tiles(columns), workspace.take<float>(tiles).data()};
     };
     std::map<int, Relay> activations;  // By the layer that they enter.
-    MlpArguments arguments{pass};
+    MlpArguments arguments{.pass = pass, .strayed = strayed.data()};
     Relay spare;
-    for (const auto& [kernel, plan, shared_bytes] : steps) {
+    for (const Step& step : steps) {
+      const MlpPlan& plan = step.plan;
       if (plan.bottom > 0) arguments.activations = activations.at(plan.bottom);
       if (!plan.backward && plan.top < plan.last()) {
         // Inference needs no activations twice, so there each tile replaces the last.
@@ -128,11 +141,10 @@ class CudaMlp final : public nn::FusedMlp {
         if (spare.tiles == nullptr) spare = relay(std::max(plan.out(0), plan.out(plan.last())));
         arguments.sent = spare;
       }
-      const KernelSource& source = kernel->source();
-      workspace.queue().launch(
-          *kernel, arguments,
-          {i64{blocks(pass, source.groups_per_unit, !pass.partials.empty())} * plan.parts(),
-           source.group_size, shared_bytes});
+      const LaunchShape shape{blocks(pass, step), step.kernel->source().group_size,
+                              step.shared_bytes};
+      workspace.queue().launch(*step.kernel, arguments, shape);
+      if (step.reports_strays) arguments.strayed += shape.groups;
       if (plan.sent >= 0) std::swap(spare, arguments.received);
     }
   }
@@ -140,7 +152,7 @@ class CudaMlp final : public nn::FusedMlp {
   Device device_;
   Gpu gpu_;
   nn::MlpShape shape_;
-  Memo<std::array<int, 4>, std::vector<Step>> steps_;
+  Memo<std::array<int, 4>, Steps> steps_;
 };
 
 class CudaNetworks final : public nn::TunedNetworks {

@@ -2,6 +2,7 @@
 #include "backends/sycl/kernels/matmul.hpp"
 #include "backends/sycl/kernels/mlp.hpp"
 #include "backends/sycl/matrix_unit.hpp"
+#include "nn/redo.hpp"
 #include "nn/tuned.hpp"
 #include "smalt/backend/registry.hpp"
 
@@ -62,10 +63,13 @@ class TiledMlp final : public nn::FusedMlp {
     return arguments;
   }
 
-  void launch(nn::Workspace& workspace, const Kernel& kernel, const MlpArguments& arguments,
+  void launch(nn::Workspace& workspace, const Kernel& kernel, MlpArguments arguments,
               i64 groups) const {
+    arguments.strayed = workspace.take<u32>(groups);
     workspace.queue().launch(
         kernel, arguments, {groups, MlpArguments::kSubGroups * unit_.lanes, plan_.scratch_bytes()});
+    if (plan_.shape.precision != DType::float16) return;
+    nn::redo_strays(workspace, {plan_.shape, arguments.pass, arguments.strayed}, groups);
   }
 
   MatrixUnit unit_;
@@ -77,7 +81,10 @@ class TiledNetworks final : public nn::TunedNetworks {
   // The tallest block that fits, since each block adds its whole gradient to memory.
   std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
     constexpr int kMostRowBits = 7;
-    if (shape.precision == DType::float32) return nullptr;
+    if (shape.precision == DType::float32 ||
+        nn::Float32Mlp::row_bytes(shape, true) > device.info().scratchpad_bytes) {
+      return nullptr;
+    }
     for (MlpArguments plan{shape, {}, kMostRowBits}; plan.block_rows() >= kTileRows;
          --plan.row_bits) {
       if (plan.scratch_bytes() > device.info().scratchpad_bytes) continue;

@@ -34,7 +34,9 @@ SMALT_INLINE Real activate(Activation kind, Real x) {
     case Activation::softplus: return softplus(kSharpness * x) * (1 / kSharpness);
     case Activation::squareplus: {
       const Real y = kSharpness * x;
-      return (y + sqrt(y * y + 4.F)) * (0.5F / kSharpness);
+      const Real smooth = (y + sqrt(y * y + 4.F)) * (0.5F / kSharpness);
+      const Real sharp = primal(x) <= 0 ? Real(0.F) : x;
+      return abs(primal(x)) < 0x1p40F ? smooth : sharp;  // The square may overflow.
     }
   }
   return x;

@@ -29,14 +29,15 @@ struct Extent {
   }
 };
 
-// Derivatives keep float32's range and precision.
-SMALT_INLINE float round_primal(DType precision, float x) { return round_to(precision, x); }
+// Derivatives keep float32's precision.
+SMALT_INLINE float round_primal(DType precision, float x) { return round_digits(precision, x); }
 template <class Real>
 SMALT_INLINE Dual<Real> round_primal(DType precision, Dual<Real> x) {
   return {round_primal(precision, x.value), x.slope};
 }
 
-// to = map(from), rounded. Columns that `from` lacks are `pad`, so it also copies and fills.
+// to = map(from), rounded, and NaN where that is infinite. Columns that `from` lacks are `pad`, so
+// it also copies and fills.
 struct MapColumns {
   static constexpr const char* kHeader = "kernels/nn/elementwise.hpp";
 
@@ -49,8 +50,28 @@ struct MapColumns {
   void operator()(Group& group) const {
     Extent::of(to).for_each(group, [&](i64 row, i64 column) {
       const float value = column < from.columns ? map(from.load(row, column)) : pad;
-      to.store(row, column, round_to(precision, value));
+      to.store(row, column, round_digits(precision, finite_or_nan(value)));
     });
+  }
+};
+
+// Fills with NaN each row of `output` whose row of `input` is not all finite.
+struct SpoilRows {
+  static constexpr const char* kHeader = "kernels/nn/elementwise.hpp";
+
+  Matrix input;
+  Matrix output;
+
+  void operator()(Group& group) const {
+    for (const i64 row : group.items(input.rows)) {
+      bool finite = true;
+      for (i64 column = 0; column < input.columns; ++column) {
+        finite &= is_finite(input.load(row, column));
+      }
+      for (i64 column = 0; !finite && column < output.columns; ++column) {
+        output.store(row, column, quiet_nan());
+      }
+    }
   }
 };
 

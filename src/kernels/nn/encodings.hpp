@@ -21,9 +21,13 @@ struct ScalarFeatures {
   template <class Real, class Emit>
   SMALT_INLINE void operator()(const Real* inputs, const Emit& emit) const {
     if (kind == Kind::one_blob && count >= 4) return sparse_blob(inputs[0], emit);
+    // So large an input is a whole number of periods, and its octaves might overflow.
+    const bool periodic = kind == Kind::frequency || kind == Kind::triangle_wave;
+    const Real x =
+        periodic && abs(primal(inputs[0])) > 0x1p60F ? inputs[0] - primal(inputs[0]) : inputs[0];
     float octave = 1;
     for (int slot = 0; slot < width(); ++slot) {
-      emit(slot, feature(inputs[0], slot, octave));
+      emit(slot, feature(x, slot, octave));
       if (kind != Kind::frequency || slot % 2 == 1) octave *= 2;
     }
   }
@@ -63,7 +67,7 @@ struct ScalarFeatures {
   template <class Real>
   SMALT_INLINE Real blob(Real x, int bin) const {
     const auto bins = static_cast<float>(count);
-    Real mass(0.F);
+    Real mass(is_finite(primal(x)) ? 0.F : quiet_nan());
     for (int image = -1; image <= 1; ++image) {
       const Real edge = x * -bins + static_cast<float>(bin + image * count);
       if (primal(edge) >= 1 || primal(edge) <= -2) continue;

@@ -68,10 +68,13 @@ class GridCell {
       const float position = fma(level.scale, primal(x), 0.5F);
       const float floored = floor(position);
       lower_[d] = saturate(floored);
-      Dual<Real> t{Real(position - floored), Real(level.scale)};
+      // The position may overflow, but only an input that is not finite may give NaN.
+      const float fraction = abs(floored) < 0x1p31F ? position - floored : 0 * abs(primal(x));
+      Dual<Real> t{Real(fraction), Real(level.scale)};
       if constexpr (Order > 0) t.value = t.value + (x - primal(x)) * level.scale;
       if (pass.interpolation == Interpolation::smoothstep) t = t * t * (t * -2.F + 3.F);
-      upper_weight_[d] = pass.interpolation == Interpolation::nearest ? Dual<Real>(0.F) : t;
+      upper_weight_[d] =
+          pass.interpolation == Interpolation::nearest ? Dual<Real>(0 * fraction) : t;
     }
   }
 

@@ -5,6 +5,7 @@
 #include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid.hpp"
 #include "kernels/nn/matmul.hpp"
+#include "kernels/nn/mlp_float32.hpp"
 #include "kernels/nn/optimizers.hpp"
 #include "smalt/kernel/list.hpp"
 
@@ -24,10 +25,10 @@ using JetKernels =
                         EncodeBackward<HarmonicFeatures, Order>>{});
 
 // Nearly every grid has two or three dimensions and two features.
-using Kernels =
-    decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} + GridKernels<0, 2, 2>{} +
-             GridKernels<0, 3, 2>{} +
-             KernelList<MatMul, MapColumns, EvaluateLoss, AddFixedPointSums, SumPartials,
-                        FinishStep, SgdStep, AdamStep, SumSquares, NovogradStep, WrapperStep>{});
+using Kernels = decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} +
+                         GridKernels<0, 2, 2>{} + GridKernels<0, 3, 2>{} +
+                         KernelList<MatMul, RedoInFloat32, MapColumns, SpoilRows, EvaluateLoss,
+                                    AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
+                                    SumSquares, NovogradStep, WrapperStep>{});
 
 }  // namespace smalt::nn

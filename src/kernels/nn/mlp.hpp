@@ -3,6 +3,7 @@
 
 #include "kernels/nn/activation.hpp"
 #include "kernels/nn/loss.hpp"
+#include "kernels/nn/range.hpp"
 
 namespace smalt::nn {
 
@@ -63,6 +64,21 @@ struct InputMap {
     return x * scale + offset;
   }
 };
+
+// How a fused float16 kernel looks out for inputs that it would flush.
+enum class TinyInputs : u8 {
+  ignored,  // They are float16 already.
+  by_row,
+  // Beside the padding's ones they matter only to their weights' gradients, if all rows have them.
+  together,
+};
+
+constexpr TinyInputs tiny_inputs(const MlpShape& shape, i64 columns, DType dtype, bool mapped) {
+  if (shape.precision != DType::float16 || (dtype == DType::float16 && !mapped)) {
+    return TinyInputs::ignored;
+  }
+  return columns == shape.inputs ? TinyInputs::by_row : TinyInputs::together;
+}
 
 // The arguments of a fused pass. Absent matrices have a null pointer.
 struct MlpPass {

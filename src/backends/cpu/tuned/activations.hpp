@@ -22,13 +22,14 @@ SMALT_INLINE void activate_as(nn::Activation kind, float* __restrict values,
   }
 }
 
-inline bool are_small_angles(const float* values, int count) {
+}  // namespace detail
+
+// NaN if there is one, whose bits order last.
+inline float largest_magnitude(const float* values, int count) {
   u32 largest = 0;
   for (int i = 0; i < count; ++i) largest = max(largest, bit_cast<u32>(abs(values[i])));
-  return bit_cast<float>(largest) <= InlineFloat::kLargestAngle;
+  return bit_cast<float>(largest);
 }
-
-}  // namespace detail
 
 // Works in place, on a multiple of 16 values. `slopes` may be null. Each kind is passed on as a
 // constant, so that its loop vectorises.
@@ -47,9 +48,16 @@ __attribute__((noinline, flatten)) inline void activate_all(nn::Activation kind,
     case silu: return activate_as<InlineFloat>(silu, values, slopes, count);
     case softplus: return activate_as<InlineFloat>(softplus, values, slopes, count);
     case sine:
-      return detail::are_small_angles(values, count)
-                 ? activate_as<InlineFloat>(sine, values, slopes, count)
-                 : activate_as<float>(sine, values, slopes, count);
+      if (largest_magnitude(values, count) <= InlineFloat::kLargestAngle) {
+        return activate_as<InlineFloat>(sine, values, slopes, count);
+      }
+      for (int i = 0; i < count; ++i) {  // So that no result depends on its neighbours.
+        float* slope = slopes == nullptr ? nullptr : slopes + i;
+        abs(values[i]) <= InlineFloat::kLargestAngle
+            ? activate_as<InlineFloat>(sine, values + i, slope, 1)
+            : activate_as<float>(sine, values + i, slope, 1);
+      }
+      return;
     case none: return activate_as<float>(none, values, slopes, count);
   }
 }

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "backends/cpu/tuned/transpose.hpp"
-#include "smalt/kernel.hpp"
+#include "kernels/nn/range.hpp"
 
 namespace smalt::cpu {
 
@@ -20,18 +20,22 @@ struct Block {
   float* row(int index) const { return values + i64{index} * columns; }
 };
 
+// What the type cannot hold becomes NaN.
 inline void round_block(const Block& block, DType precision) {
 #ifdef __F16C__
   if (precision == DType::float16) {
     for (float *at = block.values, *end = at + block.size(); at != end; at += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(at), _MM_FROUND_TO_NEAREST_INT);
-      _mm256_storeu_ps(at, _mm256_cvtph_ps(halves));
+      const __m256 rounded = _mm256_cvtph_ps(halves);
+      _mm256_storeu_ps(at, _mm256_fmadd_ps(rounded, _mm256_setzero_ps(), rounded));
     }
     return;
   }
 #endif
+  if (precision == DType::float32) return;
   with_float_type(precision, [&]<class T>(T) {
-    for (int i = 0, end = block.size(); i < end; ++i) block.values[i] = T(block.values[i]);
+    for (int i = 0, end = block.size(); i < end; ++i)
+      block.values[i] = nn::finite_or_nan(T(block.values[i]));
   });
 }
 

@@ -76,6 +76,8 @@ struct FusedMlp {
   nn::MlpPass pass;
   const float* weights[2];  // From PackWeights.
   i64 task_rows;
+  View<u32> strayed;  // In float16, one word, which is set if a row must be redone; see range.hpp.
+  bool only_strays;   // Forward, it then replaces the rows of the output that hold a NaN.
 
   static i64 block_floats(const nn::MlpShape& shape) {
     return i64{kBlockRows} *
@@ -89,6 +91,7 @@ struct FusedMlp {
   void operator()(Group& group) const {
     Worker worker(*this, group.scratch<float>(group.scratch_capacity<float>()).data());
     for (const i64 task : group.tasks(ceil_div(pass.input.rows, task_rows))) worker.run(task);
+    if (worker.strayed()) group.atomic_max(strayed, 0, 1);
   }
 
  private:
@@ -106,6 +109,8 @@ class FusedMlp<Pairs>::Worker {
         slot_size_(block_floats(shape_)),
         backward_(kernel.weights[1] != nullptr) {}
 
+  bool strayed() const { return strayed_; }
+
   void run(i64 task) {
     const i64 end = min((task + 1) * kernel_.task_rows, pass_.input.rows);
     if (!pass_.partials.empty()) {
@@ -114,16 +119,21 @@ class FusedMlp<Pairs>::Worker {
       std::fill(sums(shape_.hidden_layers), sums(shape_.layers()), 0.F);  // For its padding.
     }
     losses_.assign(shape_.outputs, 0);
+    largest_input_ = 0;
     for (first_ = task * kernel_.task_rows; first_ < end; first_ += kBlockRows) {
       count_ = static_cast<int>(min(end - first_, i64{kBlockRows}));
       look_ahead();
       const Block outputs = forward();
+      if (shape_.precision == DType::float16) look_for_strays(outputs);
       if (backward_) {
         backward(outputs, first_ > task * kernel_.task_rows);
+      } else if (kernel_.only_strays) {
+        store_strays(outputs);
       } else {
         store_block(outputs, pass_.output.row_range(first_, count_));
       }
     }
+    strayed_ |= nn::is_tiny(largest_input_);
     if (partial_ != nullptr) write_partial();
   }
 
@@ -181,13 +191,64 @@ class FusedMlp<Pairs>::Worker {
                      direction == 0 && shape_.biases, epilogue, &upcoming_});
   }
 
-  Block forward() {
-    Block values = staging(input_slot(0), shape_.inputs);
+  // Whether the row of the matrix holds a value of which `is` is true.
+  bool any_in_row(const Matrix& matrix, int row, bool (*is)(float)) const {
+    bool any = false;
+    for (i64 c = 0; c < matrix.columns; ++c) any |= is(matrix.load(first_ + row, c));
+    return any;
+  }
+
+  // A row whose input is not finite has its right result already.
+  void look_for_strays(const Block& outputs) {
+    const auto has_nan = [](const float* values, int count) {
+      return nn::is_nan(largest_magnitude(values, count));
+    };
+    if (!has_nan(outputs.values, count_ * outputs.columns)) return;
+    for (int row = 0; row < count_; ++row) {
+      strayed_ |= has_nan(outputs.row(row), shape_.outputs) &&
+                  !any_in_row(pass_.input, row, [](float x) { return !is_finite(x); });
+    }
+  }
+
+  void store_strays(const Block& outputs) const {
+    for (int row = 0; row < count_; ++row) {
+      if (!any_in_row(pass_.output, row, nn::is_nan)) continue;
+      store_block({outputs.row(row), 1, outputs.columns}, pass_.output.row_range(first_ + row, 1));
+    }
+  }
+
+  void look_for_tiny_inputs(const Block& inputs) {
+    using enum nn::TinyInputs;
+    const auto columns = static_cast<int>(pass_.input.columns);
+    const auto check =
+        nn::tiny_inputs(shape_, columns, pass_.input.dtype, !pass_.map.is_identity());
+    for (int row = 0; row < count_ && check == by_row; ++row) {
+      if (nn::is_tiny(largest_magnitude(inputs.row(row), columns))) {
+        inputs.row(row)[0] = nn::quiet_nan();
+      }
+    }
+    for (int row = 0; row < count_ && check == together && partial_ != nullptr; ++row) {
+      if (largest_input_ > 0 && !nn::is_tiny(largest_input_)) return;
+      largest_input_ = max(largest_input_, largest_magnitude(inputs.row(row), columns));
+    }
+  }
+
+  Block load_inputs() {
+    const Block values = staging(input_slot(0), shape_.inputs);
     load_block(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
     for (int row = 0; row < count_ && !pass_.map.is_identity(); ++row) {
       std::transform(values.row(row), values.row(row) + pass_.input.columns, values.row(row),
                      pass_.map);
     }
+    look_for_tiny_inputs(values);
+    for (int i = 0, end = values.size(); i < end; ++i) {
+      values.values[i] = nn::finite_or_nan(values.values[i]);
+    }
+    return values;
+  }
+
+  Block forward() {
+    Block values = load_inputs();
     for (int layer = 0; layer < shape_.layers(); ++layer) {
       if (layer == 0 || !is_fused(layer - 1)) {
         Pairs ? pack_pairs(values, operand(input_slot(layer)))
@@ -299,6 +360,8 @@ class FusedMlp<Pairs>::Worker {
   PrefetchQueue upcoming_;
   i64 first_ = 0;
   int count_ = 0;
+  float largest_input_ = 0;  // Of the task, as long as that is tiny.
+  bool strayed_ = false;
 };
 
 }  // namespace smalt::cpu

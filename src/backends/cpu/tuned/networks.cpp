@@ -40,6 +40,7 @@ class CpuMlp final : public nn::FusedMlp {
  private:
   using Kernel = cpu::FusedMlp<Pairs>;
 
+  // A launch has ended when it returns, so the host can decide whether to redo it in float32.
   bool launch(nn::Workspace& workspace, const nn::MlpPass& pass, i64 task_rows,
               bool backward) const {
     const i64 scratch_bytes = Kernel::scratch_floats(shape_, backward) * i64{sizeof(float)};
@@ -47,10 +48,21 @@ class CpuMlp final : public nn::FusedMlp {
     const i64 size = padded_offset(shape_, shape_.layers());
     float* forward = workspace.take<float>(size).data();
     float* reverse = workspace.take<float>(backward ? size : 0).data();
-    workspace.queue().launch(PackWeights{shape_, Pairs, pass.parameters.data(), {forward, reverse}},
-                             shape_for_items(workspace.device(), size, 2));
-    workspace.queue().launch(Kernel{shape_, pass, {forward, reverse}, task_rows},
-                             {ceil_div(pass.input.rows, task_rows), 1, scratch_bytes});
+    u32 strayed = 0;
+    const auto run = [&](const nn::MlpShape& shape, bool again) {
+      workspace.queue().launch(
+          PackWeights{shape, Pairs, pass.parameters.data(), {forward, reverse}},
+          shape_for_items(workspace.device(), size, 2));
+      workspace.queue().launch(
+          Kernel{shape, pass, {forward, reverse}, task_rows, {&strayed, 1}, again},
+          {ceil_div(pass.input.rows, task_rows), 1, scratch_bytes});
+    };
+    run(shape_, false);
+    if (strayed != 0) {
+      nn::MlpShape exact = shape_;
+      exact.precision = DType::float32;
+      run(exact, true);
+    }
     return true;
   }
 

@@ -17,6 +17,17 @@ SMALT_INLINE u32* spare_shared_memory() {
   return words;
 }
 
+// What a warpgroup knows of its float16 deltas. It is seldom used, and registers are scarce.
+struct DeltaRange {
+  float ceiling;
+  u32 overflowed;
+};
+
+SMALT_INLINE volatile DeltaRange& delta_range(int warpgroup) {
+  __shared__ DeltaRange ranges[8];
+  return ranges[warpgroup];
+}
+
 // Makes the assembler compute `word` now. Left alone, it puts off work that nothing waits for, and
 // spills that work's inputs. It must keep the order of this store, which hardly ever happens.
 SMALT_INLINE void settle(u32 word) {
@@ -24,6 +35,11 @@ SMALT_INLINE void settle(u32 word) {
                    shared_address(spare_shared_memory() + 64)),
                "r"(word)
                : "memory");
+}
+
+// Of a power of two. A division would be a call, which takes registers.
+SMALT_INLINE float reciprocal(float power) {
+  return bit_cast<float>(0x7f000000U - bit_cast<u32>(power));
 }
 
 template <MlpPlan P>
@@ -38,7 +54,10 @@ class MlpWarpgroup {
   static constexpr bool kLastToRead = P.backward ? P.sent < 0 && !P.divided : kTop == kLast;
   // float16 has little range, so its deltas are scaled by a power of two.
   static constexpr bool kScaled = P.backward && is_same<T, Half>;
+  static constexpr bool kRedoes = P.redoes_strays();
+  static constexpr bool kMeasuresInputs = P.sums(0) && P.tiny_inputs() == nn::TinyInputs::together;
   static constexpr float kFirstCeiling = 0x1p9F;
+  static constexpr u32 kTwoNans = ~0U;
 
   using InputRows = Rows<P.input, kIn, P.in_run(0)>;
   using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
@@ -47,30 +66,63 @@ class MlpWarpgroup {
   SMALT_INLINE explicit MlpWarpgroup(const MlpArguments& arguments)
       : relays_(arguments), pass_(arguments.pass) {}
 
-  SMALT_INLINE void run() {
+  SMALT_INLINE void run(Group& group) {
     prefetch(first_turn());
-    Weights<P, kBottom>::load_all(pass_.parameters.data());
+    const float weights_held = Weights<P, kBottom>::load_all(pass_.parameters.data());
     if constexpr (P.shape.biases && kSums) {
       constexpr int kOnes = P.ones();
       if (threadIdx.x < kCoreBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
     }
+    if constexpr (kScaled) set_ceiling(kFirstCeiling);
     publish_tiles();
     __syncthreads();
 
-    // Output deltas are kept below `ceiling_`. Should large weights make a hidden one overflow all
-    // the same, the warpgroup starts again with more room.
-    constexpr float kLowestCeiling = 0x1p-12F;
     do {
       sums_.for_each_pair([](float& first, float& second, auto /*place*/) { first = second = 0; });
-      loss_ = overflow_ = 0;
+      loss_ = P.backward ? 0 : weights_held;
       scale_ = kScaled ? 0x1p100F : 1;
       run_tiles();
-      ceiling_ *= 0x1p-7F;
-    } while (kScaled && ceiling_ >= kLowestCeiling && overflowed());
+    } while (kScaled && makes_room());
     if constexpr (kSums || P.sums_loss) write_partial();
+    if constexpr (kRedoes) {
+      if (block_strayed()) redo(group);
+    } else if constexpr (P.reports_strays()) {
+      const bool strayed = block_strayed();
+      if (threadIdx.x == 0) relays_.strayed[blockIdx.x] = strayed;
+    }
   }
 
  private:
+  // Whether the layer's rows get a NaN if an input is infinite. Then none of the row's sums is
+  // finite, so one shows it, and the next product spreads the NaN. A launch that receives deltas
+  // follows one that has looked.
+  static constexpr bool spoils(int layer) {
+    return !P.receives && (layer == 0 || is_same<T, Half>);
+  }
+
+  // Ends the block's other work.
+  SMALT_INLINE bool block_strayed() const {
+    if constexpr (kMeasuresInputs) {
+      const bool tiny = nn::is_tiny(largest_input_);
+      if (__syncthreads_and(tiny || largest_input_ == 0) && __syncthreads_or(tiny)) return true;
+    }
+    return __syncthreads_or(!is_finite(loss_) || (kScaled && range().overflowed != 0));
+  }
+
+  // The constants leave only the code that this plan needs.
+  SMALT_INLINE void redo(Group& group) const {
+    static_assert(nn::Float32Mlp::kTileRows == kTileRows);
+    constexpr nn::MlpShape kShape = P.shape;
+    nn::MlpPass pass = pass_;
+    pass.loss = P.loss;
+    pass.input.dtype = P.input.dtype;
+    pass.output.dtype = pass.target.dtype = P.output.dtype;
+    pass.input_gradient.dtype = P.input_gradient.dtype;
+    if constexpr (P.input_gradient.columns == 0) pass.input_gradient = {};
+    if constexpr (!kSums) pass.partials = {};
+    nn::Float32Mlp(kShape, pass, P.backward, group).run(P.reversed);
+  }
+
   SMALT_INLINE int first_turn() const {
     return (index_ * Block<P>::count() + Block<P>::index()) * kTileRows;
   }
@@ -128,10 +180,11 @@ class MlpWarpgroup {
     } while (turn_ < rows);
   }
 
-  SMALT_INLINE Packed<kIn> prepare(typename InputRows::Elements& raw) const {
+  SMALT_INLINE Packed<kIn> prepare(typename InputRows::Elements& raw) {
     const InputRows rows(pass_.input, row());
     rows.arrange(raw);
     Packed<kIn> input;
+    float largest[2] = {};
     SMALT_UNROLL
     for (int i = 0; i < kIn / 2; i += 2) {
       // Not a constant: ptxas 13.0 sets a product's constant operands only after stmatrix has
@@ -148,6 +201,20 @@ class MlpWarpgroup {
       } else {
         input.pair[i / 2] = pack<T>(value(i), value(i + 1));
       }
+      for (int at = i; at < i + 2; ++at) {
+        if (InputRows::has_column(at))
+          largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], abs(value(at)));
+      }
+    }
+    if constexpr (kMeasuresInputs)
+      largest_input_ = fmaxf(largest_input_, fmaxf(largest[0], largest[1]));
+    if constexpr (P.tiny_inputs() == nn::TinyInputs::by_row && !P.receives) {
+      SMALT_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        largest[half] = fmaxf(largest[half], __shfl_xor_sync(~0U, largest[half], 1));
+        largest[half] = fmaxf(largest[half], __shfl_xor_sync(~0U, largest[half], 2));
+        if (nn::is_tiny(largest[half])) input.pair[half] = kTwoNans;
+      }
     }
     return input;
   }
@@ -162,6 +229,12 @@ class MlpWarpgroup {
 
     Packed<P.units(L)> delta{};
     if constexpr (L == kTop && P.receives) {
+      // Where the deltas just fit, the assembler must not load them during the product below.
+      constexpr int kMostOperands = 224;
+      if constexpr (L > kBottom &&
+                    P.sum_registers() + P.in(L) / 2 + P.units(L) / 4 >= kMostOperands) {
+        __syncwarp();
+      }
       delta = receive();
     } else {
       Sums<P.out(L)> sums = forward<L>(input);
@@ -178,6 +251,7 @@ class MlpWarpgroup {
         if constexpr (P.sent == L) send(delta);
       } else {
         constexpr nn::Activation kActivation = P.shape.output_activation;
+        if constexpr (kRedoes) loss_ = fma(sums.value[0], 0.F, fma(sums.value[2], 0.F, loss_));
         SMALT_UNROLL
         for (float& value : sums.value) value = nn::activate(kActivation, value);
         OutputRows(pass_.output, row()).store(sums);
@@ -208,6 +282,12 @@ class MlpWarpgroup {
     commit_products();
     await_products<0>();
     pin(sums);
+    if constexpr (L == kLast && spoils(L)) {
+      SMALT_UNROLL
+      for (int i = 0; i < (kLast == 0 ? kOut / 2 : 4); i += kLast == 0 ? 1 : 2) {
+        sums.value[i] = nn::finite_or_nan(sums.value[i]);
+      }
+    }
     return sums;
   }
 
@@ -260,6 +340,10 @@ class MlpWarpgroup {
         activations.pair[i] = pack<T>(first.value, second.value);
         slopes.pair[i] = pack<T>(first.slope, second.slope);
       }
+    }
+    if constexpr (spoils(L - 1)) {
+      if (!is_finite(sums.value[0])) activations.pair[0] = kTwoNans;
+      if (!is_finite(sums.value[2])) activations.pair[1] = kTwoNans;
     }
     if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
     return activations;
@@ -326,7 +410,7 @@ class MlpWarpgroup {
     loss_ += (rows.has_row(0) ? losses[0] : 0) + (rows.has_row(2) ? losses[1] : 0);
     settle(bit_cast<u32>(loss_));
     if constexpr (kScaled) {
-      if (warpgroup_any(index_, largest * scale_ > ceiling_)) rescale(largest);
+      if (warpgroup_any(index_, largest * scale_ > range().ceiling)) rescale(largest);
     }
     // Rows past the end repeat the last one, so they are finite if it is.
     const float scales[2] = {rows.has_row(0) ? scale_ : 0, rows.has_row(2) ? scale_ : 0};
@@ -357,11 +441,11 @@ class MlpWarpgroup {
     warpgroup_barrier(index_);
     const float exponent =
         bit_cast<float>(max(max(all[0], all[1]), max(all[2], all[3])) & 0x7f800000U);
-    lower_scale(max(0.125F * ceiling_ / exponent, 0x1p-126F));
+    lower_scale(max(0.125F * range().ceiling * reciprocal(exponent), 0x1p-126F));
   }
 
   SMALT_INLINE void lower_scale(float scale) {
-    const float ratio = scale / scale_;
+    const float ratio = scale * reciprocal(scale_);
     scale_ = scale;
     sums_.for_each_pair([&](float& first, float& second, auto /*place*/) {
       first *= ratio;
@@ -377,10 +461,10 @@ class MlpWarpgroup {
                                .template load<false, kUnits>(Block<P>::first_unit());
     if constexpr (kScaled) {
       const float given = __shfl_sync(~0U, relays_.received.scales[row() / kTileRows], 0);
-      const float allowed = max(given * (ceiling_ / kFirstCeiling), 0x1p-126F);
+      const float allowed = max(given * (range().ceiling / kFirstCeiling), 0x1p-126F);
       if (allowed < scale_) lower_scale(allowed);
       if (given != scale_) {
-        const float ratio = scale_ / given;
+        const float ratio = scale_ * reciprocal(given);
         SMALT_UNROLL
         for (u32& pair : delta.pair) {
           pair = pack<T>(unpack<T>(pair, 0) * ratio, unpack<T>(pair, 1) * ratio);
@@ -398,32 +482,52 @@ class MlpWarpgroup {
       if (thread_in_group() == 0) relays_.sent.scales[row() / kTileRows] = scale_;
       u32 zeros = 0;
       SMALT_UNROLL
-      for (const u32 pair : delta.pair) {
-        asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(zeros) : "r"(pair), "r"(0));
-      }
-      overflow_ += unpack<T>(zeros, 0) + unpack<T>(zeros, 1);
-      settle(bit_cast<u32>(overflow_));
+      for (const u32 pair : delta.pair) zeros = spoil(zeros, pair);
+      note_overflow((zeros & 0x7fff7fffU) != 0);
     }
   }
 
   SMALT_INLINE void store_input_gradient(Sums<kIn>& gradient) {
     const float factor = pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1);
-    const float unscale = 1 / scale_;
+    const float unscale = reciprocal(scale_);
     SMALT_UNROLL
     for (float& value : gradient.value) value = value * unscale * factor;
     // Each column sums over all of its row's deltas, so one shows whether any overflowed.
-    if constexpr (kScaled) overflow_ += 0 * gradient.value[0] * gradient.value[2];
+    if constexpr (kScaled) note_overflow(!is_finite(0 * gradient.value[0] * gradient.value[2]));
     Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row()).store(gradient);
   }
 
-  // Whether the results are not finite although the loss is.
-  SMALT_INLINE bool overflowed() {
+  SMALT_INLINE volatile DeltaRange& range() const { return delta_range(index_); }
+
+  SMALT_INLINE void set_ceiling(float ceiling) const {
+    if (thread_in_group() != 0) return;
+    range().ceiling = ceiling;
+    range().overflowed = 0;
+  }
+
+  SMALT_INLINE void note_overflow(bool overflowed) const {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], 1;}" ::"r"(
+                     shared_address(const_cast<u32*>(&range().overflowed))),
+                 "r"(u32{overflowed})
+                 : "memory");
+  }
+
+  // Output deltas are kept below a ceiling. Should large weights make a hidden one overflow all the
+  // same, though the loss is finite, this lowers it, and the warpgroup starts again.
+  SMALT_INLINE bool makes_room() {
+    constexpr float kLowestCeiling = 0x1p-12F;
+    float zero = 0;
     sums_.for_each_pair([&](float first, float second, auto place) {
-      if (place.count > 0) overflow_ += 0 * first;
-      if (place.count > 1) overflow_ += 0 * second;
+      if (place.count > 0) zero += 0 * first;
+      if (place.count > 1) zero += 0 * second;
     });
-    return warpgroup_any(index_, !is_finite(overflow_)) &&
-           !warpgroup_any(index_, !is_finite(loss_));
+    note_overflow(!is_finite(zero));
+    const float lower = range().ceiling * 0x1p-7F;
+    if (warpgroup_any(index_, !is_finite(loss_)) || lower < kLowestCeiling) return false;
+    if (!warpgroup_any(index_, range().overflowed != 0)) return false;
+    set_ceiling(lower);
+    warpgroup_barrier(index_);
+    return true;
   }
 
   // The other warpgroups leave their sums in shared memory, and the first writes the block's.
@@ -431,7 +535,7 @@ class MlpWarpgroup {
     constexpr i64 kStride = P.shape.partial_stride();
     constexpr i64 kLossAt = P.shape.parameter_count();
     constexpr int kOthers = P.warpgroups - 1;
-    const float unscale = 1 / scale_;
+    const float unscale = reciprocal(scale_);
     float* of_warp = reinterpret_cast<float*>(spare_shared_memory()) + 32;
     for (int distance = 16; distance > 0; distance /= 2)
       loss_ += __shfl_xor_sync(~0U, loss_, distance);
@@ -477,17 +581,16 @@ class MlpWarpgroup {
   int index_ = P.warpgroups == 1 ? 0 : warpgroup_index();
   int turn_ = 0;  // The rows that come before this tile, in the launch's order.
   GradientSums<P, P.first_summed> sums_;
-  float loss_ = 0;
-  float overflow_ = 0;  // Zero, or NaN.
+  float loss_ = 0;  // Forward, NaN if an output is.
+  float largest_input_ = 0;
   float scale_ = 1;
-  float ceiling_ = kFirstCeiling;
 };
 
 template <MlpPlan P>
 struct FusedMlp {
   MlpArguments arguments;
 
-  SMALT_INLINE void operator()(Group& /*group*/) const { MlpWarpgroup<P>(arguments).run(); }
+  SMALT_INLINE void operator()(Group& group) const { MlpWarpgroup<P>(arguments).run(group); }
 };
 
 }  // namespace smalt::cuda

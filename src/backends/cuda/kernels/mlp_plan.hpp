@@ -2,7 +2,7 @@
 // the layout of shared memory from it, so they cannot disagree.
 #pragma once
 
-#include "kernels/nn/mlp.hpp"
+#include "kernels/nn/mlp_float32.hpp"
 
 namespace smalt::cuda {
 
@@ -87,6 +87,18 @@ struct MlpPlan {
     return bottom <= layer && layer <= top - int{receives};
   }
   constexpr bool has_weights(int layer) const { return runs_forward(layer) || propagates(layer); }
+  // Whether a block can itself redo its stray rows in float32; see range.hpp. In a split backward
+  // pass it has only a part of their work, and another launch redoes them all.
+  constexpr bool redoes_strays() const {
+    return shape.precision == DType::float16 && top == last() &&
+           (!backward || (bottom == 0 && !receives && sent < 0));
+  }
+  constexpr bool reports_strays() const {
+    return shape.precision == DType::float16 && backward && !redoes_strays();
+  }
+  constexpr nn::TinyInputs tiny_inputs() const {
+    return nn::tiny_inputs(shape, input.columns, input.dtype, maps_input);
+  }
   constexpr int parts() const { return divided ? ceil_div(out(top), kRows) : 1; }
   // How many of a layer's deltas one block needs.
   constexpr int units(int layer) const { return divided && layer == top ? kRows : out(layer); }
@@ -172,8 +184,11 @@ struct MlpPlan {
   constexpr int biases(int layer) const { return weights(shape.layers()) + layer * out(0) * 4; }
 
   constexpr int shared_bytes() const {
-    const int used = max(shape.biases ? biases(last()) + out(last()) * 4 : biases(0),
-                         weights(last()) + has_weights(last()) * out(last()) * in(last()) * 2);
+    constexpr int kWorthRedoing = 12 << 10;
+    const int used =
+        max(max(shape.biases ? biases(last()) + out(last()) * 4 : biases(0),
+                weights(last()) + has_weights(last()) * out(last()) * in(last()) * 2),
+            redoes_strays() ? max(nn::Float32Mlp::row_bytes(shape, backward), kWorthRedoing) : 0);
     if (first_summed == end_summed) return used;
     // A narrow tile is read as 64 columns, whatever lies beyond it. At the end, the warpgroups'
     // sums meet in the same memory.
@@ -193,6 +208,7 @@ struct MlpArguments {
   Relay activations;  // The bottom layer's input.
   Relay received;
   Relay sent;
+  u32* strayed = nullptr;  // For nn::RedoInFloat32: a word for each block.
 };
 
 }  // namespace smalt::cuda

@@ -70,7 +70,7 @@ class Rows {
       row_[half] = static_cast<Element*>(matrix.data) +
                    min(upper + 8 * half, rows - 1) *
                        (Format.dense ? i64{Format.columns} : matrix.row_stride) +
-                   lane() % 4 * Run * column_stride();
+                   (Format.unit_stride ? lane() : thread_in_group()) % 4 * Run * column_stride();
     }
   }
 

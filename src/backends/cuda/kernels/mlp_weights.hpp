@@ -37,13 +37,16 @@ struct Weights {
     return {shared_address(target::shared_memory) + kOffset};
   }
 
-  // The whole block rounds this layer and the later ones from the float32 parameters.
-  static SMALT_INLINE void load_all(const float* parameters) {
-    if constexpr (P.has_weights(Layer)) load(parameters);
-    if constexpr (Layer < P.top) Weights<P, Layer + 1>::load_all(parameters);
+  // The whole block rounds this layer and the later ones from the float32 parameters. Those that
+  // float16 cannot hold become NaN, and so does the result if one is among the top layer's.
+  static SMALT_INLINE float load_all(const float* parameters) {
+    u32 zeros = 0;
+    if constexpr (P.has_weights(Layer)) zeros = load(parameters);
+    if constexpr (Layer < P.top) return Weights<P, Layer + 1>::load_all(parameters);
+    return unpack<Half>(zeros, 0) + unpack<Half>(zeros, 1);
   }
 
-  static SMALT_INLINE void load(const float* parameters) {
+  static SMALT_INLINE u32 load(const float* parameters) {
     constexpr int kThreads = P.warpgroups * kWarpgroupSize;
     constexpr int kPieces = kRows * kIn / 8;
     constexpr int kFanIn = P.shape.fan_in(Layer);
@@ -51,6 +54,7 @@ struct Weights {
     constexpr int kInRun = P.in_run(Layer);
     constexpr int kOutRun = P.out_run(Layer);
     constexpr i64 kFirst = P.shape.weight_offset(Layer);
+    u32 zeros = 0;
 #pragma unroll 4
     for (int first = 0; first < kPieces; first += kThreads) {
       const u32 piece = first + threadIdx.x;  // One row of one core.
@@ -73,6 +77,10 @@ struct Weights {
           if (row_exists && column + 1 < kFanIn) values.y = __ldca(source + 1);
         }
         pairs[pair] = pack<T>(values.x, values.y);
+        if constexpr (is_same<T, Half>) {
+          zeros = spoil(zeros, pairs[pair]);
+          pairs[pair] = spoil(pairs[pair], pairs[pair]);
+        }
       }
       shared_at<uint4>(kOffset)[piece] = bit_cast<uint4>(pairs);
     }
@@ -83,6 +91,7 @@ struct Weights {
         biases()[column] = unit < kFanOut ? parameters[kFirstBias + unit] : 0;
       }
     }
+    return zeros;
   }
 
   static SMALT_INLINE float* biases() {

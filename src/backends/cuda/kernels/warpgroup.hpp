@@ -95,6 +95,12 @@ SMALT_INLINE float unpack(u32 pair, int which) {
   return bit_cast<T>(static_cast<u16>(pair >> (16 * which)));
 }
 
+// sum + 0 * pair, in float16: each half becomes NaN where the pair's is not finite.
+SMALT_INLINE u32 spoil(u32 sum, u32 pair) {
+  asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
+  return sum;
+}
+
 // Loads four cores. Lanes 8i to 8i + 7 give the addresses of core i's rows.
 template <bool Transposed>
 SMALT_INLINE void load_cores(u32* words, u32 address) {

@@ -34,9 +34,11 @@ class MlpWorker {
         store(pass_.output, 1);
       }
     }
-    if (!sums_gradients()) return;
     const float loss = group_.sum(loss_);
-    if (group_.rank() == 0) partial()[shape_.parameter_count()] = loss;
+    const bool all_tiny = sums_gradients() && nn::is_tiny(group_.max(largest_input_));
+    if (group_.rank() != 0) return;
+    plan_.strayed[group_.index()] = u32{!is_finite(loss) || all_tiny};
+    if (sums_gradients()) partial()[shape_.parameter_count()] = loss;
   }
 
  private:
@@ -89,20 +91,36 @@ class MlpWorker {
                                          columns, sums_);
   }
 
-  SMALT_INLINE void store(const Matrix& to, float factor) const {
+  SMALT_INLINE void store(const Matrix& to, float factor) {
     for_cells(round_up(static_cast<int>(to.columns), kStrip), to.column_stride == 1,
               [&](float sum, int row, int column) {
-                if (row < count_ && column < to.columns)
-                  to.store(first_ + row, column, sum * factor);
+                if (row >= count_ || column >= to.columns) return;
+                if (!Backward && nn::is_nan(sum)) loss_ = sum;
+                to.store(first_ + row, column, sum * factor);
               });
   }
 
-  SMALT_INLINE void forward() const {
+  SMALT_INLINE void load_inputs() {
+    using enum nn::TinyInputs;
     const Matrix& input = pass_.input;
+    const auto check =
+        nn::tiny_inputs(shape_, input.columns, input.dtype, !pass_.map.is_identity());
     for_cells(shape_.inputs, input.column_stride == 1, [&](float& sum, int row, int column) {
       const bool given = row < count_ && column < input.columns;
       sum = given ? pass_.map(input.load(first_ + row, column)) : nn::InputMap::kPad;
+      if (Backward && given && check == together) largest_input_ = max(largest_input_, abs(sum));
     });
+    if (check != by_row) return;
+    for (const int row : group_.each(count_)) {
+      float largest = 0;
+      for (int c = 0; c < shape_.inputs; ++c) largest = max(largest, abs(*sums_.at(row, c)));
+      if (nn::is_tiny(largest)) *sums_.at(row, 0) = nn::quiet_nan();
+    }
+    group_.barrier();
+  }
+
+  SMALT_INLINE void forward() {
+    load_inputs();
     for (int layer = 0; layer < shape_.layers(); ++layer) {
       round_inputs(layer);
       multiply_by(plan_.forward_weights, layer, shape_.padded_in(layer), shape_.padded_out(layer));
@@ -118,7 +136,7 @@ class MlpWorker {
       patch.transform([&](float sum, int row, int /*column*/, int place) {
         const nn::Dual<float> result = nn::activate_with_slope(nn::Activation::relu, sum);
         alive |= (result.slope != 0 ? 1U : 0U) << place;
-        return row >= count_ ? 0.F : rectify ? result.value : sum;
+        return row >= count_ ? 0.F : held_or_nan(shape_.precision, rectify ? result.value : sum);
       });
       if (Backward && rectify) mask(layer - 1, number) = static_cast<u8>(alive);
       patch.round(shape_.precision, operand_, inputs(layer), {});
@@ -238,7 +256,8 @@ class MlpWorker {
   View<float> luminances_;
   i64 first_ = 0;
   int count_ = 0;
-  float loss_ = 0;
+  float loss_ = 0;  // Forward, NaN if an output is.
+  float largest_input_ = 0;
 };
 
 template <int Lanes, bool Xmx>

@@ -12,6 +12,12 @@ constexpr int widest(const nn::MlpShape& shape) {
 }
 constexpr int layer_size(const nn::MlpShape& shape) { return widest(shape) * widest(shape); }
 
+// NaN if `precision` cannot hold it; see range.hpp.
+SMALT_INLINE float held_or_nan(DType precision, float value) {
+  const float limit = precision == DType::float16 ? 65520.F : infinity<float>();
+  return abs(value) < limit ? value : nn::quiet_nan();
+}
+
 // Rounds and pads every layer's matrix, as the right operand of each direction's product.
 struct PackWeights {
   static constexpr const char* kVariant = "fused";
@@ -31,8 +37,8 @@ struct PackWeights {
         const int out = static_cast<int>(cell) / inputs;
         const int in = static_cast<int>(cell) % inputs;
         const bool real = out < shape.fan_out(layer) && in < shape.fan_in(layer);
-        const u16 weight = narrow(shape.precision,
-                                  real ? parameters[offset + out * shape.fan_in(layer) + in] : 0.F);
+        const float exact = real ? parameters[offset + out * shape.fan_in(layer) + in] : 0.F;
+        const u16 weight = narrow(shape.precision, held_or_nan(shape.precision, exact));
         *Pairs{&forward[start], inputs}.at(in, out) = weight;
         if (!backward.empty()) *Pairs{&backward[start], outputs}.at(out, in) = weight;
       }
@@ -48,6 +54,7 @@ struct MlpArguments {
   nn::MlpPass pass;
   int row_bits;  // A block has 2^row_bits rows.
   View<u16> forward_weights;
+  View<u32> strayed;  // Whether each group met a row that must be redone in float32.
 
   // For a backward pass. All but the weights hold a part for each group, which stays in cache.
   View<u16> backward_weights;
