@@ -34,7 +34,8 @@ inline constexpr std::string_view kGridIndexingWarning =
     "For a checkpoint from 1.x, add \"indexing\": \"1.x\" to the grid's config or set "
     "SMALT_GRID_INDEXING=1.x; 2.0 in either place ends this warning";
 
-// One call's arrays, all on the queue's device. Matrices are float16, bfloat16 or float32.
+// One call's arrays, all on the queue's device. Matrices are float16, bfloat16 or float32. No
+// result may overlap another array.
 struct ModuleCall {
   // A way in which the input and the parameters vary. Either part may be absent.
   struct Direction {
@@ -55,6 +56,7 @@ struct ModuleCall {
 class SMALT_API Module {
  public:
   // The configs are JSON text. Without a network, `n_output_dims` is the encoding's to decide.
+  // Either 16-bit precision has float32's range.
   Module(Device device, int n_input_dims, std::optional<int> n_output_dims,
          const std::optional<std::string>& encoding, const std::optional<std::string>& network,
          DType precision);

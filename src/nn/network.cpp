@@ -128,16 +128,17 @@ void Network::launch_forward(Workspace& workspace, const Inputs& inputs,
                              const Matrix& output) const {
   for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Planes result = highest_only(chunk, output.row_range(first, chunk.rows()));
-    if (!mlp_) {
+    if (mlp_) {
+      MlpCall call = encode(memory, chunk);
+      call.output = result;
+      mlp_->forward(memory, call);
+    } else {
       encoding_->forward(memory, chunk, result, outputs());
-      if (encoding_->spoiled_features() != Spoiled::all) {
-        spoil_rows(memory, chunk, result.plane[chunk.highest_plane()]);
-      }
-      return;
     }
-    MlpCall call = encode(memory, chunk);
-    call.output = result;
-    mlp_->forward(memory, call);
+    // A slope may be finite where the value is not.
+    if (chunk.order > 0 || (!mlp_ && encoding_->spoiled_features() != Spoiled::all)) {
+      spoil_rows(memory, chunk, result.plane[chunk.highest_plane()]);
+    }
   });
 }
 

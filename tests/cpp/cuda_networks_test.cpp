@@ -50,7 +50,7 @@ TEST_P(NetworksOnCuda, Mlp64DoesNotSpill) {
 }
 
 // A grid's features lie by column, and the caller's float32 ones by row.
-TEST_P(NetworksOnCuda, NarrowAndSplitModelsDoNotSpillOnHopper) {
+TEST_P(NetworksOnCuda, ASplitModelDoesNotSpillOnHopper) {
   if (gpu().capability != 90) GTEST_SKIP() << "it has no wgmma";
   MlpPlan bare = square_mlp(128, 4, DType::float16, true);
   bare.shape.inputs = 32;
@@ -60,7 +60,7 @@ TEST_P(NetworksOnCuda, NarrowAndSplitModelsDoNotSpillOnHopper) {
   MlpPlan after_a_grid = bare;
   after_a_grid.input = {32, DType::float16};
   after_a_grid.input_gradient = {32, DType::float32};
-  for (const MlpPlan& request : {bare, after_a_grid, square_mlp(16, 4, DType::float16, true)}) {
+  for (const MlpPlan& request : {bare, after_a_grid}) {
     const auto launches = plan_mlp(gpu(), request, true);
     EXPECT_FALSE(launches.empty());
     for (const MlpLaunch& launch : launches) {

@@ -233,6 +233,15 @@ def test_no_depth_hides_inputs_that_are_not_finite(network, precision, device):
     check_spoiled_rows(device, 1, config(network), precision)
 
 
+@pytest.mark.parametrize("order", [1, 2])
+def test_derivatives_show_inputs_that_are_not_finite(order, device):
+    case = Case(device, *NETWORKS["padded"])
+    x, rows = spoiled(case.x[:18])
+    slopes = case.module.forward(x, case.params, [(np.ones_like(x), None)] * order)
+    assert np.isnan(slopes[rows]).all()
+    assert np.isfinite(slopes[rows + 1]).all()
+
+
 def test_other_rows_keep_their_input_gradients(device):
     case = Case(device, *NETWORKS["padded"])
     case.avoid_kinks()
