@@ -27,6 +27,19 @@ endfunction()
 add_test_program(smalt_tests ${tests})
 target_compile_definitions(smalt_tests PRIVATE SMALT_FUZZ_CORPUS="${PROJECT_SOURCE_DIR}/tests/fuzz/corpus")
 target_link_libraries(smalt_tests PRIVATE smalt_sycl)
+
+# NVIDIA's own headers, where they are installed. A toolkit comes first, since it is of one version.
+set(vendor_headers /usr/local/cuda/include)
+if(DEFINED ENV{CUDA_HOME})
+  list(PREPEND vendor_headers $ENV{CUDA_HOME}/include)
+endif()
+foreach(package cu13 cublas cudnn cuda_runtime cuda_nvcc cuda_cccl)
+  list(APPEND vendor_headers ${Python_SITELIB}/nvidia/${package}/include)
+endforeach()
+list(TRANSFORM vendor_headers PREPEND -isystem)
+set_property(SOURCE vendor_libraries_test.cpp PROPERTY COMPILE_OPTIONS ${vendor_headers}
+             -Wno-deprecated-declarations)
+
 if(TARGET smalt_cuda)
   add_test_program(smalt_cuda_compile_tests ${cuda_tests})
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)

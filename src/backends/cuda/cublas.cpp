@@ -1,19 +1,22 @@
-// Matrix products through cuBLASLt. Its header ships only with the library, so the little that is
-// used of it is declared here.
+// Matrix products through cuBLASLt.
 #include <bit>
+#include <mutex>
 
 #include "backends/cuda/libraries.hpp"
-#include "backends/cuda/memo.hpp"
+#include "backends/cuda/plan_cache.hpp"
 #include "backends/cuda/tensors.hpp"
+#include "backends/cuda/vendor.hpp"
 
 namespace smalt::cuda {
 namespace {
 
+using namespace vendor;  // NOLINT(google-build-using-namespace): its names have prefixes.
 using tensor::Tensor;
 using Handle = void*;
 using Owned = std::shared_ptr<void>;
 
 constexpr std::size_t kWorkspaceBytes = 32 << 20;
+constexpr std::size_t kMostPlans = 4096;
 
 // cuBLAS's matrices are column-major, so it sees each of ours as its transpose, and is asked for
 // the transposed product.
@@ -38,20 +41,14 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-struct Heuristic {
-  std::array<u64, 8> algorithm;
-  std::size_t workspace_bytes;
-  std::array<int, 6> unused;
-};
-
 struct Plan {
   Owned operation;
   std::array<Owned, 3> layouts;
-  Heuristic choice{};
+  cublasLtMatmulHeuristicResult_t choice{};
   int choices = 0;
 };
 
-constexpr LibraryStatus kStatus{.library = "cuBLASLt", .out_of_memory = 3};
+constexpr LibraryStatus kStatus{.library = "cuBLASLt", .out_of_memory = CUBLAS_STATUS_ALLOC_FAILED};
 
 class Cublas {
  public:
@@ -61,7 +58,6 @@ class Cublas {
   bool multiply(const Queue& queue, const Problem& problem, const std::array<void*, 3>& data,
                 const void* bias, double alpha, double beta) {
     static const Kernel kLabel({"tensor::Product", "cuBLASLt", LibraryCall::kType});
-    constexpr int kBiasPointer = 8;
     bool done = false;
     LibraryCall::launch(queue, kLabel, [&](CUstream stream) {
       const std::scoped_lock lock(mutex_);
@@ -70,8 +66,9 @@ class Cublas {
         kStatus.require(library_.function<int(Handle*)>("cublasLtCreate")(&handle), "start");
       const Plan& plan = plans_.get(problem, [&] { return make_plan(handle, problem); });
       if (plan.choices == 0) return;
-      if (bias != nullptr) set(set_operation_, plan.operation, kBiasPointer, bias);
-      const Buffer<u8> workspace(queue, static_cast<i64>(plan.choice.workspace_bytes));
+      if (bias != nullptr)
+        set(set_operation_, plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
+      const Buffer<u8> workspace(queue, static_cast<i64>(plan.choice.workspaceSize));
       const std::array narrow{static_cast<float>(alpha), static_cast<float>(beta)};
       const bool wide = problem.dtype == DType::float64;
       kStatus.require(
@@ -79,8 +76,8 @@ class Cublas {
                   wide ? static_cast<const void*>(&alpha) : &narrow[0], data[0],
                   plan.layouts[0].get(), data[1], plan.layouts[1].get(),
                   wide ? static_cast<const void*>(&beta) : &narrow[1], data[2],
-                  plan.layouts[2].get(), data[2], plan.layouts[2].get(), &plan.choice.algorithm,
-                  workspace.data(), plan.choice.workspace_bytes, stream),
+                  plan.layouts[2].get(), data[2], plan.layouts[2].get(), &plan.choice.algo,
+                  workspace.data(), plan.choice.workspaceSize, stream),
           "multiply");
       done = true;
     });
@@ -108,29 +105,27 @@ class Cublas {
   }
 
   Plan make_plan(Handle handle, const Problem& problem) const {
-    constexpr std::array kDataTypes{2, 14, 0, 1};  // In the order of DType.
-    constexpr int kFloat32 = 68;
-    constexpr int kFloat64 = 70;
-    constexpr int kTf32 = 77;
-    constexpr int kTransposeA = 3;
-    constexpr int kEpilogue = 7;
-    constexpr u32 kAddBias = 4;
-    constexpr int kBatchCount = 5;
-    constexpr int kBatchStride = 6;
-    constexpr int kMostWorkspace = 1;
-    constexpr int kReductionSchemes = 3;
-    constexpr u32 kReduceInComputeType = 2;
-    constexpr int kAlignmentOfA = 5;
+    constexpr std::array kDataTypes{CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F,
+                                    CUDA_R_64F};  // In the order of DType.
+    constexpr std::array kAlignments{
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
 
     const bool wide = problem.dtype == DType::float64;
-    Plan plan{create("MatmulDesc", wide ? kFloat64 : problem.tf32 ? kTf32 : kFloat32, int{wide})};
-    if (problem.bias) set(set_operation_, plan.operation, kEpilogue, kAddBias);
+    Plan plan{create("MatmulDesc",
+                     wide           ? CUBLAS_COMPUTE_64F
+                     : problem.tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                    : CUBLAS_COMPUTE_32F,
+                     wide ? CUDA_R_64F : CUDA_R_32F)};
+    if (problem.bias)
+      set(set_operation_, plan.operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     const Owned preference = create("MatmulPreference");
     Set* set_preference = library_.function<Set>("cublasLtMatmulPreferenceSetAttribute");
     Set* set_layout = library_.function<Set>("cublasLtMatrixLayoutSetAttribute");
-    set(set_preference, preference, kMostWorkspace, u64{kWorkspaceBytes});
+    set(set_preference, preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, u64{kWorkspaceBytes});
     if (size_of(problem.dtype) == 2)
-      set(set_preference, preference, kReductionSchemes, kReduceInComputeType);
+      set(set_preference, preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+          CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
     for (int i = 0; i < 3; ++i) {
       const Operand& operand = problem.operands.at(i);
       u64 fast = i == 1 ? problem.depth : problem.columns;
@@ -140,24 +135,27 @@ class Cublas {
       layout = create("MatrixLayout", kDataTypes.at(static_cast<int>(problem.dtype)), fast, slow,
                       operand.leading);
       if (problem.batch > 1) {
-        set(set_layout, layout, kBatchCount, static_cast<int>(problem.batch));
-        set(set_layout, layout, kBatchStride, operand.batch_stride);
+        set(set_layout, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
+            static_cast<int>(problem.batch));
+        set(set_layout, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, operand.batch_stride);
       }
-      if (i < 2)
-        set(set_operation_, plan.operation, kTransposeA + i, static_cast<int>(operand.transposed));
+      if (i < 2) {
+        set(set_operation_, plan.operation,
+            i == 0 ? CUBLASLT_MATMUL_DESC_TRANSA : CUBLASLT_MATMUL_DESC_TRANSB,
+            operand.transposed != 0 ? CUBLAS_OP_T : CUBLAS_OP_N);
+      }
     }
     for (int i = 0; i < 4; ++i) {
-      set(set_preference, preference, kAlignmentOfA + i,
+      set(set_preference, preference, kAlignments.at(i),
           static_cast<u32>(problem.operands.at(std::min(i, 2)).alignment));
     }
-    constexpr int kNotSupported = 15;
-    const int status =
-        library_.function<int(Handle, Handle, Handle, Handle, Handle, Handle, Handle, int,
-                              Heuristic*, int*)>("cublasLtMatmulAlgoGetHeuristic")(
-            handle, plan.operation.get(), plan.layouts[0].get(), plan.layouts[1].get(),
-            plan.layouts[2].get(), plan.layouts[2].get(), preference.get(), 1, &plan.choice,
-            &plan.choices);
-    if (status != kNotSupported) kStatus.require(status, "choose an algorithm");
+    const int status = library_.function<int(Handle, Handle, Handle, Handle, Handle, Handle, Handle,
+                                             int, cublasLtMatmulHeuristicResult_t*, int*)>(
+        "cublasLtMatmulAlgoGetHeuristic")(handle, plan.operation.get(), plan.layouts[0].get(),
+                                          plan.layouts[1].get(), plan.layouts[2].get(),
+                                          plan.layouts[2].get(), preference.get(), 1, &plan.choice,
+                                          &plan.choices);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) kStatus.require(status, "choose an algorithm");
     return plan;
   }
 
@@ -166,7 +164,7 @@ class Cublas {
   Matmul* matmul_ = library_.function<Matmul>("cublasLtMatmul");
   std::mutex mutex_;  // A plan's bias is set for each call.
   std::map<const void*, Handle> handles_;
-  Memo<Problem, Plan> plans_;
+  PlanCache<Problem, Plan> plans_{kMostPlans};
 };
 
 Cublas* cublas() {

@@ -1,7 +1,9 @@
 #include "backends/cuda/cudnn.hpp"
 
+#include <mutex>
+
 #include "backends/cuda/libraries.hpp"
-#include "backends/cuda/memo.hpp"
+#include "backends/cuda/plan_cache.hpp"
 
 namespace smalt::cuda::cudnn {
 namespace {
@@ -11,7 +13,8 @@ using tensor::Tensor;
 using Handle = void*;
 using Owned = std::shared_ptr<void>;
 
-constexpr LibraryStatus kStatus{.library = "cuDNN", .out_of_memory = 4004};
+constexpr LibraryStatus kStatus{
+    .library = "cuDNN", .out_of_memory = CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED};
 
 struct Api {
   backend::Library library;
@@ -111,18 +114,14 @@ class Planner {
   Planner() { kStatus.require(api()->cudnnCreate(&handle_), "start"); }
 
   const Plan& plan_for(const Graph& graph) {
-    return plans_[graph.terms_].get(graph.text_, [&] { return make_plan(graph); });
+    return plans_.get({graph.terms_, graph.text_}, [&] { return make_plan(graph); });
   }
 
   void execute(const Plan& plan, const Graph& graph, void* workspace) const {
-    constexpr int kVariantPack = 16;
-    constexpr int kIds = 1000;
-    constexpr int kAddresses = 1001;
-    constexpr int kWorkspace = 1003;
-    const Descriptor pack(kVariantPack);
-    pack.set_all<i64>(kIds, Type::int64, graph.bound_)
-        .set_all<void*>(kAddresses, Type::pointer, graph.addresses_)
-        .set(kWorkspace, Type::pointer, workspace)
+    const Descriptor pack(CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR);
+    pack.set_all<i64>(CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, Type::int64, graph.bound_)
+        .set_all<void*>(CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, Type::pointer, graph.addresses_)
+        .set(CUDNN_ATTR_VARIANT_PACK_WORKSPACE, Type::pointer, workspace)
         .finalize();
     kStatus.require(api()->cudnnBackendExecute(handle_, plan.parts.back().handle(), pack.handle()),
                     "run a plan");
@@ -131,9 +130,6 @@ class Planner {
  private:
   // The last is the whole graph's. Empty if the library refuses one.
   std::vector<Descriptor> make_descriptors(const Graph& graph) const {
-    constexpr int kOperationGraph = 15;
-    constexpr int kHandle = 800;
-    constexpr int kOperations = 801;
     std::vector<Descriptor> made;
     for (auto word = graph.text_.begin(); word != graph.text_.end();) {
       const Descriptor descriptor(static_cast<int>(*word++));
@@ -153,66 +149,59 @@ class Planner {
     std::vector<Handle> operations;
     operations.reserve(graph.operations_.size());
     for (const i64 place : graph.operations_) operations.push_back(made.at(place).handle());
-    const Descriptor& whole = made.emplace_back(kOperationGraph);
-    whole.set(kHandle, Type::handle, handle_)
-        .set_all<Handle>(kOperations, Type::descriptor, operations);
+    const Descriptor& whole = made.emplace_back(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR);
+    whole.set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, Type::handle, handle_)
+        .set_all<Handle>(CUDNN_ATTR_OPERATIONGRAPH_OPS, Type::descriptor, operations);
     return whole.finalize() ? made : std::vector<Descriptor>{};
   }
 
   // The likely fastest first, then those that serve any graph.
   static std::vector<Descriptor> suggestions(const Descriptor& whole) {
-    constexpr int kEngineConfig = 3;
-    constexpr int kHeuristics = 4;
-    constexpr int kMode = 200;
-    constexpr int kGraph = 201;
-    constexpr int kResults = 202;
-    constexpr int kInstant = 0;
-    constexpr int kFallback = 2;
     constexpr int kMostOfEach = 32;
     std::vector<Descriptor> configs;
-    for (const int mode : {kInstant, kFallback}) {
-      const Descriptor heuristics(kHeuristics);
-      if (!heuristics.set(kGraph, whole).set(kMode, Type::heuristic_mode, mode).finalize())
+    for (const int mode : {CUDNN_HEUR_MODE_INSTANT, CUDNN_HEUR_MODE_FALLBACK}) {
+      const Descriptor heuristics(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+      if (!heuristics.set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, whole)
+               .set(CUDNN_ATTR_ENGINEHEUR_MODE, Type::heuristic_mode, mode)
+               .finalize())
         continue;
       std::array<Handle, kMostOfEach> blank{};
-      for (Handle& handle : blank) handle = configs.emplace_back(kEngineConfig).handle();
-      const auto filled = std::ssize(heuristics.get<Handle>(kResults, Type::descriptor, blank));
+      for (Handle& handle : blank)
+        handle = configs.emplace_back(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR).handle();
+      const auto filled = std::ssize(
+          heuristics.get<Handle>(CUDNN_ATTR_ENGINEHEUR_RESULTS, Type::descriptor, blank));
       configs.erase(configs.end() - (kMostOfEach - filled), configs.end());
     }
     return configs;
   }
 
   static bool keeps_to(Terms terms, const Descriptor& config) {
-    constexpr int kEngine = 2;
-    constexpr int kEngineOfConfig = 300;
-    constexpr int kNumericalNotes = 1303;
-    enum Note : u8 { kTensorCores, kNarrowsInputs, kNarrowsSums, kFft, kUnrepeatable };
-    const Descriptor engine(kEngine);
+    const Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     std::array handle{engine.handle()};
-    config.get<Handle>(kEngineOfConfig, Type::descriptor, handle);
+    config.get<Handle>(CUDNN_ATTR_ENGINECFG_ENGINE, Type::descriptor, handle);
     std::array<int, 16> notes{};
-    return std::ranges::none_of(engine.get<int>(kNumericalNotes, Type::numerical_note, notes),
-                                [&](int note) {
-                                  return note == kNarrowsInputs || note == kNarrowsSums ||
-                                         (note == kTensorCores && !terms.tensor_cores) ||
-                                         (note == kUnrepeatable && terms.deterministic);
-                                });
+    return std::ranges::none_of(
+        engine.get<int>(CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, Type::numerical_note, notes),
+        [&](int note) {
+          return note == CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS ||
+                 note == CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION ||
+                 (note == CUDNN_NUMERICAL_NOTE_TENSOR_CORE && !terms.tensor_cores) ||
+                 (note == CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC && terms.deterministic);
+        });
   }
 
   Plan make_plan(const Graph& graph) const {
-    constexpr int kExecutionPlan = 5;
-    constexpr int kHandle = 400;
-    constexpr int kConfig = 401;
-    constexpr int kWorkspaceSize = 402;
     constexpr i64 kMostWorkspace = i64{1} << 30;
     Plan plan{make_descriptors(graph)};
     if (plan.parts.empty()) return {};
     for (const Descriptor& config : suggestions(plan.parts.back())) {
       if (!keeps_to(graph.terms_, config)) continue;
-      const Descriptor candidate(kExecutionPlan);
-      candidate.set(kHandle, Type::handle, handle_).set(kConfig, config);
+      const Descriptor candidate(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+      candidate.set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, Type::handle, handle_)
+          .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, config);
       if (!candidate.finalize()) continue;
-      candidate.get<i64>(kWorkspaceSize, Type::int64, {&plan.workspace_bytes, 1});
+      candidate.get<i64>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, Type::int64,
+                         {&plan.workspace_bytes, 1});
       if (plan.workspace_bytes > kMostWorkspace) continue;
       plan.parts.insert(plan.parts.end(), {config, candidate});
       return plan;
@@ -220,19 +209,22 @@ class Planner {
     return {};
   }
 
+  // A plan may hold compiled code. A large network has a few hundred for each size of batch.
+  static constexpr std::size_t kMostPlans = 1024;
+
   Handle handle_ = nullptr;
-  std::map<Terms, Memo<std::vector<i64>, Plan>> plans_;
+  PlanCache<std::pair<Terms, std::vector<i64>>, Plan> plans_{kMostPlans};
 };
 
 i64 data_type(DType dtype) {
   switch (dtype) {
-    case DType::float32: return 0;
-    case DType::float64: return 1;
-    case DType::float16: return 2;
-    case DType::int32: return 4;
-    case DType::bfloat16: return 9;
-    case DType::int64: return 10;
-    case DType::boolean: return 11;
+    case DType::float32: return CUDNN_DATA_FLOAT;
+    case DType::float64: return CUDNN_DATA_DOUBLE;
+    case DType::float16: return CUDNN_DATA_HALF;
+    case DType::int32: return CUDNN_DATA_INT32;
+    case DType::bfloat16: return CUDNN_DATA_BFLOAT16;
+    case DType::int64: return CUDNN_DATA_INT64;
+    case DType::boolean: return CUDNN_DATA_BOOLEAN;
     default: throw TypeError(concat("cuDNN does not take ", dtype));
   }
 }
@@ -253,26 +245,19 @@ void Graph::operate(int kind, std::initializer_list<Setting> settings) {
 }
 
 Node Graph::add_tensor(const Tensor& tensor, Home home) {
-  constexpr int kTensor = 17;
-  constexpr int kAlignment = 900;
-  constexpr int kDataType = 901;
-  constexpr int kSizes = 902;
-  constexpr int kStrides = 903;
-  constexpr int kId = 906;
-  constexpr int kIsVirtual = 907;
-  constexpr int kIsByValue = 908;
   const i64 id = descriptors_ + 1;
   if (home != Home::nowhere) {
     bound_.push_back(id);
     addresses_.push_back(tensor.data);
   }
-  return {describe(kTensor, {{kAlignment, Type::int64, {16}},
-                             {kDataType, Type::data_type, {data_type(tensor.dtype)}},
-                             {kSizes, Type::int64, tensor.sizes},
-                             {kStrides, Type::int64, tensor.strides},
-                             {kId, Type::int64, {id}},
-                             {kIsVirtual, Type::boolean, {i64{home == Home::nowhere}}},
-                             {kIsByValue, Type::boolean, {i64{home == Home::host}}}}),
+  return {describe(CUDNN_BACKEND_TENSOR_DESCRIPTOR,
+                   {{CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, Type::int64, {16}},
+                    {CUDNN_ATTR_TENSOR_DATA_TYPE, Type::data_type, {data_type(tensor.dtype)}},
+                    {CUDNN_ATTR_TENSOR_DIMENSIONS, Type::int64, tensor.sizes},
+                    {CUDNN_ATTR_TENSOR_STRIDES, Type::int64, tensor.strides},
+                    {CUDNN_ATTR_TENSOR_UNIQUE_ID, Type::int64, {id}},
+                    {CUDNN_ATTR_TENSOR_IS_VIRTUAL, Type::boolean, {i64{home == Home::nowhere}}},
+                    {CUDNN_ATTR_TENSOR_IS_BY_VALUE, Type::boolean, {i64{home == Home::host}}}}),
           tensor.sizes};
 }
 

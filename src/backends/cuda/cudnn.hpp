@@ -1,29 +1,31 @@
-// cuDNN's graph interface. Its header ships only with the library, so the little that is used of it
-// is declared here.
+// cuDNN's graph interface.
 #pragma once
 
 #include <deque>
 #include <vector>
 
+#include "backends/cuda/vendor.hpp"
 #include "tensor/tensor.hpp"
 
 namespace smalt::cuda::cudnn {
 
+using namespace vendor;  // NOLINT(google-build-using-namespace): its names have prefixes.
+
 enum class Type : u8 {
-  handle = 0,
-  data_type = 1,
-  boolean = 2,
-  int64 = 3,
-  float32 = 4,
-  float64 = 5,
-  pointer = 6,
-  convolution_mode = 7,
-  heuristic_mode = 8,
-  numerical_note = 11,
-  pointwise_mode = 14,
-  descriptor = 15,
-  reduction = 18,
-  distribution = 29,
+  handle = CUDNN_TYPE_HANDLE,
+  data_type = CUDNN_TYPE_DATA_TYPE,
+  boolean = CUDNN_TYPE_BOOLEAN,
+  int64 = CUDNN_TYPE_INT64,
+  float32 = CUDNN_TYPE_FLOAT,
+  float64 = CUDNN_TYPE_DOUBLE,
+  pointer = CUDNN_TYPE_VOID_PTR,
+  convolution_mode = CUDNN_TYPE_CONVOLUTION_MODE,
+  heuristic_mode = CUDNN_TYPE_HEUR_MODE,
+  numerical_note = CUDNN_TYPE_NUMERICAL_NOTE,
+  pointwise_mode = CUDNN_TYPE_POINTWISE_MODE,
+  descriptor = CUDNN_TYPE_BACKEND_DESCRIPTOR,
+  reduction = CUDNN_TYPE_REDUCTION_OPERATOR_TYPE,
+  distribution = CUDNN_TYPE_RNG_DISTRIBUTION,
 };
 
 // One attribute of a descriptor. A real number is given as its bits, and a descriptor as its place.

@@ -9,6 +9,7 @@
 namespace smalt::cuda {
 namespace {
 
+using namespace vendor;  // NOLINT(google-build-using-namespace): its names have prefixes.
 using cudnn::Node;
 using cudnn::Type;
 using tensor::Attention;
@@ -16,18 +17,18 @@ using tensor::Dims;
 using tensor::Tensor;
 
 enum class Pointwise : u16 {
-  add = 0,
-  multiply = 1,
-  divide = 6,
-  subtract = 9,
-  exp = 13,
-  log = 15,
-  identity = 21,
-  at_least = 303,
-  position = 501,
-  select = 601,
+  add = CUDNN_POINTWISE_ADD,
+  multiply = CUDNN_POINTWISE_MUL,
+  divide = CUDNN_POINTWISE_DIV,
+  subtract = CUDNN_POINTWISE_SUB,
+  exp = CUDNN_POINTWISE_EXP,
+  log = CUDNN_POINTWISE_LOG,
+  identity = CUDNN_POINTWISE_IDENTITY,
+  at_least = CUDNN_POINTWISE_CMP_GE,
+  position = CUDNN_POINTWISE_GEN_INDEX,
+  select = CUDNN_POINTWISE_BINARY_SELECT,
 };
-enum class Reduction : u8 { sum = 0, maximum = 3 };
+enum class Reduction : u8 { sum = CUDNN_REDUCE_TENSOR_ADD, maximum = CUDNN_REDUCE_TENSOR_MAX };
 
 // Each step's result is an imagined float32 tensor, unless `to` is given.
 class AttentionGraph {
@@ -103,23 +104,25 @@ class AttentionGraph {
   }
 
   Node masked(const Node& scores) {
-    constexpr int kAxis = 9;
-    constexpr int kCondition = 758;
     if (!task_.causal) return scores;
     const auto positions = [&](i64 axis) {
       const Node result = imagined(scores.sizes, DType::int32);
-      operate({mode(position), precision(DType::float32), {kAxis, Type::int64, {axis}}}, scores,
-              result);
+      operate({mode(position),
+               precision(DType::float32),
+               {CUDNN_ATTR_POINTWISE_AXIS, Type::int64, {axis}}},
+              scores, result);
       return result;
     };
     const Node rows = positions(2);
     const Node columns = positions(3);
     const Node visible = imagined(scores.sizes, DType::boolean);
-    operate({mode(at_least), precision(DType::boolean)}, rows, visible, link(kSecond, columns));
+    operate({mode(at_least), precision(DType::boolean)}, rows, visible,
+            link(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, columns));
     const Node result = imagined(scores.sizes);
     operate({mode(select), precision(DType::float32)}, scores, result,
-            link(kSecond, graph_.number(-std::numeric_limits<float>::infinity())),
-            link(kCondition, visible));
+            link(CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+                 graph_.number(-std::numeric_limits<float>::infinity())),
+            link(CUDNN_ATTR_OPERATION_POINTWISE_TDESC, visible));
     return result;
   }
 
@@ -127,15 +130,6 @@ class AttentionGraph {
   float kept_share() const { return static_cast<float>(1 - task_.dropout); }
 
   Node draw_mask() {
-    constexpr int kGenerator = 32;
-    constexpr int kDraw = 33;
-    constexpr int kDistribution = 2300;
-    constexpr int kProbability = 2305;
-    constexpr int kResult = 2310;
-    constexpr int kSeed = 2311;
-    constexpr int kGeneratorOfDraw = 2312;
-    constexpr int kOffset = 2313;
-    constexpr i64 kBernoulli = 0;
     const auto word = [&](const Tensor& scalar) {
       return graph_.stored(scalar.viewed({1, 1, 1, 1}));
     };
@@ -143,21 +137,26 @@ class AttentionGraph {
     sizes[3] = task_.key.sizes[2];
     const Node mask = imagined(sizes);
     const i64 generator = graph_.describe(
-        kGenerator, {{kDistribution, Type::distribution, {kBernoulli}},
-                     {kProbability, Type::float64, {bit_cast<i64>(double{kept_share()})}}});
-    graph_.operate(kDraw, {link(kResult, mask), link(kGeneratorOfDraw, {generator}),
-                           link(kSeed, word(task_.seed)), link(kOffset, word(task_.offset))});
+        CUDNN_BACKEND_RNG_DESCRIPTOR,
+        {{CUDNN_ATTR_RNG_DISTRIBUTION, Type::distribution, {CUDNN_RNG_DISTRIBUTION_BERNOULLI}},
+         {CUDNN_ATTR_RNG_BERNOULLI_DIST_PROBABILITY,
+          Type::float64,
+          {bit_cast<i64>(double{kept_share()})}}});
+    graph_.operate(CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR,
+                   {link(CUDNN_ATTR_OPERATION_RNG_YDESC, mask),
+                    link(CUDNN_ATTR_OPERATION_RNG_DESC, {generator}),
+                    link(CUDNN_ATTR_OPERATION_RNG_SEED, word(task_.seed)),
+                    link(CUDNN_ATTR_OPERATION_RNG_OFFSET_DESC, word(task_.offset))});
     return mask;
   }
 
-  static constexpr int kSecond = 752;
   static cudnn::Setting link(int attribute, const Node& node) {
     return {attribute, Type::descriptor, {node.descriptor}};
   }
   static cudnn::Setting mode(Pointwise function) {
-    return {0, Type::pointwise_mode, {static_cast<i64>(function)}};
+    return {CUDNN_ATTR_POINTWISE_MODE, Type::pointwise_mode, {static_cast<i64>(function)}};
   }
-  static cudnn::Setting precision(DType dtype, int attribute = 1) {
+  static cudnn::Setting precision(DType dtype, int attribute = CUDNN_ATTR_POINTWISE_MATH_PREC) {
     return {attribute, Type::data_type, {cudnn::data_type(dtype)}};
   }
 
@@ -168,13 +167,11 @@ class AttentionGraph {
   template <class... Others>
   void operate(std::initializer_list<cudnn::Setting> function, const Node& first,
                const Node& result, const Others&... others) {
-    constexpr int kPointwise = 0;
-    constexpr int kOperation = 13;
-    constexpr int kFunction = 750;
-    constexpr int kFirst = 751;
-    constexpr int kResult = 753;
-    graph_.operate(kOperation, {link(kFunction, {graph_.describe(kPointwise, function)}),
-                                link(kFirst, first), link(kResult, result), others...});
+    graph_.operate(CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR,
+                   {link(CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR,
+                         {graph_.describe(CUDNN_BACKEND_POINTWISE_DESCRIPTOR, function)}),
+                    link(CUDNN_ATTR_OPERATION_POINTWISE_XDESC, first),
+                    link(CUDNN_ATTR_OPERATION_POINTWISE_YDESC, result), others...});
   }
 
   // For a function of one argument, `second` is where the result goes.
@@ -184,44 +181,43 @@ class AttentionGraph {
     const Target& given = unary ? second : to;
     const Node result = given ? *given : imagined(first.sizes);
     const auto described = {mode(function), precision(DType::float32)};
-    second && !unary ? operate(described, first, result, link(kSecond, *second))
-                     : operate(described, first, result);
+    second && !unary
+        ? operate(described, first, result, link(CUDNN_ATTR_OPERATION_POINTWISE_BDESC, *second))
+        : operate(described, first, result);
     return result;
   }
 
   Node product(const Node& left, const Node& right, const Target& to = {}) {
-    constexpr int kMatmul = 18;
-    constexpr int kOperation = 19;
-    constexpr int kComputeType = 1500;
-    constexpr int kLeft = 1520;  // Then the right, the result and the description.
     Dims sizes = left.sizes;
     sizes[3] = right.sizes[3];
     const Node result = to ? *to : imagined(sizes);
-    const i64 described = graph_.describe(kMatmul, {precision(DType::float32, kComputeType)});
-    graph_.operate(kOperation, {link(kLeft, left), link(kLeft + 1, right), link(kLeft + 2, result),
-                                link(kLeft + 3, {described})});
+    const i64 described = graph_.describe(CUDNN_BACKEND_MATMUL_DESCRIPTOR,
+                                          {precision(DType::float32, CUDNN_ATTR_MATMUL_COMP_TYPE)});
+    graph_.operate(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR,
+                   {link(CUDNN_ATTR_OPERATION_MATMUL_ADESC, left),
+                    link(CUDNN_ATTR_OPERATION_MATMUL_BDESC, right),
+                    link(CUDNN_ATTR_OPERATION_MATMUL_CDESC, result),
+                    link(CUDNN_ATTR_OPERATION_MATMUL_DESC, {described})});
     return result;
   }
 
   Node reduce(Reduction how, const Node& x, const Node& result) {
-    constexpr int kReduction = 21;
-    constexpr int kOperation = 22;
-    constexpr int kOperator = 1600;
-    constexpr int kComputeType = 1601;
-    constexpr int kInput = 1610;  // Then the result and the description.
     const i64 described =
-        graph_.describe(kReduction, {{kOperator, Type::reduction, {static_cast<i64>(how)}},
-                                     precision(DType::float32, kComputeType)});
-    graph_.operate(kOperation,
-                   {link(kInput, x), link(kInput + 1, result), link(kInput + 2, {described})});
+        graph_.describe(CUDNN_BACKEND_REDUCTION_DESCRIPTOR,
+                        {{CUDNN_ATTR_REDUCTION_OPERATOR, Type::reduction, {static_cast<i64>(how)}},
+                         precision(DType::float32, CUDNN_ATTR_REDUCTION_COMP_TYPE)});
+    graph_.operate(CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR,
+                   {link(CUDNN_ATTR_OPERATION_REDUCTION_XDESC, x),
+                    link(CUDNN_ATTR_OPERATION_REDUCTION_YDESC, result),
+                    link(CUDNN_ATTR_OPERATION_REDUCTION_DESC, {described})});
     return result;
   }
 
   Node reshape(const Node& x, const Tensor& layout) {
-    constexpr int kOperation = 31;
-    constexpr int kInput = 2200;
     const Node result = graph_.imagined(layout);
-    graph_.operate(kOperation, {link(kInput, x), link(kInput + 1, result)});
+    graph_.operate(CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR,
+                   {link(CUDNN_ATTR_OPERATION_RESHAPE_XDESC, x),
+                    link(CUDNN_ATTR_OPERATION_RESHAPE_YDESC, result)});
     return result;
   }
 

@@ -6,36 +6,50 @@
 namespace smalt::cuda {
 namespace {
 
+using namespace vendor;  // NOLINT(google-build-using-namespace): its names have prefixes.
 using cudnn::Type;
 using tensor::Convolution;
 using tensor::Dims;
 using tensor::Slide;
 using tensor::Tensor;
 
-// An operation's attributes are alpha, beta and the convolution, then these in some order.
+// An operation and its attributes.
 struct Direction {
   int operation;
   int alpha;
+  int beta;
+  int convolution;
   int image;
   int weight;
   int output;
 };
-constexpr std::array kDirections{Direction{10, 700, 704, 703, 705},  // In the order of Unknown.
-                                 Direction{12, 706, 710, 709, 711},
-                                 Direction{11, 712, 716, 715, 717}};
+// In the order of Unknown.
+constexpr std::array kDirections{
+    Direction{CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y},
+    Direction{CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY},
+    Direction{CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+              CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY}};
 
 // The tensors are dense.
 bool run(const Queue& queue, const Convolution& task) {
   static const Kernel kLabel({"tensor::Convolution", "cuDNN", LibraryCall::kType});
-  constexpr int kConvolution = 1;
-  constexpr int kComputeType = 100;
-  constexpr int kMode = 101;
-  constexpr int kDilations = 102;
-  constexpr int kStrides = 103;
-  constexpr int kPaddingAfter = 104;
-  constexpr int kPaddingBefore = 105;
-  constexpr int kSpatialRank = 106;
-  constexpr i64 kCrossCorrelation = 1;
   const Slide z = task.windows.z;
   const bool flat = z.input == 1 && z.output == 1 && z.taps == 1 && z.padding == 0;
   const auto each = [&](int Slide::* member) {
@@ -50,20 +64,21 @@ bool run(const Queue& queue, const Convolution& task) {
     const Tensor dense = tensor.viewed(tensor.sizes);  // With usual strides where a size is 1.
     return Dims{graph.stored(flat ? dense.selected(2, 0) : dense).descriptor};
   };
-  const i64 convolution =
-      graph.describe(kConvolution, {{kComputeType, Type::data_type, {cudnn::data_type(type)}},
-                                    {kMode, Type::convolution_mode, {kCrossCorrelation}},
-                                    {kSpatialRank, Type::int64, {flat ? 2 : 3}},
-                                    {kDilations, Type::int64, each(&Slide::dilation)},
-                                    {kStrides, Type::int64, each(&Slide::stride)},
-                                    {kPaddingBefore, Type::int64, each(&Slide::padding)},
-                                    {kPaddingAfter, Type::int64, each(&Slide::padding)}});
+  const i64 convolution = graph.describe(
+      CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
+      {{CUDNN_ATTR_CONVOLUTION_COMP_TYPE, Type::data_type, {cudnn::data_type(type)}},
+       {CUDNN_ATTR_CONVOLUTION_CONV_MODE, Type::convolution_mode, {CUDNN_CROSS_CORRELATION}},
+       {CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, Type::int64, {flat ? 2 : 3}},
+       {CUDNN_ATTR_CONVOLUTION_DILATIONS, Type::int64, each(&Slide::dilation)},
+       {CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, Type::int64, each(&Slide::stride)},
+       {CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, Type::int64, each(&Slide::padding)},
+       {CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, Type::int64, each(&Slide::padding)}});
   const Direction& direction = kDirections.at(static_cast<int>(task.unknown));
   const Type real = type == DType::float64 ? Type::float64 : Type::float32;
   const i64 one = type == DType::float64 ? bit_cast<i64>(1.0) : bit_cast<u32>(1.F);
   graph.operate(direction.operation, {{direction.alpha, real, {one}},
-                                      {direction.alpha + 1, real, {0}},
-                                      {direction.alpha + 2, Type::descriptor, {convolution}},
+                                      {direction.beta, real, {0}},
+                                      {direction.convolution, Type::descriptor, {convolution}},
                                       {direction.image, Type::descriptor, stored(task.image)},
                                       {direction.weight, Type::descriptor, stored(task.weight)},
                                       {direction.output, Type::descriptor, stored(task.output)}});

@@ -69,7 +69,14 @@ class CudaTensors final : public tensor::TunedTensors {
                            layout.near, fold, int{plan.for_each}}) {
       rest = rest << 8 | part;
     }
-    return kernels_.get({formats, rest}, [&] { return &shared_kernel(specialised_source(plan)); });
+    return kernels_.get({formats, rest}, [&]() -> const Kernel* {
+      if (++kinds_ <= kMostKernels) return &shared_kernel(specialised_source(plan));
+      if (kinds_ == kMostKernels + 1) {
+        warn(concat("this process has made ", kMostKernels,
+                    " kinds of elementwise call; further kinds run on a slower, general kernel"));
+      }
+      return nullptr;
+    });
   }
 
   bool multiply(const Queue& queue, const tensor::Product& product) override {
@@ -90,7 +97,11 @@ class CudaTensors final : public tensor::TunedTensors {
            (dtype != DType::bfloat16 || Gpu::of(queue.device().info()).capability >= 80);
   }
 
+  // A kernel stays loaded. Its key holds types and layouts but no size, so few programs come near.
+  static constexpr int kMostKernels = 8192;
+
   Memo<std::pair<u64, u64>, const Kernel*> kernels_;
+  int kinds_ = 0;  // Under the memo's lock.
 };
 
 const backend::RegisterExtension<tensor::TunedTensors, CudaTensors> kRegistration;

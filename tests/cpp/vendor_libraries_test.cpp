@@ -1,0 +1,69 @@
+// What Smalt declares of cuBLASLt and cuDNN is what NVIDIA's headers declare, and its caches of
+// their plans are bounded.
+#include <gtest/gtest.h>
+
+#include "backends/cuda/plan_cache.hpp"
+#include "backends/cuda/vendor.hpp"
+
+// Both libraries' headers need the runtime's, of which the crt folder is a separate package.
+#if __has_include(<cuda_runtime_api.h>) && __has_include(<crt/host_defines.h>)
+#if __has_include(<cublasLt.h>) && __has_include(<nv/target>)
+#include <cublasLt.h>
+#endif
+#if __has_include(<cudnn_graph.h>) && __has_include(<cudnn_cnn.h>)
+#include <cudnn.h>
+#endif
+#endif
+
+namespace smalt::testing {
+namespace {
+
+namespace vendor = cuda::vendor;
+
+// Values are handed over as ints, so the size matters too.
+#define SMALT_CHECK(name, value) \
+  static_assert(vendor::name == static_cast<int>(::name) && sizeof(::name) == sizeof(int), #name);
+
+TEST(Vendor, CublasLtIsDeclaredAsInItsHeader) {
+#ifdef CUBLAS_VERSION
+  SMALT_CUBLASLT_CONSTANTS(SMALT_CHECK)
+  using Ours = vendor::cublasLtMatmulHeuristicResult_t;
+  using Theirs = ::cublasLtMatmulHeuristicResult_t;
+  static_assert(sizeof(Ours) == sizeof(Theirs) && alignof(Ours) == alignof(Theirs));
+  static_assert(offsetof(Ours, algo) == offsetof(Theirs, algo));
+  static_assert(offsetof(Ours, workspaceSize) == offsetof(Theirs, workspaceSize));
+#else
+  GTEST_SKIP() << "cublasLt.h is not installed";
+#endif
+}
+
+TEST(Vendor, CudnnIsDeclaredAsInItsHeader) {
+#ifdef CUDNN_VERSION
+  SMALT_CUDNN_CONSTANTS(SMALT_CHECK)
+#else
+  GTEST_SKIP() << "cudnn.h, of version 9 or later, is not installed";
+#endif
+}
+
+TEST(PlanCache, FreesThePlanThatWasUsedLongestAgo) {
+  cuda::PlanCache<int, std::shared_ptr<int>> plans(3);
+  std::vector<std::weak_ptr<int>> made;
+  const auto plan_for = [&](int shape) {
+    return *plans.get(shape, [&] {
+      auto plan = std::make_shared<int>(shape);
+      made.emplace_back(plan);
+      return plan;
+    });
+  };
+  for (int shape = 1; shape <= 100; ++shape) {
+    EXPECT_EQ(plan_for(0), 0);
+    EXPECT_EQ(plan_for(shape), shape);
+  }
+  ASSERT_EQ(made.size(), 101);
+  for (int shape = 0; shape <= 100; ++shape) {
+    EXPECT_EQ(made[shape].expired(), shape > 0 && shape < 99) << shape;
+  }
+}
+
+}  // namespace
+}  // namespace smalt::testing
