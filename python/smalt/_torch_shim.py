@@ -1,9 +1,10 @@
-"""Builds the C++ between PyTorch and the core, for the PyTorch that is installed.
+"""What `smalt.torch` registers: its devices, and the C++ between PyTorch and the core.
 
 It is outside `smalt.torch` so that building ahead of time registers no device.
 """
 
 import hashlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -12,11 +13,23 @@ from pathlib import Path
 import torch
 
 from smalt import __version__, _core
+from smalt._devices import devices, resolve_device
 
 _OLDEST_PYTORCH = "2.11.0.dev0"  # PyTorch's version string compares as a version.
 _PREFIX = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 SOURCES = _PREFIX / "torch" / "_shim"
+_INCLUDES = (_PREFIX / "include", _PREFIX / "include/smalt/portable")
+
+
+def choose_devices() -> list[_core.Device]:
+    """The selected device, then its peers, so that no rank of a job lands on a slower kind."""
+    first = resolve_device("auto")
+
+    def family(device: _core.Device) -> tuple[str, str]:
+        return device.name.partition(":")[0], device.kind
+
+    return [first, *(each for each in devices() if each != first and family(each) == family(first))]
 
 
 def shim_image() -> bytes:
@@ -27,7 +40,7 @@ def shim_image() -> bytes:
             "run: pip install --upgrade torch"
         )
     digest = hashlib.sha256()
-    for path in sorted([*SOURCES.iterdir(), *(_PREFIX / "include").rglob("*.hpp")]):
+    for path in _files_read():
         digest.update(path.read_bytes())
     # A shim for another PyTorch may load and then crash. The compiler is left out, so that the
     # cache serves a machine that has none.
@@ -35,10 +48,20 @@ def shim_image() -> bytes:
     return _core.compile_cached(f"pytorch shim {identity} {digest.hexdigest()}", _compile)
 
 
+def _files_read() -> list[Path]:
+    """The sources, and every header of ours that they may include."""
+    files = sorted(SOURCES.iterdir())
+    for file in files:  # It grows.
+        for name in re.findall(r'#\s*include\s*["<](.+?)[">]', file.read_text("utf-8")):
+            places = (folder / name for folder in (file.parent, *_INCLUDES))
+            files += [place for place in places if place not in files and place.is_file()]
+    return files
+
+
 def compile_flags() -> list[str]:
     """How the sources are compiled."""
     flags = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", _abi_flag()]
-    flags += [f"-I{_PREFIX / 'include'}", f"-I{_PREFIX / 'include/smalt/portable'}"]
+    flags += [f"-I{folder}" for folder in _INCLUDES]
     # conda puts PyTorch's headers and libraries in the environment's own folders.
     places = [_TORCH / "include", Path(sys.prefix, "include")]
     return flags + [f"-isystem{place}" for place in places if (place / "ATen").is_dir()]

@@ -162,6 +162,9 @@ void multiply(const Queue& queue, const Product& given) {
   if (addend) product.addend = addend->expanded(result.sizes);
   if (beta == 0) product.addend.reset();  // Even if it holds NaNs.
   if (result.count() == 0) return;
+  if (alpha == 0) {  // Likewise.
+    return addend ? map<Multiply>(queue, result, *addend, beta) : copy(queue, result, 0);
+  }
   auto* tuned = queue.device().tuned<TunedTensors>();
   if (tuned != nullptr && left.count() > 0 && tuned->multiply(queue, product)) return;
 

@@ -1,17 +1,24 @@
 """These tests need a process of their own, since registering the device changes PyTorch."""
 
+import importlib
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-import smalt.torch
+import smalt
 from smalt._devices import resolve_device
 
 sys.path.insert(0, str(Path(__file__).parent))
 
-NAMES = [smalt.torch.get_device_properties(i).name for i in range(smalt.torch.device_count())]
+# A program gets the devices of one back end. Here every device gets an index, so that one process
+# tests them all, and tests several indices without several GPUs.
+DEVICES = sorted(smalt.devices(), key=lambda device: device != resolve_device("auto"))
+NAMES = [device.name for device in DEVICES]
+with mock.patch("smalt._torch_shim.choose_devices", return_value=DEVICES):
+    importlib.import_module("smalt.torch")
 
 
 def pytest_addoption(parser):
@@ -34,6 +41,15 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("huge"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
         items[:] = [item for item in items if not item.get_closest_marker("huge")]
+
+
+def pytest_runtest_setup(item):
+    """Only a test that says that it needs float64 is skipped on a device that lacks it."""
+    values = item.callspec.params if hasattr(item, "callspec") else {}
+    needs = item.get_closest_marker("float64") or any(v is torch.float64 for v in values.values())
+    device = DEVICES[torch.device(values.get("device", "smalt:0")).index]
+    if needs and not device.has_float64:
+        pytest.skip(f"{device} has no float64")
 
 
 @pytest.fixture(autouse=True)

@@ -46,11 +46,15 @@ FAMILIES = {
 }
 
 
-def placed(value, device, keep_indices=False):
-    if isinstance(value, torch.Tensor) and not (keep_indices and value.dtype == torch.int64):
+def placed(value, device, keep_indices=False, copies=None):
+    if (
+        isinstance(value, torch.Tensor)
+        and value.is_cpu
+        and not (keep_indices and value.dtype == torch.int64)
+    ):
         if value.layout != torch.strided:
             return value.detach().to(device).requires_grad_(value.requires_grad)
-        return moved(value, device)
+        return moved(value, device, copies)
     names_a_device = isinstance(value, str | torch.device) and re.match("cpu|cuda", str(value))
     return device if names_a_device else value
 
@@ -121,6 +125,29 @@ def check(name, dtype, device="smalt", limit=None):
             ):
                 compared += compare(entry, sample.noncontiguous(), dtype, device)
         assert compared, "no sample runs on the CPU"
+
+
+def error_of(entry, sample, device):
+    copies, keep = {}, entry.name == "tensor_split"
+    first = tree_map(lambda value: placed(value, device, False, copies), sample.input)
+    rest = tree_map(lambda value: placed(value, device, keep, copies), (sample.args, sample.kwargs))
+    try:
+        entry(first, *rest[0], **rest[1])
+    except Exception as error:
+        return error
+    return None
+
+
+def check_errors(name, device="smalt"):
+    """Raises unless the device refuses the entry's bad inputs with the CPU's types of error."""
+    entry = ENTRIES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        # `error_inputs` itself inspects the stack for each case, which is slow.
+        for case in entry.error_inputs_func(entry, "cpu"):
+            if theirs := error_of(entry, case.sample_input, "cpu"):
+                ours = error_of(entry, case.sample_input, device)
+                assert isinstance(ours, type(theirs)), f"{ours!r}, but the CPU raises {theirs!r}"
 
 
 def matches(name, label, limit):

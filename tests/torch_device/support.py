@@ -18,11 +18,16 @@ def is_emulated(device):
     return smalt.torch.get_device_properties(device).kind == "emulator"
 
 
-def moved(tensor, device):
-    """A copy of a tensor's whole storage, so that its strides and offset stay as they are."""
+def moved(tensor, device, copies=None):
+    """A copy of a tensor's whole storage, so that its strides and offset stay as they are.
+
+    Tensors that are moved with one dictionary of `copies` go on sharing memory.
+    """
     storage = (
         torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to(device, copy=True)
     )
+    if copies is not None:
+        storage = copies.setdefault((tensor.untyped_storage().data_ptr(), tensor.dtype), storage)
     view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return view.detach().requires_grad_(tensor.requires_grad)
 

@@ -1,18 +1,23 @@
-"""Storage, streams, generators, autocast and errors, and inputs that other devices got wrong."""
+"""Storage, streams, indices, autocast and errors, and inputs that other devices got wrong."""
 
 import copy
 import gc
 import io
 import pickle
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import smalt.torch
+from smalt import _torch_shim
 from support import assert_matches, is_emulated, run_python, values
 
 
+@pytest.mark.quick
 def test_tensors_come_and_go(device):
     with torch.smalt.device(device):
         x = torch.arange(3.0).smalt()
@@ -35,6 +40,7 @@ def test_moving_a_module_keeps_its_parameters(device):
     assert layer.cpu().tied is weight
 
 
+@pytest.mark.float64
 def test_complex_tensors_are_stored_and_copied(device):
     z = torch.randn(3, 4, dtype=torch.complex128)
     assert torch.equal(z.to(device).conj().T.cpu(), z.conj().T)
@@ -42,6 +48,7 @@ def test_complex_tensors_are_stored_and_copied(device):
     assert torch.full([2], 1 - 2j, dtype=torch.complex128, device=device).tolist() == [1 - 2j] * 2
 
 
+@pytest.mark.quick
 def test_a_state_dict_keeps_shared_and_offset_storage(device):
     whole = torch.arange(12.0, device=device)
     torch.save({"whole": whole, "part": whole[3:9].view(2, 3).T}, file := io.BytesIO())
@@ -86,6 +93,7 @@ def test_a_strided_copy_past_32_bits(device):
     assert column.sum().item() == 3 * len(x) + 6
 
 
+@pytest.mark.float64
 def test_promotion_and_empty_cases(device):
     assert_matches(torch.mul, device, torch.tensor(1.5), torch.tensor(3))
     assert_matches(lambda x: x * 2.5, device, torch.arange(4, dtype=torch.int32))
@@ -140,10 +148,26 @@ BAD_CALLS = {
     "pooling": lambda x: F.max_pool2d(x[None], 4),
     "layer norm": lambda x: F.layer_norm(x, [2]),
     "top": lambda x: x.topk(4),
+    "select from nothing": lambda x: x[:, :0].index_select(0, x.new_tensor([5]).long()),
+    "select from an empty vector": lambda x: x[0, :0].index_select(0, x.new_tensor([0]).long()),
+    "embedding of no width": lambda x: F.embedding(x.long() + 2, x[:, :0]),
+    "reduce into nothing": lambda x: x[:, :0].index_reduce(0, x[:, 0].long() * 5, x[:, :0], "amax"),
+    "bag index": lambda x: F.embedding_bag(x.long() + 2, x),
+    "probability": lambda x: F.binary_cross_entropy(x * 2, x),
+    "class weights": lambda x: F.nll_loss(x, x[:, 0].long(), x[:, 0]),
+    "blank": lambda x: F.ctc_loss(x[:, None], x[:1, :1].long(), [2], [1], blank=5),
+    "singular factor": lambda x: torch.cholesky_inverse(x[:, :2] * 0),
+    "resize nothing": lambda x: F.interpolate(x[None, :0], 5),
+    "wrapped zero": lambda x: x.byte() // 256,
+    "large factor": lambda x: x.char().add(x.char(), alpha=300),
+    "large exponent": lambda x: x.byte() ** 256,
+    "large half": lambda x: x.half().masked_fill(x > 0, -1e9),
+    "out dtype": lambda x: torch.mm(x, x.T, out=x.half()),
     "overflow": lambda x: x.to(torch.int8).fill_(1000),
 }
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("name", BAD_CALLS)
 def test_bad_calls_raise_what_the_cpu_raises(name, device):
     with pytest.raises((RuntimeError, IndexError)) as expected:
@@ -198,6 +222,7 @@ def test_a_data_loader_pins_its_batches(device):
     assert sum(batch.to(device, non_blocking=True).sum() for batch in batches).item() == 66
 
 
+@pytest.mark.quick
 def test_streams_and_events(device):
     side, home = torch.smalt.Stream(device), torch.smalt.current_stream(device)
     assert home == torch.smalt.default_stream(device) != side
@@ -220,24 +245,7 @@ def test_streams_and_events(device):
     assert start.elapsed_time(end) > 0
 
 
-def test_generators_can_be_seeded_saved_and_forked(device):
-    def draw(generator=None):
-        return torch.rand(5, device=device, generator=generator).tolist()
-
-    torch.manual_seed(7)
-    first, state, second = draw(), torch.smalt.get_rng_state(device), draw()
-    assert first != second
-    assert draw(torch.Generator(device).manual_seed(7)) == first
-    torch.smalt.set_rng_state(state, device)
-    with torch.random.fork_rng([torch.device(device).index], device_type="smalt"):
-        assert draw() == second
-    assert draw() == second
-    stored = torch.tensor([7, 2]).view(torch.uint8)  # The format: the seed, then the blocks used.
-    assert draw(torch.Generator(device).set_state(stored)) == second
-    with pytest.raises(RuntimeError, match="generator"):
-        draw(torch.Generator())
-
-
+@pytest.mark.quick
 def test_autocast_and_gradient_scaling(device):
     layer, x = torch.nn.Linear(4, 3).to(device), torch.randn(5, 4, device=device)
     optimizer = torch.optim.Adam(layer.parameters(), fused=True)
@@ -256,6 +264,7 @@ def test_autocast_and_gradient_scaling(device):
         assert scaler.get_scale() == 2.0**5
 
 
+@pytest.mark.quick
 def test_the_fallback_warns_once_is_counted_and_can_be_forbidden(monkeypatch, recwarn):
     x = torch.randn(4, 4)
     with pytest.raises(NotImplementedError, match=r"linalg_matrix_exp.*SMALT_STRICT"):
@@ -269,6 +278,67 @@ def test_the_fallback_warns_once_is_counted_and_can_be_forbidden(monkeypatch, re
     assert counted == [("aten::linalg_matrix_exp", 3)]
     z = torch.complex(x, x.T)
     torch.testing.assert_close((z.smalt().tril_() * 2).cpu(), z.tril() * 2)
+
+
+@pytest.mark.quick
+def test_what_pytorch_asks_of_a_device_module(device):
+    module, index = torch.get_device_module(device), torch.device(device).index
+    module.synchronize(device=device)
+    assert module.current_stream(device=index).device == torch.device(device)
+    assert not module.is_current_stream_capturing()
+    assert torch.equal(module.default_generators[index].get_state(), module.get_rng_state(device))
+    x = torch.empty(3 << 20, dtype=torch.uint8, device=device)
+    free, total = module.mem_get_info(device)
+    assert 0 < free <= total == module.get_device_properties(device).memory_bytes
+    assert module.max_memory_reserved(device) >= module.memory_allocated(device=device) >= len(x)
+    assert f"{module.memory_allocated(device) >> 20} MiB allocated" in module.memory_summary(device)
+    dtypes = torch.accelerator.get_device_capability(index)["supported_dtypes"]
+    assert torch.bfloat16 in dtypes
+    assert (torch.float64 in dtypes) == module.get_device_properties(device).has_float64
+
+
+@pytest.mark.parametrize("selected", ["cpu", "emu"])
+def test_indices_name_only_the_selected_back_end(selected):
+    script = """if True:
+        import smalt.torch, torch
+        count = torch.accelerator.device_count()
+        print(*(torch.smalt.get_device_properties(index).name for index in range(count)))"""
+    assert run_python("-c", script, SMALT_DEVICE=selected).stdout == f"{selected}\n"
+
+
+def test_the_selected_gpu_comes_first_and_then_its_peers(monkeypatch):
+    kinds = {"cpu": "cpu", "cuda:0": "gpu", "sycl:0": "gpu", "sycl:1": "cpu", "sycl:2": "gpu"}
+    found = [SimpleNamespace(name=name, kind=kind) for name, kind in kinds.items()]
+    monkeypatch.setattr(_torch_shim, "devices", lambda: found)
+    monkeypatch.setattr(_torch_shim, "resolve_device", lambda _: found[-1])
+    assert [device.name for device in _torch_shim.choose_devices()] == ["sycl:2", "sycl:0"]
+
+
+def test_an_operator_that_pytorch_has_dropped_is_no_error():
+    script = """if True:
+        import torch
+        find = type(torch.ops.aten).__getattr__
+        def without(space, name):
+            if name in ("cholesky", "softshrink"):
+                raise AttributeError(name)
+            return find(space, name)
+        import torch._decomp
+        type(torch.ops.aten).__getattr__ = without
+        for name in ("cholesky", "softshrink"):
+            vars(torch.ops.aten).pop(name, None)
+        import smalt.torch
+        print(torch.linalg.cholesky(torch.tensor([[4.0]]).smalt()).item())"""
+    assert run_python("-c", script, SMALT_STRICT="1").stdout == "2.0\n"
+
+
+def test_the_cache_key_covers_every_header_that_the_compiler_reads():
+    flags = [flag for flag in _torch_shim.compile_flags() if not flag.startswith("-isystem")]
+    command = [*_torch_shim._compiler(), *flags, "-MM", "-MG"]
+    sources = sorted(_torch_shim.SOURCES.glob("*.cpp"))
+    listing = subprocess.run([*command, *sources], capture_output=True, text=True, check=True)
+    read = {Path(word).resolve() for word in listing.stdout.split() if word.endswith("pp")}
+    assert len(read) > len(sources) + 10
+    assert read <= {path.resolve() for path in _torch_shim._files_read()}
 
 
 def test_a_process_exits_cleanly_straight_after_a_backward_pass():

@@ -30,7 +30,9 @@ def each(dtypes):
 @each(STORED)
 def test_conversions_and_broadcasting(dtype, device):
     x = (torch.rand(5, 303) * 100).to(dtype)
-    assert_matches(lambda x: [x.T.to(other) for other in STORED], device, x)
+    wide = smalt.torch.get_device_properties(device).has_float64
+    others = [other for other in STORED if wide or other != torch.float64]
+    assert_matches(lambda x: [x.T.to(other) for other in others], device, x)
     assert_matches(
         lambda a, b: (a * b, a.flip(0, 1) == b, torch.cat([a, b[None]])), device, x, x[2]
     )

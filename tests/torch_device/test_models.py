@@ -31,6 +31,7 @@ def assert_trains_alike(model, loss_of, device, *batch):
     assert expected[-1] < expected[0] * 0.999
 
 
+@pytest.mark.quick
 def test_a_small_resnet_trains(device):
     config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 16], depths=[1, 1])
     model = transformers.ResNetForImageClassification(config)
@@ -38,6 +39,7 @@ def test_a_small_resnet_trains(device):
     assert_trains_alike(model, lambda net, x, y: net(x, labels=y).loss, device, *batch)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["GPT2", "Bert"])
 def test_a_small_transformer_trains(kind, device):
     sizes = {"vocab_size": 50, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -67,6 +69,7 @@ def test_an_encoder_infers_on_padded_sequences(device):
     assert_matches(work, device, torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[4], [2]]))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_recurrent_network_trains(kind, device):
     model = kind(3, 5, 2, bidirectional=True)
@@ -75,6 +78,7 @@ def test_a_recurrent_network_trains(kind, device):
     )
 
 
+@pytest.mark.quick
 def test_a_recommender_trains(device):
     def loss_of(net, items, offsets, clicks):
         features = torch.cat([bag(items, offsets) for bag in net[:3]], 1)

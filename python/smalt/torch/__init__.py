@@ -3,11 +3,13 @@ shaped like `torch.cuda`.
 """
 
 import sys as _sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from smalt import _torch_shim
 from smalt._core import Device
 from smalt.torch import _install
 
@@ -16,6 +18,7 @@ __all__ = [
     "Stream",
     "current_device",
     "current_stream",
+    "default_generators",
     "default_stream",
     "device",
     "device_count",
@@ -28,15 +31,21 @@ __all__ = [
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
+    "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "seed",
+    "seed_all",
     "set_device",
     "set_rng_state",
     "set_rng_state_all",
@@ -46,21 +55,14 @@ __all__ = [
 ]
 
 _Place = torch.device | str | int | None
-_DEVICES = _install.choose_devices()
+_DEVICES = _torch_shim.choose_devices()
+_initialized = True  # Or else checkpointing would not save the generators' states.
 
 Stream = torch.Stream
 Event = torch.Event
 current_device = torch.accelerator.current_device_index
-current_stream = torch.accelerator.current_stream
 empty_cache = torch.accelerator.empty_cache
-max_memory_allocated = torch.accelerator.max_memory_allocated
-memory_allocated = torch.accelerator.memory_allocated
-memory_reserved = torch.accelerator.memory_reserved
-memory_stats = torch.accelerator.memory_stats
-reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
-set_device = torch.accelerator.set_device_index
 set_stream = torch.accelerator.set_stream
-synchronize = torch.accelerator.synchronize
 
 
 def is_available() -> bool:
@@ -83,7 +85,7 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 
 
 def device_count() -> int:
-    """How many devices `smalt.devices()` lists."""
+    """How many devices of the selected kind its back end has."""
     return len(_DEVICES)
 
 
@@ -105,6 +107,27 @@ def device(device: _Place) -> Iterator[None]:
         yield
 
 
+def set_device(device: _Place) -> None:
+    """Makes a device the current one. Negative numbers change nothing."""
+    if not (isinstance(device, int) and device < 0):
+        torch.accelerator.set_device_index(_index_of(device))
+
+
+def synchronize(device: _Place = None) -> None:
+    """Waits for all of a device's streams."""
+    torch.accelerator.synchronize(_index_of(device))
+
+
+def current_stream(device: _Place = None) -> torch.Stream:
+    """The stream that this thread's work on a device goes to."""
+    return torch.accelerator.current_stream(_index_of(device))
+
+
+def is_current_stream_capturing() -> bool:
+    """Always false: the device records no graphs."""
+    return False
+
+
 def default_stream(device: _Place = None) -> torch.Stream:
     """The stream that is current until another is chosen."""
     current = current_stream(_index_of(device))
@@ -118,35 +141,88 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
         yield
 
 
+def memory_stats(device: _Place = None) -> dict[str, Any]:
+    """The counters of `torch.accelerator.memory_stats`."""
+    return torch.accelerator.memory_stats(_index_of(device))
+
+
+def memory_allocated(device: _Place = None) -> int:
+    """The bytes in use."""
+    return torch.accelerator.memory_allocated(_index_of(device))
+
+
+def max_memory_allocated(device: _Place = None) -> int:
+    """The most bytes that were in use at once."""
+    return torch.accelerator.max_memory_allocated(_index_of(device))
+
+
+def memory_reserved(device: _Place = None) -> int:
+    """The bytes in use or cached."""
+    return torch.accelerator.memory_reserved(_index_of(device))
+
+
+def max_memory_reserved(device: _Place = None) -> int:
+    """The most bytes that were in use or cached at once."""
+    return torch.accelerator.max_memory_reserved(_index_of(device))
+
+
+def mem_get_info(device: _Place = None) -> tuple[int, int]:
+    """The bytes that can still be allocated, and the device's total."""
+    return torch.accelerator.get_memory_info(_index_of(device))
+
+
+def memory_summary(device: _Place = None, abbreviated: bool = False) -> str:
+    """One line about a device's memory."""
+    return (
+        f"smalt:{_index_of(device)}: {memory_allocated(device) >> 20} MiB allocated (at most "
+        f"{max_memory_allocated(device) >> 20}), {memory_reserved(device) >> 20} MiB reserved"
+    )
+
+
+def reset_peak_memory_stats(device: _Place = None) -> None:
+    """Starts the peaks again from the present values."""
+    torch.accelerator.reset_peak_memory_stats(_index_of(device))
+
+
+def reset_accumulated_memory_stats(device: _Place = None) -> None:
+    """Starts the count of failed allocations again."""
+    torch.accelerator.reset_accumulated_memory_stats(_index_of(device))
+
+
 def manual_seed(seed: int) -> None:
     """Seeds the current device's generator."""
-    _generator(None).manual_seed(int(seed))
+    _get_generator(None).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
     """Seeds every device's generator, as `torch.manual_seed` does too."""
-    for index in range(device_count()):
-        _generator(index).manual_seed(int(seed))
+    for generator in default_generators:
+        generator.manual_seed(int(seed))
 
 
 def seed() -> None:
     """Seeds the current device's generator unpredictably."""
-    _generator(None).seed()
+    _get_generator(None).seed()
+
+
+def seed_all() -> None:
+    """Gives every device's generator one unpredictable seed."""
+    manual_seed_all(_get_generator(None).seed())
 
 
 def initial_seed() -> int:
     """The current device's last seed."""
-    return _generator(None).initial_seed()
+    return _get_generator(None).initial_seed()
 
 
 def get_rng_state(device: _Place = None) -> torch.Tensor:
     """A generator's state, as bytes on the CPU."""
-    return _generator(device).get_state()
+    return _get_generator(device).get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: _Place = None) -> None:
     """Restores what `get_rng_state` gave."""
-    _generator(device).set_state(new_state.cpu().contiguous())
+    _get_generator(device).set_state(new_state.cpu().contiguous())
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
@@ -167,7 +243,12 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 def _lazy_init() -> None:
     """PyTorch calls this before it first uses the device."""
-    _install.check_autograd(_DEVICES)
+    _install.check_autograd(len(_DEVICES))
+
+
+def _lazy_call(call: Callable[[], None], **_kinds: bool) -> None:
+    """For what PyTorch puts off until a device is initialised, which this one always is."""
+    call()
 
 
 def _is_in_bad_fork() -> bool:
@@ -191,10 +272,12 @@ def _index_of(place: _Place) -> int:
     return place
 
 
-def _generator(place: _Place) -> torch.Generator:
-    device = torch.device("smalt", _index_of(place))
-    generator: torch.Generator = torch.ops.smalt_device.default_generator(device)
-    return generator
+def _get_generator(place: _Place) -> torch.Generator:
+    return default_generators[_index_of(place)]
 
 
 _install.register(_DEVICES, _sys.modules[__name__])
+default_generators: tuple[torch.Generator, ...] = tuple(
+    torch.ops.smalt_device.default_generator(torch.device("smalt", index))
+    for index in range(len(_DEVICES))
+)

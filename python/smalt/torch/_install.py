@@ -9,9 +9,7 @@ from types import ModuleType
 import torch
 from torch.utils import backend_registration
 
-from smalt import devices
 from smalt._core import Device
-from smalt._devices import resolve_device
 from smalt._torch_shim import shim_image
 
 # The shim's own operators.
@@ -24,16 +22,12 @@ _SCHEMAS = (
     "factor_(Tensor(a!) self, Tensor(b!) pivots, Tensor(c!) failures, bool cholesky, bool pivot)"
     " -> ()",
     "has_allocated(Device device) -> bool",
+    "host_generator(Generator? generator, Device device) -> Generator",
+    "require_apart(Tensor written, Tensor? read) -> ()",
     "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
     "substitute_(Tensor(a!) self, Tensor triangles, bool upper, bool unit_diagonal) -> ()",
 )
 _library = torch.library.Library("smalt_device", "DEF")
-
-
-def choose_devices() -> list[Device]:
-    """The selected device, then the others."""
-    first = resolve_device("auto")
-    return [first, *(other for other in devices() if other.name != first.name)]
 
 
 def register(chosen: list[Device], module: ModuleType) -> None:
@@ -89,11 +83,10 @@ def _warn_of_native_tensors() -> None:
     )
 
 
-def check_autograd(chosen: list[Device]) -> None:
+def check_autograd(count: int) -> None:
     """Autograd makes a thread for each device in the first backward pass, and never any more."""
-    last = max(index for index, device in enumerate(chosen) if device.kind != "gpu")
     try:
-        torch.ops.smalt_device.empty_backward(torch.device("smalt", last))
+        torch.ops.smalt_device.empty_backward(torch.device("smalt", count - 1))
     except RuntimeError:
         torch.autograd.set_multithreading_enabled(False)
         warnings.warn(

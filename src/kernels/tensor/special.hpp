@@ -152,6 +152,24 @@ T scaled_bessel_i(int order, T x) {
   return order == 0 ? sum : copysign(sum, x);
 }
 
+// x - log(1 + x), without cancellation.
+template <class T>
+T excess_over_log1p(T x) {
+  if (abs(x) > T{0.125F}) return x - log1p(x);
+  T series = 0;
+  for (int k = 20; k >= 2; --k) series = T{1} / k - x * series;
+  return x * x * series;
+}
+
+// x^a exp(-x) / Gamma(a). For a large `a`, Stirling's series keeps large terms from cancelling.
+template <class T>
+T gamma_density(T a, T x) {
+  if (a < 20 || x < a / 2) return exp(a * log(x) - x - math::lgamma(a));
+  T series = 0;
+  for (int k = 7; k > 0; --k) series = series / (a * a) + bernoulli_ratio<T>(k) / (2 * k - 1);
+  return sqrt(a / (2 * kPi<T>)) * exp(-a * excess_over_log1p((x - a) / a) - series / a);
+}
+
 // The regularised incomplete gamma function, or its complement.
 template <class T>
 T incomplete_gamma(T a, T x, bool upper) {
@@ -159,7 +177,15 @@ T incomplete_gamma(T a, T x, bool upper) {
   if (!(a >= 0 && x >= 0) || (a == x && (a == 0 || !is_finite(a)))) return not_a_number<T>();
   if (a == 0 || !is_finite(x)) return !upper;
   if (x == 0 || !is_finite(a)) return upper;
-  const T factor = exp(a * log(x) - x - math::lgamma(a));
+  if (a > (is_same<T, float> ? 1 << 10 : 1 << 20)) {  // The start of Temme's uniform expansion.
+    const T excess = min(excess_over_log1p((x - a) / a), T{1});  // Beyond 1, both terms vanish.
+    const T eta = copysign(sqrt(2 * excess), x - a);
+    const T correction =
+        exp(-a * excess) / sqrt(2 * kPi<T> * a) * (T{-1} / 3 + eta * (T{1} / 12 - eta * 2 / 135));
+    const T sign = upper ? 1 : -1;
+    return math::erfc(sign * eta * sqrt(a / 2)) / 2 + sign * correction;
+  }
+  const T factor = gamma_density(a, x);
   if (x < a + 1) {
     T term = 1 / a;
     T sum = term;

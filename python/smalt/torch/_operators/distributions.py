@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Generator, Tensor
 
-from smalt.torch._operators.registry import aten, implements, require, widened
+from smalt.torch._operators.registry import implements, require, widened
 
 
 def _uniform(like: Tensor, generator: Generator | None) -> Tensor:
@@ -15,45 +15,53 @@ def _uniform(like: Tensor, generator: Generator | None) -> Tensor:
     return values.clamp_(min=torch.finfo(dtype).eps / 4)
 
 
-@implements(aten.bernoulli_.Tensor)
+def _require_real(x: Tensor, name: str) -> None:
+    require(x.is_floating_point(), f"{name} needs a floating-point tensor, but got {x.dtype}")
+
+
+@implements("bernoulli_.Tensor")
 def bernoulli_(x: Tensor, p: Tensor, generator: Generator | None) -> Tensor:
     require(((p >= 0) & (p <= 1)).all(), "probabilities must be in [0, 1]")
     return x.copy_(_uniform(x, generator) < p.to(x.device))
 
 
-@implements(aten.exponential_.default)
+@implements("exponential_")
 def exponential_(x: Tensor, rate: float, generator: Generator | None) -> Tensor:
+    _require_real(x, "exponential_")
     require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
     return x.copy_(_uniform(x, generator).log() / -rate)
 
 
-@implements(aten.geometric_.default)
+@implements("geometric_")
 def geometric_(x: Tensor, p: float, generator: Generator | None) -> Tensor:
     require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
     return x.copy_((_uniform(x, generator).log() / math.log1p(-p)).ceil())
 
 
-@implements(aten.cauchy_.default)
+@implements("cauchy_")
 def cauchy_(x: Tensor, median: float, width: float, generator: Generator | None) -> Tensor:
+    _require_real(x, "cauchy_")
     require(width > 0, f"cauchy_ expects sigma > 0.0, but found sigma={width}")
     return x.copy_(median + width * (math.pi * (_uniform(x, generator) - 0.5)).tan())
 
 
-@implements(aten.log_normal_.default)
+@implements("log_normal_")
 def log_normal_(x: Tensor, mean: float, deviation: float, generator: Generator | None) -> Tensor:
+    _require_real(x, "log_normal_")
     require(deviation > 0, f"log_normal_ expects std > 0.0, but found std={deviation}")
     return x.copy_(widened(x).normal_(mean, deviation, generator=generator).exp())
 
 
-@implements(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+@implements("normal.Tensor_float", "normal.float_Tensor", "normal.Tensor_Tensor")
 def normal(mean: Tensor | float, deviation: Tensor | float, generator: Generator | None) -> Tensor:
     require(torch.as_tensor(deviation >= 0).all(), "normal expects all elements of std >= 0.0")
     noise = torch.as_tensor(mean + deviation).normal_(generator=generator)
     return noise * deviation + mean
 
 
-@implements(aten.multinomial.default)
+@implements("multinomial")
 def multinomial(weights: Tensor, count: int, replace: bool, generator: Generator | None) -> Tensor:
+    _require_real(weights, "multinomial")
     require(weights.dim() in (1, 2), "prob_dist must be 1 or 2 dim")
     require(
         count > 0 and (replace or count <= weights.size(-1)),
@@ -73,8 +81,10 @@ def multinomial(weights: Tensor, count: int, replace: bool, generator: Generator
     return torch.searchsorted(bounds, draws * bounds[..., -1:])
 
 
-@implements(aten.randperm.generator_out)
+@implements("randperm.generator_out")
 def randperm(count: int, generator: Generator | None, out: Tensor) -> Tensor:
     require(count >= 0, f"n must be non-negative, got {count}")
+    most = 2 / torch.finfo(out.dtype).eps if out.is_floating_point() else torch.iinfo(out.dtype).max
+    require(count <= most + 1, f"n cannot be greater than {most + 1:.0f} for {out.dtype}")
     keys = out.new_empty(count, dtype=torch.int64).random_(generator=generator)
     return out.resize_(count).copy_(keys.argsort())

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, require, widened
+from smalt.torch._operators.registry import implements, require, widened
 
 _INTEGER_OF_WIDTH = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -16,41 +16,43 @@ def _as_real(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.to(torch.get_default_dtype())
 
 
-@implements(aten.angle.default)
+@implements("angle")
 def angle(x: Tensor) -> Tensor:
     x = _as_real(x)
     return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
 
 
-@implements(aten.conj_physical.default)
+@implements("conj_physical")
 def conj_physical(x: Tensor) -> Tensor:
     return x.clone()
 
 
-@implements(aten.complex.default)
+@implements("complex")
 def complex_(real: Tensor, imaginary: Tensor) -> Tensor:
     require(real.dtype == imaginary.dtype, f"parts of {real.dtype} and {imaginary.dtype} differ")
+    require(real.is_floating_point(), f"parts must be floating-point, but are {real.dtype}")
     return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
 
 
-@implements(aten.polar.default)
+@implements("polar")
 def polar(length: Tensor, phase: Tensor) -> Tensor:
+    require(length.is_floating_point(), f"lengths must be floating-point, but are {length.dtype}")
     return complex_(length * phase.cos(), length * phase.sin())
 
 
-@implements(aten.special_spherical_bessel_j0.default)
+@implements("special_spherical_bessel_j0")
 def spherical_bessel_j0(x: Tensor) -> Tensor:
     return (x.sin() / x).masked_fill(x == 0, 1).masked_fill(x.isinf(), 0)
 
 
-@implements(aten.round.decimals)
+@implements("round.decimals")
 def round_decimals(x: Tensor, decimals: int) -> Tensor:
     wide, scale = widened(x), 10.0 ** abs(decimals)
     rounded = (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
     return rounded.to(x.dtype)
 
 
-@implements(aten.nextafter.default)
+@implements("nextafter")
 def nextafter(x: Tensor, toward: Tensor) -> Tensor:
     dtype = torch.result_type(x, toward)
     require(dtype.is_floating_point, f"nextafter is not implemented for {dtype}")
@@ -64,7 +66,7 @@ def nextafter(x: Tensor, toward: Tensor) -> Tensor:
     )
 
 
-@implements(aten.frexp.Tensor)
+@implements("frexp.Tensor")
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     require(x.is_floating_point(), "torch.frexp() only supports floating-point dtypes")
     wide = widened(x)
@@ -76,7 +78,27 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(too_large, mantissa / 2, mantissa).to(x.dtype), (exponent + too_large).int()
 
 
-@implements(aten.polygamma.default)
+@implements("ldexp.Tensor", direct=True)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """PyTorch's own version has a kernel for integer exponents that it cannot find here."""
+    if exponent.is_floating_point() or not x.is_floating_point():
+        return x * 2.0**exponent
+    # In three steps, since the whole power may not be representable.
+    wide = widened(x)
+    most = 1000 if wide.dtype == torch.float64 else 120
+    whole = exponent.to(x.device, wide.dtype).clamp(-3 * most, 3 * most)
+    third = (whole / 3).trunc()
+    return (wide * (whole - 2 * third).exp2() * third.exp2() * third.exp2()).to(x.dtype)
+
+
+@implements("logit_backward")
+def logit_backward(gradient: Tensor, x: Tensor, margin: float | None) -> Tensor:
+    low, outside = (0, math.nan) if margin is None else (margin, 0)
+    slopes = gradient / (widened(x) * (1 - widened(x)))
+    return slopes.masked_fill((x < low) | (x > 1 - low), outside).to(gradient.dtype)
+
+
+@implements("polygamma")
 def polygamma(order: int, x: Tensor) -> Tensor:
     require(order >= 0, "polygamma(n, x) does not support negative n.")
     if order == 0:
@@ -91,22 +113,22 @@ def _shifted_chebyshev(plain: Any, x: Tensor, degree: Tensor) -> Any:
 
 
 for _kind in "tuvw":
-    implements(getattr(aten, f"special_shifted_chebyshev_polynomial_{_kind}").default)(
+    implements(f"special_shifted_chebyshev_polynomial_{_kind}")(
         partial(_shifted_chebyshev, getattr(torch.special, f"chebyshev_polynomial_{_kind}"))
     )
 
 
-@implements(aten.hardshrink_backward.default, aten.softshrink_backward.default)
+@implements("hardshrink_backward", "softshrink_backward")
 def shrink_backward(gradient: Tensor, x: Tensor, limit: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= limit, 0)
 
 
-@implements(aten.tril.default)
+@implements("tril")
 def tril(x: Tensor, diagonal: int) -> Tensor:
     return x.masked_fill(_diagonals(x) > diagonal, 0)
 
 
-@implements(aten.triu.default)
+@implements("triu")
 def triu(x: Tensor, diagonal: int) -> Tensor:
     return x.masked_fill(_diagonals(x) < diagonal, 0)
 
@@ -116,11 +138,16 @@ def _diagonals(x: Tensor) -> Tensor:
     return columns - rows[:, None]
 
 
-@implements(aten.equal.default)
+@implements("isin.Scalar_Tensor")
+def has_number(number: float, x: Tensor, _unique: bool, invert: bool) -> Tensor:
+    return (x == number).any() != invert
+
+
+@implements("equal")
 def equal(one: Tensor, other: Tensor) -> bool:
     return one.shape == other.shape and bool((one == other).all())
 
 
-@implements(aten._assert_async.default, aten._assert_async.msg)
+@implements("_assert_async", "_assert_async.msg")
 def assert_true(condition: Tensor, message: str = "Expected a nonzero value, but got zero") -> None:
     require(bool(condition), message)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, require
+from smalt.torch._operators.registry import implements, require
 
 
 def _triangle_indices(
@@ -19,18 +19,19 @@ def _triangle_indices(
     device: Any,
     _pinned: Any,
 ) -> Any:
+    require(min(rows, columns) >= 0, f"sizes must not be negative, but are {rows} and {columns}")
     inside = triangle(torch.ones(rows, columns, dtype=torch.bool, device=device), diagonal)
     return inside.nonzero().T.to(dtype or torch.int64).contiguous()
 
 
-implements(aten.tril_indices.default)(partial(_triangle_indices, torch.tril))
-implements(aten.triu_indices.default)(partial(_triangle_indices, torch.triu))
+implements("tril_indices")(partial(_triangle_indices, torch.tril))
+implements("triu_indices")(partial(_triangle_indices, torch.triu))
 
 
 def _evenly(start: float, end: float, count: int, out: Tensor) -> Tensor:
     require(count >= 0, "number of steps must be non-negative")
     if not out.is_floating_point():
-        start, end = int(start), int(end)
+        start, end = (int(torch.full((), x, dtype=out.dtype, device="cpu")) for x in (start, end))
     wide = torch.get_device_module("smalt").get_device_properties(out.device).has_float64
     places = torch.arange(count, device=out.device, dtype=torch.float64 if wide else torch.float32)
     step = (end - start) / max(count - 1, 1)
@@ -40,13 +41,13 @@ def _evenly(start: float, end: float, count: int, out: Tensor) -> Tensor:
     )
 
 
-@implements(aten.linspace.out)
+@implements("linspace.out")
 def linspace(start: float, end: float, count: int, out: Tensor) -> Tensor:
     values = _evenly(start, end, count, out)
     return out.resize_(count).copy_(values)
 
 
-@implements(aten.logspace.out)
+@implements("logspace.out")
 def logspace(start: float, end: float, count: int, base: float, out: Tensor) -> Tensor:
     exponents = _evenly(start, end, count, out)
     values = base**exponents
@@ -55,16 +56,16 @@ def logspace(start: float, end: float, count: int, base: float, out: Tensor) -> 
     return out.resize_(count).copy_(values)
 
 
-@implements(aten.eye.m_out)
+@implements("eye.m_out")
 def eye(rows: int, columns: int, out: Tensor) -> Tensor:
     require(min(rows, columns) >= 0, f"sizes must not be negative, but are {rows} and {columns}")
     out.resize_(rows, columns).zero_().diagonal().fill_(1)
     return out
 
 
-implements(aten.eye.out)(lambda rows, out: eye(rows, rows, out))
+implements("eye.out")(lambda rows, out: eye(rows, rows, out))
 
 
-@implements(aten._efficientzerotensor.default)
+@implements("_efficientzerotensor")
 def zeros(size: list[int], dtype: torch.dtype, _layout: Any, device: Any, _pinned: Any) -> Tensor:
     return torch.zeros(size, dtype=dtype, device=device)

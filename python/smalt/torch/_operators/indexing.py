@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, require
+from smalt.torch._operators.registry import aten, implements, own, require
 
 
 def _from_zero(index: Tensor, size: int, dim: int) -> Tensor:
@@ -76,7 +76,9 @@ def _pick(x: Tensor, indices: Sequence[Tensor | None]) -> _Picked:
         raise IndexError(f"indexing tensors of shapes {shapes} do not broadcast") from None
     offsets = x.new_zeros((), dtype=torch.int64)
     for dim, index in chosen.items():
-        checked = _from_zero(index, x.size(dim), dim) if math.prod(picks) else index
+        # As on the CPU, indices that move no element need only a dimension that is not empty.
+        matters = math.prod(picks) and (x.numel() or not x.size(dim))
+        checked = _from_zero(index, x.size(dim), dim) if matters else torch.zeros_like(index)
         offsets = offsets.add(checked, alpha=x.stride(dim))
     kept = [dim for dim in range(x.dim()) if dim not in chosen]
     # Adjacent indices take their dimensions' place; separated ones go first.
@@ -88,13 +90,13 @@ def _pick(x: Tensor, indices: Sequence[Tensor | None]) -> _Picked:
     return _Picked(lines, at, offsets.flatten(), [*sizes[:at], *picks, *sizes[at:]])
 
 
-@implements(aten.index.Tensor, direct=True)
+@implements("index.Tensor", direct=True, apart=True)
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     picked = _pick(x, indices)
     return aten._unsafe_view(picked.lines.index_select(picked.dim, picked.offsets), picked.shape)  # type: ignore[no-any-return]
 
 
-@implements(aten._index_put_impl_.default)
+@implements("_index_put_impl_")
 def index_put_(
     x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, _unsafe: bool
 ) -> Tensor:
@@ -103,7 +105,7 @@ def index_put_(
         f"Index put requires the source and destination dtypes match, got {x.dtype} for the "
         f"destination and {values.dtype} for the source.",
     )
-    wide = torch.promote_types(x.dtype, torch.float32 if x.is_floating_point() else torch.int64)
+    wide = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.int64
     if (
         accumulate and x.dtype != wide
     ):  # A kernel would widen the view below, which overlaps itself.
@@ -111,28 +113,34 @@ def index_put_(
     picked = _pick(x, indices)
     values = values.to(x.device) if values.dim() == 0 else values
     if values.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():
-        values = values.clone()
+        own.require_apart(x, values)
+        values = values.clone()  # PyTorch's check passes whatever is not contiguous.
     values = values.expand(picked.shape).reshape(picked.flat_shape)
     put = picked.lines.index_add_ if accumulate else picked.lines.index_copy_
     put(picked.dim, picked.offsets, values)
     return x
 
 
-@implements(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
+@implements("index_fill_.int_Scalar", "index_fill_.int_Tensor")
 def index_fill_(x: Tensor, dim: int, index: Tensor, value: Tensor | float) -> Tensor:
     require(index.dim() <= 1, "Index has to be a vector/scalar", IndexError)
+    require(
+        not index.is_floating_point() and index.itemsize > 1, "indices must be integers", IndexError
+    )
     lines = torch.atleast_1d(x).movedim(dim, 0)
-    index_put_(lines, [index.flatten()], x.new_empty(()).fill_(value), False, False)
+    index_put_(lines, [index.flatten()], x.new_empty(2).fill_(value)[0], False, False)
     return x
 
 
-@implements(aten.take.default)
+@implements("take", apart=True)
 def take(x: Tensor, places: Tensor) -> Tensor:
+    require(places.dtype == torch.int64, f"take() needs int64 indices, but got {places.dtype}")
     return index(x.reshape(-1), [places])
 
 
-@implements(aten.put_.default)
+@implements("put_")
 def put_(x: Tensor, places: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    require(places.dtype == torch.int64, f"put_() needs int64 indices, but got {places.dtype}")
     require(places.numel() == source.numel(), "put_() needs as many indices as values", IndexError)
     flat = index_put_(x.reshape(-1), [places.flatten()], source.flatten(), accumulate, False)
     return x.copy_(flat.view(x.shape))
@@ -146,7 +154,7 @@ def compacted(values: Tensor, keep: Tensor) -> Tensor:
     return values.new_empty(count + 1).scatter_(0, ranks * keep, values)[1:].clone()
 
 
-@implements(aten.nonzero.default)
+@implements("nonzero", apart=True)
 def nonzero(x: Tensor) -> Tensor:
     places = compacted(torch.arange(x.numel(), device=x.device), (x != 0).flatten())
     coordinates = places.new_empty(len(places), x.dim())
@@ -155,20 +163,21 @@ def nonzero(x: Tensor) -> Tensor:
     return coordinates
 
 
-@implements(aten.nonzero_static.default)
+@implements("nonzero_static")
 def nonzero_static(x: Tensor, size: int, fill_value: int) -> Tensor:
+    require(size >= 0, f"nonzero_static: size must not be negative, but is {size}")
     found = nonzero(x)[:size]
     return torch.cat([found, found.new_full((size - len(found), x.dim()), fill_value)])
 
 
-@implements(aten.masked_select.default)
+@implements("masked_select", apart=True)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     require(mask.dtype == torch.bool, "masked_select: expected BoolTensor for mask")
     x, mask = torch.broadcast_tensors(x, mask)
     return compacted(x.flatten(), mask.flatten())
 
 
-@implements(aten.masked_scatter_.default)
+@implements("masked_scatter_")
 def masked_scatter_(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     require(mask.dtype == torch.bool, "masked_scatter_ only supports boolean masks")
     places = nonzero(mask.expand(x.shape).flatten())
@@ -176,9 +185,16 @@ def masked_scatter_(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return put_(x, places, source.flatten()[: len(places)], False)
 
 
-@implements(aten.repeat_interleave.Tensor)
+@implements("narrow_copy", direct=True)
+def narrow_copy(x: Tensor, dim: int, start: int, length: int) -> Tensor:
+    require(dim < x.dim(), f"narrow_copy(): a tensor of {list(x.shape)} has no dimension {dim}")
+    return x.narrow(dim, start, length).clone(memory_format=torch.contiguous_format)
+
+
+@implements("repeat_interleave.Tensor")
 def repeat_interleave(repeats: Tensor, output_size: int | None) -> Tensor:
     require(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat")
+    require(repeats.dtype in (torch.int64, torch.int32), "repeats has to be Long or Int tensor")
     require(not (repeats < 0).any(), "repeats can not be negative")
     total = int(repeats.sum())
     require(output_size in (None, total), f"output_size is {output_size}, but should be {total}")
@@ -192,6 +208,11 @@ def _padding_sources(mirror: bool, size: int, before: int, after: int, like: Ten
 
 
 def _pad(mirror: bool, x: Tensor, padding: list[int]) -> Tensor:
+    rank = len(padding) // 2
+    require(
+        x.dim() - rank in (1, 2) and all(x.shape[-rank - 1 :]),
+        f"cannot pad {rank} dimensions of {list(x.shape)}: expected channels, after any batch",
+    )
     for back, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
         require(
             not mirror or max(before, after) < x.size(-back),
@@ -213,14 +234,22 @@ def _pad_backward(mirror: bool, gradient: Tensor, x: Tensor, padding: list[int])
 for _rank in (1, 2, 3):
     for _kind, _mirror in (("reflection", True), ("replication", False)):
         _name = f"{_kind}_pad{_rank}d"
-        implements(getattr(aten, _name).default)(partial(_pad, _mirror))
-        implements(getattr(aten, _name + "_backward").default)(partial(_pad_backward, _mirror))
+        implements(_name)(partial(_pad, _mirror))
+        implements(_name + "_backward")(partial(_pad_backward, _mirror))
 
 
-@implements(aten.max_unpool2d.default, aten.max_unpool3d.default)
-def max_unpool(x: Tensor, places: Tensor, size: list[int], *_stride_and_padding: object) -> Tensor:
+@implements("max_unpool2d", "max_unpool3d")
+def max_unpool(
+    x: Tensor, places: Tensor, size: list[int], *stride_and_padding: list[int]
+) -> Tensor:
     require(places.shape == x.shape, f"indices of {places.shape} do not match input of {x.shape}")
     first = x.dim() - len(size)
+    require(
+        first in (1, 2) and all(x.shape[1:]),
+        f"cannot unpool {len(size)} dimensions of {list(x.shape)}: expected channels first",
+    )
+    for stride in stride_and_padding[:1]:
+        require(min(stride) > 0, f"strides should be greater than zero, but got {stride}")
     result = x.new_zeros(*x.shape[:first], *size)
     result.flatten(first).scatter_(first, places.flatten(first), x.flatten(first))
     return result

@@ -1,14 +1,16 @@
 """Embeddings, recurrent cells, weight normalisation and gradient scaling."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, own, require, widened
+from smalt.torch._operators.registry import implements, own, require, widened
 
 _SUM, _MEAN, _MAX = range(3)
 
 
-@implements(aten.embedding_dense_backward.default)
+@implements("embedding_dense_backward")
 def embedding_backward(
     gradient: Tensor, indices: Tensor, rows: int, padding_index: int, by_frequency: bool
 ) -> Tensor:
@@ -23,7 +25,7 @@ def embedding_backward(
     return sums.to(gradient.dtype)
 
 
-@implements(aten.embedding_renorm_.default)
+@implements("embedding_renorm_")
 def embedding_renorm_(table: Tensor, indices: Tensor, largest: float, order: float) -> Tensor:
     rows = table[indices.flatten()]
     norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
@@ -31,7 +33,21 @@ def embedding_renorm_(table: Tensor, indices: Tensor, largest: float, order: flo
     return table
 
 
-@implements(aten._embedding_bag.default, aten._embedding_bag_forward_only.default, traced=True)
+def _first_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
+    """Zeros for an empty bag. As in PyTorch, a NaN counts only if it comes first in its bag."""
+    absent = len(rows)
+    places, bags = torch.arange(absent, device=rows.device)[:, None], bags[:, None]
+    starts = bags.new_full((count, 1), absent).scatter_reduce_(0, bags, places, "amin")
+    keys = rows.detach().masked_fill(rows.isnan(), -math.inf)
+    keys.masked_fill_(rows.isnan() & (places == starts.gather(0, bags)), math.inf)
+    bags = bags.expand(rows.shape)
+    largest = keys.new_full((count, rows.size(1)), -math.inf).scatter_reduce_(0, bags, keys, "amax")
+    ties = torch.where(keys == largest.gather(0, bags), places, absent)
+    first = bags.new_full(largest.shape, absent).scatter_reduce_(0, bags, ties, "amin")
+    return torch.nn.functional.pad(rows, (0, 0, 0, 1)).gather(0, first)
+
+
+@implements("_embedding_bag", "_embedding_bag_forward_only", traced=True)
 def embedding_bag(
     table: Tensor,
     indices: Tensor,
@@ -44,22 +60,28 @@ def embedding_bag(
     padding_index: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     require(not sparse, "the smalt device has no sparse gradients; use sparse=False")
-    require(not len(offsets) or offsets[0] == 0, "offsets[0] has to be 0")
-    require(not len(offsets) or offsets[-1] <= len(indices), "offsets[-1] is past the input's end")
+    require(
+        not len(offsets)
+        or (offsets[0] == 0) & (offsets.diff() >= 0).all() & (offsets[-1] <= len(indices)),
+        f"offsets must start at 0 and never decrease or pass the input's length, {len(indices)}",
+    )
+    require(weights is None or weights.dtype == table.dtype, "weights must have the table's dtype")
     indices, count = indices.flatten(), len(offsets) - has_last_offset
     places = torch.arange(len(indices), device=table.device)
     bags = torch.searchsorted(offsets, places, right=True) - 1
     # Padding goes to one more bag, which is dropped.
     bags = torch.where((indices == padding_index) | (bags < 0), count, bags)
     sizes = bags.new_zeros(count + 1).index_add_(0, bags, torch.ones_like(bags))[:count]
-    rows = widened(torch.embedding(table, indices, -1, by_frequency))
-    rows = rows if weights is None else rows * weights.flatten()[:, None]
-    sums = rows.new_zeros(count + 1, rows.size(1))
+    try:
+        rows = widened(torch.embedding(table, indices, -1, by_frequency))
+    except IndexError as error:
+        raise RuntimeError(f"embedding_bag: {error}") from None
+    if weights is not None:
+        rows = rows.masked_fill((bags == count)[:, None], 0) * weights.flatten()[:, None]
     if mode == _MAX:
-        spread = bags[:, None].expand(rows.shape)
-        sums = sums.scatter_reduce(0, spread, rows, "amax", include_self=False)[:count]
+        sums = _first_maxima(rows, bags, count + 1)[:count]
     else:
-        sums = sums.index_add(0, bags, rows)[:count]
+        sums = rows.new_zeros(count + 1, rows.size(1)).index_add(0, bags, rows)[:count]
     pooled = sums / sizes.clamp(min=1)[:, None] if mode == _MEAN else sums.clone()
     return pooled.to(table.dtype), bags, sizes, sizes.clone()
 
@@ -68,7 +90,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@implements(aten._thnn_fused_lstm_cell.default, traced=True)
+@implements("_thnn_fused_lstm_cell", traced=True)
 def lstm_cell(
     inputs: Tensor,
     hidden: Tensor,
@@ -82,7 +104,7 @@ def lstm_cell(
     return emit.sigmoid() * cell.tanh(), cell, gates
 
 
-@implements(aten._thnn_fused_gru_cell.default, traced=True)
+@implements("_thnn_fused_gru_cell", traced=True)
 def gru_cell(
     inputs: Tensor,
     hidden: Tensor,
@@ -95,20 +117,20 @@ def gru_cell(
     return candidate + (new[1] + old[1]).sigmoid() * (state - candidate), candidate
 
 
-@implements(aten._weight_norm_interface.default, traced=True)
+@implements("_weight_norm_interface", traced=True)
 def weight_norm(direction: Tensor, length: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     norms = torch.norm_except_dim(direction, 2, dim)
     return direction * (length / norms), norms
 
 
-@implements(aten._amp_foreach_non_finite_check_and_unscale_.default)
+@implements("_amp_foreach_non_finite_check_and_unscale_")
 def unscale_(gradients: list[Tensor], overflowed: Tensor, inverse_scale: Tensor) -> None:
     for gradient in gradients:
         overflowed.masked_fill_(~gradient.isfinite().all(), 1)
         gradient.mul_(inverse_scale.view(()))
 
 
-@implements(aten._amp_update_scale_.default)
+@implements("_amp_update_scale_")
 def update_scale_(
     scale: Tensor, streak: Tensor, overflowed: Tensor, growth: float, backoff: float, interval: int
 ) -> Tensor:

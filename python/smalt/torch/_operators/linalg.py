@@ -33,7 +33,7 @@ def _checked(failures: Tensor, name: str, check: bool, a: Tensor) -> Tensor:
     return failures
 
 
-@implements(aten.dot.default, aten.vdot.default)
+@implements("dot", "vdot")
 def dot(one: Tensor, other: Tensor) -> Tensor:
     require(
         one.dim() == other.dim() == 1,
@@ -42,18 +42,20 @@ def dot(one: Tensor, other: Tensor) -> Tensor:
     return torch.mm(one[None], other[:, None])[0, 0].clone()
 
 
-@implements(aten.addmv.default)
+@implements("addmv")
 def addmv(x: Tensor, matrix: Tensor, vector: Tensor, beta: float, alpha: float) -> Tensor:
     return torch.addmm(x[..., None], matrix, vector[:, None], beta=beta, alpha=alpha)[:, 0]
 
 
-@implements(aten.addr.default)
+@implements("addr")
 def addr(x: Tensor, column: Tensor, row: Tensor, beta: float, alpha: float) -> Tensor:
-    outer = torch.outer(column, row) * alpha
-    return outer if beta == 0 else x.expand(outer.shape) * beta + outer
+    outer = torch.outer(column, row)
+    x, zero = x.expand(outer.shape), outer.new_zeros((), dtype=torch.result_type(x, outer))
+    # The factors of `add` change no type, and must fit in it.
+    return (zero if beta == 0 else zero.add(x, alpha=beta)).add(outer, alpha=alpha)
 
 
-@implements(aten.linalg_vector_norm.default)
+@implements("linalg_vector_norm")
 def vector_norm(x: Tensor, p: float, dims: list[int] | None, keep: bool, dtype: Any) -> Tensor:
     dtype, dims = dtype or x.dtype, dims or []
     x = widened(x.to(dtype))
@@ -65,12 +67,12 @@ def vector_norm(x: Tensor, p: float, dims: list[int] | None, keep: bool, dtype: 
     return powers.sum(dims, keep).pow(1 / p).to(dtype)
 
 
-@implements(aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
+@implements("norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype")
 def norm(x: Tensor, p: float | None, dims: list[int], keep: bool, dtype: Any = None) -> Any:
     return torch.linalg.vector_norm(x, 2 if p is None else p, dims or None, keep, dtype=dtype)
 
 
-@implements(aten.addbmm.default)
+@implements("addbmm")
 def addbmm(x: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
     require(
         left.dim() == right.dim() == 3 and len(left) == len(right), "addbmm takes two equal batches"
@@ -80,7 +82,7 @@ def addbmm(x: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) ->
     )
 
 
-@implements(aten.linalg_solve_triangular.default)
+@implements("linalg_solve_triangular")
 def solve_triangular(
     a: Tensor, b: Tensor, upper: bool, left: bool = True, unit: bool = False
 ) -> Tensor:
@@ -93,7 +95,7 @@ def solve_triangular(
     return x
 
 
-@implements(aten.triangular_solve.default)
+@implements("triangular_solve")
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool, transpose: bool, unit: bool
 ) -> tuple[Tensor, Tensor]:
@@ -101,76 +103,84 @@ def triangular_solve(
     return x, a.expand(*x.shape[:-2], -1, -1).clone()
 
 
-@implements(aten.linalg_cholesky_ex.default)
+@implements("linalg_cholesky_ex")
 def cholesky(a: Tensor, upper: bool, check: bool) -> tuple[Tensor, Tensor]:
     factors, _, failures = _factor(a.mT if upper else a, True, False)
     lower = factors.tril()
     return lower.mT if upper else lower, _checked(failures, "linalg.cholesky_ex", check, a)
 
 
-implements(aten.cholesky.default)(lambda a, upper: torch.linalg.cholesky(a, upper=upper))
+implements("cholesky")(lambda a, upper: torch.linalg.cholesky(a, upper=upper))
 
 
-@implements(aten._cholesky_solve_helper.default)
+@implements("_cholesky_solve_helper")
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool) -> Tensor:
     lower = factor.mT if upper else factor
     return solve_triangular(lower.mT, solve_triangular(lower, b, False), True)
 
 
-@implements(aten.cholesky_inverse.default)
+@implements("cholesky_inverse")
 def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
+    require(
+        factor.diagonal(0, -2, -1).all(),
+        "cholesky_inverse: a diagonal element is zero, so the matrix is singular",
+        torch.linalg.LinAlgError,
+    )
     return cholesky_solve(_identity(factor.size(-1), factor), factor, upper)
 
 
-@implements(aten.linalg_lu_factor_ex.default)
+@implements("linalg_lu_factor_ex")
 def lu_factor(a: Tensor, pivot: bool = True, check: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     factors, pivots, failures = _factor(a, False, pivot)
     return factors, pivots, _checked(failures, "torch.linalg.lu_factor_ex", check, a)
 
 
-def _permutation(pivots: Tensor, rows: int, like: Tensor) -> Tensor:
-    """The matrix P of A = PLU."""
+def _row_order(pivots: Tensor, rows: int) -> Tensor:
+    """The rows of A that make LU."""
     order = torch.arange(rows, device=pivots.device).repeat(*pivots.shape[:-1], 1)
     for step in range(pivots.size(-1)):
         other, own_place = pivots[..., step : step + 1].long() - 1, order[..., step : step + 1]
         theirs = order.gather(-1, other)
         order.scatter_(-1, other, own_place.clone())
         own_place.copy_(theirs)
-    return _identity(rows, like)[order].mT
+    return order
 
 
-@implements(aten.lu_unpack.default)
+def _rows_of(x: Tensor, order: Tensor) -> Tensor:
+    """A product with a permutation matrix would spread an infinity."""
+    x, order = torch.broadcast_tensors(x, order.unsqueeze(-1))
+    return x.gather(-2, order)
+
+
+@implements("lu_unpack")
 def lu_unpack(
     lu: Tensor, pivots: Tensor, data: bool, permutation: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, steps, absent = lu.size(-2), min(lu.shape[-2:]), lu.new_empty(0)
     return (
-        _permutation(pivots, rows, lu) if permutation else absent,
+        _identity(rows, lu)[_row_order(pivots, rows)].mT if permutation else absent,
         lu[..., :steps].tril(-1) + _identity(rows, lu)[:, :steps] if data else absent,
         lu[..., :steps, :].triu() if data else absent,
     )
 
 
-implements(aten.linalg_lu.default)(
-    lambda a, pivot: lu_unpack(*lu_factor(a, pivot)[:2], True, pivot)
-)
+implements("linalg_lu")(lambda a, pivot: lu_unpack(*lu_factor(a, pivot)[:2], True, pivot))
 
 
-@implements(aten.linalg_lu_solve.default)
+@implements("linalg_lu_solve")
 def lu_solve(
     lu: Tensor, pivots: Tensor, b: Tensor, left: bool = True, adjoint: bool = False
 ) -> Tensor:
     if not left:
         return lu_solve(lu, pivots, b.mT, True, not adjoint).mT
-    permutation = _permutation(pivots, lu.size(-1), lu)
+    order = _row_order(pivots, lu.size(-1))
     if adjoint:
-        return permutation @ solve_triangular(
-            lu.mT, solve_triangular(lu.mT, b, False), True, unit=True
-        )
-    return solve_triangular(lu, solve_triangular(lu, permutation.mT @ b, False, unit=True), True)
+        x = solve_triangular(lu.mT, solve_triangular(lu.mT, b, False), True, unit=True)
+        return _rows_of(x, order.argsort())
+    return solve_triangular(lu, solve_triangular(lu, _rows_of(b, order), False, unit=True), True)
 
 
-@implements(aten._linalg_solve_ex.default)
+@implements("_linalg_solve_ex")
 def solve(a: Tensor, b: Tensor, left: bool, check: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     vectors = b.dim() == 1 or b.shape == a.shape[:-1]
     lu, pivots, failures = lu_factor(a)
@@ -183,7 +193,7 @@ def solve(a: Tensor, b: Tensor, left: bool, check: bool) -> tuple[Tensor, Tensor
     )
 
 
-@implements(aten.linalg_inv_ex.default)
+@implements("linalg_inv_ex")
 def inverse(a: Tensor, check: bool) -> tuple[Tensor, Tensor]:
     lu, pivots, failures = lu_factor(a)
     return lu_solve(lu, pivots, _identity(a.size(-1), a)), _checked(
@@ -200,13 +210,13 @@ def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return torch.where(unswapped, diagonal, -diagonal), lu, pivots
 
 
-@implements(aten._linalg_det.default)
+@implements("_linalg_det")
 def determinant(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     diagonal, lu, pivots = _signed_diagonal(a)
     return diagonal.prod(-1), lu, pivots
 
 
-@implements(aten._linalg_slogdet.default)
+@implements("_linalg_slogdet")
 def log_determinant(a: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     diagonal, lu, pivots = _signed_diagonal(a)
     return diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), lu, pivots

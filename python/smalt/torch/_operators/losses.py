@@ -1,11 +1,11 @@
-"""Losses over class indices."""
+"""Losses over class indices, and those that PyTorch's decompositions get wrong at the edges."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from smalt.torch._operators.registry import aten, implements, require, widened
+from smalt.torch._operators.registry import implements, require, widened
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -14,28 +14,67 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
+@implements("binary_cross_entropy")
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None, reduction: int
+) -> Tensor:
+    require(x.dtype == target.dtype, f"Found dtype {target.dtype} but expected {x.dtype}")
+    require(
+        ((x.minimum(target) >= 0) & (x.maximum(target) <= 1)).all(),
+        "all elements of input and target should be between 0 and 1",
+    )
+    p, q = widened(x), widened(target)
+    losses = (q - 1) * (-p).log1p().clamp(min=-100) - q * p.log().clamp(min=-100)
+    return _reduced(losses if weight is None else losses * weight, reduction).to(x.dtype)
+
+
+@implements("smooth_l1_loss_backward")
+def smooth_l1_loss_backward(
+    gradient: Tensor, x: Tensor, target: Tensor, reduction: int, beta: float
+) -> Tensor:
+    error = widened(x) - target
+    slopes = (error / beta).clamp(-1, 1) * gradient
+    return (slopes / x.numel() if reduction == _MEAN else slopes).to(x.dtype)
+
+
+def _hinge(x: Tensor, counts: Tensor) -> Tensor:
+    """Unlike `relu`, this drops a NaN."""
+    return torch.where(counts & (x > 0), x, 0)
+
+
 def _classes(
     x: Tensor, target: Tensor, weight: Tensor | None, ignored: int
-) -> tuple[int, Tensor, Tensor]:
-    """The classes' dimension, indices along it, and each sample's weight."""
+) -> tuple[int, Tensor, Tensor, Tensor]:
+    """The classes' dimension, indices along it, and whether and how much each sample counts."""
     dim, counted = min(x.dim() - 1, 1), target != ignored
     classes = target.long() * counted
+    weights = counted
     if weight is not None:
-        counted = counted * weight.index_select(0, classes.flatten()).view(target.shape)
-    return dim, classes.view(*x.shape[:dim], 1, *x.shape[dim + 1 :]), counted
+        weights = weight.index_select(0, classes.flatten()).view(target.shape).where(counted, 0)
+    return dim, classes.view(*x.shape[:dim], 1, *x.shape[dim + 1 :]), counted, weights
 
 
-@implements(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+@implements("nll_loss_forward", "nll_loss2d_forward")
 def nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
-    require(not target.is_floating_point(), f"expected integer targets, but found {target.dtype}")
-    dim, classes, weights = _classes(x, target, weight, ignored)
+    require(
+        target.dtype in (torch.int64, torch.uint8), f"expected int64 targets, not {target.dtype}"
+    )
+    require(
+        x.dim() < 3 or target.shape == (len(x), *x.shape[2:]),
+        f"targets of {list(target.shape)} do not suit an input of {list(x.shape)}",
+    )
+    require(
+        weight is None or weight.numel() == x.size(min(x.dim() - 1, 1)),
+        "weight tensor should be defined either for all or no classes",
+    )
+    dim, classes, counted, weights = _classes(x, target, weight, ignored)
     outside = (classes < 0) | (classes >= x.size(dim))
     if outside.any():
         raise IndexError(f"Target {int(classes[outside][0])} is out of bounds.")
     picked = widened(x.gather(dim, classes)).squeeze(dim)
-    losses = torch.where(weights != 0, -picked * weights, 0).view(picked.shape)
+    losses = torch.where(counted, -picked * weights, 0).view(picked.shape)
     if reduction == _NONE and x.dim() > 1:
         return losses.to(x.dtype), x.new_zeros(())
     total = weights.sum(dtype=losses.dtype)
@@ -44,7 +83,7 @@ def nll_loss(
     )
 
 
-@implements(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+@implements("nll_loss_backward", "nll_loss2d_backward")
 def nll_loss_backward(
     gradient: Tensor,
     x: Tensor,
@@ -54,13 +93,13 @@ def nll_loss_backward(
     ignored: int,
     total: Tensor,
 ) -> Tensor:
-    dim, classes, weights = _classes(x, target, weight, ignored)
+    dim, classes, counted, weights = _classes(x, target, weight, ignored)
     slopes = -(gradient / total if reduction == _MEAN else gradient) * weights
-    slopes = torch.where(weights != 0, slopes, 0).to(x.dtype)
+    slopes = torch.where(counted, slopes, 0).to(x.dtype)
     return x.new_zeros(x.shape).scatter_(dim, classes, slopes.view(classes.shape))
 
 
-@implements(aten.multi_margin_loss.default, traced=True)
+@implements("multi_margin_loss", traced=True)
 def multi_margin_loss(
     x: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None, reduction: int
 ) -> Tensor:
@@ -69,24 +108,33 @@ def multi_margin_loss(
     require(
         scores.dim() == 2 and len(scores) == len(classes), f"{x.shape} does not suit {target.shape}"
     )
-    hinges = (margin - scores.gather(1, classes) + scores).relu().scatter(1, classes, 0) ** p
+    require(
+        weight is None or weight.numel() == scores.size(1),
+        "weight must have one value for each class",
+    )
+    others = torch.arange(scores.size(1), device=x.device) != classes
+    hinges = _hinge(margin - scores.gather(1, classes) + scores, others) ** p
     losses = hinges.mean(1) if weight is None else hinges.mean(1) * weight[classes[:, 0]]
     return _reduced(losses.view(target.shape), reduction)
 
 
-@implements(aten.multilabel_margin_loss_forward.default, traced=True)
+@implements("multilabel_margin_loss_forward", traced=True)
 def multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
     require(x.dim() <= 2 and x.numel() == target.numel(), f"{x.shape} does not suit {target.shape}")
     scores, classes = torch.atleast_2d(x, target)
+    require(
+        ((classes >= -1) & (classes < scores.size(1))).all(),
+        f"targets must be -1 or classes below {scores.size(1)}",
+    )
     listed = (classes < 0).cumsum(1) == 0  # A sample's classes end at the first -1.
     classes = classes * listed
     is_target = torch.zeros_like(classes).scatter_add_(1, classes, listed.long()) > 0
-    hinges = (1 - scores.gather(1, classes)[:, :, None] + scores[:, None]).relu()
-    losses = (hinges * (listed[:, :, None] & ~is_target[:, None])).sum((1, 2)) / scores.size(1)
+    margins = 1 - scores.gather(1, classes)[:, :, None] + scores[:, None]
+    losses = _hinge(margins, listed[:, :, None] & ~is_target[:, None]).sum((1, 2)) / scores.size(1)
     return _reduced(losses.view(x.shape[:-1]), reduction), is_target.to(x.dtype).view(target.shape)
 
 
-@implements(aten._ctc_loss.default, aten._ctc_loss.Tensor, traced=True)
+@implements("_ctc_loss", "_ctc_loss.Tensor", traced=True)
 def ctc_loss(
     scores: Tensor,
     targets: Tensor,
@@ -100,6 +148,15 @@ def ctc_loss(
         torch.as_tensor(n, device=scores.device) for n in (input_lengths, target_lengths)
     )
     require(int(steps.max()) <= len(scores), f"input_lengths exceed the {len(scores)} steps given")
+    require(0 <= blank < scores.size(2), f"blank must be one of {scores.size(2)} labels: {blank}")
+    require(steps.shape == lengths.shape == scores.shape[1:2], "each sample needs two lengths")
+    require(steps.minimum(lengths).min() >= 0, "lengths must not be negative")
+    require(
+        lengths.sum() == len(targets) if targets.dim() == 1 else lengths.max() <= targets.size(1),
+        f"target_lengths do not suit targets of {list(targets.shape)}",
+    )
+    used = torch.arange(len(scores), device=scores.device)[:, None] < steps
+    scores = scores.where(used[:, :, None], -math.inf)  # Padding may hold anything.
     present = torch.arange(int(lengths.max()), device=scores.device) < lengths[:, None]
     labels = present.new_full((len(present), 2 * present.size(1) + 1), blank, dtype=torch.int64)
     targets = targets.to(scores.device, torch.int64)
@@ -121,8 +178,6 @@ def ctc_loss(
     ends = torch.stack([2 * lengths, 2 * lengths + 1], 1)
     losses = -torch.nn.functional.pad(paths, (1, 0), value=never).gather(1, ends).logsumexp(1)
     # PyTorch's gradient is with respect to scores that log_softmax has yet to normalise.
-    used = torch.arange(len(scores), device=scores.device)[:, None] < steps
-    mass = (scores.exp().sum(2) * used).sum(0)
-    return torch.where(
-        losses < -never / 2, losses + (mass - mass.detach()), math.inf
-    ), paths.detach()
+    mass = scores.exp().sum((0, 2))
+    losses = torch.where(losses >= -never / 2, math.inf, losses + (mass - mass.detach()))
+    return losses, paths.detach()

@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from smalt.torch._operators.indexing import compacted
-from smalt.torch._operators.registry import aten, implements, own, require, widened
+from smalt.torch._operators.registry import implements, own, require, widened
 
 _Dims = list[int] | None
 
 
-@implements(aten.var_mean.correction)
+@implements("var_mean.correction")
 def var_mean(x: Tensor, dims: _Dims, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
     variance, mean = _moments(x, dims, correction, keep)
     return variance.to(x.dtype), mean.to(x.dtype)
 
 
-@implements(aten.std_mean.correction)
+@implements("std_mean.correction")
 def std_mean(x: Tensor, dims: _Dims, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
     variance, mean = _moments(x, dims, correction, keep)
     return variance.sqrt().to(x.dtype), mean.to(x.dtype)
 
 
-implements(aten.var.correction)(lambda *values: var_mean(*values)[0])
-implements(aten.std.correction)(lambda *values: std_mean(*values)[0])
+implements("var.correction")(lambda *values: var_mean(*values)[0])
+implements("std.correction")(lambda *values: std_mean(*values)[0])
 
 
 def _moments(x: Tensor, dims: _Dims, correction: float | None, keep: bool) -> tuple[Tensor, Tensor]:
@@ -45,8 +45,8 @@ def _running(largest: bool, x: Tensor, values: Tensor, places: Tensor, dim: int)
     )
 
 
-implements(aten._cummax_helper.default)(partial(_running, True))
-implements(aten._cummin_helper.default)(partial(_running, False))
+implements("_cummax_helper")(partial(_running, True))
+implements("_cummin_helper")(partial(_running, False))
 
 
 def _sorted_lines(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ def _at_rank(
     )
 
 
-@implements(aten.kthvalue.default)
+@implements("kthvalue", apart=True)
 def kthvalue(x: Tensor, k: int, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     ordered = _sorted_lines(x, dim)
     require(1 <= k <= ordered[0].size(-1), "kthvalue(): selected number k out of range")
@@ -87,12 +87,12 @@ def _median_of_all(skips_nan: bool, x: Tensor) -> Tensor:
     return _median(skips_nan, x.flatten(), 0, False)[0]
 
 
-for _packet, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
-    implements(_packet.dim)(partial(_median, _skips_nan))
-    implements(_packet.default)(partial(_median_of_all, _skips_nan))
+for _name, _skips_nan in (("median", False), ("nanmedian", True)):
+    implements(f"{_name}.dim")(partial(_median, _skips_nan))
+    implements(_name)(partial(_median_of_all, _skips_nan))
 
 
-@implements(aten.mode.default)
+@implements("mode")
 def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     ordered = _sorted_lines(x, dim)
     places = torch.arange(ordered[0].size(-1), device=x.device)
@@ -102,14 +102,14 @@ def mode(x: Tensor, dim: int, keep: bool) -> tuple[Tensor, Tensor]:
     )
 
 
-@implements(aten.mode.values)
+@implements("mode.values")
 def mode_into(x: Tensor, dim: int, keep: bool, *outs: Tensor) -> tuple[Tensor, ...]:
     """PyTorch's own version of this form refuses devices that it does not know."""
     pairs = zip(outs, mode(x, dim, keep), strict=True)
     return tuple(out.resize_(result.shape).copy_(result) for out, result in pairs)
 
 
-@implements(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+@implements("searchsorted.Tensor", "searchsorted.Scalar")
 def searchsorted(
     edges: Tensor,
     values: Tensor | float,
@@ -120,11 +120,12 @@ def searchsorted(
 ) -> Tensor:
     require(side in (None, "right") or (side == "left" and not right), f"side cannot be {side!r}")
     if not isinstance(values, Tensor):
-        values = edges.new_full((), values, dtype=torch.result_type(edges, values))
+        values = edges.new_zeros((), dtype=torch.result_type(edges, values)) + values
     require(
         edges.dim() == 1 or (edges.dim() > 1 and edges.shape[:-1] == values.shape[:-1]),
         f"boundaries of {edges.shape} must be a vector or match values of {values.shape}",
     )
+    require(sorter is None or sorter.shape == edges.shape, "sorter must be shaped like boundaries")
     edges = edges if sorter is None else edges.gather(-1, sorter)
     sought = values.flatten() if edges.dim() == 1 else values
     length, counts = edges.size(-1), torch.zeros_like(sought, dtype=torch.int64)
@@ -137,16 +138,36 @@ def searchsorted(
     return counts.reshape(values.shape).to(torch.int32 if int32 else torch.int64)
 
 
-@implements(aten.bucketize.Tensor, aten.bucketize.Scalar)
+@implements("bucketize.Tensor", "bucketize.Scalar")
 def bucketize(values: Tensor | float, edges: Tensor, int32: bool, right: bool) -> Tensor:
     require(edges.dim() == 1, f"boundaries tensor must be 1 dimension, but got {edges.dim()}")
     return searchsorted(edges, values, int32, right)
+
+
+@implements("isin.Tensor_Tensor")
+def is_among(x: Tensor, members: Tensor, _unique: bool, invert: bool) -> Tensor:
+    dtype = torch.result_type(x, members)
+    require(dtype != torch.bool, "Unsupported input type encountered for isin(): Bool")
+    if members.numel() == 0:
+        return torch.full_like(x, invert, dtype=torch.bool)
+    # Any order serves the search, so unsigned integers can be taken as signed.
+    x, members = (
+        t.to(dtype) if dtype.is_floating_point else t.to(dtype).long() for t in (x, members)
+    )
+    ordered = members.flatten().sort().values
+    keys = ordered.masked_fill(ordered.isnan(), math.inf) if dtype.is_floating_point else ordered
+    places = searchsorted(keys, x, False, False).clamp(max=len(ordered) - 1)
+    return (ordered.take(places) == x) != invert
 
 
 def _unique(
     x: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     items = x.flatten() if dim is None else x.movedim(dim, 0)
+    require(
+        dim is None or math.prod(items.shape[1:]),
+        f"unique cannot be applied along dimension {dim} of {list(x.shape)}: another is empty",
+    )
     rows = items.reshape(len(items), math.prod(items.shape[1:]))
     order = torch.arange(len(rows), device=x.device)
     for column in reversed(range(rows.size(1) if sort else 0)):
@@ -164,19 +185,20 @@ def _unique(
     )
 
 
-implements(aten._unique.default)(lambda x, _, inverse: _unique(x, None, True, inverse, False)[:2])
-implements(aten._unique2.default)(lambda x, _, *extras: _unique(x, None, True, *extras))
-implements(aten.unique_dim.default)(lambda x, dim, _, *extras: _unique(x, dim, True, *extras))
-implements(aten.unique_dim_consecutive.default)(lambda x, dim, *more: _unique(x, dim, False, *more))
-implements(aten.unique_consecutive.default)(lambda x, *more: _unique(x, more[2], False, *more[:2]))
+implements("_unique")(lambda x, _, inverse: _unique(x, None, True, inverse, False)[:2])
+implements("_unique2")(lambda x, _, *extras: _unique(x, None, True, *extras))
+implements("unique_dim")(lambda x, dim, _, *extras: _unique(x, dim, True, *extras))
+implements("unique_dim_consecutive")(lambda x, dim, *more: _unique(x, dim, False, *more))
+implements("unique_consecutive")(lambda x, *more: _unique(x, more[2], False, *more[:2]))
 
 
-@implements(aten.bincount.default)
+@implements("bincount")
 def bincount(x: Tensor, weights: Tensor | None, least_length: int) -> Tensor:
     require(
         x.dim() == 1 and not x.is_floating_point() and not (x < 0).any() and least_length >= 0,
         "bincount only supports 1-d non-negative integral inputs.",
     )
+    require(weights is None or weights.shape == x.shape, "weights must be shaped like the input")
     if weights is None or len(x) == 0:
         weights = x.new_ones((), dtype=torch.int64).expand(x.shape)
     elif weights.dtype != torch.float32:
@@ -185,7 +207,7 @@ def bincount(x: Tensor, weights: Tensor | None, least_length: int) -> Tensor:
     return weights.new_zeros(length).index_add_(0, x.long(), weights)
 
 
-@implements(aten.histc.default)
+@implements("histc")
 def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     if low == high and x.numel():
         low, high = float(x.min()), float(x.max())
@@ -197,22 +219,3 @@ def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
     inside = (flat >= low) & (flat <= high)
     places = torch.where(inside, (flat - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return places.new_zeros(bins).index_add_(0, places, inside.long()).to(x.dtype)
-
-
-def _norms(differences: Tensor, p: float) -> Tensor:
-    norms: Tensor = torch.linalg.vector_norm(differences, p, -1)
-    return norms if p else norms + differences[..., :0].sum(-1)  # A gradient of zeros, not None.
-
-
-@implements(aten._cdist_forward.default, traced=True)
-def cdist(one: Tensor, other: Tensor, p: float, _mode: int | None) -> Tensor:
-    if one.size(-1) == 0:
-        return one @ other.mT
-    return _norms(one.unsqueeze(-2) - other.unsqueeze(-3), p)
-
-
-@implements(aten._pdist_forward.default, traced=True)
-def pdist(x: Tensor, p: float) -> Tensor:
-    first, second = torch.triu_indices(len(x), len(x), 1, device=x.device)
-    differences = x[first] - x[second]
-    return _norms(differences, p) if x.size(1) else differences.sum(1)

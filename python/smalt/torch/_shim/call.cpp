@@ -39,11 +39,16 @@ class Boxed final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
-    bool known = true;
-    for_each_tensor(
-        torch::jit::last(*stack, op.schema().arguments().size()),
-        [&](const at::Tensor& tensor) { known &= dtype_for(tensor.scalar_type()).has_value(); });
-    if (!known && !definition_.takes_any_dtype) return fall_back(op, stack);
+    std::optional<ScalarType> foreign;
+    for_each_tensor(torch::jit::last(*stack, op.schema().arguments().size()),
+                    [&](const at::Tensor& tensor) {
+                      if (!takes(tensor.scalar_type())) foreign = tensor.scalar_type();
+                    });
+    if (foreign) {
+      TORCH_CHECK_NOT_IMPLEMENTED(op.schema().name().starts_with("aten::"),
+                                  "this operator is not implemented for ", *foreign);
+      return fall_back(op, stack);
+    }
     try {
       Call call(op, *stack);
       definition_.body(call);
@@ -61,6 +66,11 @@ class Boxed final : public c10::OperatorKernel {
   }
 
  private:
+  bool takes(ScalarType type) const {
+    return definition_.takes == Takes::anything ||
+           (dtype_for(type) && (type != at::kUInt64 || definition_.takes == Takes::words));
+  }
+
   Operator definition_;
 };
 
@@ -98,7 +108,48 @@ std::optional<DType> dtype_for(ScalarType type) {
 }
 
 Input constant(const at::Scalar& value) {
+  if (value.type() == at::kUInt64) return value.toUInt64();
   return value.isIntegral(true) ? Input(value.toLong()) : Input(value.toDouble());
+}
+
+at::Scalar converted(const at::Scalar& value, ScalarType dtype) {
+  switch (dtype) {
+    case ScalarType::Half: return value.toHalf();
+    case ScalarType::BFloat16: return value.toBFloat16();
+    case ScalarType::Float: return value.toFloat();
+    case ScalarType::Double: return value.toDouble();
+    case ScalarType::Char: return value.toChar();
+    case ScalarType::Short: return value.toShort();
+    case ScalarType::Int: return value.toInt();
+    case ScalarType::Long: return value.toLong();
+    case ScalarType::Byte: return value.toByte();
+    case ScalarType::UInt16: return value.toUInt16();
+    case ScalarType::UInt32: return value.toUInt32();
+    case ScalarType::UInt64: return value.toUInt64();
+    case ScalarType::Bool: return value.toBool();
+    default: return value;
+  }
+}
+
+std::pair<i64, i64> whole_numbers(DType dtype) {
+  const int digits = dtype == DType::float16    ? 11
+                     : dtype == DType::bfloat16 ? 8
+                     : dtype == DType::float32  ? 24
+                                                : 53;
+  if (is_floating(dtype)) return {-(i64{1} << digits), i64{1} << digits};
+  if (dtype == DType::boolean) return {0, 1};
+  const bool is_signed = dtype < DType::uint8 || dtype == DType::uint64;
+  const auto largest = static_cast<i64>(~u64{0} >> (64 - 8 * size_of(dtype) + int{is_signed}));
+  return {dtype < DType::uint8 ? -largest - 1 : 0, largest};
+}
+
+bool widens(ScalarType from, ScalarType to) {
+  if (from == to || from == at::kBool || to == at::kDouble) return true;
+  if (to == at::kFloat) return from != at::kDouble;
+  if (c10::isFloatingType(from)) return false;
+  if (c10::isFloatingType(to)) return c10::elementSize(from) == 1;
+  return c10::elementSize(to) == 8 ||
+         (c10::elementSize(from) < c10::elementSize(to) && c10::isSignedType(to));
 }
 
 Tensor view_of(const at::Tensor& tensor) {
@@ -112,8 +163,11 @@ Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
     : op_(op),
       stack_(stack),
       arguments_(torch::jit::last(stack, op.schema().arguments().size())),
-      device_(device_of(arguments_)),
-      queue_(current_queue(device_)) {}
+      device_(device_of(arguments_)) {}
+
+const Queue& Call::queue() const {
+  return queue_ ? *queue_ : queue_.emplace(current_queue(device_));
+}
 
 const c10::IValue& Call::operator[](std::string_view name) const {
   static const c10::IValue kNone;
@@ -161,6 +215,14 @@ const at::Tensor* Call::destination() const {
 
 at::Tensor Call::result(const Dims& sizes, ScalarType dtype, const at::Tensor* like) {
   const at::Tensor* given = destination();
+  TORCH_CHECK(given == nullptr || given->scalar_type() == dtype,
+              "Expected out tensor to have dtype ", dtype, ", but got ", given->scalar_type(),
+              " instead");
+  return castable_result(sizes, dtype, like);
+}
+
+at::Tensor Call::castable_result(const Dims& sizes, ScalarType dtype, const at::Tensor* like) {
+  const at::Tensor* given = destination();
   if (given == nullptr) {
     const bool keeps_layout = like != nullptr && !like->is_contiguous() &&
                               like->sizes() == sizes_of(sizes) &&
@@ -171,12 +233,12 @@ at::Tensor Call::result(const Dims& sizes, ScalarType dtype, const at::Tensor* l
   }
   TORCH_CHECK(c10::canCast(dtype, given->scalar_type()), "result type ", dtype,
               " can't be cast to the desired output type ", given->scalar_type());
+  at::assert_no_internal_overlap(*given);
   if (given->sizes() != sizes_of(sizes)) {
     TORCH_CHECK(schema().arguments().back().is_out(), "output with shape ", given->sizes(),
                 " doesn't match the broadcast shape ", sizes);
     at::native::resize_output(*given, sizes_of(sizes));
   }
-  at::assert_no_internal_overlap(*given);
   give(*given);
   if (given->scalar_type() == dtype) return *given;
   return stand_ins_.emplace_back(results_.size() - 1, empty_on(device_, sizes, dtype)).second;
@@ -190,7 +252,7 @@ void Call::run_cpu_kernel() {
 
 void Call::finish() {
   for (const auto& [number, values] : stand_ins_) {
-    copy(queue_, view(results_[number].toTensor()), view(values));
+    copy(queue(), view(results_[number].toTensor()), view(values));
   }
   torch::jit::drop(stack_, arguments_.size());
   for (c10::IValue& value : results_) stack_.push_back(std::move(value));
@@ -222,6 +284,10 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const std::string name = c10::toString(op.operator_name());
   announce_fallback(name);
   const c10::Device device = device_of(torch::jit::last(*stack, op.schema().arguments().size()));
+  const std::span<c10::IValue> arguments = std::span(*stack).last(op.schema().arguments().size());
+  if (const auto at = op.schema().argumentIndexWithName("generator")) {
+    arguments[*at] = host_generator(arguments[*at], device);
+  }
   const auto start = std::chrono::steady_clock::now();
   at::native::cpu_fallback(op, stack);
   count_fallback(name, device_at(device.index()),

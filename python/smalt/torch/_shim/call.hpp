@@ -23,6 +23,8 @@ Queue current_queue(c10::Device device);
 // Calls `body` with the stream of the generator, or of the device's default one, under its lock.
 void with_random_stream(const c10::IValue& generator, c10::Device device,
                         const std::function<void(RandomStream&)>& body);
+// A generator for PyTorch's CPU kernels, whose whole state is drawn from that stream.
+at::Generator host_generator(const c10::IValue& generator, c10::Device device);
 at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype);
 
 c10::Allocator* pinned_allocator();
@@ -37,6 +39,12 @@ inline Dims dims_of(at::IntArrayRef values) {
 }
 inline at::IntArrayRef sizes_of(const Dims& dims) { return {dims.begin(), dims.end()}; }
 Input constant(const at::Scalar& value);
+// The value as an element of this dtype. Throws, as PyTorch does, if it would overflow.
+at::Scalar converted(const at::Scalar& value, ScalarType dtype);
+// The range of whole numbers that a dtype holds without a gap, as far as int64 goes.
+std::pair<i64, i64> whole_numbers(DType dtype);
+// Whether kernels, which widen as they load, see what a conversion to `to` would give.
+bool widens(ScalarType from, ScalarType to);
 // Throws if dtype_for() has none for it.
 Tensor view_of(const at::Tensor& tensor);
 
@@ -47,7 +55,7 @@ class Call {
   const c10::FunctionSchema& schema() const { return op_.schema(); }
   c10::ArrayRef<c10::IValue> arguments() const { return arguments_; }
   c10::Device device() const { return device_; }
-  const Queue& queue() const { return queue_; }
+  const Queue& queue() const;
 
   // None if this overload has no such argument.
   const c10::IValue& operator[](std::string_view name) const;
@@ -71,6 +79,8 @@ class Call {
   const at::Tensor* destination() const;
   // The next result: the destination, resized, or else a new tensor, laid out as `like` is.
   at::Tensor result(const Dims& sizes, ScalarType dtype, const at::Tensor* like = nullptr);
+  // The same, but the destination may have any dtype that this one can be cast to.
+  at::Tensor castable_result(const Dims& sizes, ScalarType dtype, const at::Tensor* like = nullptr);
   at::Tensor result_like(const at::Tensor& like) {
     return result(dims_of(like.sizes()), like.scalar_type(), &like);
   }
@@ -85,10 +95,17 @@ class Call {
   torch::jit::Stack& stack_;
   c10::ArrayRef<c10::IValue> arguments_;
   c10::Device device_;
-  Queue queue_;
+  mutable std::optional<Queue> queue_;  // Asking for one starts the device, which a view need not.
   c10::SmallVector<c10::IValue, 3> results_;
   // Destinations of another dtype than their results: the result's number, and its stand-in.
   std::vector<std::pair<std::size_t, at::Tensor>> stand_ins_;
+};
+
+// The tensors that a body takes. Calls with others go to the fallback.
+enum class Takes : u8 {
+  numbers,  // Those of dtype_for(), except uint64: kernels compute in int64.
+  words,    // uint64 too, since the body never minds the top bit's meaning.
+  anything,
 };
 
 // "add" means each overload of add and add_ for which PyTorch needs a kernel from a device.
@@ -96,7 +113,7 @@ class Call {
 struct Operator {
   const char* names;  // Between spaces.
   void (*body)(Call& call);
-  bool takes_any_dtype = false;  // Otherwise complex and float8 tensors go to the fallback.
+  Takes takes = Takes::numbers;
 };
 
 // A static object of this type lists a file's operators.

@@ -1,4 +1,5 @@
 // The device as PyTorch sees it: streams, events, memory and generators.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
@@ -54,11 +55,12 @@ struct Slot {
   std::vector<c10::StreamId> streams;
   std::size_t streams_given = 0;
   bool used = false;
+  i64 peak_reserved = 0;
 };
 
 // Never destroyed: tensors may outlive every static object.
 std::vector<Slot>& slots = *new std::vector<Slot>;
-std::mutex slots_mutex;  // Guards the streams.
+std::mutex slots_mutex;  // Guards the streams and the peaks.
 
 thread_local c10::DeviceIndex current_index = 0;
 thread_local std::array<c10::StreamId, Kernel::kMaxDevices> current_streams{};
@@ -82,12 +84,14 @@ class CachingAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
     const c10::Device device(kDeviceType, current_index);
-    if (bytes > 0 && !std::exchange(slot_at(current_index).used, true)) {
+    if (bytes == 0) return {nullptr, device};
+    if (!std::exchange(slot_at(current_index).used, true)) {
       keep_freed_memory(device_at(current_index));
     }
     const Queue queue = current_queue(device);
     try {
       auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
+      peak_reserved(current_index);
       return {block->memory.data(), block, release, device};
     } catch (const OutOfMemory& error) {
       ++failures_;
@@ -112,10 +116,13 @@ class CachingAllocator final : public c10::DeviceAllocator {
     const MemoryStats memory = device_at(index).memory();
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0] = stats.active_bytes[0] = {memory.in_use, memory.peak_in_use};
-    const i64 reserved = memory.in_use + memory.cached;
-    stats.reserved_bytes[0] = {reserved, std::max(reserved, memory.peak_in_use)};
+    stats.reserved_bytes[0] = {memory.in_use + memory.cached, peak_reserved(index)};
     stats.num_ooms = failures_;
     return stats;
+  }
+
+  std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    return {device_at(index).available_memory(), device_at(index).info().memory_bytes};
   }
 
   bool initialized() override { return true; }
@@ -124,7 +131,11 @@ class CachingAllocator final : public c10::DeviceAllocator {
     empty_pinned_cache();
   }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
-  void resetPeakStats(c10::DeviceIndex index) override { device_at(index).reset_peak_memory(); }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    device_at(index).reset_peak_memory();
+    const std::scoped_lock lock(slots_mutex);
+    slot_at(index).peak_reserved = 0;
+  }
 
  private:
   struct Allocation {
@@ -132,6 +143,15 @@ class CachingAllocator final : public c10::DeviceAllocator {
     Buffer<u8> memory;
     std::vector<Queue> guests;
   };
+
+  // Brings it up to date.
+  static i64 peak_reserved(c10::DeviceIndex index) {
+    Slot& slot = slot_at(index);
+    const MemoryStats memory = slot.device.memory();
+    const std::scoped_lock lock(slots_mutex);
+    return slot.peak_reserved =
+               std::max({slot.peak_reserved, memory.peak_in_use, memory.in_use + memory.cached});
+  }
 
   // Only the home queue reuses the memory, so it must first wait for the others that used it.
   static void release(void* context) {
@@ -163,6 +183,18 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     const c10::Device previous = getDevice();
     setDevice(device);
     return previous;
+  }
+
+  c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
+    c10::DeviceCapability capability;
+    u64 bits = 0;
+    for (int type = 0; type < c10::NumScalarTypes; ++type) {
+      const std::optional<DType> dtype = dtype_for(static_cast<ScalarType>(type));
+      const bool usable = dtype != DType::float64 || device_at(device.index()).info().has_float64;
+      bits |= u64{dtype && usable} << type;
+    }
+    capability.capability_data.capability_bits = bits;
+    return capability;
   }
 
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_on(device, 0); }
@@ -198,6 +230,11 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     lock.unlock();
     for (const c10::StreamId id : streams) slot.device.adopt_queue(id).synchronize();
     slot.device.queue().synchronize();
+  }
+  // Overrides a method of later PyTorch versions.
+  void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
+    Recorded done{queue_of(source).record(), device_at(source.device_index())};
+    block(&done, waiter);
   }
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {
     allocator.recordStream(memory, stream);
@@ -274,16 +311,18 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   }
 };
 
-// A backward pass that holds no Python object, and touches no memory.
+// A backward pass that holds no Python object, and does not start the device.
 void empty_backward(Call& call) {
   const c10::InferenceMode ordinary(false);
   const at::Tensor leaf = empty_on(call.device(), {0}, at::kFloat);
-  leaf.set_requires_grad(true).neg().backward(leaf.detach());
+  leaf.set_requires_grad(true).view({0}).backward(leaf.detach());
 }
 
 const Operators kDeviceOperators{
     {"smalt_device::default_generator",
      [](Call& call) { call.give(slot_at(call.device().index()).generator); }},
+    {"smalt_device::host_generator",
+     [](Call& call) { call.give(host_generator(call["generator"], call.device())); }},
     {"smalt_device::empty_backward", empty_backward},
     {"smalt_device::has_allocated",
      [](Call& call) { call.give(slot_at(call.device().index()).used); }},
@@ -297,7 +336,7 @@ const Operators kDeviceOperators{
      [](Call& call) {
        allocator.recordStream(call.tensor().storage().data_ptr(), call["s"].toStream());
      },
-     true},
+     Takes::anything},
 };
 
 }  // namespace
@@ -315,6 +354,21 @@ void with_random_stream(const c10::IValue& generator, c10::Device device,
               "'");
   const std::scoped_lock lock(chosen.mutex());
   body(chosen.get<Philox>()->stream());
+}
+
+// A seed would not do, since the Mersenne Twister takes only 32 bits of one.
+at::Generator host_generator(const c10::IValue& generator, c10::Device device) {
+  at::mt19937 engine;
+  at::mt19937_data_pod data = engine.data();
+  with_random_stream(generator, device, [&](RandomStream& stream) {
+    for (std::size_t i = 0; i < data.state_.size(); i += 4) {
+      std::ranges::copy(RandomBlock(stream.seed, stream.first_block++).word, &data.state_.at(i));
+    }
+  });
+  engine.set_data(data);
+  at::Generator host = at::detail::createCPUGenerator();
+  host.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return host;
 }
 
 at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype) {

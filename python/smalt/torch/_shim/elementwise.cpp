@@ -1,13 +1,39 @@
 // Elementwise operators: PyTorch's rules for types and shapes, and a row for each function.
-#include <ATen/ScalarOps.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/native/TypeProperties.h>
-
-#include <set>
+#include <ATen/ops/hardtanh.h>
 
 #include "call.hpp"
 
 namespace smalt::shim {
 namespace {
+
+// What becomes of an argument.
+enum class Role : u8 {
+  operand,  // It affects the result's type. A number wraps around to that, if it is integral.
+  limit,    // It affects the result's type, in which a number must fit.
+  factor,   // Such as alpha. A number must fit in the result's type.
+};
+
+Role role_of(std::string_view name, const c10::IValue& value) {
+  if (value.isTensor()) return name == "condition" ? Role::factor : Role::operand;
+  if (name == "self" || name == "other" || name == "x" || name == "n") return Role::operand;
+  return name == "exponent" ? Role::limit : Role::factor;
+}
+
+i64 wrapped(i64 value, DType dtype) {
+  const int spare = 64 - 8 * size_of(dtype);
+  const u64 bits = static_cast<u64>(value) << spare;
+  return dtype < DType::uint8 ? static_cast<i64>(bits) >> spare : static_cast<i64>(bits >> spare);
+}
+
+bool is_arithmetic(const Function& function) {
+  static constexpr std::array kNumbers{
+      number_of<Add>(),    number_of<Subtract>(),        number_of<Multiply>(),
+      number_of<Divide>(), number_of<FlooredQuotient>(), number_of<TruncatedQuotient>(),
+      number_of<Power>()};
+  return std::ranges::count(kNumbers, function.number) > 0;
+}
 
 // A function's arguments, gathered from a call.
 class Operands {
@@ -17,25 +43,22 @@ class Operands {
     for (std::size_t i = 0; i < call.arguments().size() && std::ssize(values_) < count; ++i) {
       const c10::Argument& declared = call.schema().arguments()[i];
       const c10::IValue& value = call.arguments()[i];
-      if (declared.is_out() || !(value.isTensor() || value.isScalar())) continue;
-      // Factors and limits such as alpha do not affect the result's type.
-      static const std::set<std::string_view> kPromoting{"self", "other", "exponent", "min",
-                                                         "max",  "x",     "n"};
-      add(value,
-          value.isTensor() ? declared.name() != "condition" : kPromoting.contains(declared.name()));
+      if (declared.is_out() || !(value.isTensor() || value.isScalar() || value.isUnsigned()))
+        continue;
+      add(value, role_of(declared.name(), value));
     }
   }
 
-  void add(const c10::IValue& value, bool promotes = false) {
-    values_.push_back({value, promotes});
-    if (!promotes) return;
+  void add(const c10::IValue& value, Role role = Role::factor) {
+    values_.push_back({value, role});
+    if (role == Role::factor) return;
     types_ = value.isTensor() ? at::native::update_result_type_state(value.toTensor(), types_)
                               : at::native::update_result_type_state(value.toScalar(), types_);
   }
 
   ScalarType common_type() const { return at::native::result_type(types_); }
 
-  void apply(const Function& function) {
+  void apply(const Function& function, bool divides = false) {
     ScalarType common = common_type();
     const bool integral = c10::isIntegralType(common, true);
     if (integral && function.domain == Domain::real)
@@ -46,14 +69,24 @@ class Operands {
     c10::SmallVector<Input, kMaxInputs> inputs;
     Dims shape;
     const at::Tensor* first = nullptr;
-    for (auto& [value, promotes] : values_) {
-      inputs.push_back(input_for(value, promotes, common, function.domain));
+    for (auto& [value, role] : values_) {
+      inputs.push_back(input_for(value, role, common, function));
       shape = broadcast(shape, inputs.back().tensor.sizes);
       if (first == nullptr && inputs.back().source == Source::memory) first = &value.toTensor();
     }
+    if (divides && integral && shape.product() > 0) {
+      const c10::IValue& divisor = values_[1].value;
+      TORCH_CHECK(
+          divisor.isTensor() ? divisor.toTensor().all().item().toBool() : inputs[1].integer != 0,
+          "ZeroDivisionError");
+    }
+    const ScalarType dtype = function.domain == Domain::predicate ? at::kBool : common;
+    // In PyTorch, a function of one argument that keeps its type casts to no other.
+    const bool casts = function.arity > 1 || function.domain == Domain::real ||
+                       function.domain == Domain::predicate;
     const at::Tensor result =
-        call_.result(shape, function.domain == Domain::predicate ? at::kBool : common, first);
-    for (const auto& [value, promotes] : values_) {
+        casts ? call_.castable_result(shape, dtype, first) : call_.result(shape, dtype, first);
+    for (const auto& [value, role] : values_) {
       if (value.isTensor()) at::assert_no_partial_overlap(result, value.toTensor());
     }
     map(call_.queue(), function, call_.view(result), {inputs.data(), inputs.size()},
@@ -63,26 +96,35 @@ class Operands {
  private:
   struct Value {
     c10::IValue value;
-    bool promotes;
+    Role role;
   };
 
-  // An operand wider than the result is rounded to it first, except for a number in arithmetic.
-  Input input_for(c10::IValue& value, bool promotes, ScalarType common, Domain domain) const {
+  // Operands are rounded to the result's type first, except for a lone number in arithmetic.
+  Input input_for(c10::IValue& value, Role role, ScalarType common,
+                  const Function& function) const {
+    const bool integral = c10::isIntegralType(common, true);
+    const bool keeps_numbers = !integral && is_arithmetic(function);
     if (value.isTensor() && value.toTensor().is_cpu() && value.toTensor().dim() == 0) {
       value = value.toTensor().item();
     }
-    if (!value.isTensor()) {
-      Input number = constant(value.toScalar());
-      if (domain != Domain::predicate) return number;
-      const auto real = static_cast<float>(number.real);
-      if (common == at::kHalf) return static_cast<double>(Half(real));
-      return common == at::kBFloat16 ? static_cast<double>(BFloat16(real)) : number;
+    if (value.isTensor()) {
+      const at::Tensor& given = value.toTensor();
+      const bool is_count = keeps_numbers && given.dim() == 0 && !given.is_floating_point();
+      if (role != Role::factor && !is_count && !widens(given.scalar_type(), common)) {
+        value = given.to(common);
+      }
+      return call_.view(value.toTensor());
     }
-    if (promotes && value.toTensor().scalar_type() != common &&
-        c10::promoteTypes(value.toTensor().scalar_type(), common) != common) {
-      value = value.toTensor().to(common);
+    if (role != Role::operand) {  // As on CUDA, it need not fit in a 16-bit float.
+      return constant(
+          converted(value.toScalar(), integral || common == at::kDouble ? common : at::kFloat));
     }
-    return call_.view(value.toTensor());
+    Input number = constant(value.toScalar());
+    if (integral) return wrapped(number.integer, dtype_for(common).value_or(DType::int64));
+    if (keeps_numbers) return number;
+    const auto real = static_cast<float>(number.real);
+    if (common == at::kHalf) return static_cast<double>(Half(real));
+    return common == at::kBFloat16 ? static_cast<double>(BFloat16(real)) : number;
   }
 
   Call& call_;
@@ -97,14 +139,7 @@ void elementwise(Call& call) {
 
 template <class F>
 void dividing(Call& call) {
-  Operands operands(call, 2);
-  const c10::IValue& divisor = call["other"];
-  if (c10::isIntegralType(operands.common_type(), true)) {
-    TORCH_CHECK(
-        divisor.isTensor() ? divisor.toTensor().all().item().toBool() : divisor.toScalar().toBool(),
-        "ZeroDivisionError");
-  }
-  operands.apply(kFunction<F>);
+  Operands(call, 2).apply(kFunction<F>, true);
 }
 
 void divide(Call& call) {
@@ -132,13 +167,39 @@ void power(Call& call) {
   base.apply(kFunction<Product3>);
 }
 
+// PyTorch's versions differ on limits that an integer type cannot hold: they wrap around, are
+// refused or have no effect. So `clamp` applies its CPU kernel to the two ends of the type.
+template <class Clamping>
+void clamp_integers(Call& call, ScalarType type, const Clamping& clamp) {
+  const auto [least, most] = whole_numbers(dtype_for(type).value_or(DType::int64));
+  const at::Tensor ends = at::detail::empty_cpu({2}, at::kLong);
+  std::ranges::copy(std::array{least, most}, ends.mutable_data_ptr<i64>());
+  const at::Tensor limits = clamp(ends.to(type));
+  Operands operands(call, 0);
+  operands.add(call.tensor().to(type), Role::operand);
+  for (const int end : {0, 1}) operands.add(limits[end].item());
+  operands.apply(kFunction<Clamp>);
+}
+
+void hardtanh(Call& call) {
+  if (call.tensor().is_floating_point()) return elementwise<Clamp>(call);
+  clamp_integers(call, call.tensor().scalar_type(), [&](const at::Tensor& ends) {
+    return at::hardtanh(ends, call["min_val"].toScalar(), call["max_val"].toScalar());
+  });
+}
+
 void clamp_between(Call& call) {
   const bool low = call.has("min");
   const bool high = call.has("max");
   TORCH_CHECK(low || high, "torch.clamp: At least one of 'min' or 'max' must not be None");
   Operands operands(call, 1);
   for (const char* limit : {"min", "max"}) {
-    if (call.has(limit)) operands.add(call[limit], true);
+    if (call.has(limit)) operands.add(call[limit], Role::limit);
+  }
+  if (c10::isIntegralType(operands.common_type(), false) && !call[low ? "min" : "max"].isTensor()) {
+    return clamp_integers(call, operands.common_type(), [&](const at::Tensor& ends) {
+      return ends.clamp(call["min"].toOptional<at::Scalar>(), call["max"].toOptional<at::Scalar>());
+    });
   }
   operands.apply(low && high ? kFunction<Clamp> : low ? kFunction<Maximum> : kFunction<Minimum>);
 }
@@ -161,10 +222,9 @@ void masked_fill(Call& call) {
               "masked_fill_ only supports a 0-dimensional value tensor");
   Operands operands(call, 0);
   operands.add(call["mask"]);
-  operands.add(value.isTensor() ? value.toTensor().to(self.scalar_type())
-                                : at::detail::scalar_tensor_static(value.toScalar(),
-                                                                   self.scalar_type(), at::kCPU));
-  operands.add(self, true);
+  operands.add(value.isTensor() ? c10::IValue(value.toTensor().to(self.scalar_type()))
+                                : converted(value.toScalar(), self.scalar_type()));
+  operands.add(self, Role::operand);
   operands.apply(kFunction<Where>);
 }
 
@@ -185,7 +245,7 @@ const Operators kElementwiseOperators{
     {"abs.out", elementwise<Abs>},
     {"acos", elementwise<Acos>},
     {"acosh", elementwise<Acosh>},
-    {"add", elementwise<Add>},
+    {"add", elementwise<Add>, Takes::words},
     {"addcdiv", elementwise<AddQuotient>},
     {"addcmul", elementwise<AddProduct>},
     {"asin", elementwise<Asin>},
@@ -193,12 +253,12 @@ const Operators kElementwiseOperators{
     {"atan", elementwise<Atan>},
     {"atan2", elementwise<Atan2>},
     {"atanh", elementwise<Atanh>},
-    {"bitwise_and", elementwise<BitwiseAnd>},
+    {"bitwise_and", elementwise<BitwiseAnd>, Takes::words},
     {"bitwise_left_shift __lshift__ __ilshift__", elementwise<ShiftLeft>},
-    {"bitwise_not", bitwise_not},
-    {"bitwise_or", elementwise<BitwiseOr>},
+    {"bitwise_not", bitwise_not, Takes::words},
+    {"bitwise_or", elementwise<BitwiseOr>, Takes::words},
     {"bitwise_right_shift __rshift__ __irshift__", elementwise<ShiftRight>},
-    {"bitwise_xor", elementwise<BitwiseXor>},
+    {"bitwise_xor", elementwise<BitwiseXor>, Takes::words},
     {"ceil", elementwise<Ceil>},
     {"clamp clamp_max clamp_min", clamp_between},
     {"copysign", elementwise<CopySign>},
@@ -206,7 +266,7 @@ const Operators kElementwiseOperators{
     {"cosh", elementwise<Cosh>},
     {"digamma", elementwise<Digamma>},
     {"div", divide},
-    {"eq", elementwise<Equal>},
+    {"eq", elementwise<Equal>, Takes::words},
     {"erf", elementwise<Erf>},
     {"erfc", elementwise<Erfc>},
     {"erfinv", elementwise<InverseErf>},
@@ -224,14 +284,14 @@ const Operators kElementwiseOperators{
     {"gelu", gelu<Gelu, TanhGelu>},
     {"gelu_backward", gelu<GeluGradient, TanhGeluGradient>},
     {"gt", elementwise<Greater>},
-    {"hardtanh", elementwise<Clamp>},
+    {"hardtanh", hardtanh},
     {"hardtanh_backward", elementwise<ClampGradient>},
     {"heaviside", elementwise<Heaviside>},
     {"hypot", elementwise<Hypot>},
     {"i0 special_modified_bessel_i0", elementwise<BesselI0>},
     {"igamma", elementwise<LowerGamma>},
     {"igammac", elementwise<UpperGamma>},
-    {"isnan", elementwise<IsNan>},
+    {"isnan", elementwise<IsNan>, Takes::words},
     {"lcm", elementwise<CommonMultiple>},
     {"le", elementwise<LessEqual>},
     {"leaky_relu", elementwise<LeakyRelu>},
@@ -243,16 +303,16 @@ const Operators kElementwiseOperators{
     {"log1p", elementwise<Log1p>},
     {"log2", elementwise<Log2>},
     {"logaddexp", elementwise<LogAddExp>},
-    {"logical_and", elementwise<LogicalAnd>},
-    {"logical_not", elementwise<LogicalNot>},
-    {"logical_or", elementwise<LogicalOr>},
-    {"logical_xor", elementwise<LogicalXor>},
+    {"logical_and", elementwise<LogicalAnd>, Takes::words},
+    {"logical_not", elementwise<LogicalNot>, Takes::words},
+    {"logical_or", elementwise<LogicalOr>, Takes::words},
+    {"logical_xor", elementwise<LogicalXor>, Takes::words},
     {"lt", elementwise<Less>},
-    {"masked_fill", masked_fill},
+    {"masked_fill", masked_fill, Takes::words},
     {"maximum", elementwise<Maximum>},
     {"minimum", elementwise<Minimum>},
-    {"mul", elementwise<Multiply>},
-    {"ne", elementwise<NotEqual>},
+    {"mul", elementwise<Multiply>, Takes::words},
+    {"ne", elementwise<NotEqual>, Takes::words},
     {"neg", elementwise<Negate>},
     {"pow", power},
     {"reciprocal", elementwise<Reciprocal>},
@@ -285,14 +345,14 @@ const Operators kElementwiseOperators{
     {"special_xlog1py", elementwise<XLog1pY>},
     {"special_zeta", elementwise<Zeta>},
     {"sqrt", elementwise<Sqrt>},
-    {"sub", elementwise<Subtract>},
+    {"sub", elementwise<Subtract>, Takes::words},
     {"tan", elementwise<Tan>},
     {"tanh", elementwise<Tanh>},
     {"tanh_backward", elementwise<TanhGradient>},
     {"threshold", elementwise<Threshold>},
     {"threshold_backward", elementwise<ThresholdGradient>},
     {"trunc", elementwise<Truncate>},
-    {"where", where},
+    {"where", where, Takes::words},
     {"xlogy", elementwise<XLogY>},
 };
 

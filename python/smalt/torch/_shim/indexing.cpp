@@ -1,6 +1,5 @@
 // Gathers and scatters.
 #include <ATen/Context.h>
-#include <ATen/ScalarOps.h>
 
 #include "call.hpp"
 
@@ -22,6 +21,12 @@ Indices indices_of(const Call& call) {
   return indices;
 }
 
+// For calls that move no element, and so launch no kernel that would check.
+bool is_in_range(const at::Tensor& index, i64 size) {
+  return index.numel() == 0 ||
+         (index.min().item().toLong() >= 0 && index.max().item().toLong() < size);
+}
+
 void take_along(Call& call) {
   const at::Tensor& self = call.tensor();
   const at::Tensor& index = call.tensor("index");
@@ -30,6 +35,10 @@ void take_along(Call& call) {
   if (takes_vector(call) && self.dim() > 0) sizes[indices.dim] = index.numel();
   const at::Tensor result = call.result(sizes, self.scalar_type());
   at::assert_no_overlap(result, self);
+  at::assert_no_overlap(result, index);
+  const i64 size = call.line(self).sizes[indices.dim];
+  TORCH_CHECK(self.numel() > 0 || self.dim() == 1 || is_in_range(index, size), call.schema().name(),
+              ": an index is out of bounds for dimension ", indices.dim, " with size ", size);
   if (index.numel() > 0) gather(call.queue(), call.line(result), call.line(self), indices);
 }
 
@@ -49,10 +58,7 @@ Tensor values_of(const Call& call, const Indices& indices) {
   const Queue& queue = call.queue();
   if (call.has("value")) {
     const Tensor value = Tensor::empty(queue, call.input().dtype, {});
-    copy(queue, value,
-         constant(at::detail::scalar_tensor_static(call["value"].toScalar(),
-                                                   call.tensor().scalar_type(), at::kCPU)
-                      .item()));
+    copy(queue, value, constant(converted(call["value"].toScalar(), call.tensor().scalar_type())));
     return value.expanded(indices.index.sizes);
   }
   Tensor values = call.line(call.tensor(takes_vector(call) ? "source" : "src"));
@@ -67,7 +73,10 @@ Tensor values_of(const Call& call, const Indices& indices) {
   }
   if (call.real("alpha", 1) == 1) return values;
   Tensor scaled = Tensor::empty(queue, values.dtype, values.sizes);
-  map<Multiply>(queue, scaled, values, constant(call["alpha"].toScalar()));
+  const at::Scalar alpha = call["alpha"].toScalar();
+  map<Multiply>(
+      queue, scaled, values,
+      constant(is_floating(values.dtype) ? alpha : converted(alpha, call.tensor().scalar_type())));
   return scaled;
 }
 
@@ -80,6 +89,10 @@ void put_along(Call& call) {
   const Tensor indexed = call.line(result);
   if (!result.is_same(self)) copy(queue, indexed, call.line(self));
   if (indices.index.count() == 0) return;
+  const i64 size = indexed.sizes[indices.dim];
+  TORCH_CHECK_INDEX(self.numel() > 0 || !call.schema().name().starts_with("aten::index_reduce") ||
+                        is_in_range(call.tensor("index"), size),
+                    "an index is out of bounds for dimension ", indices.dim, " with size ", size);
 
   const Tensor values = values_of(call, indices);
   const auto repeated = [&](DType dtype, const Input& number) {
@@ -115,8 +128,9 @@ void add_rows(Call& call) {
 
 const Operators kIndexingOperators{
     {"smalt_device::add_rows_", add_rows},
-    {"gather index_select", take_along},
-    {"scatter scatter_add scatter_reduce index_add index_copy index_reduce", put_along},
+    {"gather index_select", take_along, Takes::words},
+    {"scatter scatter_add index_add index_copy", put_along, Takes::words},
+    {"scatter_reduce index_reduce", put_along},
 };
 
 }  // namespace

@@ -9,6 +9,7 @@ namespace smalt::shim {
 namespace {
 
 // Locking pages takes milliseconds, so freed blocks are kept, in sizes that are powers of two.
+// All the blocks together stay within twice the most that was in use at once.
 class PinnedAllocator final : public c10::Allocator {
  public:
   struct Block {
@@ -27,6 +28,7 @@ class PinnedAllocator final : public c10::Allocator {
                       locking};
     void* memory = locking != nullptr ? take_locked(block) : c10::alloc_cpu(block.bytes);
     const std::scoped_lock lock(mutex_);
+    peak_bytes_ = std::max(peak_bytes_, bytes_in_use_ += block.bytes);
     in_use_.emplace(static_cast<const u8*>(memory), block);
     return {memory, memory, [](void* freed) { instance().release(freed); }, at::kCPU};
   }
@@ -51,7 +53,11 @@ class PinnedAllocator final : public c10::Allocator {
   void* take_locked(const Block& block) {
     std::unique_lock lock(mutex_);
     if (const auto kept = idle_.extract(block.bytes)) return kept.mapped().first;
+    std::size_t idle_bytes = 0;
+    for (const auto& idle : idle_) idle_bytes += idle.first;
+    const bool too_many = bytes_in_use_ + idle_bytes + block.bytes > 2 * peak_bytes_;
     lock.unlock();
+    if (too_many) empty_cache();
     void* memory = block.locking->allocate_locked(static_cast<i64>(block.bytes));
     if (memory == nullptr) {
       empty_cache();
@@ -65,6 +71,7 @@ class PinnedAllocator final : public c10::Allocator {
   void release(void* memory) {
     const std::scoped_lock lock(mutex_);
     const Block block = in_use_.extract(static_cast<const u8*>(memory)).mapped();
+    bytes_in_use_ -= block.bytes;
     if (block.locking == nullptr) return c10::free_cpu(memory);
     idle_.emplace(block.bytes, std::pair(memory, block.locking));
   }
@@ -72,6 +79,8 @@ class PinnedAllocator final : public c10::Allocator {
   std::mutex mutex_;
   std::map<const u8*, Block, std::greater<>> in_use_;
   std::multimap<std::size_t, std::pair<void*, PageLocking*>> idle_;
+  std::size_t bytes_in_use_ = 0;
+  std::size_t peak_bytes_ = 0;
 };
 
 }  // namespace

@@ -24,6 +24,11 @@ Pooled plan_pooling(const Call& call) {
   const int first = static_cast<int>(x.dim()) - spatial;
   TORCH_CHECK(first == 1 || first == 2, call.schema().name(), " takes ", spatial + 1, " or ",
               spatial + 2, " dimensions, but got ", x.sizes());
+  const std::string& name = call.schema().name();
+  const bool takes_no_channels = name.find("adaptive") != std::string::npos &&
+                                 (first == 1 || name.find("avg_pool2d") != std::string::npos);
+  TORCH_CHECK(x.size(first - 1) > 0 || takes_no_channels, name,
+              ": only the batch can be empty, but the input is ", x.sizes());
   Pooled pooled{.sizes = dims_of(x.sizes())};
   for (int d = 0; d < spatial; ++d) {
     const i64 input = x.size(first + d);

@@ -21,6 +21,11 @@ void matrix_product(Call& call) {
   const int rank = call.schema().name().ends_with("bmm") ? 3 : 2;
   TORCH_CHECK(left.dim() == rank && right.dim() == rank, call.schema().name(), " takes tensors of ",
               rank, " dimensions, but got ", left.sizes(), " and ", right.sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(left.dtype() != at::kBool || left.numel() == 0 || right.numel() == 0,
+                              call.schema().name(), " is not implemented for 'Bool'");
+  if (adds && !left.is_floating_point()) {
+    for (const char* name : {"alpha", "beta"}) converted(call[name].toScalar(), left.scalar_type());
+  }
   Dims sizes = dims_of(left.sizes());
   sizes[rank - 1] = right.size(-1);
   const auto batched = [&](const at::Tensor& tensor) {

@@ -33,6 +33,9 @@ void uniform(Call& call) {
   TORCH_CHECK(low <= high, "uniform_ expects to return a [from, to) range, but found from=", low,
               " > to=", high);
   const Tensor result = real_result(call);
+  TORCH_CHECK(std::isfinite(high - low), "uniform_ needs a finite range, but found from=", low,
+              " and to=", high);
+  for (const double bound : {low, high, high - low}) converted(bound, call.tensor().scalar_type());
   map<Add>(call.queue(), result, low, drawn(call, compute_type(result.dtype), 0), high - low);
   // What rounded up to the open end wraps around.
   call.tensor().masked_fill_(call.tensor().ge(high), low);
@@ -50,19 +53,6 @@ void bernoulli(Call& call) {
   copy(call.queue(), call.view(call.result_like(call.tensor())), mask);
 }
 
-// The range of whole numbers that a dtype holds without a gap.
-std::pair<i64, i64> whole_numbers(DType dtype) {
-  const int digits = dtype == DType::float16    ? 11
-                     : dtype == DType::bfloat16 ? 8
-                     : dtype == DType::float32  ? 24
-                                                : 53;
-  if (is_floating(dtype)) return {-(i64{1} << digits), i64{1} << digits};
-  if (dtype == DType::boolean) return {0, 1};
-  const bool is_signed = dtype < DType::uint8 || dtype == DType::uint64;
-  const auto largest = static_cast<i64>(~u64{0} >> (64 - 8 * size_of(dtype) + int{is_signed}));
-  return {dtype < DType::uint8 ? -largest - 1 : 0, largest};
-}
-
 void integers(Call& call) {
   const Tensor result = call.view(call.result_like(call.tensor()));
   const auto [least, most] = whole_numbers(result.dtype);
@@ -73,6 +63,9 @@ void integers(Call& call) {
   const i64 last = call.has("to") ? call.integer("to") - 1 : most;
   TORCH_CHECK(is_floating(result.dtype) || (least <= low && last <= most), "from=", low,
               " or to - 1=", last, " is out of bounds for ", result.dtype);
+  if (is_floating(result.dtype)) {
+    for (const i64 bound : {low, last}) converted(bound, call.tensor().scalar_type());
+  }
   const Tensor values =
       drawn(call, DType::int64, static_cast<u64>(last) - static_cast<u64>(low) + 1);
   map<Add>(call.queue(), values, values, low, 1);
@@ -82,6 +75,12 @@ void integers(Call& call) {
 void dropout(Call& call) {
   const at::Tensor& x = call.tensor("input");
   const double kept = call.has("train") && !call.flag("train") ? 1 : 1 - call.real("p");
+  if (!dtype_for(x.scalar_type())) {  // The fallback would draw from the CPU's generator.
+    const at::Tensor mask = empty_on(call.device(), dims_of(x.sizes()), at::kBool);
+    draw_into(call, call.view(mask), threshold_for(kept));
+    call.give(x.mul(mask).mul_(kept == 0 ? 0 : 1 / kept));
+    return call.give(mask);
+  }
   const Tensor result = call.view(call.result_like(x));
   const Tensor mask = call.view(call.result(result.sizes, at::kBool));
   draw_into(call, mask, threshold_for(kept));
@@ -96,9 +95,12 @@ void dropout_backward(Call& call) {
 }
 
 const Operators kRandomOperators{
-    {"uniform_.", uniform},          {"normal_.", normal},
-    {"bernoulli_.float", bernoulli}, {"random_. random_.from random_.to", integers},
-    {"native_dropout.", dropout},    {"native_dropout_backward.", dropout_backward},
+    {"uniform_.", uniform},
+    {"normal_.", normal},
+    {"bernoulli_.float", bernoulli},
+    {"random_. random_.from random_.to", integers, Takes::words},
+    {"native_dropout.", dropout, Takes::anything},
+    {"native_dropout_backward.", dropout_backward},
 };
 
 }  // namespace

@@ -35,7 +35,8 @@ class Reduced {
 
   // The call's next result, with the reduced dimensions kept.
   Tensor result(ScalarType dtype) const {
-    Tensor kept = call_.view(call_.result(sizes_, dtype));
+    Tensor kept = call_.view(call_.has("dim") ? call_.result(sizes_, dtype)
+                                              : call_.castable_result(sizes_, dtype));
     for (int d = 0; kept.rank() < rank_; ++d) {
       if (chosen_[d]) kept = kept.with_unit(d);
     }
@@ -57,9 +58,9 @@ ScalarType total_type(const Call& call) {
   return call.tensor().is_floating_point() ? call.tensor().scalar_type() : at::kLong;
 }
 
-// Kernels widen as they load, so only a conversion that loses something needs a copy.
+// Only a conversion that loses something needs a copy.
 at::Tensor within(const at::Tensor& x, ScalarType dtype) {
-  return c10::promoteTypes(x.scalar_type(), dtype) == dtype ? x : x.to(dtype);
+  return widens(x.scalar_type(), dtype) ? x : x.to(dtype);
 }
 
 template <Fold How, bool Mean = false>
@@ -152,17 +153,17 @@ void softmax_backward(Call& call) {
 }
 
 const Operators kReductionOperators{
-    {"sum", total<Fold::sum>},
+    {"sum", total<Fold::sum>, Takes::words},
     {"mean", total<Fold::sum, true>},
-    {"prod", total<Fold::product>},
+    {"prod", total<Fold::product>, Takes::words},
     {"amax max", extreme<Fold::maximum>},
     {"amin min", extreme<Fold::minimum>},
     {"argmax", place_of_extreme<Fold::maximum>},
     {"argmin", place_of_extreme<Fold::minimum>},
-    {"any.out any.dims_out any.all_out", any_or_all<Fold::maximum>},
-    {"all.out all.dims_out all.all_out", any_or_all<Fold::minimum>},
-    {"cumsum", cumulative<Fold::sum>},
-    {"cumprod", cumulative<Fold::product>},
+    {"any.out any.dims_out any.all_out", any_or_all<Fold::maximum>, Takes::words},
+    {"all.out all.dims_out all.all_out", any_or_all<Fold::minimum>, Takes::words},
+    {"cumsum", cumulative<Fold::sum>, Takes::words},
+    {"cumprod", cumulative<Fold::product>, Takes::words},
     {"_logcumsumexp", cumulative<Fold::sum, true>},
     {"smalt_device::running_extreme", running_extreme},
     {"sort topk", sort_or_top},

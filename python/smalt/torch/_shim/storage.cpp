@@ -110,6 +110,13 @@ void convert(const Queue& queue, const at::Tensor& to, const at::Tensor& from) {
   if (from.is_complex() && to.dtype() == at::kBool) {
     return map<LogicalOr>(queue, part_of(to, 0), part_of(from, 0), part_of(from, 1));
   }
+  if (to.dtype() == at::kUInt64 && from.is_floating_point() && !negates) {
+    // Kernels round by way of int64, so the top bit goes separately.
+    const Tensor top = Tensor::empty(queue, DType::boolean, dims_of(from.sizes()));
+    map<GreaterEqual>(queue, top, view_of(from), 0x1p63);
+    map<Add>(queue, view_of(to), view_of(from), top, -0x1p63);
+    return map<Add>(queue, view_of(to), view_of(to), top, std::numeric_limits<i64>::min());
+  }
   for (int part = 0; part <= int{to.is_complex()}; ++part) {
     if (part == 1 && !from.is_complex()) return copy(queue, part_of(to, 1), 0);
     negates != (part == 1 && conjugates)
@@ -195,10 +202,11 @@ void fill(Call& call) {
     if (value.toTensor().device() == self.device())
       return convert(call.queue(), self, value.toTensor().clone());
   }
-  // PyTorch turns the number into the dtype's bits, and refuses one that would overflow.
   const at::Scalar number = value.isNone()     ? 0
                             : value.isTensor() ? value.toTensor().item()
                                                : value.toScalar();
+  // PyTorch turns the number into the dtype's bits. It lets only a single 16-bit float overflow.
+  if (self.numel() > 1) converted(number, self.scalar_type());
   const at::Tensor host = at::detail::scalar_tensor_static(number, self.scalar_type(), at::kCPU);
   const Tensor words = words_of(self);
   std::array<i64, 2> bits{};
@@ -215,13 +223,13 @@ void concatenate(Call& call) {
   for (const at::Tensor& part : parts) dtype = c10::promoteTypes(dtype, part.scalar_type());
   // Empty vectors stand for nothing, whatever the others' shape.
   std::erase_if(parts, [](const at::Tensor& part) { return part.dim() == 1 && part.numel() == 0; });
-  if (parts.empty()) return static_cast<void>(call.result({0}, dtype));
+  if (parts.empty()) return static_cast<void>(call.castable_result({0}, dtype));
   TORCH_CHECK(parts[0].dim() > 0, "a zero-dimensional tensor cannot be concatenated");
   const int dim = call.dim(parts[0]);
   Dims sizes = dims_of(parts[0].sizes());
   sizes[dim] = 0;
   for (const at::Tensor& part : parts) sizes[dim] += part.size(dim);
-  const at::Tensor whole = call.result(sizes, dtype);
+  const at::Tensor whole = call.castable_result(sizes, dtype);
   i64 first = 0;
   for (const at::Tensor& part : parts) {
     const Tensor place = call.view(whole).narrowed(dim, first, part.size(dim));
@@ -263,11 +271,18 @@ void arange(Call& call) {
   }
   TORCH_CHECK(count < 0x1p62, "invalid size, possible overflow?");
   const Dims sizes{static_cast<i64>(count)};
-  const bool whole = !c10::isFloatingType(dtype) && !is_floating(first.tensor.dtype) &&
-                     !is_floating(stride.tensor.dtype);
-  const DType real = call.queue().device().info().has_float64 ? DType::float64 : DType::float32;
-  map(call.queue(), kFunction<Add>, call.view(call.result(sizes, dtype)),
-      std::array{first, Input::positions(sizes, {1}), stride}, whole ? DType::int64 : real);
+  const Tensor result = call.view(call.result(sizes, dtype));
+  const Input places = Input::positions(sizes, {1});
+  const bool wide = is_floating(result.dtype) && call.queue().device().info().has_float64;
+  // For integers, this cuts off the fractions of the start and the step, as PyTorch does.
+  map(call.queue(), kFunction<Add>, result, std::array{first, places, stride},
+      wide ? DType::float64 : DType::int64);
+}
+
+// PyTorch's own checks, for the operators that are written in Python.
+void require_apart(Call& call) {
+  at::assert_no_internal_overlap(call.tensor("written"));
+  if (call.has("read")) at::assert_no_overlap(call.tensor("written"), call.tensor("read"));
 }
 
 // Lets Module.to() move a parameter in place, which keeps tied weights tied and optimizers valid.
@@ -280,18 +295,19 @@ void can_swap_data(Call& call) {
 }
 
 const Operators kStorageOperators{
-    {"_has_compatible_shallow_copy_type.", can_swap_data, true},
-    {"empty.memory_format empty_strided.", make_empty, true},
+    {"_has_compatible_shallow_copy_type.", can_swap_data, Takes::anything},
+    {"empty.memory_format empty_strided.", make_empty, Takes::anything},
     {"as_strided. view. _reshape_alias. unfold. view_as_real. view_as_complex. is_set_to. "
      "set_.source_Storage set_.source_Tensor",
-     describe_as_on_cpu, true},
-    {"resize_.", resize, true},
-    {"set_. set_.source_Storage_storage_offset", set_storage, true},
-    {"_copy_from. _copy_from_and_resize.", copy_from, true},
-    {"_local_scalar_dense.", read_scalar, true},
-    {"fill_.Scalar fill_.Tensor zero_.", fill, true},
-    {"cat.out", concatenate},
-    {"flip.", flip},
+     describe_as_on_cpu, Takes::anything},
+    {"smalt_device::require_apart", require_apart, Takes::anything},
+    {"resize_.", resize, Takes::anything},
+    {"set_. set_.source_Storage_storage_offset", set_storage, Takes::anything},
+    {"_copy_from. _copy_from_and_resize.", copy_from, Takes::anything},
+    {"_local_scalar_dense.", read_scalar, Takes::anything},
+    {"fill_.Scalar fill_.Tensor zero_.", fill, Takes::anything},
+    {"cat.out", concatenate, Takes::words},
+    {"flip.", flip, Takes::words},
     {"arange.start_out", arange},
 };
 
