@@ -30,6 +30,8 @@ struct KMeansOptions {
   std::function<void(const std::string& line)> log;
   // Called many times a second during long work.
   std::function<void()> poll;
+  // Hears, before the first start, the mean of the rows whose variance scales the tolerance.
+  std::function<void(const std::vector<double>& mean)> mean;
 };
 
 struct KMeansFit {
@@ -39,11 +41,11 @@ struct KMeansFit {
   double shift_threshold = 0;  // The tolerance, in the data's squared units.
 };
 
-// Rows are float64, float32, float16 or bfloat16, on the host or on this object's device. The work
-// is in float64 if the rows or the fitted centres are, and else in float32. Weights are one column
-// of a type no wider than the work's, and labels one column of int32. Work runs on the rows' queue,
-// and is done when a call returns. A call that throws leaves the object as it was. Rows beyond
-// the device's memory or SMALT_KMEANS_MEMORY are streamed through it; see docs/scale.md.
+// Rows are float64, float32, float16 or bfloat16, on the host or on this object's device. Weights
+// are one column of such a type, and labels one column of int32. The work is in float64 if the
+// rows, the weights or the fitted centres are, and else in float32. It runs on the rows' queue, and
+// is done when a call returns. A call that throws leaves the object as it was. Rows beyond the
+// device's free memory or SMALT_KMEANS_MEMORY are streamed through it; see docs/scale.md.
 class SMALT_API KMeans {
  public:
   using OptionalArray = std::optional<ArrayRef>;

@@ -6,12 +6,12 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <chrono>
 #include <cstring>
 
 #include "array.hpp"
 #include "bindings.hpp"
 #include "kmeans/budget.hpp"
+#include "kmeans/checks.hpp"
 #include "kmeans/remote.hpp"
 
 namespace smalt::python {
@@ -22,24 +22,9 @@ using Doubles = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
 template <class... Arguments>
 using Callback = std::optional<nb::typed<nb::callable, nb::object(Arguments...)>>;
 
-// Runs Python's signal handlers, but seldom enough not to fight other threads for the GIL.
-class SignalCheck {
- public:
-  void operator()() {
-    constexpr std::chrono::milliseconds kInterval{50};
-    if (std::chrono::steady_clock::now() - last_ < kInterval) return;
-    const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    last_ = std::chrono::steady_clock::now();
-  }
-
- private:
-  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
-};
-
 template <class... Arguments>
 std::vector<double> call_for_doubles(const nb::callable& function, Arguments... arguments) {
-  const nb::gil_scoped_acquire gil;
+  const WithGil gil;
   const auto values = nb::cast<Doubles>(function(arguments...));
   return {values.data(), values.data() + values.size()};
 }
@@ -52,9 +37,9 @@ struct Estimator : KMeans {
 };
 
 void construct(Estimator* self, const Device& device, i64 clusters, bool random_seeding,
-               i64 local_trials, i64 starts, i64 max_iterations, double tolerance,
+               i64 local_trials, i64 starts, i64 max_iterations, double tolerance, u32 seed,
                const Callback<>& initial_centres, const Callback<std::size_t>& random,
-               const Callback<std::string>& log) {
+               const Callback<std::string>& log, const Callback<std::vector<double>>& mean) {
   using Seeding = KMeansOptions::Seeding;
   KMeansOptions options{.clusters = clusters,
                         .seeding = random_seeding ? Seeding::random : Seeding::kmeans_plus_plus,
@@ -62,7 +47,7 @@ void construct(Estimator* self, const Device& device, i64 clusters, bool random_
                         .starts = starts,
                         .max_iterations = max_iterations,
                         .tolerance = tolerance,
-                        .poll = SignalCheck()};
+                        .seed = seed};
   if (initial_centres) {
     options.initial_centres = [function = *initial_centres] { return call_for_doubles(function); };
   }
@@ -74,8 +59,14 @@ void construct(Estimator* self, const Device& device, i64 clusters, bool random_
   }
   if (log) {
     options.log = [function = *log](const std::string& line) {
-      const nb::gil_scoped_acquire gil;
+      const WithGil gil;
       function(line);
+    };
+  }
+  if (mean) {
+    options.mean = [function = *mean](const std::vector<double>& values) {
+      const WithGil gil;
+      function(values);
     };
   }
   new (self) Estimator(std::move(options), device);
@@ -108,7 +99,7 @@ void bind_remote(nb::module_& module) {
           [](RemoteRows* self, std::vector<i64> sizes, i64 columns, const std::string& dtype,
              bool weighted, const Ask& ask) {
             const auto call = [ask](const std::string& request, const std::vector<i64>& blocks) {
-              const nb::gil_scoped_acquire gil;
+              const WithGil gil;
               return from_python(nb::cast<nb::bytes>(ask(to_python(request), blocks)));
             };
             new (self) RemoteRows{std::move(sizes), columns, parse_dtype(dtype), weighted, call};
@@ -128,7 +119,7 @@ void bind_remote(nb::module_& module) {
           [](RemoteBlock& block, const nb::bytes& request) {
             std::string message = from_python(request);
             {
-              const nb::gil_scoped_release release;
+              const WithoutGil release;
               message = block.answer(message);
             }
             return to_python(message);
@@ -137,19 +128,25 @@ void bind_remote(nb::module_& module) {
 
   module.def(
       "merge_replies",
-      [](const std::vector<nb::bytes>& replies, const std::string& dtype) {
+      [](const std::vector<nb::bytes>& replies) {
         std::vector<std::string> copies(replies.size());
         std::ranges::transform(replies, copies.begin(), from_python);
-        return to_python(kmeans::merge_replies(copies, parse_dtype(dtype)));
+        return to_python(kmeans::merge_replies(copies));
       },
-      "replies"_a, "dtype"_a);
+      "replies"_a);
 }
 
 void bind(nb::module_& module) {
   bind_remote(module);
+  module.def("kmeans_budget", kmeans::memory_budget, "device"_a);
   module.def(
-      "kmeans_budget", [](const Device& device) { return kmeans::memory_budget(device.info()); },
-      "device"_a);
+      "check_kmeans_size",
+      [](i64 rows, i64 columns, i64 clusters) {
+        kmeans::require_size(rows, columns);
+        kmeans::require_enough_rows(rows, clusters);
+        kmeans::require_within("n_clusters", clusters, 1, kmeans::kMostClusters);
+      },
+      "rows"_a, "columns"_a, "clusters"_a);
 
   nb::class_<KMeansFit>(module, "KMeansFit")
       .def_ro("inertia", &KMeansFit::inertia)
@@ -162,8 +159,9 @@ void bind(nb::module_& module) {
       .def("__init__", construct, "device"_a, nb::kw_only(), "clusters"_a = defaults.clusters,
            "random_seeding"_a = false, "local_trials"_a = defaults.local_trials,
            "starts"_a = defaults.starts, "max_iterations"_a = defaults.max_iterations,
-           "tolerance"_a = defaults.tolerance, "initial_centres"_a = nb::none(),
-           "random"_a = nb::none(), "log"_a = nb::none())
+           "tolerance"_a = defaults.tolerance, "seed"_a = defaults.seed,
+           "initial_centres"_a = nb::none(), "random"_a = nb::none(), "log"_a = nb::none(),
+           "mean"_a = nb::none())
       .def(
           "fit",
           [](Estimator& model, const Array& rows, const Array* weights, const Array& labels) {

@@ -69,12 +69,13 @@ inline DType require_input(Device device, const Input& input, bool float64) {
   require_real(rows, "X", DType::float64);
   require_size(rows.rows, rows.columns);
   require_usable(input.rows, "X", device);
-  const DType work = float64 || rows.dtype == DType::float64 ? DType::float64 : DType::float32;
   if (input.weights) {
     require_shape(input.weights->matrix, "sample_weight", rows.rows, 1);
-    require_real(input.weights->matrix, "sample_weight", work);
+    require_real(input.weights->matrix, "sample_weight", DType::float64);
     require_usable(*input.weights, "sample_weight", device);
+    float64 = float64 || input.weights->matrix.dtype == DType::float64;
   }
+  const DType work = float64 || rows.dtype == DType::float64 ? DType::float64 : DType::float32;
   if (work == DType::float64 && !device.info().has_float64) {
     throw TypeError(concat(device.name(), " has no float64; use float32, or another device"));
   }

@@ -21,10 +21,37 @@ Problem problem_of(const Input& input, int clusters) {
           input.weights.has_value()};
 }
 
+i64 span_length(const DeviceInfo& device, i64 rows) {
+  constexpr i64 kLongest = 4096;
+  const i64 wanted = device.kind == DeviceKind::gpu ? 4096 : 512;
+  return std::min(round_up(ceil_div(rows, wanted), 256), kLongest);
+}
+
+template <class T>
+std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, std::span<const i64> rows) {
+  const Matrix& matrix = array.matrix;
+  if (array.queue) {
+    const Buffer<i64> indices(queue, rows);
+    const Buffer<T> values(queue, indices.size() * matrix.columns);
+    queue.launch(GatherRows<T>{matrix, indices.view(), values.view()},
+                 shape_for_items(queue.device().info(), values.size()));
+    return values.to_host();
+  }
+  std::vector<T> values;
+  for (const i64 row : rows) {
+    for (i64 column = 0; column < matrix.columns; ++column) {
+      values.push_back(element<T>(matrix, row, column));
+    }
+  }
+  return values;
+}
+
 template <class T>
 Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input, int clusters,
-                    const std::function<void()>& poll)
+                    const std::function<void()>& poll, i64 span)
     : Source<T>(queue, problem_of(input, clusters), poll),
+      input_(input),
+      span_(span > 0 ? span : span_length(queue.device().info(), input.rows.matrix.rows)),
       rows_(StagedArray::input(
           copier, is_column_major(input.rows) ? transposed(input.rows) : input.rows, "X")),
       job_{queue,
@@ -36,12 +63,6 @@ Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input,
     job_.data.weights =
         weights_.emplace(StagedArray::input(copier, *input.weights, "sample_weight")).matrix();
   }
-}
-
-template <class T>
-Spans Dataset<T>::spans() const {
-  const i64 wanted = job_.device().kind == DeviceKind::gpu ? 4096 : 512;
-  return {rows(), round_up(ceil_div(rows(), wanted), 256)};
 }
 
 template <class T>
@@ -73,21 +94,44 @@ Buffer<T> Dataset<T>::gather(std::span<const i64> indices) {
 template <class T>
 void Dataset<T>::use(const Units<T>& units) {
   if (origin_.size() == 0) origin_ = Buffer<T>(queue(), units.origin);
-  job_.frame = {origin_.view(), units.frame_scale};
+  units_ = units;
+  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
+  job_.frame = {origin_.view(), std::max(units.bulk_scale, power_of_two<T>(-Real<T>::kBias / 2))};
   job_.data.scale = units.scale;
   job_.data.weight_scale = units.weight_scale;
 }
 
 template <class T>
-std::vector<ColumnFacts<T>> Dataset<T>::survey() {
-  std::vector<ColumnFacts<T>> facts = facts_of(job_.data.rows, origin_.view(), job_.data.scale);
-  facts.push_back(weights_ ? facts_of(job_.data.weights, origin_.view(), 0)[0] : ColumnFacts<T>{});
+std::vector<ColumnFacts<T>> Dataset<T>::survey(const Viewpoint<T>& viewpoint) {
+  const Buffer<T> origin(queue(), viewpoint.origin);
+  const Buffer<u8> counted(queue(), viewpoint.ceiling == Viewpoint<T>::kAllRows ? 0 : rows());
+  if (counted.size() > 0) count_rows(viewpoint.ceiling, counted.view());
+  std::vector<ColumnFacts<T>> facts =
+      facts_of(job_.data.rows, origin.view(), viewpoint.scale, counted.view());
+  facts.push_back(weights_ ? facts_of(job_.data.weights, origin.view(), 0, {})[0]
+                           : ColumnFacts<T>{});
   return facts;
 }
 
 template <class T>
+Census Dataset<T>::census(int ceiling) {
+  return count_rows(ceiling, Buffer<u8>(queue(), rows()).view());
+}
+
+template <class T>
+Census Dataset<T>::count_rows(int ceiling, View<u8> counted) const {
+  const auto counts = Buffer<i64>::zeros(queue(), std::max(ceiling, 1));
+  const Buffer<i64> examples(queue(), spans().count());
+  launch(CountRows<T>{job_.data, spans(), ceiling, counted, counts.view(), examples.view()},
+         spans().count(), rows() * columns());
+  std::vector<i64> found = examples.to_host();
+  std::erase(found, -1);
+  return {counts.to_host(), thinned(found)};
+}
+
+template <class T>
 std::vector<ColumnFacts<T>> Dataset<T>::facts_of(const Matrix& matrix, View<const T> origin,
-                                                 T scale) const {
+                                                 T scale, View<const u8> counted) const {
   constexpr i64 kMostPartials = 1 << 18;
   constexpr i64 kRowsPerLane = 512;
   constexpr i64 kFanIn = 64;
@@ -97,7 +141,7 @@ std::vector<ColumnFacts<T>> Dataset<T>::facts_of(const Matrix& matrix, View<cons
   const i64 most_spans = std::max<i64>(1, kMostPartials / (lanes * columns));
   const Spans spans{matrix.rows, std::max(ceil_div(matrix.rows, most_spans), lanes * kRowsPerLane)};
   Buffer<ColumnFacts<T>> partial(queue(), spans.count() * lanes * columns);
-  const SurveyRows<T> kernel{matrix, spans, lanes, origin, scale, partial.view()};
+  const SurveyRows<T> kernel{matrix, spans, lanes, origin, scale, counted, partial.view()};
   launch(kernel, kernel.task_count(), matrix.rows * columns);
   while (partial.size() > columns) {
     Buffer<ColumnFacts<T>> folded(queue(), ceil_div(partial.size() / columns, kFanIn) * columns);
@@ -110,14 +154,18 @@ std::vector<ColumnFacts<T>> Dataset<T>::facts_of(const Matrix& matrix, View<cons
 
 template <class T>
 std::vector<i64> Dataset<T>::draw(std::span<const double> uniforms, std::span<const i64> held) {
-  Sampler<T> sampler(*this, 1);
-  sampler.weigh(held);
-  return sampler.draw(uniforms);
+  return with_arithmetic<T>(units_.is_wide != 0, [&]<class Arithmetic>(Arithmetic /*type*/) {
+    Sampler<T, Arithmetic> sampler(*this, 1);
+    sampler.weigh(held);
+    return sampler.draw(uniforms);
+  });
 }
 
 template <class T>
-std::unique_ptr<Contest> Dataset<T>::contest(std::vector<double> uniforms, i64 trials) {
-  return std::make_unique<DeviceContest<T>>(*this, uniforms, trials);
+std::unique_ptr<Contest> Dataset<T>::contest(std::vector<double> uniforms, i64 trials,
+                                             bool unbounded) {
+  if (unbounded) return std::make_unique<DeviceContest<T, Unbounded<T>>>(*this, uniforms, trials);
+  return std::make_unique<DeviceContest<T, Bounded<T>>>(*this, uniforms, trials);
 }
 
 template <class T>
@@ -125,6 +173,8 @@ std::unique_ptr<Labelling<T>> Dataset<T>::labelling() {
   return std::make_unique<DeviceLabelling<T>>(*this);
 }
 
+template std::vector<float> read_rows(const Queue&, const ArrayRef&, std::span<const i64>);
+template std::vector<double> read_rows(const Queue&, const ArrayRef&, std::span<const i64>);
 template class Dataset<float>;
 template class Dataset<double>;
 

@@ -22,27 +22,45 @@ struct Input {
 
 Problem problem_of(const Input& input, int clusters);
 
+// The length of the spans of so many rows. Chunks that keep it have the sums of the whole.
+i64 span_length(const DeviceInfo& device, i64 rows);
+
+// Reads rows of a host array where they lie, since a few do not repay an upload of all.
+template <class T>
+std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, std::span<const i64> rows);
+
 template <class T>
 class Dataset final : public Source<T> {
  public:
   // Host arrays are uploaded on `copier`, so that `queue` can meanwhile finish earlier work. If
-  // the two differ, the caller makes `queue` wait for the upload.
+  // the two differ, the caller makes `queue` wait for the upload. A `span` of zero suits these
+  // rows.
   Dataset(const Queue& queue, const Queue& copier, const Input& input, int clusters,
-          const std::function<void()>& poll);
+          const std::function<void()>& poll, i64 span = 0);
 
   Buffer<T> gather(std::span<const i64> indices) override;
-  // The origin is that of the first call.
+  std::vector<ColumnFacts<T>> survey(const Viewpoint<T>& viewpoint) override;
+  Census census(int ceiling) override;
+  // The origin is that of the first call that has one.
   void use(const Units<T>& units) override;
-  std::vector<ColumnFacts<T>> survey() override;
   std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
-  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials) override;
+  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials,
+                                   bool unbounded) override;
   std::unique_ptr<Labelling<T>> labelling() override;
 
   using Source<T>::queue;
   const Job<T>& job() const { return job_; }
   i64 rows() const { return job_.data.rows.rows; }
   int columns() const { return job_.data.columns(); }
-  Spans spans() const;
+  Spans spans() const { return {rows(), span_}; }
+  const Input& input() const { return input_; }
+  const Units<T>& units() const { return units_; }
+
+  // With the scale that an arithmetic wants.
+  Data<T> data(Bounded<T> /*arithmetic*/) const { return job_.data; }
+  Data<T> data(Unbounded<T> /*arithmetic*/) const {
+    return {job_.data.rows, job_.data.weights, units_.bulk_scale, 1};
+  }
 
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
@@ -55,16 +73,34 @@ class Dataset final : public Source<T> {
 
   // Launches a kernel, or the back end's substitute for it, on `work` operations in `tasks` tasks.
   template <class Arguments>
-  void launch(const Arguments& arguments, i64 tasks, i64 work, Substitute substitute = {}) const {
-    LaunchShape shape = shape_for_tasks(job_.device(), tasks, work);
-    shape.scratch_bytes = std::min(substitute.scratch_bytes, job_.device().scratchpad_bytes);
-    queue().launch(substitute.kernel ? *substitute.kernel : kernel_of<Arguments>(), arguments,
-                   shape);
+  void launch(Arguments arguments, i64 tasks, i64 work, const Substitute& substitute = {}) const {
+    const auto launch_slice = [&](i64 count) {
+      LaunchShape shape = shape_for_tasks(job_.device(), count, work);
+      shape.scratch_bytes = std::min(substitute.scratch_bytes, job_.device().scratchpad_bytes);
+      queue().launch(substitute.kernel ? *substitute.kernel : kernel_of<Arguments>(), arguments,
+                     shape);
+    };
+    if constexpr (requires { arguments.tasks; }) {
+      constexpr i64 kQuickWork = i64{1} << 29;
+      const i64 units = job_.device().compute_units;
+      Slicer slicer(units, units * (kQuickWork / ceil_div(work, tasks) + 1));
+      slicer.run(queue(), job_.poll, tasks, [&](i64 first, i64 count) {
+        arguments.tasks = {first, first + count};
+        launch_slice(count);
+      });
+    } else {
+      launch_slice(tasks);
+    }
   }
 
  private:
-  std::vector<ColumnFacts<T>> facts_of(const Matrix& matrix, View<const T> origin, T scale) const;
+  Census count_rows(int ceiling, View<u8> counted) const;
+  std::vector<ColumnFacts<T>> facts_of(const Matrix& matrix, View<const T> origin, T scale,
+                                       View<const u8> counted) const;
 
+  Input input_;
+  i64 span_;
+  Units<T> units_;
   StagedArray rows_;
   std::optional<StagedArray> weights_;
   Job<T> job_;

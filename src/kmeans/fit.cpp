@@ -2,60 +2,75 @@
 
 #include "kmeans/checks.hpp"
 #include "kmeans/lloyd.hpp"
-#include "kmeans/seeder.hpp"
 
 namespace smalt::kmeans {
-namespace {
 
 template <class T>
-Buffer<T> given_centres(const Source<T>& source, const KMeansOptions& options) {
-  const std::vector<double> given = options.initial_centres();
-  if (std::ssize(given) != options.clusters * source.problem().columns) {
-    throw std::invalid_argument(concat("the initial centres have ", given.size(), " values, not ",
-                                       options.clusters, " x ", source.problem().columns));
-  }
-  const std::vector<T> centres(given.begin(), given.end());
-  largest_of(centres);
-  return {source.queue(), centres};
+Fit<T>::Fit(const Survey<T>& survey, const KMeansOptions& options)
+    : survey_(survey), options_(options), seeder_(survey, options) {
+  survey.require_weight();
 }
 
-}  // namespace
+template <class T>
+Buffer<T> Fit<T>::initial_centres(Source<T>& source) {
+  if (!options_.initial_centres) return source.gather(seeder_.choose(source));
+  if (given_.empty()) {
+    const std::vector<double> given = options_.initial_centres();
+    if (std::ssize(given) != options_.clusters * source.problem().columns) {
+      throw std::invalid_argument(concat("the initial centres have ", given.size(), " values, not ",
+                                         options_.clusters, " x ", source.problem().columns));
+    }
+    given_.assign(given.begin(), given.end());
+    largest_of(given_);
+  }
+  return {source.queue(), given_};
+}
 
 template <class T>
-WithCentres<KMeansFit, T> fit(Source<T>& source, const KMeansOptions& options,
-                              const std::optional<ArrayRef>& labels) {
-  const Survey<T> survey(source);
+WithCentres<KMeansFit, T> Fit<T>::run(Source<T>& source, const std::optional<ArrayRef>& labels) {
+  source.use(survey_.units());
+  if (!tolerance_) {
+    const bool is_needed = options_.tolerance > 0 || options_.mean;
+    const Moments moments = is_needed ? survey_.moments(source) : Moments{};
+    if (options_.mean) options_.mean(moments.mean);
+    tolerance_ = options_.tolerance * moments.mean_variance;
+  }
+  const Total tolerance = *tolerance_;
   const std::unique_ptr<Labelling<T>> labelling = source.labelling();
-  Seeder<T> seeder(source, survey, options);
-  Lloyd<T> lloyd(source, survey, *labelling, options);
-  Solution<T> best;
-  for (i64 start = 0; start < options.starts; ++start) {
-    Buffer<T> centres =
-        options.initial_centres ? given_centres(source, options) : source.gather(seeder.next());
-    if (options.log) options.log("Initialization complete");
-    Solution<T> found = lloyd.run(std::move(centres));
-    if (start == 0 || (found.scaled_inertia < best.scaled_inertia && !labelling->refines_kept())) {
-      best = std::move(found);
+  if (start_ > 0) {  // The best labels went with the last source.
+    const Buffer<T> centres(source.queue(), best_.centres);
+    labelling->reset();
+    labelling->assign({centres.view(), source.problem().clusters, source.problem().columns}, {});
+    labelling->keep();
+  }
+  Lloyd<T> lloyd(source, survey_.sums_format(), tolerance, *labelling, options_);
+  for (; start_ < options_.starts; ++start_) {
+    Buffer<T> centres = initial_centres(source);
+    if (options_.log) options_.log("Initialization complete");
+    const Solution<T> found = lloyd.run(std::move(centres));
+    if (start_ == 0 || (found.inertia < least_inertia_ && !labelling->refines_kept())) {
+      best_ = {
+          {static_cast<double>(found.inertia), found.iterations, 0, static_cast<double>(tolerance)},
+          found.centres.to_host()};
+      least_inertia_ = found.inertia;
       labelling->keep();
     }
+    seeder_.advance();
+    given_.clear();
   }
-  best.fit.distinct_labels = labelling->distinct_kept();
+  best_.result.distinct_labels = labelling->distinct_kept();
   if (labels) labelling->deliver_kept(*labels);
-  return {best.fit, best.centres.to_host()};
+  return std::move(best_);
 }
 
 template <class T>
-WithCentres<std::vector<i64>, T> seed(Source<T>& source, const KMeansOptions& options) {
-  const Survey<T> survey(source);
-  const std::vector<i64> seeds = Seeder<T>(source, survey, options).next();
+WithCentres<std::vector<i64>, T> Fit<T>::seed(Source<T>& source) {
+  source.use(survey_.units());
+  const std::vector<i64> seeds = seeder_.choose(source);
   return {seeds, source.gather(seeds).to_host()};
 }
 
-template WithCentres<KMeansFit, float> fit(Source<float>&, const KMeansOptions&,
-                                           const std::optional<ArrayRef>&);
-template WithCentres<KMeansFit, double> fit(Source<double>&, const KMeansOptions&,
-                                            const std::optional<ArrayRef>&);
-template WithCentres<std::vector<i64>, float> seed(Source<float>&, const KMeansOptions&);
-template WithCentres<std::vector<i64>, double> seed(Source<double>&, const KMeansOptions&);
+template class Fit<float>;
+template class Fit<double>;
 
 }  // namespace smalt::kmeans

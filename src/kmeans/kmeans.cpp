@@ -4,7 +4,6 @@
 #include "kmeans/checks.hpp"
 #include "kmeans/fit.hpp"
 #include "kmeans/part.hpp"
-#include "kmeans/seeder.hpp"
 #include "kmeans/split.hpp"
 
 namespace smalt {
@@ -46,45 +45,70 @@ class Call {
       : queue_(std::move(queue)),
         input_(std::move(input)),
         clusters_(static_cast<int>(clusters)),
-        poll_(options.poll) {
-    const DeviceInfo& device = queue_.device().info();
-    Footprint footprint(device, input_, clusters,
-                        local_trials({.clusters = clusters, .local_trials = options.local_trials}),
-                        dtype_of<T>);
-    if (result && !result->queue && !device.uses_host_memory) {
-      footprint.work_per_row += result->matrix.columns * size_of(result->matrix.dtype);
-    }
-    chunks_ = plan_chunks(device, input_, footprint);
-  }
+        poll_(options.poll),
+        plan_(queue_.device(), input_,
+              {dtype_of<T>, clusters,
+               local_trials({.clusters = clusters, .local_trials = options.local_trials}),
+               staged_bytes(result)}) {}
 
   const Queue& queue() const { return queue_; }
 
-  std::unique_ptr<Source<T>> source() const {
-    if (chunks_.count() == 1) {
-      return std::make_unique<Dataset<T>>(queue_, queue_, input_, clusters_, poll_);
-    }
-    return std::make_unique<SplitDataset<T>>(
-        queue_, problem_of(input_, clusters_),
-        std::make_unique<Chunks<T>>(queue_, input_, chunks_, poll_), poll_);
+  // Returns work(source). If memory runs out, that is called again with the rows in smaller chunks.
+  auto with_source(const auto& work) {
+    return plan_.retrying([&] { return work(source()); }, [&] { let_go(); });
+  }
+
+  // For a fit, which sums the rows, or for seeding alone. Plans anew for what the values need.
+  Survey<T> survey(bool sums) {
+    Survey<T> survey = with_source([](Source<T>& source) { return Survey<T>(source); });
+    if (plan_.provide_for(sums ? survey.sums_format().depth : 0, survey.units().is_wide != 0))
+      let_go();
+    return survey;
   }
 
   // For results that depend on one row each. Calls work(dataset, rows of `out`).
-  void for_each_chunk(const ArrayRef& out, const auto& work) const {
-    for (i64 chunk = 0; chunk < chunks_.count(); ++chunk) {
-      const i64 first = chunks_.first(chunk);
-      Dataset<T> dataset(queue_, queue_, input_.slice(first, chunks_.size(chunk)), clusters_,
-                         poll_);
-      work(dataset, ArrayRef{out.matrix.row_range(first, dataset.rows()), out.queue});
+  void for_each_chunk(const ArrayRef& out, const auto& work) {
+    const i64 rows = input_.rows.matrix.rows;
+    const auto from = [&](i64 first) {
+      const i64 count = std::min(plan_.chunks().length, rows - first);
+      Dataset<T> dataset(queue_, queue_, input_.slice(first, count), clusters_, poll_);
+      work(dataset, ArrayRef{out.matrix.row_range(first, count), out.queue});
       dataset.poll()();
-    }
+      return count;
+    };
+    for (i64 done = 0; done < rows;)
+      done += plan_.retrying([&] { return from(done); }, [&] { let_go(); });
   }
 
  private:
+  i64 staged_bytes(const KMeans::OptionalArray& result) const {
+    if (!result || result->queue || queue_.device().info().uses_host_memory) return 0;
+    return result->matrix.columns * size_of(result->matrix.dtype);
+  }
+
+  Source<T>& source() {
+    if (source_) return *source_;
+    if (plan_.chunks().count() == 1) {
+      source_ = std::make_unique<Dataset<T>>(queue_, queue_, input_, clusters_, poll_);
+    } else {
+      source_ = std::make_unique<SplitDataset<T>>(
+          queue_, problem_of(input_, clusters_),
+          std::make_unique<Chunks<T>>(queue_, input_, plan_.chunks(), 0, poll_), poll_);
+    }
+    return *source_;
+  }
+
+  void let_go() {
+    queue_.synchronize();
+    source_.reset();
+  }
+
   Queue queue_;
   Input input_;
   int clusters_;
   std::function<void()> poll_;
-  Spans chunks_{};
+  ChunkPlan plan_;
+  std::unique_ptr<Source<T>> source_;
 };
 
 // Checks the input, then calls work(queue, T{}) with the work's type.
@@ -92,6 +116,7 @@ template <class Work>
 auto dispatch(Device device, const Input& input, const KMeans::OptionalArray& result, bool float64,
               const Work& work) {
   const DType type = require_input(device, input, float64);
+  const TrimOnExit trim(device);
   const Queue queue = input.rows.queue.value_or(device.queue());
   const Visit weights_visit(input.weights, queue);
   const Visit result_visit(result, queue);
@@ -132,17 +157,27 @@ Labelled<T> label_checked(Dataset<T>& dataset, const std::vector<T>& centres) {
 }
 
 template <class T>
-void write_distances(const Dataset<T>& dataset, const std::vector<T>& centres, const Matrix& out) {
+void write_distances(Dataset<T>& dataset, const std::vector<T>& centres, const ArrayRef& to) {
+  const bool is_in_range = Survey<T>(dataset, largest_of(centres)).bulk_scale_suits(centres);
+  const StagedArray out = StagedArray::output(dataset.queue(), to, "distances");
   const Job<T>& job = dataset.job();
-  const Buffer<T> packed = pack_points<T>(dataset, centres);
+  const Data<T> data = dataset.data(Unbounded<T>{});
+  const Buffer<T> packed = pack_points<T>(dataset, centres, data.scale);
+  const Buffer<T> plain = is_in_range ? Buffer<T>() : Buffer<T>(job.queue, centres);
   const Points<T> points{packed.view(), job.clusters, dataset.columns()};
   const Substitute kernel = dataset.substitute(Step::transform);
-  in_slices(job, i64{1} << 30, [&](i64 first, i64 count) {
-    Data<T> part = job.data;
+  row_slicer(job, i64{1} << 30).run(job.queue, job.poll, dataset.rows(), [&](i64 first, i64 count) {
+    Data<T> part = data;
     part.rows = part.rows.row_range(first, count);
-    dataset.launch(Transform<T>{part, points, out.row_range(first, count)}, ceil_div(count, 64),
+    const Matrix distances = out.matrix().row_range(first, count);
+    dataset.launch(Transform<T>{part, points, distances}, ceil_div(count, 64),
                    count * std::ssize(centres), kernel);
+    if (is_in_range) return;
+    job.queue.launch(
+        MendDistances<T>{part, {plain.view(), job.clusters, dataset.columns()}, distances},
+        shape_for_items(job.device(), count * job.clusters, dataset.columns()));
   });
+  out.finish();
 }
 
 }  // namespace
@@ -174,8 +209,8 @@ auto KMeans::with_centres(const ArrayRef& rows, const OptionalArray& weights,
   require_shape(rows.matrix, "X", rows.matrix.rows, fitted.columns);
   return dispatch(device_, {rows, weights}, result, fitted.dtype == DType::float64,
                   [&]<class T>(const Queue& queue, T /*type*/) {
-                    return work(Call<T>(queue, {rows, weights}, fitted.rows, options_, result),
-                                to_vector<T>(fitted));
+                    Call<T> call(queue, {rows, weights}, fitted.rows, options_, result);
+                    return work(call, to_vector<T>(fitted));
                   });
 }
 
@@ -183,21 +218,27 @@ KMeansFit KMeans::fit(const ArrayRef& rows, const OptionalArray& weights,
                       const OptionalArray& labels) {
   require_enough_rows(rows.matrix.rows, options_.clusters);
   if (labels) require_labels(*labels, rows.matrix.rows, device_);
-  return dispatch(device_, {rows, weights}, labels, false,
-                  [&]<class T>(const Queue& queue, T /*type*/) {
-                    const Call<T> call(queue, {rows, weights}, options_.clusters, options_);
-                    const auto [result, centres] = kmeans::fit(*call.source(), options_, labels);
-                    keep(centres, rows.matrix.columns);
-                    return result;
-                  });
+  return dispatch(
+      device_, {rows, weights}, labels, false, [&]<class T>(const Queue& queue, T /*type*/) {
+        Call<T> call(queue, {rows, weights}, options_.clusters, options_);
+        const Survey<T> survey = call.survey(true);
+        Fit<T> fit(survey, options_);
+        const auto [result, centres] =
+            call.with_source([&](Source<T>& source) { return fit.run(source, labels); });
+        keep(centres, rows.matrix.columns);
+        return result;
+      });
 }
 
 std::vector<i64> KMeans::seed(const ArrayRef& rows, const OptionalArray& weights) {
   require_enough_rows(rows.matrix.rows, options_.clusters);
   return dispatch(device_, {rows, weights}, {}, false,
                   [&]<class T>(const Queue& queue, T /*type*/) {
-                    const Call<T> call(queue, {rows, weights}, options_.clusters, options_);
-                    const auto [seeds, centres] = kmeans::seed(*call.source(), options_);
+                    Call<T> call(queue, {rows, weights}, options_.clusters, options_);
+                    const Survey<T> survey = call.survey(false);
+                    Fit<T> fit(survey, options_);
+                    const auto [seeds, centres] =
+                        call.with_source([&](Source<T>& source) { return fit.seed(source); });
                     keep(centres, rows.matrix.columns);
                     return seeds;
                   });
@@ -206,7 +247,7 @@ std::vector<i64> KMeans::seed(const ArrayRef& rows, const OptionalArray& weights
 void KMeans::predict(const ArrayRef& rows, const ArrayRef& labels) const {
   require_size(rows.matrix.rows, rows.matrix.columns);
   require_labels(labels, rows.matrix.rows, device_);
-  with_centres(rows, {}, labels, [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
+  with_centres(rows, {}, labels, [&]<class T>(Call<T>& call, const std::vector<T>& centres) {
     call.for_each_chunk(labels, [&](Dataset<T>& dataset, const ArrayRef& to) {
       const Labelled<T> labelled = label_checked(dataset, centres);
       labelled.labelling->keep();
@@ -216,28 +257,24 @@ void KMeans::predict(const ArrayRef& rows, const ArrayRef& labels) const {
 }
 
 void KMeans::transform(const ArrayRef& rows, const ArrayRef& distances) const {
-  with_centres(rows, {}, distances,
-               [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
-                 require_output(distances, "distances", rows.matrix.rows, shape_.rows, dtype_of<T>);
-                 call.for_each_chunk(distances, [&](Dataset<T>& dataset, const ArrayRef& to) {
-                   const Survey<T> survey(dataset, largest_of(centres));
-                   const StagedArray out = StagedArray::output(call.queue(), to, "distances");
-                   write_distances(dataset, centres, out.matrix());
-                   out.finish();
-                 });
-                 call.queue().synchronize();
-               });
+  with_centres(rows, {}, distances, [&]<class T>(Call<T>& call, const std::vector<T>& centres) {
+    require_output(distances, "distances", rows.matrix.rows, shape_.rows, dtype_of<T>);
+    call.for_each_chunk(distances, [&](Dataset<T>& dataset, const ArrayRef& to) {
+      write_distances(dataset, centres, to);
+    });
+    call.queue().synchronize();
+  });
 }
 
 double KMeans::score(const ArrayRef& rows, const OptionalArray& weights) const {
-  return with_centres(rows, weights, {},
-                      [&]<class T>(const Call<T>& call, const std::vector<T>& centres) {
-                        const std::unique_ptr<Source<T>> source = call.source();
-                        const Survey<T> survey(*source, largest_of(centres));
-                        const Labelled<T> labelled(*source, centres);
-                        return -survey.units().unscaled_inertia(
-                            labelled.labelling->scaled_inertia(labelled.centres));
-                      });
+  return with_centres(
+      rows, weights, {}, [&]<class T>(Call<T>& call, const std::vector<T>& centres) {
+        return call.with_source([&](Source<T>& source) {
+          const Survey<T> survey(source, largest_of(centres));
+          const Labelled<T> labelled(source, centres);
+          return -static_cast<double>(labelled.labelling->inertia(labelled.centres));
+        });
+      });
 }
 
 Matrix KMeans::centres() const {

@@ -4,10 +4,12 @@ namespace smalt::kmeans {
 namespace {
 
 // Reads labels until `partners` is inconsistent or has `enough` evidence.
-Partners pair_up(const Queue& queue, const Buffer<i32>& ours, const Buffer<i32>& theirs,
-                 int clusters, i64 enough) {
+template <class T>
+Partners pair_up(const Dataset<T>& dataset, const Buffer<i32>& ours, const Buffer<i32>& theirs,
+                 i64 enough) {
   constexpr i64 kLabelsPerRead = 1 << 16;
-  Partners partners(clusters);
+  const Queue& queue = dataset.queue();
+  Partners partners(dataset.job().clusters);
   for (i64 first = 0; first < ours.size(); first += kLabelsPerRead) {
     const auto read = [&](const Buffer<i32>& labels) {
       std::vector<i32> host(std::min(kLabelsPerRead, labels.size() - first));
@@ -16,7 +18,7 @@ Partners pair_up(const Queue& queue, const Buffer<i32>& ours, const Buffer<i32>&
     };
     const std::vector<i32> left = read(ours);
     const std::vector<i32> right = &ours == &theirs ? left : read(theirs);
-    for (std::size_t i = 0; i < left.size(); ++i) partners.add({left[i], right[i]});
+    add_partners(partners, queue, dataset.input(), dataset.units(), first, left, right);
     if (!partners.consistent() || std::ssize(partners.evidence()) >= enough) break;
   }
   return partners;
@@ -50,57 +52,88 @@ Pass<T> DeviceLabelling<T>::pass(const Centres<T>& centres, const Sums& sums) co
 }
 
 template <class T>
-std::vector<SpanCost<T>> DeviceLabelling<T>::costs(const Centres<T>& centres,
-                                                   View<T> distances) const {
+template <class Arithmetic>
+std::vector<SpanCost<Arithmetic>> DeviceLabelling<T>::costs(
+    const Centres<T>& centres, View<typename Arithmetic::Square> distances) const {
   const Spans spans = dataset_.spans();
-  const Buffer<SpanCost<T>> costs(dataset_.queue(), spans.count());
-  dataset_.launch(MeasureCost<T>{pass(centres), spans, costs.view(), distances}, spans.count(),
-                  dataset_.rows() * dataset_.columns(), dataset_.substitute(Step::measure_cost));
+  const Buffer<SpanCost<Arithmetic>> costs(dataset_.queue(), spans.count());
+  Pass<T> measured = pass(centres);
+  measured.data = dataset_.data(Arithmetic{});
+  dataset_.launch(
+      MeasureCost<T, Solo, Arithmetic>{measured, spans, costs.view(), distances}, spans.count(),
+      dataset_.rows() * dataset_.columns(),
+      is_same<Arithmetic, Bounded<T>> ? dataset_.substitute(Step::measure_cost) : Substitute{});
   return costs.to_host();
 }
 
 template <class T>
-double DeviceLabelling<T>::scaled_inertia(const Centres<T>& centres) {
-  std::vector<double> parts;
-  for (const SpanCost<T>& cost : costs(centres, {})) parts.push_back(to_double(cost.inertia));
-  return total_inertia(parts);
+template <class Arithmetic>
+Total DeviceLabelling<T>::inertia_in(const Centres<T>& centres) const {
+  Total total = 0;
+  for (const auto& cost : costs<Arithmetic>(centres, {})) total += to_total(cost.inertia);
+  return total;
+}
+
+template <class T>
+Total DeviceLabelling<T>::inertia(const Centres<T>& centres) {
+  const Total scaled = inertia_in<Bounded<T>>(centres);
+  if (!is_reliable<T>(scaled, dataset_.problem())) return inertia_in<Unbounded<T>>(centres);
+  const Units<T>& units = dataset_.units();
+  return scaled / units.scale / units.scale / units.weight_scale;
+}
+
+template <class T>
+template <class Arithmetic>
+std::vector<std::pair<Total, i64>> DeviceLabelling<T>::farthest_in(const Centres<T>& centres,
+                                                                   i64 count) const {
+  using Square = typename Arithmetic::Square;
+  const Buffer<Square> distances(dataset_.queue(), dataset_.rows());
+  // The farthest rows lie in as many spans at most, so only those are read.
+  std::vector<std::pair<Total, i64>> far_spans;
+  for (const auto& cost : costs<Arithmetic>(centres, distances.view())) {
+    far_spans.emplace_back(to_total(cost.farthest), std::ssize(far_spans));
+  }
+  keep_greatest(far_spans, count);
+
+  std::vector<std::pair<Total, i64>> ranked;
+  const Spans spans = dataset_.spans();
+  std::vector<Square> host(spans.length);
+  for (const auto& [farthest, span] : far_spans) {
+    dataset_.queue().download(host.data(), distances.data() + spans.first(span),
+                              spans.size(span) * i64{sizeof(Square)});
+    for (i64 slot = 0; slot < spans.size(span); ++slot) {
+      const Total square = to_total(host[slot]);
+      if (square >= 0) ranked.emplace_back(square, spans.first(span) + slot);
+    }
+    if (std::ssize(ranked) > 8 * count) keep_greatest(ranked, count);
+  }
+  keep_greatest(ranked, count);
+  return ranked;
 }
 
 template <class T>
 FarRows<T> DeviceLabelling<T>::farthest(const Centres<T>& centres, i64 count) {
-  const Buffer<T> distances(dataset_.queue(), dataset_.rows());
-  // The farthest rows lie in as many spans at most, so only those are read.
-  std::vector<std::pair<T, i64>> far_spans;
-  for (const SpanCost<T>& cost : costs(centres, distances.view())) {
-    far_spans.emplace_back(cost.farthest, std::ssize(far_spans));
+  const Units<T>& units = dataset_.units();
+  FarRows<T> far{dataset_.job().data, labels_.view(), farthest_in<Bounded<T>>(centres, count)};
+  if (far.ranked.empty()) return far;
+  // Initial centres can be beyond the reach of the rows' scale.
+  if (std::isinf(far.ranked.front().first) ||
+      (units.is_wide && far.ranked.back().first <= least_reliable_square<T>(dataset_.columns()))) {
+    far.ranked = farthest_in<Unbounded<T>>(centres, count);
+  } else {
+    for (auto& [square, row] : far.ranked) square = square / units.scale / units.scale;
   }
-  keep_greatest(far_spans, count);
-
-  FarRows<T> far{dataset_.job().data, labels_.view(), {}};
-  const Spans spans = dataset_.spans();
-  std::vector<T> host(spans.length);
-  for (const auto& [farthest, span] : far_spans) {
-    dataset_.queue().download(host.data(), distances.data() + spans.first(span),
-                              spans.size(span) * i64{sizeof(T)});
-    for (i64 slot = 0; slot < spans.size(span); ++slot) {
-      far.ranked.emplace_back(host[slot], spans.first(span) + slot);
-    }
-    if (std::ssize(far.ranked) > 8 * count) keep_greatest(far.ranked, count);
-  }
-  keep_greatest(far.ranked, count);
   return far;
 }
 
 template <class T>
 bool DeviceLabelling<T>::refines_kept() {
-  const int clusters = dataset_.job().clusters;
-  return pair_up(dataset_.queue(), labels_, kept_, clusters, clusters + 1).consistent();
+  return pair_up(dataset_, labels_, kept_, dataset_.job().clusters + 1).consistent();
 }
 
 template <class T>
 i64 DeviceLabelling<T>::distinct_kept() {
-  const int clusters = dataset_.job().clusters;
-  return std::ssize(pair_up(dataset_.queue(), kept_, kept_, clusters, clusters).evidence());
+  return std::ssize(pair_up(dataset_, kept_, kept_, dataset_.job().clusters).evidence());
 }
 
 template <class T>

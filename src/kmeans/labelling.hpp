@@ -1,6 +1,8 @@
 // The labels of a Dataset's rows.
 #pragma once
 
+#include <numeric>
+
 #include "kmeans/dataset.hpp"
 
 namespace smalt::kmeans {
@@ -12,7 +14,7 @@ class DeviceLabelling final : public Labelling<T> {
 
   void reset() override;
   void assign(const Centres<T>& centres, const Sums& sums) override;
-  double scaled_inertia(const Centres<T>& centres) override;
+  Total inertia(const Centres<T>& centres) override;
   FarRows<T> farthest(const Centres<T>& centres, i64 count) override;
   void keep() override { kept_ = std::move(labels_); }
   // These two read only as many labels as it takes to know.
@@ -25,7 +27,14 @@ class DeviceLabelling final : public Labelling<T> {
  private:
   Pass<T> pass(const Centres<T>& centres, const Sums& sums = {}) const;
   // One for each of the dataset's spans. `distances` may be empty.
-  std::vector<SpanCost<T>> costs(const Centres<T>& centres, View<T> distances) const;
+  template <class Arithmetic>
+  std::vector<SpanCost<Arithmetic>> costs(const Centres<T>& centres,
+                                          View<typename Arithmetic::Square> distances) const;
+  // These two are in the arithmetic's units.
+  template <class Arithmetic>
+  Total inertia_in(const Centres<T>& centres) const;
+  template <class Arithmetic>
+  std::vector<std::pair<Total, i64>> farthest_in(const Centres<T>& centres, i64 count) const;
 
   const Dataset<T>& dataset_;
   std::unique_ptr<Assigner<T>> assigner_;
@@ -60,19 +69,32 @@ class Partners {
   bool consistent_ = true;
 };
 
+// Pairs the labels of consecutive rows from `first` on, but not those of rows without weight.
+template <class T>
+void add_partners(Partners& partners, const Queue& queue, const Input& input, const Units<T>& units,
+                  i64 first, std::span<const i32> ours, std::span<const i32> theirs) {
+  // In pieces, so that their indices take little memory.
+  const Spans reads{std::ssize(ours), ceil_div(std::ssize(ours), 16)};
+  std::vector<i64> rows;
+  for (i64 read = 0; read < reads.count(); ++read) {
+    std::vector<T> weights;
+    if (input.weights && units.has_weightless) {
+      rows.resize(reads.size(read));
+      std::iota(rows.begin(), rows.end(), first + reads.first(read));
+      weights = read_rows<T>(queue, *input.weights, rows);
+    }
+    for (i64 slot = 0, at = reads.first(read); slot < reads.size(read); ++slot, ++at) {
+      if (weights.empty() || weights[slot] != 0) partners.add({ours[at], theirs[at]});
+    }
+  }
+}
+
 // Keeps the `count` greatest, greatest first.
 template <class Value>
 void keep_greatest(std::vector<Value>& values, i64 count) {
   count = std::min(count, std::ssize(values));
   std::ranges::partial_sort(values, values.begin() + count, std::greater{});
   values.resize(count);
-}
-
-// The sum of parts of an inertia. Compensation turns an overflow into NaN.
-inline double total_inertia(std::span<const double> parts) {
-  Wide<double> total{};
-  for (const double part : parts) total += part;
-  return std::isnan(total.high) ? infinity<double>() : total.high;
 }
 
 }  // namespace smalt::kmeans

@@ -11,11 +11,8 @@ namespace smalt::kmeans {
 namespace {
 
 template <class T>
-int heaviest_of(const std::vector<ClusterUpdate<T>>& updates, T weight_scale) {
-  const auto weight = [&](const ClusterUpdate<T>& update) {
-    return std::ldexp(to_double(update.weight.value),
-                      update.weight.exponent + std::ilogb(weight_scale));
-  };
+int heaviest_of(const std::vector<ClusterUpdate<T>>& updates) {
+  const auto weight = [](const ClusterUpdate<T>& update) { return to_total(update.weight); };
   const auto heaviest = std::ranges::max_element(updates, {}, weight);
   return weight(*heaviest) > 0 ? static_cast<int>(heaviest - updates.begin()) : -1;
 }
@@ -23,19 +20,17 @@ int heaviest_of(const std::vector<ClusterUpdate<T>>& updates, T weight_scale) {
 }  // namespace
 
 template <class T>
-Lloyd<T>::Lloyd(const Source<T>& source, const Survey<T>& survey, Labelling<T>& labelling,
-                const KMeansOptions& options)
+Lloyd<T>::Lloyd(const Source<T>& source, const SumsFormat& format, Total tolerance,
+                Labelling<T>& labelling, const KMeansOptions& options)
     : source_(source),
-      units_(survey.units()),
       labelling_(labelling),
       options_(options),
-      tolerance_(options.tolerance * survey.mean_variance()),
-      updates_(source.queue(), options.clusters) {
-  const auto format = survey.sums_format();
-  bottoms_ = Buffer<i32>(source.queue(), format.bottoms);
-  depth_ = format.depth;
-  words_ = Buffer<i64>(source.queue(), options.clusters * depth_ * bottoms_.size());
-}
+      tolerance_(tolerance),
+      shift_scale_(scale_for<T>(std::sqrt(tolerance), 0)),
+      bottoms_(source.queue(), format.bottoms),
+      words_(source.queue(), options.clusters * format.depth * bottoms_.size()),
+      depth_(format.depth),
+      updates_(source.queue(), options.clusters) {}
 
 template <class T>
 Solution<T> Lloyd<T>::run(Buffer<T> centres) {
@@ -73,15 +68,13 @@ Solution<T> Lloyd<T>::run(Buffer<T> centres) {
     resume();
     labelling_.assign(pass(iterations).centres, {});
   }
-  const double inertia = labelling_.scaled_inertia(pass(iterations).centres);
-  return {std::move(centres_[iterations % 2]),
-          inertia,
-          {units_.unscaled_inertia(inertia), iterations, 0, units_.unscaled(tolerance_)}};
+  const Total inertia = labelling_.inertia(pass(iterations).centres);
+  return {std::move(centres_[iterations % 2]), inertia, iterations};
 }
 
 template <class T>
 Pass<T> Lloyd<T>::pass(i64 iteration) const {
-  return {{{}, {}, units_.scale, units_.weight_scale},
+  return {{},
           {centres_[iteration % 2].view(), source_.problem().clusters, source_.problem().columns},
           {},
           {words_.view(), bottoms_.view(), depth_},
@@ -94,14 +87,14 @@ void Lloyd<T>::update(i64 iteration, int heaviest) const {
   shape.group_size = std::min(source_.problem().columns, shape.group_size);
   shape.groups = source_.device().kind == DeviceKind::gpu ? options_.clusters : shape.groups;
   source_.queue().launch(UpdateCentres<T>{pass(iteration), centres_[(iteration + 1) % 2].view(),
-                                          updates_.view(), heaviest},
+                                          updates_.view(), shift_scale_, heaviest},
                          shape);
 }
 
 template <class T>
 void Lloyd<T>::conclude(bool relocated) const {
-  const auto tolerance =
-      static_cast<T>(std::min<double>(tolerance_, std::numeric_limits<T>::max()));
+  const auto tolerance = static_cast<T>(
+      std::min<Total>(tolerance_ * shift_scale_ * shift_scale_, std::numeric_limits<T>::max()));
   source_.queue().launch(
       ConcludeIteration<T>{updates_.view(), labelling_.progress().view(), tolerance, relocated},
       {});
@@ -138,7 +131,7 @@ void Lloyd<T>::relocate(i64 iteration) const {
   resume();
   lend(false);
   update(iteration, -1);
-  update(iteration, heaviest_of(updates_.to_host(), units_.weight_scale));
+  update(iteration, heaviest_of(updates_.to_host()));
   lend(true);
   conclude(true);
 }
@@ -147,16 +140,15 @@ void Lloyd<T>::relocate(i64 iteration) const {
 template <class T>
 void Lloyd<T>::log(i64 iteration, int state) const {
   const auto digits = std::setprecision(std::numeric_limits<T>::max_digits10);
-  const double inertia =
-      units_.unscaled_inertia(labelling_.scaled_inertia(pass(iteration).centres));
+  const Total inertia = labelling_.inertia(pass(iteration).centres);
   options_.log(concat(digits, "Iteration ", iteration, ", inertia ", inertia, "."));
   if (state == kSameLabels) {
     options_.log(concat("Converged at iteration ", iteration, ": strict convergence."));
   } else if (state == kSmallShift) {
-    double shift = 0;
+    Total shift = 0;
     for (const ClusterUpdate<T>& update : updates_.to_host()) shift += update.shift;
     options_.log(concat(digits, "Converged at iteration ", iteration, ": center shift ",
-                        units_.unscaled(shift), " within tolerance ", units_.unscaled(tolerance_),
+                        shift / shift_scale_ / shift_scale_, " within tolerance ", tolerance_,
                         "."));
   }
 }

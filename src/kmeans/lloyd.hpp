@@ -12,14 +12,15 @@ namespace smalt::kmeans {
 template <class T>
 struct Solution {
   Buffer<T> centres;
-  double scaled_inertia = 0;
-  KMeansFit fit;
+  Total inertia = 0;
+  i64 iterations = 0;
 };
 
 template <class T>
 class Lloyd {
  public:
-  Lloyd(const Source<T>& source, const Survey<T>& survey, Labelling<T>& labelling,
+  // `tolerance` is of the centres' squared shift.
+  Lloyd(const Source<T>& source, const SumsFormat& format, Total tolerance, Labelling<T>& labelling,
         const KMeansOptions& options);
 
   // Leaves the labelling with the labels of the solution's centres.
@@ -35,10 +36,10 @@ class Lloyd {
   void log(i64 iteration, int state) const;
 
   const Source<T>& source_;
-  const Units<T>& units_;
   Labelling<T>& labelling_;
   const KMeansOptions& options_;
-  double tolerance_;
+  Total tolerance_;
+  T shift_scale_;
   Buffer<i32> bottoms_;
   Buffer<i64> words_;
   int depth_;

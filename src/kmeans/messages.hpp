@@ -10,7 +10,8 @@ namespace smalt::kmeans {
 
 enum class Question : u8 {
   gather,    // `rows`
-  survey,    //
+  survey,    // From `viewpoint`
+  census,    // Below the ceiling of `viewpoint`
   weigh,     // `seeds` and a trial for each of `candidates`; or the weights of all but `rows`
   draw,      // `draws`, by the masses of `seeds`; or by the weights of all but `rows`
   assign,    // What changes from `previous` to `centres`; in the sums too, if they have a depth
@@ -32,11 +33,26 @@ struct Draw {
   double uniform;  // Within that part's mass.
 };
 
+// The part that a random number falls in, by the parts' masses, and the number within it. Some
+// part must have mass.
+inline std::pair<i64, double> locate(const std::vector<Total>& masses, double uniform) {
+  Total left = uniform * std::accumulate(masses.begin(), masses.end(), Total{0});
+  std::pair<i64, double> place;
+  for (i64 part = 0; part < std::ssize(masses) && left >= 0; ++part) {
+    if (masses[part] > 0)
+      place = {part, static_cast<double>(std::min<Total>(left / masses[part], 1))};
+    left -= masses[part];
+  }
+  return place;
+}
+
 template <class T>
 struct Request {
   Question question{};
   int clusters = 0;
   Units<T> units;
+  Viewpoint<T> viewpoint;
+  u8 unbounded = 0;  // The arithmetic of masses.
   Snapshot<T> previous;
   Snapshot<T> centres;
   Snapshot<T> seeds;
@@ -47,10 +63,14 @@ struct Request {
   int depth = 0;
   i64 count = 0;
 
+  // How many totals a part gives for Question::weigh.
+  i64 trials(i64 columns) const { return std::max<i64>(std::ssize(candidates) / columns, 1); }
+
   void visit_fields(auto&& visit) {
-    visit(question, clusters, units.origin, units.frame_scale, units.scale, units.weight_scale,
-          previous.id, previous.values, centres.id, centres.values, seeds.id, seeds.values,
-          candidates, rows, draws, bottoms, depth, count);
+    visit(question, clusters, units.origin, units.bulk_scale, units.scale, units.weight_scale,
+          units.is_wide, units.has_weightless, viewpoint.origin, viewpoint.scale, viewpoint.ceiling,
+          unbounded, previous.id, previous.values, centres.id, centres.values, seeds.id,
+          seeds.values, candidates, rows, draws, bottoms, depth, count);
   }
 };
 
@@ -59,25 +79,28 @@ struct FoundRow {
   i64 row;   // Among all the rows.
   i64 slot;  // In the request's `rows` or `draws`.
   i64 label;
-  T distance;
+  Total distance;
   T weight;
 };
 
 template <class T>
 struct Reply {
   // These combine.
+  i64 rows = 0;  // Of the remote blocks that answered.
   std::vector<ColumnFacts<T>> facts;
-  std::vector<i64> words;
+  std::vector<i64> words;  // Of the sums, or the counts of a census.
   i32 labels_changed = 0;
   // These follow one another, in the order of the parts.
-  std::vector<double> totals;  // The inertia, or each trial's mass.
+  std::vector<Total> totals;  // The inertia, or each trial's mass.
   std::vector<FoundRow<T>> found;
   std::vector<T> values;  // Of the rows found.
   std::vector<Partners::Pair> pairs;
   std::vector<i32> labels;
+  std::vector<i64> examples;
 
   // Includes the reply of later parts.
   void merge(const Reply& other) {
+    rows += other.rows;
     facts.resize(other.facts.size());
     for (std::size_t i = 0; i < facts.size(); ++i) facts[i].include(other.facts[i]);
     words.resize(other.words.size());
@@ -91,10 +114,11 @@ struct Reply {
     append(values, other.values);
     append(pairs, other.pairs);
     append(labels, other.labels);
+    append(examples, other.examples);
   }
 
   void visit_fields(auto&& visit) {
-    visit(facts, words, labels_changed, totals, found, values, pairs, labels);
+    visit(rows, facts, words, labels_changed, totals, found, values, pairs, labels, examples);
   }
 };
 

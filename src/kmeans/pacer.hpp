@@ -1,9 +1,11 @@
 // How often the host looks at a device's progress.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <functional>
 
-#include "smalt/device.hpp"
+#include "smalt/queue.hpp"
 
 namespace smalt::kmeans {
 
@@ -27,6 +29,40 @@ class Pacer {
   i64 longest_;
   i64 batch_ = 1;
   std::chrono::steady_clock::time_point started_;
+};
+
+// Cuts a long pass into slices of a fraction of a second, and polls between them. It learns their
+// length, since values that defeat a filter make the same shape a hundred times slower.
+class Slicer {
+ public:
+  // Lengths are multiples of `unit`. One of `longest` is quick on ordinary values.
+  Slicer(i64 unit, i64 longest)
+      : unit_(unit), most_units_(ceil_div(longest, unit)), units_(ceil_div(most_units_, 16)) {}
+
+  // Calls launch(first, count) for slices of `total` items.
+  template <class Launch>
+  void run(const Queue& queue, const std::function<void()>& poll, i64 total, const Launch& launch) {
+    constexpr std::chrono::milliseconds kQuick{100};
+    constexpr i64 kStep = 4;
+    for (i64 first = 0; first < total;) {
+      const auto started = std::chrono::steady_clock::now();
+      const i64 count = std::min(units_ * unit_, total - first);
+      launch(first, count);
+      first += count;
+      if (first < total) {
+        queue.synchronize();
+        const auto taken = std::chrono::steady_clock::now() - started;
+        if (taken < kQuick) units_ = std::min(units_ * kStep, most_units_);
+        if (taken > 2 * kStep * kQuick) units_ = ceil_div(units_, kStep);
+      }
+      poll();
+    }
+  }
+
+ private:
+  i64 unit_;
+  i64 most_units_;
+  i64 units_;
 };
 
 }  // namespace smalt::kmeans

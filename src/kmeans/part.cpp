@@ -18,26 +18,6 @@ class UploadedCentres {
   int clusters_;
 };
 
-// Reads rows of a host array where they lie, since a few do not repay an upload of all.
-template <class T>
-std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, const std::vector<i64>& rows) {
-  const Matrix& matrix = array.matrix;
-  if (array.queue) {
-    const Buffer<i64> indices(queue, rows);
-    const Buffer<T> values(queue, indices.size() * matrix.columns);
-    queue.launch(GatherRows<T>{matrix, indices.view(), values.view()},
-                 shape_for_items(queue.device().info(), values.size()));
-    return values.to_host();
-  }
-  std::vector<T> values;
-  for (const i64 row : rows) {
-    for (i64 column = 0; column < matrix.columns; ++column) {
-      values.push_back(element<T>(matrix, row, column));
-    }
-  }
-  return values;
-}
-
 }  // namespace
 
 // What new centres change, gathered on the device.
@@ -64,11 +44,13 @@ class Tally {
 };
 
 template <class T>
-Part<T>::Part(Queue queue, Queue copier, Input input, i64 first_row, std::function<void()> poll)
+Part<T>::Part(Queue queue, Queue copier, Input input, i64 first_row, i64 span,
+              std::function<void()> poll)
     : queue_(std::move(queue)),
       copier_(std::move(copier)),
       input_(std::move(input)),
       first_row_(first_row),
+      span_(span),
       poll_(std::move(poll)) {}
 
 template <class T>
@@ -81,9 +63,16 @@ Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>&
       }
       return fetch(std::move(rows));
     }
-    case Question::survey: return {.facts = dataset(request).survey()};
+    case Question::survey: return {.facts = dataset(request).survey(request.viewpoint)};
+    case Question::census: {
+      Census census = dataset(request).census(request.viewpoint.ceiling);
+      for (i64& row : census.examples) row += first_row_;
+      return {.words = std::move(census.counts), .examples = std::move(census.examples)};
+    }
     case Question::weigh:
-    case Question::draw: return sample(request, meanwhile);
+    case Question::draw:
+      return request.unbounded ? sample<Unbounded<T>>(request, meanwhile)
+                               : sample<Bounded<T>>(request, meanwhile);
     case Question::assign: {
       Tally<T> tally(queue_, request);
       assign(request, tally, meanwhile);
@@ -91,7 +80,7 @@ Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>&
     }
     case Question::inertia: {
       const UploadedCentres<T> centres(queue_, request.centres, request.clusters);
-      return {.totals = {labelling(request, request.centres).scaled_inertia(centres.view())}};
+      return {.totals = {labelling(request, request.centres).inertia(centres.view())}};
     }
     case Question::farthest: return farthest(request);
     case Question::partners: return partners(request);
@@ -103,7 +92,7 @@ Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>&
 template <class T>
 void Part<T>::load(int clusters) {
   if (dataset_) return;
-  dataset_ = std::make_unique<Dataset<T>>(queue_, copier_, input_, clusters, poll_);
+  dataset_ = std::make_unique<Dataset<T>>(queue_, copier_, input_, clusters, poll_, span_);
   if (copier_ != queue_) arrival_ = copier_.record();
 }
 
@@ -170,13 +159,15 @@ Reply<T> Part<T>::fetch(std::vector<FoundRow<T>> rows) {
 }
 
 template <class T>
-void Part<T>::try_seeds(const Request<T>& request, Sampler<T>& sampler) {
+template <class Arithmetic>
+void Part<T>::try_seeds(const Request<T>& request, Sampler<T, Arithmetic>& sampler) {
   const i64 columns = input_.rows.matrix.columns;
   const std::vector<T>& seeds = request.seeds.values;
   const i64 count = std::ssize(seeds) / columns;
   // The last seed always takes part, as the kernel's first point.
-  const i64 seen =
-      seeds_id_ == request.seeds.id && seeds_seen_ <= count ? std::min(seeds_seen_, count - 1) : 0;
+  const bool is_known = seeds_id_ == request.seeds.id && seeds_seen_ <= count &&
+                        std::ssize(closest_) == sampler.closest().bytes();
+  const i64 seen = is_known ? std::min(seeds_seen_, count - 1) : 0;
   if (seen > 0) queue_.upload(sampler.closest().data(), closest_.data(), sampler.closest().bytes());
   for (i64 seed = seen; seed < count; ++seed) {
     const std::span<const T> point = std::span(seeds).subspan(seed * columns, columns);
@@ -184,16 +175,18 @@ void Part<T>::try_seeds(const Request<T>& request, Sampler<T>& sampler) {
         seed + 1 == count && !request.candidates.empty() ? request.candidates : point;
     std::vector<T> points(point.begin(), point.end());
     points.insert(points.end(), trials.begin(), trials.end());
-    sampler.try_seeds({pack_points<T>(*dataset_, points).view(),
-                       static_cast<int>(std::ssize(points) / columns), static_cast<int>(columns)},
-                      seed == 0);
+    sampler.try_seeds(
+        {pack_points<T>(*dataset_, points, Arithmetic::point_scale(dataset_->job().data)).view(),
+         static_cast<int>(std::ssize(points) / columns), static_cast<int>(columns)},
+        seed == 0);
   }
 }
 
 template <class T>
+template <class Arithmetic>
 Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>& meanwhile) {
   const i64 columns = input_.rows.matrix.columns;
-  Sampler<T> sampler(dataset(request), std::max<i64>(std::ssize(request.candidates) / columns, 1));
+  Sampler<T, Arithmetic> sampler(dataset(request), request.trials(columns));
   if (request.seeds.values.empty()) {
     std::vector<i64> held;
     for (const i64 row : request.rows) {
@@ -204,11 +197,13 @@ Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>&
   } else {
     try_seeds(request, sampler);
     meanwhile();
-    closest_ = sampler.closest().to_host();
+    closest_.resize(sampler.closest().bytes());
+    queue_.download(closest_.data(), sampler.closest().data(), sampler.closest().bytes());
     seeds_id_ = request.seeds.id;
     seeds_seen_ = std::ssize(request.seeds.values) / columns;
   }
-  if (request.question == Question::weigh) return {.totals = sampler.totals()};
+  if (request.question == Question::weigh)
+    return {.totals = sampler.totals(request.trials(columns))};
 
   std::vector<FoundRow<T>> rows;
   std::vector<double> uniforms;
@@ -225,7 +220,7 @@ Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>&
 template <class T>
 void Part<T>::assign(const Request<T>& request, Tally<T>& tally,
                      const std::function<void()>& meanwhile) {
-  closest_ = std::vector<T>();  // Frees it.
+  closest_ = std::vector<std::byte>();  // Frees it.
   seeds_id_ = 0;
   DeviceLabelling<T>& labels = labelling(request, request.previous);
   queue_.fill(labels.progress().data(), 0, labels.progress().bytes());
@@ -253,19 +248,26 @@ Reply<T> Part<T>::partners(const Request<T>& request) {
   const std::vector<i32> ours = labels(request, request.centres);
   const std::vector<i32>& theirs = labels(request, request.previous);
   Partners partners(request.clusters);
-  for (std::size_t row = 0; row < ours.size(); ++row) partners.add({ours[row], theirs[row]});
+  add_partners(partners, queue_, input_, request.units, 0, ours, theirs);
   return {.pairs = partners.evidence()};
 }
 
 template <class T>
-Chunks<T>::Chunks(const Queue& queue, const Input& input, Spans chunks,
+Chunks<T>::Chunks(const Queue& queue, const Input& input, Spans chunks, i64 first_row,
                   const std::function<void()>& poll)
     : queue_(queue), poll_(poll) {
   const Queue copier = queue.device().create_queue();
+  const i64 span = span_length(queue.device().info(), chunks.rows);
   for (i64 chunk = 0; chunk < chunks.count(); ++chunk) {
     parts_.emplace_back(queue, copier, input.slice(chunks.first(chunk), chunks.size(chunk)),
-                        chunks.first(chunk), poll);
+                        first_row + chunks.first(chunk), chunks.length % span == 0 ? span : 0,
+                        poll);
   }
+}
+
+template <class T>
+void Chunks<T>::unload() {
+  for (Part<T>& part : parts_) part.unload();
 }
 
 template <class T>
@@ -292,6 +294,7 @@ Reply<T> Chunks<T>::ask(const Request<T>& request, const std::vector<i64>& parts
     };
     tally ? part.assign(request, *tally, load_next) : all.merge(part.answer(request, load_next));
     part.unload();
+    check_interrupt();
     if (poll_) poll_();
   }
   return tally ? tally->reply() : all;

@@ -12,8 +12,9 @@ class Tally;
 template <class T>
 class Part {
  public:
-  // See Dataset for the queues.
-  Part(Queue queue, Queue copier, Input input, i64 first_row, std::function<void()> poll = {});
+  // See Dataset for the queues and the span.
+  Part(Queue queue, Queue copier, Input input, i64 first_row, i64 span = 0,
+       std::function<void()> poll = {});
 
   i64 size() const { return input_.rows.matrix.rows; }
 
@@ -36,7 +37,9 @@ class Part {
 
   // Adds their values and weights.
   Reply<T> fetch(std::vector<FoundRow<T>> rows);
-  void try_seeds(const Request<T>& request, Sampler<T>& sampler);
+  template <class Arithmetic>
+  void try_seeds(const Request<T>& request, Sampler<T, Arithmetic>& sampler);
+  template <class Arithmetic>
   Reply<T> sample(const Request<T>& request, const std::function<void()>& meanwhile);
   void download_labels(i64 centres_id);
   Reply<T> farthest(const Request<T>& request);
@@ -47,6 +50,7 @@ class Part {
   Queue copier_;
   Input input_;
   i64 first_row_;
+  i64 span_;
   std::function<void()> poll_;
 
   std::unique_ptr<Dataset<T>> dataset_;
@@ -55,7 +59,8 @@ class Part {
 
   std::vector<i32> labels_;
   i64 labels_id_ = 0;
-  std::vector<T> closest_;  // Squared distances to the first `seeds_seen_` seeds of `seeds_id_`.
+  // Squared distances to the first `seeds_seen_` seeds of `seeds_id_`, in their arithmetic.
+  std::vector<std::byte> closest_;
   i64 seeds_id_ = 0;
   i64 seeds_seen_ = 0;
 };
@@ -64,10 +69,13 @@ class Part {
 template <class T>
 class Chunks final : public Parts<T> {
  public:
-  Chunks(const Queue& queue, const Input& input, Spans chunks, const std::function<void()>& poll);
+  Chunks(const Queue& queue, const Input& input, Spans chunks, i64 first_row,
+         const std::function<void()>& poll);
 
   std::vector<i64> sizes() const override;
   Reply<T> ask(const Request<T>& request, const std::vector<i64>& parts) override;
+  // Frees the chunks that are on the device, which must follow an exception.
+  void unload();
 
  private:
   Queue queue_;

@@ -1,5 +1,5 @@
 // Fits whose rows lie in other processes. The front end carries the bytes between the two sides,
-// which must be of the same build.
+// which must be of the same build. Each side checks what it is sent.
 #pragma once
 
 #include <string>
@@ -25,7 +25,7 @@ SMALT_API std::vector<i64> seed_remote(const RemoteRows& rows, const KMeansOptio
                                        KMeans& model);
 
 // Of consecutive blocks, in order. The result may be merged again.
-SMALT_API std::string merge_replies(const std::vector<std::string>& replies, DType dtype);
+SMALT_API std::string merge_replies(const std::vector<std::string>& replies);
 
 // One block's side of one fit. Its rows stay on the device for as long as the budget allows.
 class SMALT_API RemoteBlock {

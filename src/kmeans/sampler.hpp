@@ -8,21 +8,22 @@ namespace smalt::kmeans {
 
 // Row-major points, as Points::values.
 template <class T>
-Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points) {
+Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points, T scale) {
   const Points<T> layout{
       {}, static_cast<int>(points.size() / dataset.columns()), dataset.columns()};
   std::vector<T> packed(i64{round_up(layout.count, kQuad)} * layout.columns);
   for (i64 at = 0; at < std::ssize(points); ++at) {
-    packed[layout.offset(at / layout.columns, at % layout.columns)] =
-        points[at] * dataset.job().data.scale;
+    packed[layout.offset(at / layout.columns, at % layout.columns)] = points[at] * scale;
   }
   return {dataset.queue(), packed};
 }
 
 // Launches the kernels of seeding.hpp on one urn.
-template <class T>
+template <class T, class Arithmetic>
 class Sampler {
  public:
+  using Square = typename Arithmetic::Square;
+
   Sampler(const Dataset<T>& dataset, i64 trials);
 
   // Gives the first trial the masses of the weights alone.
@@ -34,36 +35,39 @@ class Sampler {
   void draw(View<const i64> tried, View<i64> kept, View<const Wide<T>> uniforms, View<i64> drawn,
             const Points<T>& points) const;
 
-  // Each trial's whole mass.
-  std::vector<double> totals() const;
+  // The whole mass of each of the first trials.
+  std::vector<Total> totals(i64 trials) const;
   // Once this has been asked for, masses include it.
-  const Buffer<T>& closest();
+  const Buffer<Square>& closest();
 
  private:
-  Urn<T> urn() const;
+  static constexpr bool kIsBounded = is_same<Arithmetic, Bounded<T>>;
+
+  Urn<T, Arithmetic> urn() const;
 
   const Dataset<T>& dataset_;
   Substitute try_seeds_;
   Substitute draw_seeds_;
-  Buffer<Wide<T>> masses_;
-  Buffer<T> closest_;
+  Buffer<typename Arithmetic::Mass> masses_;
+  Buffer<Square> closest_;
   Buffer<u8> held_;
 };
 
 // The device picks each round's winner, so the host need not wait for it.
-template <class T>
+template <class T, class Arithmetic>
 class DeviceContest final : public Contest {
  public:
   DeviceContest(const Dataset<T>& dataset, std::span<const double> uniforms, i64 trials);
 
   void round(i64 count) override;
+  Total potential() override { return std::ranges::min(sampler_.totals(tried_.size())); }
   std::vector<i64> seeds() override;
 
  private:
   View<i64> last_seed() const { return seeds_.view().slice(std::max<i64>(rounds_ - 1, 0), 1); }
 
   int columns_;
-  Sampler<T> sampler_;
+  Sampler<T, Arithmetic> sampler_;
   Buffer<Wide<T>> uniforms_;
   Buffer<i64> candidates_;  // Of even rounds, then of odd ones.
   Buffer<i64> seeds_;

@@ -16,21 +16,25 @@ inline i64 local_trials(const KMeansOptions& options) {
 template <class T>
 class Seeder {
  public:
-  Seeder(Source<T>& source, const Survey<T>& survey, const KMeansOptions& options)
-      : source_(source), survey_(survey), options_(options), generator_(options.seed) {}
+  Seeder(const Survey<T>& survey, const KMeansOptions& options)
+      : survey_(survey), options_(options), generator_(options.seed) {}
 
-  // Successive calls continue one stream of random numbers.
-  std::vector<i64> next();
+  // Gives the same rows again, from any source of them, until advance() is called.
+  std::vector<i64> choose(Source<T>& source);
+  // Goes on to the next start, in one stream of random numbers.
+  void advance() { numbers_.clear(); }
 
  private:
-  std::vector<i64> greedy();
-  std::vector<i64> at_random();
-  std::vector<double> uniforms(i64 count);
+  // Empty if the arithmetic's range does not suffice.
+  std::vector<i64> greedy(Source<T>& source, bool unbounded);
+  std::vector<i64> at_random(Source<T>& source);
+  // Of this start's numbers.
+  std::vector<double> uniforms(i64 first, i64 count);
 
-  Source<T>& source_;
   const Survey<T>& survey_;
   const KMeansOptions& options_;
   std::mt19937 generator_;
+  std::vector<double> numbers_;
 };
 
 }  // namespace smalt::kmeans

@@ -18,40 +18,47 @@ std::vector<Plain<Value>> to_host(const Queue& queue, View<Value> values) {
 template <class T>
 class SplitDataset<T>::SplitContest final : public Contest {
  public:
-  SplitContest(SplitDataset& rows, std::vector<double> uniforms)
+  SplitContest(SplitDataset& rows, std::vector<double> uniforms, bool unbounded)
       : rows_(rows),
+        unbounded_(unbounded),
         uniforms_(std::move(uniforms)),
         points_{++rows.last_id_, {}},
-        masses_(rows.ask({Question::weigh}).totals) {}
+        masses_(rows.ask({.question = Question::weigh, .unbounded = unbounded}).totals) {}
 
   void round(i64 count) override {
     const auto uniforms = std::span(uniforms_).subspan(used_, count);
     used_ += count;
-    Picks tried = rows_.pick({.seeds = points_}, masses_, uniforms);
-    if (tried.rows.empty()) tried = rows_.read(std::vector<i64>(count));  // As DrawSeeds does.
-    Request<T> request{.question = Question::weigh, .seeds = points_, .candidates = tried.values};
+    Picks tried = rows_.pick({.unbounded = unbounded_, .seeds = points_}, masses_, uniforms);
+    const bool has_mass = !tried.rows.empty();
+    if (!has_mass) tried = rows_.read(std::vector<i64>(count));  // As DrawSeeds does.
+    Request<T> request{.question = Question::weigh,
+                       .unbounded = unbounded_,
+                       .seeds = points_,
+                       .candidates = tried.values};
     if (seeds_.empty()) request.seeds.values = tried.values;
-    const std::vector<double> masses = rows_.ask(std::move(request)).totals;
+    const std::vector<Total> masses = rows_.ask(std::move(request)).totals;
 
-    std::vector<double> totals(count);
+    std::vector<Total> totals(count);
     for (i64 at = 0; at < std::ssize(masses); ++at) totals[at % count] += masses[at];
     const i64 best = std::ranges::min_element(totals) - totals.begin();
     for (i64 part = 0; part < std::ssize(masses_); ++part)
       masses_[part] = masses[part * count + best];
-    seeds_.push_back(tried.rows[best]);
+    seeds_.push_back(has_mass ? tried.rows[best] : -1);
     const auto point = tried.values.begin() + best * rows_.problem().columns;
     points_.values.insert(points_.values.end(), point, point + rows_.problem().columns);
   }
 
+  Total potential() override { return std::accumulate(masses_.begin(), masses_.end(), Total{0}); }
   std::vector<i64> seeds() override { return seeds_; }
 
  private:
   SplitDataset& rows_;
+  bool unbounded_;
   std::vector<double> uniforms_;
   i64 used_ = 0;
   std::vector<i64> seeds_;
   Snapshot<T> points_;
-  std::vector<double> masses_;  // Of each part, given the seeds.
+  std::vector<Total> masses_;  // Of each part, given the seeds.
 };
 
 // Labels follow from centres, so centres stand for them here.
@@ -82,14 +89,16 @@ class SplitDataset<T>::SplitLabelling final : public Labelling<T> {
     queue_.upload(this->progress().data(), progress.data(), this->progress().bytes());
   }
 
-  double scaled_inertia(const Centres<T>& /*centres*/) override {
-    return total_inertia(rows_.ask({.question = Question::inertia, .centres = current_}).totals);
+  Total inertia(const Centres<T>& /*centres*/) override {
+    const std::vector<Total> parts =
+        rows_.ask({.question = Question::inertia, .centres = current_}).totals;
+    return std::accumulate(parts.begin(), parts.end(), Total{0});
   }
 
   FarRows<T> farthest(const Centres<T>& /*centres*/, i64 count) override {
     const Reply<T> reply =
         rows_.ask({.question = Question::farthest, .centres = current_, .count = count});
-    std::vector<std::tuple<T, i64, i64>> ranked;
+    std::vector<std::tuple<Total, i64, i64>> ranked;
     ranked.reserve(reply.found.size());
     for (const FoundRow<T>& found : reply.found) {
       ranked.emplace_back(found.distance, found.row, std::ssize(ranked));
@@ -196,17 +205,13 @@ typename SplitDataset<T>::Picks SplitDataset<T>::read(std::span<const i64> indic
 
 template <class T>
 typename SplitDataset<T>::Picks SplitDataset<T>::pick(Request<T> request,
-                                                      const std::vector<double>& masses,
+                                                      const std::vector<Total>& masses,
                                                       std::span<const double> uniforms) {
-  std::vector<double> ends(masses.size());
-  std::partial_sum(masses.begin(), masses.end(), ends.begin());
-  if (ends.back() <= 0) return {};
+  if (std::ranges::max(masses) <= 0) return {};
   std::vector<i64> parts;
   for (const double uniform : uniforms) {
-    const double target = std::min(uniform * ends.back(), std::nextafter(ends.back(), 0.0));
-    const i64 part = std::ranges::upper_bound(ends, target) - ends.begin();
-    const double before = part == 0 ? 0 : ends[part - 1];
-    request.draws.push_back({first_rows_[part], (target - before) / masses[part]});
+    const auto [part, within] = locate(masses, uniform);
+    request.draws.push_back({first_rows_[part], within});
     parts.push_back(part);
   }
   request.question = Question::draw;
@@ -219,22 +224,30 @@ Buffer<T> SplitDataset<T>::gather(std::span<const i64> indices) {
 }
 
 template <class T>
-std::vector<ColumnFacts<T>> SplitDataset<T>::survey() {
-  return ask({Question::survey}).facts;
+std::vector<ColumnFacts<T>> SplitDataset<T>::survey(const Viewpoint<T>& viewpoint) {
+  return ask({.question = Question::survey, .viewpoint = viewpoint}).facts;
+}
+
+template <class T>
+Census SplitDataset<T>::census(int ceiling) {
+  Reply<T> reply = ask({.question = Question::census, .viewpoint = {.ceiling = ceiling}});
+  return {std::move(reply.words), thinned(reply.examples)};
 }
 
 template <class T>
 std::vector<i64> SplitDataset<T>::draw(std::span<const double> uniforms,
                                        std::span<const i64> held) {
-  const Request<T> request{.question = Question::weigh, .rows = {held.begin(), held.end()}};
+  const Request<T> request{
+      .question = Question::weigh, .unbounded = units_.is_wide, .rows = {held.begin(), held.end()}};
   std::vector<i64> rows = pick(request, ask(request).totals, uniforms).rows;
   rows.resize(uniforms.size(), -1);
   return rows;
 }
 
 template <class T>
-std::unique_ptr<Contest> SplitDataset<T>::contest(std::vector<double> uniforms, i64 /*trials*/) {
-  return std::make_unique<SplitContest>(*this, std::move(uniforms));
+std::unique_ptr<Contest> SplitDataset<T>::contest(std::vector<double> uniforms, i64 /*trials*/,
+                                                  bool unbounded) {
+  return std::make_unique<SplitContest>(*this, std::move(uniforms), unbounded);
 }
 
 template <class T>

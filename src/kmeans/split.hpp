@@ -12,10 +12,12 @@ class SplitDataset final : public Source<T> {
                const std::function<void()>& poll);
 
   Buffer<T> gather(std::span<const i64> indices) override;
+  std::vector<ColumnFacts<T>> survey(const Viewpoint<T>& viewpoint) override;
+  Census census(int ceiling) override;
   void use(const Units<T>& units) override { units_ = units; }
-  std::vector<ColumnFacts<T>> survey() override;
   std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
-  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials) override;
+  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials,
+                                   bool unbounded) override;
   std::unique_ptr<Labelling<T>> labelling() override;
 
  private:
@@ -34,7 +36,7 @@ class SplitDataset final : public Source<T> {
   Picks read(std::span<const i64> indices);
   // Draws with the masses that `request` describes, which sum to `masses` in each part. None are
   // picked if there is no mass.
-  Picks pick(Request<T> request, const std::vector<double>& masses,
+  Picks pick(Request<T> request, const std::vector<Total>& masses,
              std::span<const double> uniforms);
 
   std::unique_ptr<Parts<T>> parts_;

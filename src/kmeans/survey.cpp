@@ -1,24 +1,11 @@
 #include "kmeans/survey.hpp"
 
-#include <limits>
+#include <numeric>
 
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {
 namespace {
-
-// Scaled values stay below 2^kTop, which leaves room for the sum of 2^40 squares.
-template <class T>
-constexpr int kTop = Real<T>::kBias / 2 - 23;
-
-// The power of two that brings `magnitude` just below 2^exponent, as far as T can.
-template <class T>
-T scale_for(double magnitude, int exponent) {
-  constexpr int kLimit = Real<T>::kBias - 1;
-  if (magnitude == 0) return 1;
-  const int top = std::ilogb(std::min(magnitude, std::numeric_limits<double>::max())) + 1;
-  return power_of_two<T>(std::clamp(exponent - top, -kLimit, kLimit));
-}
 
 // Every value of a column is a multiple of 2^bottom, and of magnitude below 2^top.
 struct BitRange {
@@ -33,48 +20,61 @@ BitRange bit_range(const ColumnFacts<T>& facts) {
           std::ilogb(bit_cast<T>(facts.largest)) + 1};
 }
 
-// Where most rows lie, judged from a few of them.
+// Of all the columns together.
 template <class T>
-struct Neighbourhood {
-  std::vector<T> origin;
-  double radius = 0;
-  T largest = 0;
+ColumnFacts<T> joined(std::span<const ColumnFacts<T>> columns) {
+  ColumnFacts<T> all{};
+  for (const ColumnFacts<T>& column : columns) all.include(column);
+  return all;
+}
 
-  explicit Neighbourhood(Source<T>& source) : origin(source.problem().columns) {
-    constexpr i64 kSample = 31;
-    const i64 rows = source.problem().rows;
-    const i64 columns = source.problem().columns;
-    const i64 count = std::min(kSample, rows);
-    std::vector<i64> indices(count);
-    for (i64 i = 0; i < count; ++i) indices[i] = i * rows / count;
-    std::vector<T> sample = source.gather(indices).to_host();
-    for (T& value : sample) {
-      if (!is_finite(value)) value = 0;  // The survey will report it.
-      largest = std::max(largest, std::abs(value));
-    }
-    const double unit = scale_for<T>(largest, 0);
-    std::vector<T> values(count);
-    std::vector<double> squares(count);
-    for (i64 column = 0; column < columns; ++column) {
-      for (i64 row = 0; row < count; ++row) values[row] = sample[row * columns + column];
-      std::ranges::nth_element(values, values.begin() + count / 2);
-      origin[column] = values[count / 2];
-      for (i64 row = 0; row < count; ++row) {
-        const double offset = sample[row * columns + column] * unit - origin[column] * unit;
-        squares[row] += offset * offset;
-      }
-    }
-    std::ranges::sort(squares);
-    radius = std::sqrt(squares[count * 7 / 8]) / unit;
-  }
+// Of a survey's facts, which end with the weights'.
+template <class T>
+T largest_value(const std::vector<ColumnFacts<T>>& facts) {
+  return bit_cast<T>(joined<T>({facts.data(), facts.size() - 1}).largest);
+}
 
-  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
-  T frame_scale(T largest_of_all) const {
-    constexpr int kTypicalExponent = 5;
-    return std::max(scale_for<T>(radius > 0 ? radius : largest_of_all, kTypicalExponent),
-                    power_of_two<T>(-Real<T>::kBias / 2));
+std::vector<i64> evenly_spread(i64 rows) {
+  std::vector<i64> sample(std::min(kSampleRows, rows));
+  for (i64 i = 0; i < std::ssize(sample); ++i) sample[i] = i * rows / std::ssize(sample);
+  return sample;
+}
+
+// Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
+// and either few or so large that their squares overflow float32.
+constexpr int kGap = 24;
+constexpr int kHuge = 63;
+
+// The lowest size class of such rows, or zero.
+template <class T>
+int class_beyond_gap(const std::vector<i64>& counts) {
+  const i64 rows = std::reduce(counts.begin() + 1, counts.end());
+  i64 below = 0;
+  for (int size = 1, last = 0; size < std::ssize(counts); ++size) {
+    if (counts[size] == 0) continue;
+    const bool is_huge = size - 1 - Real<T>::kBias >= kHuge;
+    if (below > 0 && size - last > kGap && (2 * below > rows || is_huge)) return size;
+    below += counts[size];
+    last = size;
   }
-};
+  return 0;
+}
+
+template <class T>
+Moments moments_of(const std::vector<ColumnFacts<T>>& facts, const Viewpoint<T>& viewpoint,
+                   i64 rows) {
+  const Total unit = 2 / Total{viewpoint.scale};
+  const auto count = static_cast<Total>(rows);
+  Moments moments;
+  for (std::size_t column = 0; column < viewpoint.origin.size(); ++column) {
+    const Total offset = to_total(facts[column].sum) / count;
+    const Total variance = to_total(facts[column].squares) / count - offset * offset;
+    moments.mean.push_back(static_cast<double>(viewpoint.origin[column] + offset * unit));
+    moments.mean_variance += std::max<Total>(variance, 0) * unit * unit;
+  }
+  moments.mean_variance /= static_cast<Total>(viewpoint.origin.size());
+  return moments;
+}
 
 template <class T>
 void require_finite(std::span<const ColumnFacts<T>> facts, const char* what, DType dtype) {
@@ -93,29 +93,61 @@ void require_finite(std::span<const ColumnFacts<T>> facts, const char* what, DTy
 }  // namespace
 
 template <class T>
-Survey<T>::Survey(Source<T>& source, T reach) : weighted_(source.problem().weighted) {
-  const i64 rows = source.problem().rows;
-  const Neighbourhood<T> near(source);
-  units_.origin = near.origin;
+Neighbourhood<T>::Neighbourhood(Source<T>& source)
+    : Neighbourhood(source, evenly_spread(source.problem().rows)) {}
 
-  // The sample's magnitude nearly always serves for the variance, which saves a pass.
-  look(source, scale_for<T>(near.largest, kTop<T> / 2));
-  const T largest = bit_cast<T>(std::ranges::max(columns(), {}, &ColumnFacts<T>::largest).largest);
-  if (const T safe = scale_for<T>(largest, kTop<T>); safe < units_.scale || near.largest == 0) {
-    look(source, safe);
+template <class T>
+Neighbourhood<T>::Neighbourhood(Source<T>& source, const std::vector<i64>& sample)
+    : origin(source.problem().columns) {
+  const i64 columns = source.problem().columns;
+  const i64 count = std::ssize(sample);
+  std::vector<T> rows = source.gather(sample).to_host();
+  std::vector<T> sizes(count);
+  for (i64 row = 0; row < count; ++row) {
+    for (T& value : std::span(rows).subspan(row * columns, columns)) {
+      if (!is_finite(value)) value = 0;  // The survey will report it.
+      sizes[row] = std::max(sizes[row], std::abs(value));
+    }
   }
-  double variance = 0;
-  for (const ColumnFacts<T>& column : columns()) {
-    const double mean = to_double(column.sum) / static_cast<double>(rows);
-    variance += std::max(to_double(column.squares) / static_cast<double>(rows) - mean * mean, 0.0);
-  }
-  const T scale = scale_for<T>(std::max(largest, reach), kTop<T>);
-  mean_variance_ = std::ldexp(variance / source.problem().columns,
-                              2 * (std::ilogb(scale) - std::ilogb(units_.scale)));
+  largest = std::ranges::max(sizes);
+  std::erase(sizes, 0);
+  if (2 * std::ssize(sizes) > kSampleRows) least_size = std::ranges::min(sizes);
 
-  units_.scale = scale;
+  std::vector<T> values(count);
+  std::vector<Total> squares(count);
+  for (i64 column = 0; column < columns; ++column) {
+    for (i64 row = 0; row < count; ++row) values[row] = rows[row * columns + column];
+    std::ranges::nth_element(values, values.begin() + count / 2);
+    origin[column] = values[count / 2];
+    for (i64 row = 0; row < count; ++row) {
+      const Total offset = Total{rows[row * columns + column]} - origin[column];
+      squares[row] += offset * offset;
+    }
+  }
+  // It takes in seven rows of eight, but none that would crowd the nearer half into a point.
+  std::ranges::sort(squares);
+  const Total most = std::ldexp(squares[count / 2], 2 * kGap);
+  i64 at = count * 7 / 8;
+  while (most > 0 && squares[at] > most) --at;
+  radius = std::sqrt(squares[at]);
+}
+
+template <class T>
+Survey<T>::Survey(Source<T>& source, T reach)
+    : weighted_(source.problem().weighted),
+      near_(source),
+      facts_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
+  require_finite<T>(columns(), "X", source.problem().dtype);
+  require_finite<T>({&facts_.back(), 1}, "sample_weight", dtype_of<T>);
+  const T largest = largest_value(facts_);
+  units_.origin = near_.origin;
+  units_.bulk_scale = near_.bulk_scale(largest);
+  units_.scale = scale_for<T>(std::max(largest, reach), kTop<T>);
   units_.weight_scale = scale_for<T>(bit_cast<T>(facts_.back().largest), 0);
-  units_.frame_scale = near.frame_scale(largest);
+  const int least_square = 2 * (bit_range(joined(columns())).bottom + std::ilogb(units_.scale));
+  const int least_weight = bit_range(facts_.back()).bottom + std::ilogb(units_.weight_scale);
+  units_.is_wide = std::min(least_square, 0) + least_weight <= -Real<T>::kBias;
+  units_.has_weightless = facts_.back().lowest <= 0;
   source.use(units_);
 }
 
@@ -123,28 +155,55 @@ template <class T>
 void Survey<T>::glance(Source<T>& source, T reach) {
   const Neighbourhood<T> near(source);
   const T largest = std::max(near.largest, reach);
-  Units<T> units;
-  units.origin = near.origin;
-  units.scale = scale_for<T>(largest, kTop<T>);
-  units.frame_scale = near.frame_scale(largest);
-  source.use(units);
+  source.use({near.origin, near.bulk_scale(largest), scale_for<T>(largest, kTop<T>)});
 }
 
 template <class T>
-void Survey<T>::look(Source<T>& source, T scale) {
-  units_.scale = scale;
-  source.use(units_);
-  facts_ = source.survey();
-  require_finite<T>(columns(), "X", source.problem().dtype);
-  require_finite<T>({&facts_.back(), 1}, "sample_weight", dtype_of<T>);
-  if (weighted_ && facts_.back().largest == 0) {
-    throw std::invalid_argument("Sample weights must contain at least one non-zero number.");
+void Survey<T>::require_weight() const {
+  if (!weighted_ || facts_.back().largest != 0) return;
+  throw std::invalid_argument("Sample weights must contain at least one non-zero number.");
+}
+
+template <class T>
+bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
+  ColumnFacts<T> all = joined(columns());
+  for (const T value : points) all.include({magnitude_bits(value), 0 - magnitude_bits(value)});
+  const BitRange range = bit_range(all);
+  const int shift = std::ilogb(units_.bulk_scale);
+  return range.top + shift <= kTop<T> && 2 * (range.bottom + shift) > -Real<T>::kBias;
+}
+
+template <class T>
+Moments Survey<T>::moments(Source<T>& source) const {
+  Neighbourhood<T> near = near_;
+  Viewpoint<T> viewpoint{near.origin, near.bulk_scale(near.largest)};
+  std::vector<ColumnFacts<T>> facts = facts_;
+  i64 rows = source.problem().rows;
+  const auto count_below = [&](int ceiling) {
+    const Census census = source.census(ceiling);
+    rows = std::reduce(census.counts.begin(), census.counts.end());
+    near = Neighbourhood<T>(source, census.examples);
+    viewpoint = {near.origin, near.bulk_scale(near.largest), ceiling};
+    facts = source.survey(viewpoint);
+  };
+  if (units_.has_weightless) count_below(0);
+  if (const Total largest = largest_value(facts);
+      largest > std::ldexp(Total{near.least_size}, kGap) ||
+      largest >= std::ldexp(Total{1}, kHuge)) {
+    const int ceiling = class_beyond_gap<T>(source.census(kSizeClasses<T>).counts);
+    if (ceiling > 0) count_below(ceiling);
   }
+
+  // The sample's scale nearly always serves, which saves a pass.
+  const Moments moments = moments_of(facts, viewpoint, rows);
+  if (std::isfinite(moments.mean_variance) && near.radius > 0) return moments;
+  viewpoint.scale = scale_for<T>(largest_value(facts), kTop<T>);
+  return moments_of(source.survey(viewpoint), viewpoint, rows);
 }
 
-// Deep enough to hold every product exactly, unless that would take more than 256 bits.
+// Deep enough to hold every product exactly.
 template <class T>
-typename Survey<T>::SumsFormat Survey<T>::sums_format() const {
+SumsFormat Survey<T>::sums_format() const {
   const BitRange weight = bit_range(facts_.back());
   std::vector<BitRange> products;
   for (const ColumnFacts<T>& column : columns()) {
@@ -154,7 +213,7 @@ typename Survey<T>::SumsFormat Survey<T>::sums_format() const {
   products.push_back(weighted_ ? weight : BitRange{0, 1});
   int depth = 1;
   for (const BitRange& range : products) {
-    depth = std::clamp(ceil_div(range.top - range.bottom, Sums::kWordBits), depth, Sums::kMaxDepth);
+    depth = std::max(ceil_div(range.top - range.bottom, Sums::kWordBits), depth);
   }
   SumsFormat format{{}, depth};
   for (const BitRange& range : products) {
@@ -163,6 +222,8 @@ typename Survey<T>::SumsFormat Survey<T>::sums_format() const {
   return format;
 }
 
+template struct Neighbourhood<float>;
+template struct Neighbourhood<double>;
 template class Survey<float>;
 template class Survey<double>;
 

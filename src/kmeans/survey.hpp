@@ -5,6 +5,33 @@
 
 namespace smalt::kmeans {
 
+// Where most rows lie, judged from a few of them.
+template <class T>
+struct Neighbourhood {
+  explicit Neighbourhood(Source<T>& source);
+  Neighbourhood(Source<T>& source, const std::vector<i64>& sample);
+
+  // See Units. `otherwise` is a magnitude that serves if the sample has no spread.
+  T bulk_scale(T otherwise) const { return scale_for<T>(radius > 0 ? radius : otherwise, 5); }
+
+  std::vector<T> origin;
+  Total radius = 0;
+  T largest = 0;
+  T least_size = 0;  // Of the rows' largest values, zeros aside; zero if there are few such rows.
+};
+
+// Of the rows that have a weight, without any that lie beyond a great gap, as fill values do.
+struct Moments {
+  std::vector<double> mean;
+  Total mean_variance = 0;  // Over the columns.
+};
+
+// The sums' format, which depends on the columns' ranges alone.
+struct SumsFormat {
+  std::vector<i32> bottoms;
+  int depth = 1;
+};
+
 template <class T>
 class Survey {
  public:
@@ -15,26 +42,25 @@ class Survey {
   // in any units.
   static void glance(Source<T>& source, T reach);
 
+  // For any source of the same rows.
   const Units<T>& units() const { return units_; }
   bool has_negative_weight() const { return facts_.back().lowest < 0; }
-  // The mean of the columns' variances, in the units of distance().
-  double mean_variance() const { return mean_variance_; }
+  // Throws if every weight is zero.
+  void require_weight() const;
+  // Whether the squared distances from the rows to these points are all in range at the bulk scale.
+  bool bulk_scale_suits(std::span<const T> points) const;
 
-  // The sums' format, which depends on the columns' ranges alone.
-  struct SumsFormat {
-    std::vector<i32> bottoms;
-    int depth;
-  };
+  // Looks again only if some rows may have to be left out.
+  Moments moments(Source<T>& source) const;
   SumsFormat sums_format() const;
 
  private:
   std::span<const ColumnFacts<T>> columns() const { return {facts_.data(), facts_.size() - 1}; }
-  void look(Source<T>& source, T scale);
 
   bool weighted_;
-  Units<T> units_;
+  Neighbourhood<T> near_;
   std::vector<ColumnFacts<T>> facts_;
-  double mean_variance_ = 0;
+  Units<T> units_;
 };
 
 }  // namespace smalt::kmeans

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "kernels/kmeans/leads.hpp"
+#include "kmeans/pacer.hpp"
 #include "smalt/buffer.hpp"
 
 namespace smalt::kmeans {
@@ -103,27 +104,26 @@ i64 settler_bytes(const Pass<T>& pass, i64 groups, i64 available) {
   return repaid && bytes <= available ? bytes : 0;
 }
 
-// Calls run(first, count) on slices of the rows, and polls between them.
-template <class T, class Run>
-void in_slices(const Job<T>& job, i64 products_per_unit, const Run& run) {
+// For rows that are compared with every centre, where a compute unit is quick to make that many
+// products. Slices begin at whole tiles of every back end.
+template <class T>
+Slicer row_slicer(const Job<T>& job, i64 products_per_unit) {
+  constexpr i64 kWholeTiles = 384;
   const i64 per_row = job.data.rows.columns * (job.clusters + 16);
-  const Spans slices{job.data.rows.rows,
-                     job.device().compute_units * round_up(products_per_unit / per_row + 1, 768)};
-  for (i64 slice = 0; slice < slices.count(); ++slice) {
-    run(slices.first(slice), slices.size(slice));
-    job.poll();
-  }
+  const i64 units = job.device().compute_units;
+  return {units * kWholeTiles, units * (products_per_unit / per_row + 1)};
 }
 
 // Runs the Assign kernel, or one that takes its arguments.
 template <class T>
 class ExhaustiveAssigner final : public Assigner<T> {
  public:
-  ExhaustiveAssigner(const Job<T>& job, const Kernel& kernel) : job_(job), kernel_(kernel) {}
+  ExhaustiveAssigner(const Job<T>& job, const Kernel& kernel)
+      : job_(job), kernel_(kernel), slicer_(row_slicer(job, i64{1} << 28)) {}
 
   void assign(const Pass<T>& pass) override {
     constexpr i64 kMostScratch = 48 << 10;
-    in_slices(job_, i64{1} << 28, [&](i64 first, i64 count) {
+    slicer_.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
       const Pass<T> part = pass.slice(first, count);
       LaunchShape shape = shape_for_tasks(job_.device(), ceil_div(count, Assign<T>::kRowsPerTask),
                                           count * pass.centres.values.size());
@@ -136,6 +136,7 @@ class ExhaustiveAssigner final : public Assigner<T> {
  private:
   const Job<T>& job_;
   const Kernel& kernel_;
+  Slicer slicer_;
 };
 
 }  // namespace smalt::kmeans

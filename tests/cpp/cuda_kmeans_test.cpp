@@ -72,5 +72,12 @@ TEST_P(KMeansOnCuda, TheOtherStepsAreSpecialised) {
   }
 }
 
+TEST(KMeansKernelQuota, KeepsTheShapesThatItHasAndRefusesMore) {
+  cuda::KernelQuota quota(2);
+  for (const KMeansShape& shape : {kColours, kTable, kEmbeddings, kColours}) {
+    EXPECT_EQ(quota.admits(cuda::assign_by_teams(shape)), shape.columns != kEmbeddings.columns);
+  }
+}
+
 }  // namespace
 }  // namespace smalt::testing

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kmeans/remote.hpp"
+#include "kmeans/wire.hpp"
 #include "smalt/error.hpp"
 #include "support.hpp"
 
@@ -120,13 +121,81 @@ TEST_P(SplitKMeans, RemoteBlocksGiveTheSameFit) {
     for (const i64 block : asked) replies.push_back(blocks.at(block)->answer(request));
     EXPECT_TRUE(throws<std::runtime_error>(
         [&] { blocks[0]->answer(request.substr(0, request.size() - 1)); }, "cut short"));
-    return kmeans::merge_replies(replies, DType::float64);
+    return kmeans::merge_replies(replies);
   };
   KMeans remote(options_, device_);
   KMeans local(options_, device_);
   kmeans::fit_remote({{333, 567}, 1, DType::float64, true, ask}, options_, remote);
   local.fit(input.rows, input.weights);
   EXPECT_EQ(centres_of(remote), centres_of(local));
+}
+
+TEST_P(SplitKMeans, ABlockThatIsNotAsDeclaredIsRefused) {
+  const auto fit = [&](const kmeans::Input& input) {
+    const auto block = kmeans::RemoteBlock::create(device_, input, 0);
+    const auto ask = [&](const std::string& request, const auto&) {
+      return block->answer(request);
+    };
+    KMeans model(options_, device_);
+    kmeans::fit_remote({{300}, 2, DType::float64, false, ask}, options_, model);
+  };
+  const auto rows = [&](i64 count, i64 columns) {
+    return ArrayRef::host(rows_.data(), count, columns);
+  };
+  std::vector<float> narrow(600);
+  using std::invalid_argument;
+  EXPECT_TRUE(throws<invalid_argument>([&] { fit({rows(300, 3)}); }, "has 3 columns"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { fit({ArrayRef::host(narrow.data(), 300, 2)}); },
+                                       "2 columns in float32"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { fit({rows(300, 2), rows(300, 1)}); }, "with weights"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { fit({rows(301, 2)}); }, "have 301 rows"));
+  EXPECT_TRUE(throws<invalid_argument>([&] { fit({rows(10, 2)}); }, "have 10 rows"));
+}
+
+TEST_P(SplitKMeans, AMessageOfTheWrongSizeIsRefused) {
+  const auto block = kmeans::RemoteBlock::create(device_, {ArrayRef::host(rows_.data(), 60, 2)}, 0);
+  options_ = {.clusters = 2, .max_iterations = 1};
+  std::vector<std::string> requests;
+  std::function<void(kmeans::Reply<double>&)> spoil = [](auto&) {};
+  const auto ask = [&](const std::string& request, const auto&) {
+    requests.push_back(request);
+    const std::string answer = block->answer(request);
+    std::string_view bytes = answer;
+    const kmeans::Heading heading = kmeans::decode_heading(bytes);
+    auto reply = kmeans::decode<kmeans::Reply<double>>(bytes);
+    spoil(reply);
+    return encode(heading, reply);
+  };
+  KMeans model(options_, device_);
+  const auto fit = [&] {
+    kmeans::fit_remote({{60}, 2, DType::float64, false, ask}, options_, model);
+  };
+  fit();
+
+  for (const std::string& sound : requests) {
+    std::string_view bytes = sound;
+    const kmeans::Heading heading = kmeans::decode_heading(bytes);
+    auto request = kmeans::decode<kmeans::Request<double>>(bytes);
+    for (auto* values : {&request.centres.values, &request.previous.values, &request.seeds.values,
+                         &request.candidates, &request.units.origin, &request.viewpoint.origin}) {
+      values->push_back(0);
+      EXPECT_TRUE(throws<std::runtime_error>([&] { block->answer(encode(heading, request)); },
+                                             "do not match"));
+      values->pop_back();
+    }
+    EXPECT_TRUE(throws<std::runtime_error>([&] { block->answer(sound + ' '); }, "too long"));
+  }
+  for (const auto& change :
+       std::vector<decltype(spoil)>{[](auto& reply) { reply.facts.emplace_back(); },
+                                    [](auto& reply) { reply.words.push_back(0); },
+                                    [](auto& reply) { reply.totals.push_back(0); },
+                                    [](auto& reply) { reply.values.push_back(0); },
+                                    [](auto& reply) { reply.found.emplace_back(); },
+                                    [](auto& reply) { reply.pairs.push_back({2, 0}); },
+                                    [](auto& reply) { reply.found.back().slot = 99; }}) {
+    spoil = change;
+    EXPECT_TRUE(throws<std::runtime_error>(fit, "a message of a distributed KMeans fit"));
+  }
 }
 
 TEST_P(KMeansTest, BadInputIsNamedAndLosesNothing) {

@@ -1,4 +1,4 @@
-"""Dask arrays, whose rows stay on the workers.
+"""Dask arrays and DataFrames, whose rows stay on the workers.
 
 The core runs the fit in this process, and sends each step to the blocks as a request in bytes. A
 reply depends on the request and the block's rows alone, so Dask may move a block, spill it, or
@@ -18,41 +18,63 @@ from sklearn.utils.validation import validate_data
 
 import smalt
 from smalt import _arrays, _core, _devices
-from smalt.sklearn._inputs import Rows, check_shape
+from smalt.sklearn._dask_blocks import blocks_of, checked
+from smalt.sklearn._inputs import (
+    Rows,
+    check_limits,
+    check_shape,
+    is_dask,
+    is_dask_frame,
+    outranges_float32,
+)
 
 _FAN_IN = 16  # Replies merge on the workers, so that this process gets one.
 
 
-def is_dask(array: Any) -> bool:
-    return isinstance(array, getattr(sys.modules.get("dask.array"), "Array", ()))
+def can_stay_on_workers(X: Any) -> bool:
+    """Under `array.query-planning`, Dask cannot make an array of a DataFrame."""
+    if is_dask_frame(X):
+        return not sys.modules["dask"].config.get("array.query-planning", None)
+    return is_dask(X)
 
 
 class DaskRows:
-    """X in blocks of whole rows, none of them empty, in the type of the work."""
+    """X in blocks of whole rows, which are X's own chunks. The core sees those that have any."""
 
-    def __init__(self, X: Any, estimator: Any = None, *, reset: bool = False) -> None:
-        X = _with_known_chunks(X)
-        check_shape(list(X.shape))
+    def __init__(
+        self, X: Any, estimator: Any = None, *, reset: bool = False, clusters: int = 1
+    ) -> None:
+        names = None
+        if is_dask_frame(X):
+            names, X = X._meta, _frame_as_array(X)
+        if X.ndim != 2:
+            check_shape(list(X.shape))
         if X.dtype.kind not in "fiub":
             raise ValueError(f"X has dtype {X.dtype}; give a Dask array of real numbers")
+        check_limits(X.shape, clusters)
+        self.dtype = self.work = "float32" if X.dtype == np.float32 else "float64"
+        X = checked(X, self.dtype, "X")
+        check_shape(list(X.shape))
         if estimator is not None:
-            shape_alone = np.broadcast_to(0.0, X.shape)
-            validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
+            described = np.broadcast_to(0.0, X.shape) if names is None else names
+            validate_data(estimator, described, reset=reset, skip_check_array=True)
         self.count, self.columns = X.shape
-        self.dtype = "float32" if X.dtype == np.float32 else "float64"
-        self.sizes = tuple(size for size in X.chunks[0] if size)
-        self.values = X.rechunk((self.sizes, -1)).astype(self.dtype)
+        self.chunks = X.chunks[0]
+        self.values = X.rechunk((self.chunks, -1))
         self._place = _Place()
 
     def remote(self, sample_weight: Any, clusters: int) -> _core.RemoteRows:
         """Computes the blocks, which the cluster holds for as long as the result lives."""
         import dask
 
-        firsts = np.cumsum((0, *self.sizes[:-1])).tolist()
+        sizes = [size for size in self.chunks if size]
+        firsts = np.cumsum([0, *sizes[:-1]]).tolist()
+        pairs, empty = self._pairs(sample_weight)
+        dask.compute(*empty)
         blocks = dask.persist(
             *(
                 _task(_Block, values, weights, first, clusters, self._place)
-                for (values, weights), first in zip(self._pairs(sample_weight), firsts, strict=True)
+                for (values, weights), first in zip(pairs, firsts, strict=True)
             )
         )
 
@@ -61,12 +83,13 @@ class DaskRows:
             replies = [_task(_Block.answer, blocks[index], shared) for index in indices]
             while len(replies) > 1:
                 groups = (replies[at : at + _FAN_IN] for at in range(0, len(replies), _FAN_IN))
-                replies = [_task(_merge, group, self.dtype) for group in groups]
+                replies = [_task(_merge, group) for group in groups]
             return bytes(replies[0].compute())
 
-        return _core.RemoteRows(
-            list(self.sizes), self.columns, self.dtype, sample_weight is not None, ask
-        )
+        return _core.RemoteRows(sizes, self.columns, self.work, sample_weight is not None, ask)
+
+    def minus(self, point: NDArray[Any]) -> Any:
+        return self.values - np.asarray(point, like=self.values._meta)
 
     def predict(self, centres: NDArray[Any]) -> Any:
         return self.values.map_blocks(
@@ -74,33 +97,51 @@ class DaskRows:
         )
 
     def transform(self, centres: NDArray[Any]) -> Any:
-        chunks = (self.sizes, (len(centres),))
+        chunks = (self.chunks, (len(centres),))
         meta = self._like(2, np.result_type(self.dtype, centres))
         return self.values.map_blocks(
             _answer, centres, "transform", self._place, chunks=chunks, meta=meta
         )
 
     def score(self, centres: NDArray[Any], sample_weight: Any) -> float:
-        scores = [_task(_score, *pair, centres, self._place) for pair in self._pairs(sample_weight)]
-        return float(_task(sum, scores).compute())
+        import dask
+
+        pairs, empty = self._pairs(sample_weight)
+        scores = [_task(_score, *pair, centres, self._place) for pair in pairs]
+        return float(dask.compute(_task(sum, scores), *empty)[0])
 
     def _like(self, dimensions: int, dtype: Any) -> Any:
         return np.empty_like(self.values._meta, dtype, shape=(0,) * dimensions)
 
-    def _pairs(self, sample_weight: Any) -> list[tuple[Any, Any]]:
-        """Each block of rows with its weights."""
+    def _pairs(self, sample_weight: Any) -> tuple[list[tuple[Any, Any]], list[Any]]:
+        """Each block of rows with its weights, and the blocks that must be checked to be empty."""
+        blocks = blocks_of(self.values)
+        empty = [block for block, size in zip(blocks, self.chunks, strict=True) if not size]
+        blocks = [block for block, size in zip(blocks, self.chunks, strict=True) if size]
+        if sample_weight is None:
+            return [(block, None) for block in blocks], empty
+        return list(zip(blocks, blocks_of(self._weights(sample_weight)), strict=True)), empty
+
+    def _weights(self, sample_weight: Any) -> Any:
+        """In the type of the work, which becomes float64 if they need it."""
         import dask.array
 
-        blocks = self.values.to_delayed().ravel()
-        if sample_weight is None:
-            return [(block, None) for block in blocks]
-        weights = _with_known_chunks(dask.array.asarray(sample_weight))
-        if weights.shape not in ((), (self.count,)):
+        sizes = tuple(size for size in self.chunks if size)
+        if hasattr(sample_weight, "to_dask_array"):  # A Series.
+            sample_weight = sample_weight.astype("float64").values
+        weights = dask.array.asarray(sample_weight)
+        if weights.dtype.kind not in "fiub":
+            raise ValueError(f"sample_weight has dtype {weights.dtype}; give real numbers")
+        if weights.ndim == 0:
+            weights = dask.array.full(self.count, weights.compute()[()], chunks=(sizes,))
+        weights = checked(
+            weights, "float32" if weights.dtype == np.float32 else "float64", "sample_weight"
+        )
+        if weights.shape != (self.count,):
             raise ValueError(f"sample_weight.shape == {weights.shape}, expected ({self.count},)!")
-        chunks = None if weights.ndim else (self.sizes,)
-        weights = dask.array.broadcast_to(weights, (self.count,), chunks)
-        weights = weights.rechunk((self.sizes,)).astype(self.dtype)
-        return list(zip(blocks, weights.to_delayed(), strict=True))
+        if self.work == "float32" and outranges_float32(weights):
+            self.work = "float64"
+        return weights.rechunk((sizes,)).astype(self.work)
 
 
 class _Place:
@@ -138,8 +179,11 @@ class _Block:
     def _native(self) -> _core.RemoteBlock:
         with self._place.entered():
             rows = Rows(self._values)
+            weights = None
+            if self._weights is not None:
+                weights = _arrays.borrow(self._weights, "sample_weight")
+                rows.work = weights.dtype
             device = rows.prepare_fit(self._clusters)
-        weights = None if self._weights is None else _arrays.borrow(self._weights, "sample_weight")
         return _core.RemoteBlock.create(device, rows.array, weights, self._first)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -154,15 +198,22 @@ def _task(function: Callable[..., Any], *arguments: Any) -> Any:
     return sys.modules["dask"].delayed(function, pure=False)(*arguments)
 
 
-def _with_known_chunks(array: Any) -> Any:
-    return array.copy().compute_chunk_sizes() if np.isnan(array.shape).any() else array
+def _frame_as_array(frame: Any) -> Any:
+    """In the type that scikit-learn would give the same frame in memory."""
+    kinds = [getattr(dtype, "numpy_dtype", dtype) for dtype in frame.dtypes]
+    is_narrow = all(isinstance(kind, np.dtype) for kind in kinds) and np.result_type(*kinds) == "f4"
+    return frame.astype("float32" if is_narrow else "float64").values
 
 
-def _merge(replies: list[bytes], dtype: str) -> bytes:
-    return _core.merge_replies(replies, dtype)
+def _merge(replies: list[bytes]) -> bytes:
+    return _core.merge_replies(replies)
 
 
 def _answer(block: Any, centres: NDArray[Any], method: str, place: _Place) -> Any:
+    if len(block) == 0 and method == "predict":
+        return np.empty_like(block, np.int32, shape=0)
+    if len(block) == 0:
+        return np.empty_like(block, np.result_type(block, centres), shape=(0, len(centres)))
     with place.entered():
         return getattr(Rows(block), method)(centres)
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,10 @@ _WORTH_A_GPU = 1 << 30
 class Rows:
     """X, checked, with the type and the device of the work on it."""
 
-    def __init__(self, X: Any, estimator: Any = None, *, reset: bool = False) -> None:
+    def __init__(
+        self, X: Any, estimator: Any = None, *, reset: bool = False, clusters: int = 1
+    ) -> None:
+        check_limits(getattr(X, "shape", ()), clusters)
         self.like = X if is_on_device(X) else None  # Results are of its kind, or else NumPy's.
         if is_on_device(X):
             self.values = _as_reals(X)
@@ -44,13 +48,14 @@ class Rows:
             self.array = _arrays.borrow(self.values, "X")
         self.count, self.columns = self.array.shape
         self.dtype = "float64" if self.array.dtype == "float64" else "float32"
+        self.work = self.dtype  # Weights and centres can widen it.
 
     def device(self, clusters: int) -> Device:
         if self.array.device is not None:
             return self.array.device
         if not device_was_chosen() and self.count * self.columns * (clusters + 16) < _WORTH_A_GPU:
             return _core.find_device("cpu")
-        return resolve_device(float64=self.dtype == "float64")
+        return resolve_device(float64=self.work == "float64")
 
     def prepare_fit(self, clusters: int) -> Device:
         """On the CPU, copies rows whose values are not neighbours, such as a DataFrame's."""
@@ -62,37 +67,56 @@ class Rows:
             and self.values.strides[1] != self.values.itemsize
             and self.values.nbytes <= _core.kmeans_budget(device) // 2
         ):
-            self.values = np.ascontiguousarray(self.values)
+            with suppress(MemoryError):
+                self.values = np.ascontiguousarray(self.values)
             self.array = _arrays.borrow(self.values, "X")
         return device
 
+    def minus(self, point: NDArray[Any]) -> Any:
+        if self.array.device is None:
+            return self.values - point
+        copy = _arrays.empty_of_kind(self.values, point.shape, self.dtype)
+        _arrays.borrow(copy, "the mean").copy_from(_arrays.borrow(point, "the mean"))
+        return self.values - _arrays.finish(self.values, copy)
+
     def predict(self, centres: NDArray[Any]) -> Any:
-        return self._answer(self._model(centres).predict, [self.count], "int32")
+        return self._answer(self.model(centres).predict, [self.count], "int32")
 
     def transform(self, centres: NDArray[Any]) -> Any:
-        return self._answer(self._model(centres).transform, [self.count, len(centres)], self.dtype)
+        model = self.model(centres)
+        dtype = "float64" if centres.dtype == np.float64 else self.dtype
+        return self._answer(model.transform, [self.count, len(centres)], dtype)
 
     def score(self, centres: NDArray[Any], sample_weight: Any) -> float:
-        return self._model(centres).score(self.array, self.weights(sample_weight))
+        if centres.dtype == np.float64:
+            self.work = "float64"
+        weights = self.weights(sample_weight)
+        return self.model(centres).score(self.array, weights)
 
     def weights(self, sample_weight: Any) -> Array | None:
+        """In the type of the work, which becomes float64 if they need it."""
         if sample_weight is None:
             return None
         if is_on_device(sample_weight):
-            weights = _arrays.borrow(_as_type(sample_weight, self.dtype), "sample_weight")
+            weights = self._in_work_type(sample_weight)
             if weights.device == self.array.device and weights.shape == [self.count]:
                 return weights
-        shape_alone = np.broadcast_to(np.zeros(1, self.dtype), self.array.shape)
-        checked = _check_sample_weight(to_host(sample_weight), shape_alone, dtype=shape_alone.dtype)
-        return _arrays.borrow(checked, "sample_weight")
+        given = to_host(sample_weight)
+        zero = np.float32(0) if getattr(given, "dtype", None) == "float32" else np.float64(0)
+        shape_alone = np.broadcast_to(zero, self.array.shape)
+        return self._in_work_type(_check_sample_weight(given, shape_alone, dtype=zero.dtype))
 
-    def _model(self, centres: NDArray[Any]) -> _core.KMeans:
-        """Also widens the type of the work to the centres'."""
+    def model(self, centres: NDArray[Any]) -> _core.KMeans:
         if centres.dtype == np.float64:
-            self.dtype = "float64"
+            self.work = "float64"
         model = _core.KMeans(self.device(len(centres)))
         model.set_centres(_arrays.borrow(centres, "cluster_centers_"))
         return model
+
+    def _in_work_type(self, weights: Any) -> Array:
+        if self.work == "float32" and outranges_float32(weights):
+            self.work = "float64"
+        return _arrays.borrow(_as_type(weights, self.work), "sample_weight")
 
     def _answer(self, fill: Callable[[Array, Array], None], shape: list[int], dtype: str) -> Any:
         result = _arrays.empty_of_kind(self.like, shape, dtype)
@@ -104,6 +128,22 @@ def centres_of(model: _core.KMeans, shape: tuple[int, int], dtype: str) -> NDArr
     centres = np.empty(shape, dtype)
     model.copy_centres(_arrays.borrow(centres, "the centres"))
     return centres
+
+
+def outranges_float32(weights: Any) -> bool:
+    """Whether float32 would turn some of them into infinities, zeros or a few bits."""
+    if _dtype_name(weights) != "float64":
+        return False
+    sizes, limits = abs(weights), np.finfo(np.float32)
+    return bool((((sizes > 0) & (sizes < float(limits.tiny))) | (sizes > float(limits.max))).any())
+
+
+def is_dask(X: Any) -> bool:
+    return isinstance(X, getattr(sys.modules.get("dask.array"), "Array", ())) or is_dask_frame(X)
+
+
+def is_dask_frame(X: Any) -> bool:
+    return isinstance(X, getattr(sys.modules.get("dask.dataframe"), "DataFrame", ()))
 
 
 def is_on_device(array: Any) -> bool:
@@ -123,6 +163,8 @@ def to_host(array: Any) -> Any:
     if is_tensor(array):
         tensor = array.detach().cpu()
         return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
+    if is_dask(array):
+        return array.compute()  # NumPy would lose a frame's names, and cannot read a planned array.
     if not is_on_device(array):
         return array
     if hasattr(array, "asnumpy"):  # dpnp
@@ -152,6 +194,12 @@ def _as_type(array: Any, dtype: str) -> Any:
     if is_tensor(array):
         return array.detach().to(getattr(sys.modules["torch"], dtype))
     return array.astype(dtype)
+
+
+def check_limits(shape: Any, clusters: int) -> None:
+    """Comes before any conversion of X. Other checks see to shapes that are no matrix's."""
+    if len(shape) == 2 and all(isinstance(extent, int) and extent > 0 for extent in shape):
+        _core.check_kmeans_size(shape[0], shape[1], min(int(clusters), sys.maxsize))
 
 
 def check_shape(shape: list[int]) -> None:

@@ -2,8 +2,8 @@
 
 import sys
 import warnings
-from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,8 @@ from sklearn.utils.validation import check_is_fitted
 
 from smalt import _arrays, _core
 from smalt.sklearn import _stock
-from smalt.sklearn._dask import DaskRows, is_dask
-from smalt.sklearn._inputs import Rows, centres_array, centres_of, is_tensor, to_host
+from smalt.sklearn._dask import DaskRows, can_stay_on_workers
+from smalt.sklearn._inputs import Rows, centres_array, centres_of, is_dask, is_tensor, to_host
 
 _PICKLE_FORMAT = 1
 
@@ -26,14 +26,14 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
     """K-means clustering with exact labels, on a CPU or a GPU.
 
     The parameters, attributes and methods are those of `sklearn.cluster.KMeans`. X may also be a
-    PyTorch or CuPy array on a GPU, which is used in place, or a Dask array, which stays on its
-    workers. `smalt.use_device` or SMALT_DEVICE chooses the device for host arrays.
+    PyTorch or CuPy array on a GPU, which is used in place, or a Dask array or DataFrame, which
+    stays on its workers. `smalt.use_device` or SMALT_DEVICE chooses the device for host arrays.
     """
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "KMeans":
         """Computes the clustering. If that fails or is interrupted, the estimator is unchanged."""
-        if _stock.takes_over("KMeans.fit", X):
-            _stock.METHODS["fit"](self, X, y, sample_weight)
+        if _stock.takes_over("KMeans.fit", X, self):
+            _stock.METHODS["fit"](self, to_host(X), y, to_host(sample_weight))
             return self
         before = dict(vars(self))
         try:
@@ -52,23 +52,31 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Computes the clustering, and returns each row's distance to every centre."""
-        return _transform(self.fit(X, sample_weight=sample_weight), X)
+        fitted = self.fit(X, sample_weight=sample_weight)
+        if _stock.takes_over("KMeans.fit_transform", X, fitted):
+            return fitted._transform(to_host(X))
+        rows, centres = _fitted(fitted, X)
+        return rows.transform(centres)
 
     def predict(self, X: Any) -> Any:
         """The index of each row's nearest centre."""
-        if _stock.takes_over("KMeans.predict", X):
-            return _stock.METHODS["predict"](self, X)
+        if _stock.takes_over("KMeans.predict", X, self):
+            return _stock.METHODS["predict"](self, to_host(X))
         rows, centres = _fitted(self, X)
         return rows.predict(centres)
 
     def transform(self, X: Any) -> Any:
         """Each row's Euclidean distance to every centre."""
-        return _transform(self, X)
+        if _stock.takes_over("KMeans.transform", X, self):
+            check_is_fitted(self)
+            return self._transform(self._check_test_data(to_host(X)))
+        rows, centres = _fitted(self, X)
+        return rows.transform(centres)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of the rows' squared distances to their nearest centres."""
-        if _stock.takes_over("KMeans.score", X):
-            return float(_stock.METHODS["score"](self, X, y, sample_weight))
+        if _stock.takes_over("KMeans.score", X, self):
+            return float(_stock.METHODS["score"](self, to_host(X), y, to_host(sample_weight)))
         rows, centres = _fitted(self, X)
         return rows.score(centres, sample_weight)
 
@@ -88,23 +96,29 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
 @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
 def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
     """Returns the number of distinct labels."""
-    rows = _rows(estimator, X, reset=True)
-    # Some releases find the tolerance here, in a slow pass; the core finds it on the device.
-    tolerance, estimator.tol = estimator.tol, 0
-    estimator._check_params_vs_input(np.broadcast_to(0.0, (rows.count, rows.columns)))
-    estimator.tol = tolerance
-    random_state = check_random_state(estimator.random_state)
     clusters = int(estimator.n_clusters)
+    rows = _rows(estimator, X, reset=True, clusters=clusters)
+    # It reads the number of rows, and some releases make a slow pass for the tolerance.
+    estimator._check_params_vs_input(np.zeros((min(rows.count, clusters), 1)))
+    init, seed = None, estimator.random_state
+    numbers: dict[str, Any] = {}
+    if not isinstance(estimator.init, str):
+        init = _Init(estimator, rows, check_random_state(seed))
+    elif isinstance(seed, Integral):  # The core draws the same numbers, and starts sooner.
+        numbers["seed"] = int(seed)
+    else:
+        numbers["random"] = check_random_state(seed).random_sample
     create = partial(
         _core.KMeans,
         clusters=clusters,
         random_seeding=isinstance(estimator.init, str) and estimator.init == "random",
-        starts=int(estimator._n_init),
+        starts=min(int(estimator._n_init), sys.maxsize),
         max_iterations=min(int(estimator.max_iter), sys.maxsize),
-        tolerance=float(tolerance),
-        initial_centres=_initial_centres(estimator, rows, random_state),
-        random=random_state.random_sample,
+        tolerance=float(estimator.tol),
+        initial_centres=init,
+        mean=init.centre_on if init and callable(estimator.init) else None,
         log=print if estimator.verbose else None,
+        **numbers,
     )
     if isinstance(rows, DaskRows):
         model = create(_core.find_device("cpu"))
@@ -113,9 +127,14 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
         weights, labels = rows.weights(sample_weight), np.empty(rows.count, np.int32)
         model = create(rows.prepare_fit(clusters))
         result = model.fit(rows.array, weights, _arrays.borrow(labels, "labels"))
-    centres = estimator.cluster_centers_ = centres_of(model, (clusters, rows.columns), rows.dtype)
-    estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
+    centres = centres_of(model, (clusters, rows.columns), rows.work).astype(rows.dtype, copy=False)
     estimator.inertia_ = result.inertia
+    if rows.work != rows.dtype:  # The results must belong to the centres as they are stored.
+        estimator.inertia_ = -rows.score(centres, sample_weight)
+        if isinstance(rows, Rows):
+            rows.model(centres).predict(rows.array, _arrays.borrow(labels, "labels"))
+    estimator.cluster_centers_ = centres
+    estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
     estimator.n_iter_ = result.iterations
     # scikit-learn's own methods read these.
     estimator._tol = result.shift_threshold
@@ -124,34 +143,37 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
     return result.distinct_labels
 
 
-def _initial_centres(
-    estimator: Any, rows: Rows | DaskRows, random_state: Any
-) -> Callable[[], NDArray[np.float64]] | None:
-    def checked(centres: Any) -> NDArray[np.float64]:
-        centres = centres_array(centres, "init", rows.dtype)
-        estimator._validate_center_shape(np.empty((0, rows.columns)), centres)
+class _Init:
+    """Gives each start's centres from an `init` that is an array or a callable."""
+
+    def __init__(self, estimator: Any, rows: Rows | DaskRows, random_state: Any) -> None:
+        self._estimator, self._rows, self._random_state = estimator, rows, random_state
+        self._given = None if callable(estimator.init) else self._checked(estimator.init)
+
+    def centre_on(self, mean: list[float]) -> None:
+        """As in scikit-learn, a callable works in centred coordinates."""
+        self._mean = np.array(mean, self._rows.dtype)
+        self._centred = self._rows.minus(self._mean)
+
+    def __call__(self) -> NDArray[np.float64]:
+        if self._given is not None:
+            return self._given
+        init, clusters = self._estimator.init, self._estimator.n_clusters
+        centres = init(self._centred, clusters, random_state=self._random_state)
+        return self._checked(centres) + self._mean
+
+    def _checked(self, centres: Any) -> NDArray[np.float64]:
+        centres = centres_array(centres, "init", self._rows.dtype)
+        self._estimator._validate_center_shape(np.empty((0, self._rows.columns)), centres)
         return np.array(centres, np.float64, order="C")
 
-    init = estimator.init
-    if isinstance(init, str):
-        return None
-    if not callable(init):
-        given = checked(init)
-        return lambda: given
 
-    # As in scikit-learn, a callable works in centred coordinates.
-    mean = rows.values.mean(0)
-    centred = rows.values - mean
-    offset = np.asarray(to_host(mean), np.float64)
-    return lambda: checked(init(centred, estimator.n_clusters, random_state=random_state)) + offset
-
-
-def _rows(estimator: Any, X: Any, *, reset: bool = False) -> Rows | DaskRows:
+def _rows(estimator: Any, X: Any, *, reset: bool = False, clusters: int = 1) -> Rows | DaskRows:
     # Code written for scikit-learn's class expects NumPy's arrays for host tensors and Dask's.
     ours = isinstance(estimator, KMeans)
-    if ours and is_dask(X):
-        return DaskRows(X, estimator, reset=reset)
-    rows = Rows(X, estimator, reset=reset)
+    if ours and can_stay_on_workers(X):
+        return DaskRows(X, estimator, reset=reset, clusters=clusters)
+    rows = Rows(X, estimator, reset=reset, clusters=clusters)
     if ours and is_tensor(X):
         rows.like = X
     return rows
@@ -161,11 +183,3 @@ def _fitted(estimator: Any, X: Any) -> tuple[Rows | DaskRows, NDArray[Any]]:
     """Users assign to `cluster_centers_`, so every call reads it anew."""
     check_is_fitted(estimator)
     return _rows(estimator, X), centres_array(estimator.cluster_centers_, "cluster_centers_")
-
-
-def _transform(estimator: Any, X: Any) -> Any:
-    if _stock.takes_over("KMeans.transform", X):
-        check_is_fitted(estimator)
-        return estimator._transform(estimator._check_test_data(X))
-    rows, centres = _fitted(estimator, X)
-    return rows.transform(centres)

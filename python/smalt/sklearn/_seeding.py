@@ -1,5 +1,6 @@
 """k-means++ by itself."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from sklearn.utils._param_validation import validate_params
 
 from smalt import _core
 from smalt.sklearn import _stock
-from smalt.sklearn._dask import DaskRows, is_dask
+from smalt.sklearn._dask import DaskRows, can_stay_on_workers
 from smalt.sklearn._inputs import Rows, centres_of, to_host
 
 
@@ -32,15 +33,15 @@ def kmeans_plusplus(
     """
     if _stock.takes_over("kmeans_plusplus", X):
         seeds: tuple[NDArray[Any], NDArray[np.int64]] = _stock.kmeans_plusplus(
-            X,
+            to_host(X),
             n_clusters,
-            sample_weight=sample_weight,
+            sample_weight=to_host(sample_weight),
             x_squared_norms=x_squared_norms,
             random_state=random_state,
             n_local_trials=n_local_trials,
         )
         return seeds
-    rows = DaskRows(X) if is_dask(X) else Rows(X)
+    rows = (DaskRows if can_stay_on_workers(X) else Rows)(X, clusters=n_clusters)
     if x_squared_norms is not None:
         length = len(check_array(to_host(x_squared_norms), ensure_2d=False))
         if length != rows.count:
@@ -48,14 +49,18 @@ def kmeans_plusplus(
                 f"The length of x_squared_norms {length} should be equal to the length of "
                 f"n_samples {rows.count}."
             )
-    model = _core.KMeans(
-        _core.find_device("cpu") if isinstance(rows, DaskRows) else rows.device(n_clusters),
+    create = partial(
+        _core.KMeans,
         clusters=int(n_clusters),
         local_trials=int(n_local_trials or 0),
         random=check_random_state(random_state).random_sample,
     )
     if isinstance(rows, DaskRows):
+        model = create(_core.find_device("cpu"))
         indices = model.seed_remote(rows.remote(sample_weight, n_clusters))
     else:
-        indices = model.seed(rows.array, rows.weights(sample_weight))
-    return centres_of(model, (n_clusters, rows.columns), rows.dtype), np.array(indices, np.int64)
+        weights = rows.weights(sample_weight)
+        model = create(rows.device(n_clusters))
+        indices = model.seed(rows.array, weights)
+    centres = centres_of(model, (n_clusters, rows.columns), rows.work)
+    return centres.astype(rows.dtype, copy=False), np.array(indices, np.int64)

@@ -2,9 +2,12 @@
 
 import logging
 import os
+import sys
+from functools import cache
 from typing import Any
 
 from scipy.sparse import issparse
+from sklearn.cluster import _kmeans
 from sklearn.cluster._kmeans import KMeans, kmeans_plusplus
 
 __all__ = ["METHODS", "KMeans", "kmeans_plusplus", "takes_over"]
@@ -14,15 +17,78 @@ METHODS = {
     for name in ("fit", "fit_transform", "predict", "transform", "score")
 }
 
+# What each operation calls in scikit-learn, and Smalt's would not: methods that a subclass may
+# override, and functions of its module that a program may rebind.
+_LABELLING = (
+    "_check_test_data",
+    "_labels_inertia_threadpool_limit",
+    "_labels_inertia",
+    "lloyd_iter_chunked_dense",
+)
+_HOOKS = {
+    "KMeans.fit": (
+        "_check_params_vs_input",
+        "_validate_center_shape",
+        "_init_centroids",
+        "_kmeans_plusplus",
+        "_tolerance",
+        "_kmeans_single_lloyd",
+        "_kmeans_single_elkan",
+        "lloyd_iter_chunked_dense",
+        "elkan_iter_chunked_dense",
+    ),
+    "KMeans.fit_transform": ("_transform", "euclidean_distances"),
+    "KMeans.transform": ("_check_test_data", "_transform", "euclidean_distances"),
+    "KMeans.predict": _LABELLING,
+    "KMeans.score": _LABELLING,
+    "kmeans_plusplus": ("_kmeans_plusplus",),
+}
+
 _logger = logging.getLogger("smalt")
 
 
-def takes_over(operation: str, X: Any) -> bool:
-    """Whether scikit-learn must do this work. If so, says why, or raises under SMALT_STRICT."""
-    if not issparse(X):
+def _hook(estimator: Any, name: str) -> Any:
+    found = getattr(estimator, name, None) or getattr(_kmeans, name, None)
+    return getattr(found, "__func__", found)
+
+
+def _original(name: str) -> Any:
+    """None if the program had replaced it before it imported Smalt."""
+    hook = _hook(KMeans, name)
+    package = str(getattr(hook, "__module__", "")).partition(".")[0]
+    return hook if package == "sklearn" and name.startswith(hook.__name__) else None
+
+
+_ORIGINALS = {name: _original(name) for names in _HOOKS.values() for name in names}
+
+
+def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
+    """Whether scikit-learn must do this work. Says why once, or raises under SMALT_STRICT."""
+    replaced = [
+        name for name in _HOOKS[operation] if _hook(estimator, name) is not _ORIGINALS[name]
+    ]
+    if _is_sparse(X):
+        reason = "KMeans was given sparse data"
+    elif replaced:
+        reason = f"this program has its own KMeans {replaced[0]}"
+    else:
         return False
-    reason = f"{operation} was given a sparse matrix, which only scikit-learn's own code handles"
     if os.environ.get("SMALT_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        raise RuntimeError(f"{reason}, and SMALT_STRICT forbids that; pass X.toarray()")
-    _logger.warning("smalt: %s; X.toarray() would run on Smalt", reason)
+        raise RuntimeError(
+            f"{reason}, so {operation} needs scikit-learn's code, and SMALT_STRICT forbids that; "
+            "unset it to allow this"
+        )
+    _log_once(reason)
     return True
+
+
+@cache
+def _log_once(reason: str) -> None:
+    _logger.warning("smalt: %s, so scikit-learn's code does that work, on the CPU", reason)
+
+
+def _is_sparse(X: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    if pandas is not None and isinstance(X, pandas.DataFrame):
+        return not X.empty and all(isinstance(dtype, pandas.SparseDtype) for dtype in X.dtypes)
+    return bool(issparse(X))

@@ -15,6 +15,12 @@ KMeansShape shape_of(const Job<T>& job) {
   return {dtype_of<T>, job.data.rows.dtype, job.data.columns(), job.clusters};
 }
 
+bool admits(const KernelSource& kernel) {
+  constexpr i64 kMostKernels = 4096;
+  static auto& quota = *new KernelQuota(kMostKernels);
+  return quota.admits(kernel);
+}
+
 // One wave of a kernel's blocks, or fewer, with room for a Settler's sums if they fit beside
 // `scratch_bytes`.
 template <class T>
@@ -36,12 +42,17 @@ class DirectAssigner final : public kmeans::Assigner<T> {
       : job_(job),
         plan_(std::move(plan)),
         search_(shared_kernel(plan_.search)),
-        filter_(job, Arguments::kSlots, 1, Arguments::pitch(job.data.columns())) {}
+        filter_(job, Arguments::kSlots, 1, Arguments::pitch(job.data.columns())),
+        slicer_(kmeans::row_slicer(job, i64{1} << 35)) {}
 
   void assign(const Pass<T>& pass) override {
-    const i64 tasks = ceil_div(pass.data.rows.rows, kSearchThreads * Arguments::kScannedPerThread);
-    job_.queue.launch(search_, Arguments{filter_.prepare(pass)},
-                      settling_shape(job_, pass, plan_.search, tasks, plan_.scratch_bytes));
+    const kmeans::NativeSearch<T> whole = filter_.prepare(pass);
+    slicer_.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
+      const Arguments part{whole.slice(first, count)};
+      const i64 tasks = ceil_div(count, kSearchThreads * Arguments::kScannedPerThread);
+      job_.queue.launch(search_, part,
+                        settling_shape(job_, part.pass, plan_.search, tasks, plan_.scratch_bytes));
+    });
   }
 
  private:
@@ -49,6 +60,7 @@ class DirectAssigner final : public kmeans::Assigner<T> {
   DirectPlan plan_;
   const Kernel& search_;
   kmeans::NativeFilter<T> filter_;
+  kmeans::Slicer slicer_;
 };
 
 template <class T>
@@ -71,7 +83,8 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         extremes_(job.queue, 2),
         lengths_(job.queue, groups_ * warps()),
         entries_(job.queue, round_up(warp_tiles(), lengths_.size()) *
-                                TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords) {
+                                TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords),
+        slicer_(kmeans::row_slicer(job, i64{1} << 37)) {
     job.queue.launch(shared_kernel(plan_.round_rows),
                      kmeans::RoundToHalves<T>{job.data.rows,
                                               roundings_.size(),
@@ -94,19 +107,29 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         kmeans::RoundToHalves<T>{
             centres, padded, job_.frame, bound_.range, centres_.view(), {}, extremes_.view()},
         shape_for_items(job_.device(), padded * plan_.centre_lanes));
-
-    const kmeans::Shortlists lists{entries_.view(), lengths_.view(),
-                                   entries_.size() / lengths_.size()};
-    queue.launch(search_,
-                 TensorArguments{rows_.view(), centres_.view(), roundings_.view(),
-                                 extremes_.view().template as<const float>(), pass.labels,
-                                 pass.progress, bound_, lists, static_cast<int>(row_tiles_)},
-                 {groups_, plan_.search.group_size, plan_.scratch_bytes});
-    queue.launch(settle_, kmeans::SettleShortlists<T>{pass, lists},
-                 settling_shape(job_, pass, plan_.settle, lengths_.size(), 0));
+    slicer_.run(queue, job_.poll, pass.data.rows.rows,
+                [&](i64 first, i64 count) { search(pass.slice(first, count), first); });
   }
 
  private:
+  // For a slice of the pass that begins at row `first`.
+  void search(const Pass<T>& pass, i64 first) const {
+    const i64 tiles = ceil_div(pass.data.rows.rows, TensorArguments::kRowsPerTile);
+    const i64 padded = tiles * TensorArguments::kRowsPerTile;
+    const i64 groups = std::min(groups_, ceil_div(tiles * kSearchWarps, warps()));
+    const kmeans::Shortlists lists{entries_.view(), lengths_.view().slice(0, groups * warps()),
+                                   entries_.size() / lengths_.size()};
+    job_.queue.launch(
+        search_,
+        TensorArguments{rows_.view().slice(first * blocks_per_point(), padded * blocks_per_point()),
+                        centres_.view(), roundings_.view().slice(first, padded),
+                        extremes_.view().template as<const float>(), pass.labels, pass.progress,
+                        bound_, lists, static_cast<int>(tiles)},
+        {groups, plan_.search.group_size, plan_.scratch_bytes});
+    job_.queue.launch(settle_, kmeans::SettleShortlists<T>{pass, lists},
+                      settling_shape(job_, pass, plan_.settle, lists.lengths.size(), 0));
+  }
+
   i64 warps() const { return plan_.search.group_size / 32; }
   i64 warp_tiles() const { return row_tiles_ * kSearchWarps; }
   i64 blocks_per_point() const {
@@ -128,6 +151,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   Buffer<u32> extremes_;
   Buffer<u32> lengths_;
   Buffer<u32> entries_;
+  kmeans::Slicer slicer_;
 };
 
 template <class T>
@@ -135,18 +159,23 @@ class TunedKMeans final : public kmeans::Tuned<T> {
  public:
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
     const Gpu gpu = Gpu::of(job.device());
-    if (auto plan = plan_direct(gpu, shape_of(job))) {
+    const KMeansShape shape = shape_of(job);
+    if (auto plan = plan_direct(gpu, shape)) {
+      if (!admits(plan->search)) return nullptr;
       return std::make_unique<DirectAssigner<T>>(job, std::move(*plan));
     }
-    if (auto plan = plan_tensor(gpu, shape_of(job))) {
+    if (auto plan = plan_tensor(gpu, shape)) {
+      if (!admits(plan->search) || !admits(plan->settle)) return nullptr;
       return std::make_unique<TensorAssigner<T>>(job, std::move(*plan));
     }
-    return std::make_unique<kmeans::ExhaustiveAssigner<T>>(
-        job, shared_kernel(assign_by_teams(shape_of(job))));
+    const KernelSource teams = assign_by_teams(shape);
+    if (!admits(teams)) return nullptr;
+    return std::make_unique<kmeans::ExhaustiveAssigner<T>>(job, shared_kernel(teams));
   }
 
   kmeans::Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
-    return {&shared_kernel(plan_step(step, shape_of(job)))};
+    const KernelSource source = plan_step(step, shape_of(job));
+    return {admits(source) ? &shared_kernel(source) : nullptr};
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backends/cuda/kernels/kmeans_arguments.hpp"
 
@@ -163,6 +164,17 @@ KernelSource plan_step(kmeans::Step step, const KMeansShape& shape) {
     case kmeans::Step::try_seeds: return portable("TrySeeds", shape);
     default: return portable("Transform", shape);
   }
+}
+
+bool KernelQuota::admits(const KernelSource& kernel) {
+  std::unique_lock lock(mutex_);
+  if (std::ssize(types_) < most_) types_.insert(kernel.type);
+  if (types_.contains(kernel.type)) return true;
+  if (std::exchange(has_warned_, true)) return false;
+  lock.unlock();
+  warn(concat("this process has compiled ", most_, " KMeans kernels, so new shapes get the slower ",
+              "portable ones; a new process starts afresh"));
+  return false;
 }
 
 }  // namespace smalt::cuda

@@ -1,7 +1,9 @@
 // Chooses the tuned KMeans kernels from a problem's shape. It needs no GPU.
 #pragma once
 
+#include <mutex>
 #include <optional>
+#include <unordered_set>
 
 #include "backends/cuda/gpu.hpp"
 #include "kmeans/tuned.hpp"
@@ -40,5 +42,20 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape);
 // Portable kernels, compiled for the rows' type and width, some with several lanes to a row.
 KernelSource assign_by_teams(const KMeansShape& shape);
 KernelSource plan_step(kmeans::Step step, const KMeansShape& shape);
+
+// Loaded code stays for as long as the process, so only so many kernels are compiled for shapes.
+class KernelQuota {
+ public:
+  explicit KernelQuota(i64 most) : most_(most) {}
+
+  // Warns when it first refuses one.
+  bool admits(const KernelSource& kernel);
+
+ private:
+  i64 most_;
+  std::mutex mutex_;
+  std::unordered_set<std::string> types_;
+  bool has_warned_ = false;
+};
 
 }  // namespace smalt::cuda

@@ -28,7 +28,8 @@ class TiledAssigner final : public kmeans::Assigner<T> {
         pairs_(job.queue, padded_clusters() * depth_),
         extremes_(job.queue, 2),
         lengths_(job.queue, std::min<i64>(tiles_, job.device().compute_units * kGroupsPerCore)),
-        entries_(job.queue, round_up(tiles_, lengths_.size()) * kRows * Shortlist::kWords) {
+        entries_(job.queue, round_up(tiles_, lengths_.size()) * kRows * Shortlist::kWords),
+        slicer_(kmeans::row_slicer(job, i64{1} << 32)) {
     job.queue.launch(RoundPoints<T>{job.data.rows, roundings_.size(), job.frame, bound_.range,
                                     rows_.view(), roundings_.view()},
                      shape_for_items(job.device(), roundings_.size(), depth_));
@@ -36,13 +37,25 @@ class TiledAssigner final : public kmeans::Assigner<T> {
 
   void assign(const Pass<T>& pass) override {
     round_centres(pass.centres);
+    slicer_.run(job_.queue, job_.poll, pass.data.rows.rows,
+                [&](i64 first, i64 count) { search(pass.slice(first, count), first); });
+  }
+
+ private:
+  static constexpr int kGroupsPerCore = 4;
+  static constexpr int kColumnsWorthASubGroup = 16;
+
+  // For a slice of the pass that begins at row `first`.
+  void search(const Pass<T>& pass, i64 first) const {
     const i64 groups = lengths_.size();
+    const i64 padded = round_up(pass.data.rows.rows, kRows);
     const kmeans::Shortlists lists{entries_.view(), lengths_.view(), entries_.size() / groups};
     job_.queue.launch(
         search_,
-        SearchArguments{rows_.view().template as<u16>(), pairs_.view(), depth_, job_.clusters,
-                        roundings_.view(), extremes_.view().template as<const float>(), pass.labels,
-                        pass.progress, bound_, lists},
+        SearchArguments{
+            rows_.view().template as<u16>().slice(first * depth_, padded * depth_), pairs_.view(),
+            depth_, job_.clusters, roundings_.view().slice(first, padded),
+            extremes_.view().template as<const float>(), pass.labels, pass.progress, bound_, lists},
         {groups, kRows, SearchArguments::kScratchBytes});
 
     const LaunchShape shape{
@@ -53,12 +66,7 @@ class TiledAssigner final : public kmeans::Assigner<T> {
     } else {
       job_.queue.launch(Settle<T, kmeans::Solo>{pass, lists}, shape);
     }
-    job_.poll();
   }
-
- private:
-  static constexpr int kGroupsPerCore = 4;
-  static constexpr int kColumnsWorthASubGroup = 16;
 
   i64 blocks_per_point() const { return depth_ / kmeans::HalfBlock::kColumns; }
   i64 padded_clusters() const { return round_up(i64{job_.clusters}, kRows); }
@@ -90,6 +98,7 @@ class TiledAssigner final : public kmeans::Assigner<T> {
   Buffer<u32> extremes_;
   Buffer<u32> lengths_;
   Buffer<u32> entries_;
+  kmeans::Slicer slicer_;
 };
 
 template <class T>

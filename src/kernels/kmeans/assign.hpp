@@ -2,7 +2,7 @@
 // share of the sums with them.
 #pragma once
 
-#include "kernels/kmeans/nearest.hpp"
+#include "kernels/kmeans/arithmetic.hpp"
 #include "kernels/kmeans/sums.hpp"
 
 namespace smalt::kmeans {
@@ -51,9 +51,13 @@ class Settler {
     const int previous = team_max<Team, int>(pass_.labels[row]);
     if (previous == label) return;
     if (Team::rank() == 0) pass_.labels[row] = label;
+    if (pass_.data.weight(row) == 0) return;  // It must not prolong the fit.
     changed_ = 1;
     if (!pass_.sums.words.empty()) move<Team>(row, previous, label);
   }
+
+  // Whether this member has moved a row that has a weight.
+  SMALT_INLINE bool has_changed() const { return changed_ != 0; }
 
   template <class Team>
   SMALT_INLINE void move(i64 row, int from, int to) const {
@@ -62,13 +66,13 @@ class Settler {
     const Binary weight = data.weighted() ? to_binary(element<T>(data.weights, row, 0)) : Binary{};
     int done = 0;
     if constexpr (kVectorWidth > 1) {
-      if (!gathered_.empty() && is_usual<T>(data.rows))
+      if (!gathered_.empty() && is_usual<T>(data.rows) && sums.depth <= Sums::kUsualDepth)
         done = move_in_vectors(row, weight, from, to);
     }
     for (const int column : Range(done + Team::rank(), data.columns() + 1, Team::kSize)) {
       const Binary value =
           column < data.columns() ? to_binary(element<T>(data.rows, row, column)) : Binary{};
-      for (int word = 0; word < sums.depth; ++word) {
+      for (const int word : sums.template words_of<T>(value, weight, column)) {
         const i64 amount = sums.template share<T>(value, weight, column, word);
         if (amount == 0) continue;
         add(sums.offset(to, word) + column, amount);
@@ -175,35 +179,40 @@ struct Lend {
   }
 };
 
-// What the rows cost at their labels.
-template <class T>
+// What the rows cost at their labels. A row without weight is at a negative distance.
+template <class Arithmetic>
 struct SpanCost {
-  Wide<T> inertia;
-  T farthest;
+  typename Arithmetic::Mass inertia;
+  typename Arithmetic::Square farthest;
 };
 
-template <class T, class Team = Solo>
+template <class T, class Team = Solo, class Arithmetic = Bounded<T>>
 struct MeasureCost {
   static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
+  using Square = typename Arithmetic::Square;
 
   Pass<T> pass;
   Spans spans;
-  View<SpanCost<T>> costs;
-  View<T> distances;  // For each row, if wanted.
+  View<SpanCost<Arithmetic>> costs;
+  View<Square> distances;  // For each row, if wanted.
+  Tasks tasks;
 
   void operator()(Group& group) const {
-    for (const i64 span : group.tasks(spans.count())) {
-      Wide<T> inertia{};
-      T farthest = 0;
+    const Square none = Arithmetic::square_of(-1);
+    for (const i64 span : tasks.of(group)) {
+      typename Arithmetic::Mass inertia{};
+      Square farthest = none;
       for (const i64 slot : team_rows<Team>(group, spans.size(span))) {
         const i64 row = spans.first(span) + slot;
-        const T found = distance<Team>(pass.data, row, pass.centres[pass.labels[row]]);
+        Square found =
+            Arithmetic::template square<Team>(pass.data, row, pass.centres[pass.labels[row]]);
         if (Team::rank() != 0) continue;
-        inertia += found * pass.data.scaled_weight(row);
-        farthest = max(farthest, found);
+        if (pass.data.weight(row) == 0) found = none;
+        inertia += Arithmetic::weighted(pass.data, row, found);
+        if (farthest < found) farthest = found;
         if (!distances.empty()) distances[row] = found;
       }
-      const SpanCost<T> cost{group.sum(inertia), group.max(farthest)};
+      const SpanCost<Arithmetic> cost{group.sum(inertia), group.max(farthest)};
       if (group.rank() == 0) costs[span] = cost;
     }
   }

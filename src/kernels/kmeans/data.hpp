@@ -54,6 +54,7 @@ struct Data {
 
   SMALT_INLINE int columns() const { return static_cast<int>(rows.columns); }
   SMALT_INLINE bool weighted() const { return weights.rows != 0; }
+  SMALT_INLINE T weight(i64 row) const { return weighted() ? element<T>(weights, row, 0) : T{1}; }
   SMALT_INLINE T scaled_weight(i64 row) const {
     return weighted() ? element<T>(weights, row, 0) * weight_scale : T{1};
   }
@@ -68,6 +69,16 @@ struct Spans {
   constexpr i64 count() const { return ceil_div(rows, length); }
   constexpr i64 first(i64 span) const { return span * length; }
   constexpr i64 size(i64 span) const { return min(length, rows - first(span)); }
+};
+
+// The tasks of one launch. A long pass takes several, so that it can be interrupted.
+struct Tasks {
+  i64 first;
+  i64 end;
+
+  SMALT_INLINE Range<i64> of(const Group& group) const {
+    return {first + group.index(), end, group.count()};
+  }
 };
 
 // A team is the members that work on one row together; a group holds several. This is the

@@ -1,7 +1,7 @@
 // Distances from a tile of rows to a dozen points at a time, for seeding and transform.
 #pragma once
 
-#include "kernels/kmeans/data.hpp"
+#include "kernels/kmeans/arithmetic.hpp"
 
 namespace smalt::kmeans {
 
@@ -143,6 +143,28 @@ struct Transform {
           }
         }
       }
+    }
+  }
+};
+
+// Measures again those of Transform's distances whose squares underflowed or overflowed.
+template <class T>
+struct MendDistances {
+  static constexpr const char* kHeader = "kernels/kmeans/distances.hpp";
+
+  Data<T> data;
+  Centres<T> centres;
+  Matrix distances;
+
+  void operator()(Group& group) const {
+    const T least = sqrt(least_reliable_square<T>(data.columns()));
+    for (const i64 item : group.items(distances.rows * centres.count)) {
+      const i64 row = item / centres.count;
+      const auto centre = static_cast<int>(item % centres.count);
+      const T found = distances.values<T>()[distances.offset(row, centre)];
+      if (found * data.scale > least && is_finite(found)) continue;
+      distances.values<T>()[distances.offset(row, centre)] =
+          precise_distance<Solo>(data, row, centres[centre]).root();
     }
   }
 };

@@ -25,6 +25,14 @@ struct NativeSearch {
   FilterBound<T> bound;
   View<const T> framed;  // From FrameCentres.
   Leads<T> leads;
+
+  NativeSearch slice(i64 first, i64 count) const {
+    return {pass.slice(first, count),
+            frame,
+            bound,
+            framed,
+            {leads.of_rows.slice(first, count), leads.losses}};
+  }
 };
 
 // A row loses what its own centre has moved since the last pass, and what the fastest other has.

@@ -12,9 +12,11 @@ namespace smalt::kmeans {
 
 template <class T>
 using KernelsOf =
-    KernelList<GatherRows<T>, SurveyRows<T>, FoldFacts<T>, WeighSpans<T>, DrawSeeds<T>, TrySeeds<T>,
-               FrameCentres<T>, FindLosses<T>, Assign<T>, UpdateCentres<T>, ConcludeIteration<T>,
-               Lend<T>, MeasureCost<T>, Transform<T>>;
+    KernelList<GatherRows<T>, SurveyRows<T>, CountRows<T>, FoldFacts<T>, WeighSpans<T>,
+               DrawSeeds<T>, TrySeeds<T>, FrameCentres<T>, FindLosses<T>, Assign<T>,
+               UpdateCentres<T>, ConcludeIteration<T>, Lend<T>, MeasureCost<T>, Transform<T>,
+               MendDistances<T>, WeighSpans<T, Unbounded<T>>, DrawSeeds<T, Unbounded<T>>,
+               TrySeedsUnbounded<T>, MeasureCost<T, Solo, Unbounded<T>>>;
 
 using Kernels = decltype(KernelsOf<float>{} + KernelsOf<double>{});
 

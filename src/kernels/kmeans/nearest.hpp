@@ -65,8 +65,7 @@ SMALT_INLINE Scaled<T> precise_distance(const Data<T>& data, i64 row, const Poin
   }
   largest = team_max<Team>(largest);
   const int halvings = is_finite(largest) ? 0 : 1;
-  const int exponent =
-      min(to_binary(largest).exponent + Real<T>::kFractionBits, Real<T>::kBias - 1);
+  const int exponent = leading_exponent(largest);
   const T before = power_of_two<T>(-halvings);
   const T after = power_of_two<T>(-exponent);
   Wide<T> total{};

@@ -52,6 +52,18 @@ SMALT_INLINE Binary to_binary(T value) {
           biased - Real<T>::kBias - kFractionBits, value < 0 ? 1 : 0};
 }
 
+// Of the leading bit, within the range where 2^-exponent is normal too.
+template <class T>
+SMALT_INLINE int leading_exponent(T value) {
+  return min(to_binary(value).exponent + Real<T>::kFractionBits, Real<T>::kBias - 1);
+}
+
+// For exponents of up to twice T's range.
+template <class T>
+SMALT_INLINE T times_power_of_two(T value, int exponent) {
+  return value * power_of_two<T>(exponent / 2) * power_of_two<T>(exponent - exponent / 2);
+}
+
 // The unevaluated sum high + low: twice T's precision.
 template <class T>
 struct Wide {
@@ -102,6 +114,34 @@ template <class T>
 struct Scaled {
   Wide<T> value;
   int exponent;
+
+  // Brings the value near 1, where the operators need it.
+  static SMALT_INLINE Scaled of(Wide<T> value, int exponent = 0) {
+    const int top = leading_exponent(value.high);
+    return {value.scaled(power_of_two<T>(-top)), value.high == 0 ? 0 : exponent + top};
+  }
+
+  SMALT_INLINE Scaled operator+(Scaled other) const {
+    if (value.high == 0) return other;
+    if (other.value.high == 0) return *this;
+    const int top = max(exponent, other.exponent);
+    return of(value.scaled(power_of_two<T>(exponent - top)) +
+                  other.value.scaled(power_of_two<T>(other.exponent - top)),
+              top);
+  }
+  SMALT_INLINE Scaled operator-(Scaled other) const {
+    return *this + Scaled{other.value.scaled(-1), other.exponent};
+  }
+  SMALT_INLINE void operator+=(Scaled other) { *this = *this + other; }
+  SMALT_INLINE Scaled operator*(Scaled other) const {
+    return of(value * other.value, exponent + other.exponent);
+  }
+  SMALT_INLINE bool operator<(Scaled other) const { return (*this - other).value.high < 0; }
+
+  // Rounded to T.
+  SMALT_INLINE T root() const {
+    return times_power_of_two(sqrt(value.high * power_of_two<T>(exponent & 1)), exponent >> 1);
+  }
 };
 
 }  // namespace smalt::kmeans

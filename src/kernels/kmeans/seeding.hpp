@@ -2,35 +2,37 @@
 #pragma once
 
 #include "kernels/kmeans/distances.hpp"
-#include "kernels/kmeans/nearest.hpp"
 
 namespace smalt::kmeans {
 
-template <class T>
+template <class T, class Arithmetic = Bounded<T>>
 struct Urn {
+  using Mass = typename Arithmetic::Mass;
+  using Square = typename Arithmetic::Square;
+
   Data<T> data;
   Spans spans;
-  View<Wide<T>> masses;  // [trial][span]
-  View<T> closest;       // Each row's squared distance to the seeds so far, the last one aside.
+  View<Mass> masses;     // [trial][span]
+  View<Square> closest;  // Each row's squared distance to the seeds so far, the last one aside.
   View<const u8> held;   // If present, marks the rows that may not be drawn again.
 
-  SMALT_INLINE T weight(i64 row) const {
-    return held.empty() || held[row] == 0 ? data.scaled_weight(row) : 0;
+  SMALT_INLINE Mass mass(i64 row, Square square) const {
+    return held.empty() || held[row] == 0 ? Arithmetic::weighted(data, row, square) : Mass{};
   }
 };
 
 // The masses for a draw by weight alone.
-template <class T>
+template <class T, class Arithmetic = Bounded<T>>
 struct WeighSpans {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
 
-  Urn<T> urn;
+  Urn<T, Arithmetic> urn;
 
   void operator()(Group& group) const {
     for (const i64 span : group.tasks(urn.spans.count())) {
-      Wide<T> mass{};
+      typename Arithmetic::Mass mass{};
       for (const i64 slot : group.each(urn.spans.size(span))) {
-        mass += urn.weight(urn.spans.first(span) + slot);
+        mass += urn.mass(urn.spans.first(span) + slot, Arithmetic::square_of(1));
       }
       mass = group.sum(mass);
       if (group.rank() == 0) urn.masses[span] = mass;
@@ -48,6 +50,7 @@ struct TrySeeds {
   Urn<T> urn;
   Points<T> points;
   bool is_first;  // `closest` holds nothing yet.
+  Tasks tasks;
 
   void operator()(Group& group) const {
     Tile tile(group, urn.data);
@@ -56,7 +59,7 @@ struct TrySeeds {
     const View<T> sums = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> closest = group.scratch<T>(rows);
     const View<T> weights = group.scratch<T>(rows);
-    for (const i64 span : group.tasks(urn.spans.count())) {
+    for (const i64 span : tasks.of(group)) {
       const Spans tiles{urn.spans.size(span), rows};
       for (int first = 0; first < points.count; first += kPointsPerBatch) {
         const int batch = min(kPointsPerBatch, points.count - first);
@@ -101,24 +104,66 @@ struct TrySeeds {
   }
 };
 
-// Keeps the best of the rows last tried, then draws a row for each random number.
+// TrySeeds without tiles, for the other arithmetic.
 template <class T>
-struct DrawSeeds {
+struct TrySeedsUnbounded {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
 
-  Urn<T> urn;
+  Urn<T, Unbounded<T>> urn;
+  Points<T> points;
+  bool is_first;
+  Tasks tasks;
+
+  void operator()(Group& group) const {
+    for (const i64 span : tasks.of(group)) {
+      for (int point = 0; point < points.count; ++point) {
+        Scaled<T> mass{};
+        for (const i64 slot : group.each(urn.spans.size(span))) {
+          const i64 row = urn.spans.first(span) + slot;
+          const Scaled<T> square = nearer(row, point);
+          if (point == 0) urn.closest[row] = square;
+          mass += urn.mass(row, square);
+        }
+        mass = group.sum(mass);
+        if (point > 0 && group.rank() == 0)
+          urn.masses[(point - 1) * urn.spans.count() + span] = mass;
+      }
+    }
+  }
+
+ private:
+  SMALT_INLINE Scaled<T> nearer(i64 row, int point) const {
+    if (urn.data.weight(row) == 0) return {};
+    const View<const T> values = points.values;
+    const i64 first = points.offset(point, 0);
+    const Scaled<T> square = Unbounded<T>::template square<Solo>(
+        urn.data, row, [&](i64 column) -> T { return values[first + column * kQuad]; });
+    if (is_first && point == 0) return square;
+    const Scaled<T> closest = urn.closest[row];
+    return square < closest ? square : closest;
+  }
+};
+
+// Keeps the best of the rows last tried, then draws a row for each random number.
+template <class T, class Arithmetic = Bounded<T>>
+struct DrawSeeds {
+  static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
+  using Mass = typename Arithmetic::Mass;
+  using Square = typename Arithmetic::Square;
+
+  Urn<T, Arithmetic> urn;
   View<const i64> tried;  // If empty, `closest` is up to date, or absent.
   View<i64> kept;         // One value.
   View<const Wide<T>> uniforms;
-  View<i64> drawn;   // -1 where no mass is left, which TrySeeds takes as row 0.
+  View<i64> drawn;   // -1 where no mass is left. Any row will then do for a point, and row 0 does.
   Points<T> points;  // For TrySeeds, if any are wanted.
 
   void operator()(Group& group) const {
     const i64 spans = urn.spans.count();
     i64 best = 0;
-    Wide<T> total{};
+    Mass total{};
     for (i64 trial = 0; trial < max(tried.size(), i64{1}); ++trial) {
-      Wide<T> mass{};
+      Mass mass{};
       for (const i64 span : group.each(spans)) mass += load(urn.masses, trial * spans + span);
       mass = group.sum(mass);
       if (trial != 0 && !(mass < total)) continue;
@@ -126,10 +171,10 @@ struct DrawSeeds {
       total = mass;
     }
     const i64 seed = tried.empty() ? -1 : max(tried[best], i64{0});
-    if (seed >= 0 && group.index() == 0 && group.rank() == 0) kept[0] = seed;
+    if (seed >= 0 && group.index() == 0 && group.rank() == 0) kept[0] = i64{tried[best]};
 
     for (const i64 draw : group.tasks(uniforms.size())) {
-      const Place span = find(group, spans, uniforms[draw] * total,
+      const Place span = find(group, spans, Arithmetic::mass_of(uniforms[draw]) * total,
                               [&](i64 index) { return load(urn.masses, best * spans + index); });
       const i64 row = span.index < 0 ? -1 : find_row(group, span, seed);
       if (group.rank() == 0) drawn[draw] = row;
@@ -141,29 +186,29 @@ struct DrawSeeds {
 
  private:
   struct Place {
-    i64 index;
-    Wide<T> remainder;  // What is left of the target before this index.
+    Mass remainder;  // What is left of the target before this index.
+    int index;
     bool reached;
   };
 
-  static SMALT_INLINE Wide<T> load(View<const Wide<T>> view, i64 at) { return view[at]; }
+  static SMALT_INLINE Mass load(View<const Mass> view, i64 at) { return view[at]; }
 
   // The first index at which the running mass exceeds `target`. If rounding keeps it from doing so,
   // the last that has any mass; and -1 if none has.
-  template <class Mass>
-  static SMALT_INLINE Place find(const Group& group, i64 count, Wide<T> target, const Mass& mass) {
+  template <class MassOf>
+  static SMALT_INLINE Place find(const Group& group, i64 count, Mass target, const MassOf& mass) {
     const i64 share = ceil_div(count, group.size());
     const Range<i64> own(group.rank() * share, min(count, (group.rank() + 1) * share), 1);
-    Wide<T> own_mass{};
+    Mass own_mass{};
     if (!target::Member::kSerial) {
       for (const i64 index : own) own_mass += mass(index);
     }
-    Wide<T> left = target - group.exclusive_sum(own_mass);
-    Place place{-1, {}, false};
+    Mass left = target - group.exclusive_sum(own_mass);
+    Place place{{}, -1, false};
     for (const i64 index : own) {
-      const Wide<T> here = mass(index);
-      if (here.high <= 0) continue;
-      place = {index, left, left < here};
+      const Mass here = mass(index);
+      if (Arithmetic::leading(here) <= 0) continue;
+      place = {left, static_cast<int>(index), left < here};
       if (place.reached) break;
       left = left - here;
     }
@@ -178,17 +223,21 @@ struct DrawSeeds {
     const auto point = [&](i64 column) { return element<T>(urn.data.rows, seed, column); };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
-      T factor = urn.closest.empty() ? T{1} : T{urn.closest[row]};
-      if (seed >= 0) factor = min(factor, distance<Solo>(urn.data, row, point));
-      return Wide<T>{urn.weight(row) * factor, 0};
+      Square factor = Arithmetic::square_of(1);
+      if (!urn.closest.empty()) factor = urn.closest[row];
+      if (seed >= 0) {
+        const Square square = Arithmetic::template square<Solo>(urn.data, row, point);
+        if (square < factor) factor = square;
+      }
+      return urn.mass(row, factor);
     };
-    return first + max(find(group, urn.spans.size(span.index), span.remainder, mass).index, i64{0});
+    return first + max(find(group, urn.spans.size(span.index), span.remainder, mass).index, 0);
   }
 
   SMALT_INLINE void copy_point(const Group& group, i64 point, i64 row) const {
     for (const int column : group.each(points.columns)) {
       points.values[points.offset(point, column)] =
-          element<T>(urn.data.rows, row, column) * urn.data.scale;
+          element<T>(urn.data.rows, row, column) * Arithmetic::point_scale(urn.data);
     }
   }
 };

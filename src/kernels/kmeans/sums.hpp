@@ -10,7 +10,9 @@ namespace smalt::kmeans {
 struct Sums {
   // A row adds less than 2^32 to a word, so 2^31 rows need no carries.
   static constexpr int kWordBits = 32;
-  static constexpr int kMaxDepth = 8;
+  // Deeper sums are for values or weights of widely different sizes. A row touches few of the
+  // words.
+  static constexpr int kUsualDepth = 8;
   static constexpr u64 kWordMask = 0xffffffffU;
 
   View<i64> words;          // [cluster][depth][column], where the last column is the weight.
@@ -21,7 +23,21 @@ struct Sums {
     return (cluster * depth + word) * bottoms.size();
   }
 
-  // What value * weight adds to one word of a column. Bits below the lowest word are dropped.
+  // Holds every product of two values of T.
+  template <class T>
+  static constexpr int kDeepest =
+      ceil_div(2 * (2 * Real<T>::kBias + Real<T>::kFractionBits), kWordBits);
+
+  // The words of a column that value * weight may add to.
+  template <class T>
+  SMALT_INLINE Range<int> words_of(Binary value, Binary weight, i64 column) const {
+    constexpr int kTouched = ceil_div(2 * (Real<T>::kFractionBits + 1), kWordBits) + 1;
+    if (depth <= kUsualDepth) return {0, depth, 1};
+    const int first = max(value.exponent + weight.exponent - bottoms[column], 0) / kWordBits;
+    return {first, min(first + kTouched, depth), 1};
+  }
+
+  // What value * weight adds to one word of a column.
   template <class T>
   SMALT_INLINE i64 share(Binary value, Binary weight, i64 column, int word) const {
     const int shift = value.exponent + weight.exponent - bottoms[column] - word * kWordBits;

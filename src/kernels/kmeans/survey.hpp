@@ -27,8 +27,8 @@ struct ColumnFacts {
   Bits largest;  // Of magnitude_bits().
   // The greatest negated magnitude_bits(), which leaves zeros out and is zero if all are.
   Bits smallest_negated;
-  T lowest;  // Or zero, if that is lower.
-  // Of the scaled differences from the origin, and of their squares.
+  T lowest = 1;  // Or one, if that is lower.
+  // Of the scaled half differences from the origin, which cannot overflow, and of their squares.
   Wide<T> sum;
   Wide<T> squares;
 
@@ -54,14 +54,16 @@ struct SurveyRows {
   i64 lanes;
   View<const T> origin;
   T scale;
+  View<const u8> counted;  // If present, the origin stands in for each row that has a zero here.
   View<ColumnFacts<T>> partial;  // [span][lane][column]
+  Tasks tasks;
 
   constexpr i64 slots() const { return lanes * rows.columns; }
   constexpr i64 task_count() const { return spans.count() * ceil_div(slots(), kSlotsPerTask); }
 
   void operator()(Group& group) const {
     const Spans pieces{slots(), kSlotsPerTask};
-    for (const i64 task : group.tasks(task_count())) {
+    for (const i64 task : tasks.of(group)) {
       const i64 span = task / pieces.count();
       const i64 piece = task % pieces.count();
       const i64 end = spans.first(span) + spans.size(span);
@@ -95,9 +97,13 @@ struct SurveyRows {
   struct Tally {
     typename ColumnFacts<T>::Bits largest[Width] = {};
     typename ColumnFacts<T>::Bits smallest_negated[Width] = {};
-    T lowest[Width] = {};
+    T lowest[Width];
     T sum[Width] = {};
     T squares[Width] = {};
+
+    SMALT_INLINE Tally() {
+      for (T& value : lowest) value = 1;
+    }
 
     SMALT_INLINE void add(i64 i, T value, T difference) {
       largest[i] = max(largest[i], magnitude_bits(value));
@@ -115,17 +121,22 @@ struct SurveyRows {
     }
   };
 
+  SMALT_INLINE T difference(T value, T half_origin) const {
+    return multiply_add(value, T{0.5F}, -half_origin) * scale;
+  }
+
   SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
     const auto columns = static_cast<u32>(matrix.columns);
     const i64 first = block.first + static_cast<u32>(slot) / columns;
     const u32 column = static_cast<u32>(slot) % columns;
-    const T centre = origin[column] * scale;
+    const T centre = origin[column];
     Tally<1> tally;
     for (int step = 0; step < kBlock; ++step) {
       // Beyond the end the last row stands in, so that no load waits for a branch.
       const i64 row = first + step * lanes;
-      const T value = element<T>(matrix, min(row, block.end - 1), column);
-      tally.add(0, value, row < block.end ? value * scale - centre : 0);
+      T value = element<T>(matrix, min(row, block.end - 1), column);
+      if (!counted.empty() && counted[min(row, block.end - 1)] == 0) value = centre;
+      tally.add(0, value, row < block.end ? difference(value, centre / 2) : 0);
     }
     tally.write(0, block, slot);
   }
@@ -138,24 +149,79 @@ struct SurveyRows {
     };
     T centres[kSlotsPerTask];
     for (i64 i = 0, column = slot; i < count; ++i, column = following(column)) {
-      centres[i] = origin[column] * scale;
+      centres[i] = origin[column] / 2;
     }
-    const bool gapless = is_usual<T>(matrix) && (lanes == 1 || matrix.row_stride == matrix.columns);
+    const bool gapless = counted.empty() && is_usual<T>(matrix) &&
+                         (lanes == 1 || matrix.row_stride == matrix.columns);
     Tally<kSlotsPerTask> tally;
     T staged[kSlotsPerTask];
     for (const i64 first :
          Range(block.first, min(block.first + kBlock * lanes, block.end), lanes)) {
       const i64 real = min(count, (block.end - first) * matrix.columns - slot);
       for (i64 i = 0, row = first, column = slot; i < real && !gapless; ++i) {
-        staged[i] = element<T>(matrix, row, column);
+        const bool counts = counted.empty() || counted[row] != 0;
+        staged[i] = counts ? element<T>(matrix, row, column) : origin[column];
         column = following(column);
         row += column == 0 ? 1 : 0;
       }
       const T* values =
           gapless ? matrix.values<const T>().data() + matrix.offset(first, slot) : staged;
-      for (i64 i = 0; i < real; ++i) tally.add(i, values[i], values[i] * scale - centres[i]);
+      for (i64 i = 0; i < real; ++i) tally.add(i, values[i], difference(values[i], centres[i]));
     }
     for (i64 i = 0; i < count; ++i) tally.write(i, block, slot + i);
+  }
+};
+
+// A row's size class is 0 if all its values are, and else one more than its largest biased
+// exponent.
+template <class T>
+inline constexpr int kSizeClasses = 2 * Real<T>::kBias + 3;
+
+// Finds the rows that have a weight and are of a class below `ceiling`.
+template <class T>
+struct CountRows {
+  static constexpr const char* kHeader = "kernels/kmeans/survey.hpp";
+
+  Data<T> data;
+  Spans spans;
+  int ceiling;         // Zero spares reading the values, and puts every row in class 0.
+  View<u8> counted;    // For each row.
+  View<i64> counts;    // For each class; zero at first.
+  View<i64> examples;  // For each span, its last counted row, or -1.
+  Tasks tasks;
+
+  void operator()(Group& group) const {
+    for (const i64 span : tasks.of(group)) {
+      i64 example = -1;
+      int run_class = 0;  // Neighbours are often of one class, and then share an atomic.
+      i64 run = 0;
+      for (const i64 slot : group.each(spans.size(span))) {
+        const i64 row = spans.first(span) + slot;
+        const int found = ceiling == 0 ? 0 : size_class(row);
+        const bool is_counted = data.weight(row) != 0 && found < max(ceiling, 1);
+        counted[row] = is_counted ? 1 : 0;
+        if (!is_counted) continue;
+        example = row;
+        if (found != run_class && run != 0) {
+          group.atomic_add(counts, run_class, run);
+          run = 0;
+        }
+        run_class = found;
+        ++run;
+      }
+      if (run != 0) group.atomic_add(counts, run_class, run);
+      example = group.max(example);
+      if (group.rank() == 0) examples[span] = example;
+    }
+  }
+
+ private:
+  SMALT_INLINE int size_class(i64 row) const {
+    typename Real<T>::Bits largest = 0;
+    for (int column = 0; column < data.columns(); ++column) {
+      largest = max(largest, magnitude_bits(element<T>(data.rows, row, column)));
+    }
+    return largest == 0 ? 0 : static_cast<int>(largest >> Real<T>::kFractionBits) + 1;
   }
 };
 

@@ -8,7 +8,7 @@ namespace smalt::kmeans {
 template <class T>
 struct ClusterUpdate {
   Scaled<T> weight;
-  T shift;  // Squared, in the units of distance().
+  T shift;  // Squared, after scaling. It is zero only if the centre stays.
 };
 
 template <class T>
@@ -18,7 +18,8 @@ struct UpdateCentres {
   Pass<T> pass;
   View<T> next;
   View<ClusterUpdate<T>> updates;
-  int heaviest;  // The cluster that weightless ones copy, or -1 to leave them where they are.
+  T shift_scale;  // Suits the tolerance. Shifts far from that may overflow or underflow.
+  int heaviest;   // The cluster that weightless ones copy, or -1 to leave them where they are.
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
@@ -29,24 +30,24 @@ struct UpdateCentres {
       const Scaled<T> weight =
           source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
       T shift = 0;
+      int moved = 0;
       for (const int column : group.each(columns)) {
         const T old = pass.centres.values[cluster * columns + column];
         const T mean =
             source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
         next[cluster * columns + column] = mean;
-        const T step = mean * pass.data.scale - old * pass.data.scale;
+        const T step = (mean - old) * shift_scale;
         shift += step * step;
+        moved |= mean != old ? 1 : 0;
       }
-      shift = group.sum(shift);
+      shift = group.sum(moved != 0 ? max(shift, power_of_two<T>(-Real<T>::kBias)) : shift);
       if (group.rank() == 0) updates[cluster] = ClusterUpdate<T>{own, shift};
     }
   }
 
  private:
   static SMALT_INLINE T divide(Scaled<T> sum, Scaled<T> weight) {
-    const int exponent = sum.exponent - weight.exponent;
-    return sum.value / weight.value * power_of_two<T>(exponent / 2) *
-           power_of_two<T>(exponent - exponent / 2);
+    return times_power_of_two(sum.value / weight.value, sum.exponent - weight.exponent);
   }
 };
 

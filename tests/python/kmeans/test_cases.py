@@ -16,6 +16,7 @@ def column(*values, dtype=np.float64):
     return np.array(values, dtype)[:, None]
 
 
+@pytest.mark.float64
 def test_weights_are_not_normalised():
     X = np.repeat(column(0, 1, 2, 10, 11, 12), 2, axis=1)
     model = KMeans(2, init=[[1, 1], [11, 11]]).fit(X, sample_weight=[1, 1, 1, 2, 2, 2])
@@ -44,12 +45,14 @@ def test_inertia_of_tight_clusters():
     assert KMeans(2, random_state=0).fit(X).inertia_ == pytest.approx(4.0013e-8, rel=1e-4, abs=0)
 
 
+@pytest.mark.float64
 def test_two_empty_clusters_take_the_farthest_rows():
     model = KMeans(5, init=column(1, 3, 5, 7, 9)).fit(column(0, 0.5, 2, 3, 9, 10))
     assert model.cluster_centers_.ravel().tolist() == [0.25, 3, 10, 2, 9]
     assert (model.inertia_, model.n_iter_) == (0.125, 2)
 
 
+@pytest.mark.float64
 def test_labels_are_fresh_after_a_last_relocation():
     X = column(1, 2, 4, 4)
     model = KMeans(3, init=column(1, 5, 6), tol=0).fit(X)
@@ -57,6 +60,7 @@ def test_labels_are_fresh_after_a_last_relocation():
     assert model.inertia_ == 0
 
 
+@pytest.mark.float64
 def test_a_weightless_cluster_copies_a_mean_and_not_a_sum():
     with pytest.warns(ConvergenceWarning):
         model = KMeans(3, init=column(0, 0, 10), max_iter=1).fit(column(0, 10, 10, 10))
@@ -84,6 +88,7 @@ def test_squares_beyond_the_range_of_float32(scale):
     assert (scaled.inertia_, scaled.n_iter_) == (plain.inertia_ * scale**2, plain.n_iter_)
 
 
+@pytest.mark.float64
 def test_a_callable_init_may_return_a_view():
     X = blobs(100, 3)
     by_view = KMeans(4, init=lambda rows, k, random_state: rows[:k], n_init=2).fit(X)
@@ -101,6 +106,7 @@ def test_many_clusters_twice_give_the_same_bits(device):
     assert first.inertia_ == second.inertia_
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_fewer_distinct_rows_than_clusters(init):
     X = blobs(9, 2)[np.arange(17) % 9]

@@ -60,6 +60,7 @@ def test_a_distributed_fit_is_the_fit_in_memory(client, on_device, dtype):
     assert_same_fit(found, model.fit(X, sample_weight=weights))
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_distributed_seeding_keeps_the_same_start(client, on_device, init):
     X = blobs(sized(on_device, 3000, 200), 3)
@@ -174,7 +175,7 @@ def test_bad_input(client, rows, weights, message):
 
 def test_workers_keep_their_own_budget(client, on_device):
     X = blobs(sized(on_device, 40_000, 3000), 4, np.float32)
-    model = KMeans(2, init=X[:2], max_iter=2)
+    model = KMeans(2, max_iter=2, random_state=0)
 
     def start(budget, device):
         os.environ["SMALT_KMEANS_MEMORY"] = str(budget)
@@ -187,10 +188,9 @@ def test_workers_keep_their_own_budget(client, on_device):
     budget = sized(on_device, 200 << 10, 50 << 10)
     try:
         before = client.run(start, budget, on_device)
-        with pytest.raises(MemoryError, match="rechunk X to at most"):
-            model.fit(da.from_array(X, X.shape))
-        found = KMeans(**model.get_params()).fit(da.from_array(X, (len(X) // 40, 4)))
-        assert_same_fit(found, model.fit(X))
+        for blocks in (2, 40):  # The first are streamed.
+            found = KMeans(**model.get_params()).fit(da.from_array(X, (len(X) // blocks, 4)))
+            assert_same_fit(found, model.fit(X))
         assert all(
             used - before[name] <= budget for name, used in client.run(peak, on_device).items()
         )

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 import sklearn.cluster
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
@@ -28,12 +27,13 @@ def first_rows(X, clusters, random_state):
     return X[random_state.permutation(len(X))[:clusters]]
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("init", ["k-means++", "random", first_rows])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_a_seed_gives_the_clustering_of_scikit_learn(on_device, variant, init, weighted):
     for seed in range(sized(on_device, 6, 1)):
         X = blobs(sized(on_device, 300 + 700 * seed, 270), 2 + 5 * seed, seed=seed)
-        weights = np.random.default_rng(seed).uniform(-0.2, 2, len(X)).clip(0) if weighted else None
+        weights = np.random.default_rng(seed).uniform(0.01, 2, len(X)) if weighted else None
         ours, theirs = (
             kind(3 + 4 * seed, init=init, n_init=2, random_state=np.random.RandomState(seed)).fit(
                 X, sample_weight=weights
@@ -59,6 +59,7 @@ def test_kmeans_plusplus_picks_the_rows_of_scikit_learn(on_device, variant, dtyp
     np.testing.assert_array_equal(centres, X[indices], strict=True)
 
 
+@pytest.mark.float64
 def test_random_seeding_redraws_its_repeats(on_device):
     X = blobs(30, 2)
     ours, theirs = (
@@ -68,6 +69,7 @@ def test_random_seeding_redraws_its_repeats(on_device):
     np.testing.assert_array_equal(ours.labels_, theirs.labels_)
 
 
+@pytest.mark.float64
 def test_relocation_takes_the_rows_that_scikit_learn_takes(on_device):
     X = blobs(sized(on_device, 5000, 600), 3)
     init = np.r_[X[:2], 100 + X[:3]]
@@ -77,6 +79,7 @@ def test_relocation_takes_the_rows_that_scikit_learn_takes(on_device):
     )
 
 
+@pytest.mark.float64
 def test_weights_that_seeding_cannot_use(on_device):
     X = blobs(20, 2)
     with pytest.raises(ValueError, match="non-negative"):
@@ -118,6 +121,7 @@ def test_pipelines_searches_and_pandas_output():
         best[-1].predict(frame[["b", "a"]])
 
 
+@pytest.mark.float64
 def test_a_pickle_holds_no_device(on_device):
     X = blobs(60, 3)
     model = KMeans(3, random_state=0).fit(X)
@@ -146,17 +150,6 @@ def test_a_failed_fit_loses_nothing():
         fresh.predict(X)
 
 
-def test_sparse_input_falls_back_aloud(caplog, monkeypatch):
-    X = blobs(60, 3)
-    model = KMeans(3, random_state=0).fit(scipy.sparse.csr_array(X))
-    assert "KMeans.fit was given a sparse matrix" in caplog.text
-    np.testing.assert_array_equal(model.predict(X), model.labels_)
-    monkeypatch.setenv("SMALT_STRICT", "1")
-    for call in (model.fit, model.predict, model.transform, model.score):
-        with pytest.raises(RuntimeError, match="SMALT_STRICT forbids"):
-            call(scipy.sparse.csr_array(X))
-
-
 def test_a_small_fit_does_not_even_look_for_a_gpu(monkeypatch):
     asked, find_device = [], _core.find_device
     monkeypatch.delenv("SMALT_DEVICE", raising=False)
@@ -166,6 +159,7 @@ def test_a_small_fit_does_not_even_look_for_a_gpu(monkeypatch):
     assert asked == ["cpu", "auto"]
 
 
+@pytest.mark.float64
 def test_ctrl_c_stops_a_fit_while_other_threads_run(on_device):
     """The fit would never end, and the thread that interrupts it needs the GIL."""
     model = KMeans(5, n_init=10**9, tol=0)

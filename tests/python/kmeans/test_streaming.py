@@ -61,6 +61,7 @@ def test_a_streamed_fit_is_the_fit_in_memory(device, variant, dtype, columns, we
     assert_exact(X, model.cluster_centers_, model.labels_)
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_streamed_seeding_keeps_the_same_start(device, init):
     X = blobs(sized(device, 5000, 600), 2)
@@ -73,6 +74,7 @@ def test_streamed_seeding_keeps_the_same_start(device, init):
     assert_same_fit(streamed(device, fit), fit())
 
 
+@pytest.mark.float64
 def test_streamed_seeds_are_those_of_scikit_learn(device):
     X, clusters = blobs(sized(device, 5000, 800), 5), sized(device, 30, 5)
     centres, rows = streamed(device, lambda: kmeans_plusplus(X, clusters, random_state=0))
@@ -80,6 +82,16 @@ def test_streamed_seeds_are_those_of_scikit_learn(device):
     assert np.array_equal(centres, X[rows])
 
 
+def test_float32_seeds_do_not_depend_on_the_chunks(device):
+    X, clusters = blobs(sized(device, 300_000, 2000), 2, np.float32), sized(device, 40, 3)
+    whole = KMeans(clusters, max_iter=1, random_state=0).fit(X)
+    with within(sized(device, 1 << 20, 80 << 10), device):
+        model = KMeans(clusters, max_iter=1, random_state=0).fit(X)
+    assert_same_fit(model, whole)
+    assert model.inertia_ == pytest.approx(whole.inertia_, rel=1e-15)
+
+
+@pytest.mark.float64
 def test_fewer_distinct_rows_than_clusters_in_chunks(device):
     X = np.repeat([[0.0], [1.0]], 400, axis=0)
 
@@ -125,6 +137,7 @@ def test_budgets_on_both_sides_of_streaming_are_kept(device, share):
     assert_exact(X[::97], model.cluster_centers_, model.labels_[::97])
 
 
+@pytest.mark.float64
 def test_a_bad_value_in_the_last_chunk_is_found(device):
     X = blobs(1000, 3)
     budget = least_budget(lambda: KMeans(2).fit(X))
@@ -139,6 +152,7 @@ def test_the_budget_has_units(device, monkeypatch, text, size):
     assert _core.kmeans_budget(_core.find_device(device)) == size
 
 
+@pytest.mark.float64
 @pytest.mark.parametrize("text", ["lots", "-1G", "0", "1X", "nan", "1e30T"])
 def test_a_bad_budget_is_named(monkeypatch, text):
     monkeypatch.setenv("SMALT_KMEANS_MEMORY", text)

@@ -16,16 +16,16 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   using Search = FilterAndAssign<T, Scorer>;
 
   explicit VectorAssigner(const Job<T>& job)
-      : job_(job), filter_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1) {}
+      : job_(job),
+        filter_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1),
+        slicer_(kmeans::row_slicer(job, i64{1} << 33)) {}
 
   void assign(const kmeans::Pass<T>& pass) override {
     constexpr i64 kMostGathered = 32 << 20;
     kmeans::NativeSearch<T> whole = filter_.prepare(pass);
     if constexpr (is_same<Scorer, IntegerScorer>) round_centres(whole);
-    kmeans::in_slices(job_, i64{1} << 33, [&](i64 first, i64 count) {
-      Search part{whole, job_.alarm};
-      part.pass = pass.slice(first, count);
-      part.leads.of_rows = whole.leads.of_rows.slice(first, count);
+    slicer_.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
+      const Search part{whole.slice(first, count), job_.alarm};
       LaunchShape shape =
           kmeans::shape_for_tasks(job_.device(), ceil_div(count, Search::kRows),
                                   count * (pass.centres.values.size() / kLanes<T> + 8));
@@ -53,6 +53,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
 
   const Job<T>& job_;
   kmeans::NativeFilter<T> filter_;
+  kmeans::Slicer slicer_;
   Buffer<float> rounded_;
 };
 

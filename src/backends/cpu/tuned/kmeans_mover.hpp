@@ -24,6 +24,7 @@ class Mover {
     constexpr int kMostExponent = 700;
     const i32* bottoms = pass.sums.bottoms.data();
     return !pass.sums.words.empty() && (is_same<T, float> || !pass.data.weighted()) &&
+           pass.sums.depth <= kmeans::Sums::kUsualDepth &&
            scratch_bytes(pass) <= group.scratch_capacity<u8>() &&
            std::all_of(bottoms, bottoms + pass.sums.bottoms.size(),
                        [](i32 bottom) { return abs(bottom) < kMostExponent; });
@@ -160,7 +161,7 @@ class Relabeller {
  private:
   __attribute__((noinline)) void settle(i64 row, int label) {
     settler_.template assign<kmeans::Solo>(row, label);
-    has_changed_ = true;
+    has_changed_ = settler_.has_changed();
   }
 
   std::optional<Mover<T>> mover_;
