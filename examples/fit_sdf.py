@@ -8,12 +8,13 @@ network's input gradient, makes it a distance everywhere else.
 
 import argparse
 import math
+from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 import smalt.tcnn as tcnn
+from smalt.cli._images import check_writable, write_image
 
 RING, TUBE = 0.18, 0.06  # Radii.
 
@@ -97,16 +98,16 @@ def draw(field: Field, size: int, device: torch.device) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("-o", "--output", default="sdf.png")
+    parser.add_argument("-o", "--output", type=Path, default="sdf.png")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--size", type=int, default=256, help="the picture's height")
     arguments = parser.parse_args()
+    check_writable(arguments.output, (arguments.size, 2 * arguments.size, 3))
     torch.manual_seed(0)
     field = Field()
     device = field.correction.params.device
     train(field, arguments.steps, device)
-    pixels = draw(field, arguments.size, device).clamp(0, 1).mul(255).byte()
-    Image.fromarray(pixels.cpu().numpy()).save(arguments.output)
+    write_image(arguments.output, draw(field, arguments.size, device).detach().cpu().numpy())
 
 
 if __name__ == "__main__":

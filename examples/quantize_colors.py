@@ -2,13 +2,13 @@
 
 import argparse
 import time
+from pathlib import Path
 
-import numpy as np
 import sklearn.cluster
-from PIL import Image
-from sklearn.datasets import load_sample_image
+from sklearn.datasets import images
 
 import smalt.sklearn
+from smalt.cli._images import check_writable, read_image, write_image
 
 COLOURS = 64
 
@@ -24,18 +24,23 @@ def timed_fit(name, kind, pixels):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("output", metavar="OUT.png")
-    output = parser.parse_args().output
+    parser.add_argument("output", type=Path, metavar="OUT.png")
+    parser.add_argument("--image", type=Path, default=Path(images.__path__[0]) / "china.jpg")
+    arguments = parser.parse_args()
+    try:
+        photograph, units = read_image(arguments.image)
+        check_writable(arguments.output, photograph.shape)
+    except ValueError as error:
+        parser.error(str(error))
 
-    photograph = load_sample_image("china.jpg")
-    pixels = photograph.reshape(-1, 3).astype(np.float32) / 255
+    pixels = photograph.reshape(-1, photograph.shape[2])
     print(f"Reducing {len(pixels):,} pixels to {COLOURS} colours")
     model = timed_fit("Smalt", smalt.sklearn.KMeans, pixels)
     timed_fit("scikit-learn", sklearn.cluster.KMeans, pixels)
 
-    palette = np.rint(255 * model.cluster_centers_).astype(np.uint8)
-    Image.fromarray(palette[model.labels_].reshape(photograph.shape)).save(output)
-    print(f"Wrote {output}")
+    reduced = model.cluster_centers_[model.labels_].reshape(photograph.shape)
+    write_image(arguments.output, reduced, units)
+    print(f"Wrote {arguments.output}")
 
 
 if __name__ == "__main__":

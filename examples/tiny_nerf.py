@@ -5,12 +5,13 @@ python examples/tiny_nerf.py -o nerf.png
 
 import argparse
 import math
+from pathlib import Path
 
 import torch
-from PIL import Image
 from torch import Tensor, nn
 
 import smalt.tcnn as tcnn
+from smalt.cli._images import check_writable, write_image
 
 # Centre, radius and colour, within a ball of radius 1.
 BALLS = [
@@ -50,10 +51,9 @@ class RadianceField(nn.Module):
         super().__init__()
         grid = {"otype": "HashGrid", "n_levels": 6, "base_resolution": 8, "per_level_scale": 1.4}
         mlp = {"otype": "FullyFusedMLP", "n_neurons": 32, "n_hidden_layers": 1}
-        wide = {"output_dtype": torch.float32}  # A mean's gradients are too small for float16.
-        self.geometry = tcnn.NetworkWithInputEncoding(3, 8, grid, mlp, **wide)
+        self.geometry = tcnn.NetworkWithInputEncoding(3, 8, grid, mlp)
         self.harmonics = tcnn.Encoding(3, {"otype": "SphericalHarmonics", "degree": 3})
-        self.colour = tcnn.Network(7 + 9, 3, mlp | {"output_activation": "Sigmoid"}, **wide)
+        self.colour = tcnn.Network(7 + 9, 3, mlp | {"output_activation": "Sigmoid"})
 
     def forward(self, origins: Tensor, directions: Tensor) -> Tensor:
         """Renders each ray by compositing samples along it."""
@@ -98,16 +98,16 @@ def draw(field: RadianceField, size: int, device: torch.device) -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("-o", "--output", default="nerf.png")
+    parser.add_argument("-o", "--output", type=Path, default="nerf.png")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--size", type=int, default=192, help="the picture's height")
     arguments = parser.parse_args()
+    check_writable(arguments.output, (arguments.size, 2 * arguments.size, 3))
     torch.manual_seed(0)
     field = RadianceField()
     device = field.geometry.params.device
     train(field, arguments.steps, device)
-    pixels = draw(field, arguments.size, device).clamp(0, 1).mul(255).byte()
-    Image.fromarray(pixels.cpu().numpy()).save(arguments.output)
+    write_image(arguments.output, draw(field, arguments.size, device).detach().cpu().numpy())
 
 
 if __name__ == "__main__":

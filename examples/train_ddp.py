@@ -26,7 +26,7 @@ def ripples(points):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="float16")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], help="of products")
     parser.add_argument("--save", help="where to write the state_dict")
     arguments = parser.parse_args()
 
@@ -37,8 +37,9 @@ def main():
     dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     rank, processes = dist.get_rank(), dist.get_world_size()
 
+    dtype = arguments.dtype and getattr(torch, arguments.dtype)
     field = tcnn.NetworkWithInputEncoding(
-        3, 1, ENCODING, NETWORK, dtype=getattr(torch, arguments.dtype), output_dtype=torch.float32
+        3, 1, ENCODING, NETWORK, dtype=dtype, output_dtype=torch.float32
     )
     model = DistributedDataParallel(field)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2, eps=1e-6)

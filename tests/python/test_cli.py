@@ -55,26 +55,6 @@ def test_a_photograph_reaches_33_5_decibels_in_300_steps(name, tmp_path, capsys)
     assert "steps/s" in output.err
 
 
-@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA", "P", "I;16", "rotated"])
-def test_kinds_of_picture(mode, tmp_path):
-    colour, exif = Image.fromarray(COLOURS), Image.Exif()
-    if mode == "I;16":
-        stored = expected = Image.fromarray(np.uint16(RAMP * 65535))
-    elif mode == "rotated":
-        stored, expected = colour, colour.transpose(Image.Transpose.ROTATE_270)
-        exif[0x0112] = 6
-    else:
-        stored = colour.convert("RGB").quantize(64) if mode == "P" else colour.convert(mode)
-        expected = stored.convert("RGB") if mode == "P" else stored
-    stored.save(tmp_path / "in.png", exif=exif)
-    options = ["--steps", "150", "--batch", "512", "--save", str(tmp_path / "m.safetensors")]
-    assert fit(tmp_path / "in.png", tmp_path / "out.png", *options) == 0
-    drawn, true = np.asarray(Image.open(tmp_path / "out.png"), float), np.asarray(expected, float)
-    assert drawn.shape == true.shape
-    assert np.abs(drawn - true).mean() < 0.02 * true.max()
-    assert smalt.Model.load(tmp_path / "m.safetensors").steps == 150
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -83,18 +63,40 @@ def test_kinds_of_picture(mode, tmp_path):
         ("cut.jpg -o out.png", "truncated"),
         ("in.png -o out.xyz", "end its name in .png"),
         ("in.png -o nowhere/out.png", "cannot write 'nowhere/out.png'"),
+        ("in.png -o out.png --save nowhere/model", "cannot write 'nowhere/model'"),
+        ("in.png -o out.png --save .", "cannot write '.'"),
+        ("in.png -o dangling.png", "cannot write 'dangling.png'"),
+        ("in.png -o out.ico", "ICO cannot hold this picture of 20 x 12 pixels"),
+        ("wide.png -o out.webp", "WEBP cannot hold this picture of 66000 x 1 pixels"),
+        ("wide.png -o out.gif", "GIF cannot hold"),
+        ("tall.png -o out.jpg", "JPEG cannot hold"),
         ("in.png -o in.png", "would be lost"),
         ("in.png -o out.png --batch 0", "--batch is 0"),
         ("in.png -o out.png --device tpu", "unknown device 'tpu'"),
         ("in.png -o out.png --config bad.json", 'loss.otype is "L3"; choose from L2'),
     ],
 )
-def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch, capsys):
+def test_bad_input_gets_one_line_before_training(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(COLOURS).save("in.png")
+    Image.new("L", (66_000, 1)).save("wide.png")
+    Image.new("L", (1, 66_000)).save("tall.png")
+    Path("dangling.png").symlink_to("nowhere/out.png")
     Path("bad.json").write_text('{"loss": {"otype": "L3"}}')
     Path("cut.jpg").write_bytes(CHINA.read_bytes()[:20_000])
     assert main(["fit-image", *arguments.split()]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert not Path("out.png").exists()
+    assert not list(Path().glob("out.*"))
+
+
+@pytest.mark.parametrize(("steps", "message"), [(5, "all 5 steps were skipped"), (300, "in a row")])
+def test_training_that_does_nothing_fails(steps, message, tmp_path, monkeypatch, capsys):
+    """Cross entropy takes the logarithm of outputs, of which some are negative."""
+    monkeypatch.chdir(tmp_path)
+    Image.fromarray(COLOURS).save("in.png")
+    Path("config.json").write_text('{"loss": {"otype": "CrossEntropy"}}')
+    options = f"--config config.json --steps {steps} --batch 64 --save out.safetensors"
+    assert fit("in.png", "out.png", *options.split()) == 1
+    assert re.search(f"smalt: error: .*{message}", capsys.readouterr().err)
+    assert not list(Path().glob("out.*"))

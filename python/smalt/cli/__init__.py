@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left; Python must not try to flush again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, TypeError, MemoryError, RuntimeError, OSError) as error:
+    except (ValueError, TypeError, MemoryError, RuntimeError, OSError, FloatingPointError) as error:
         print(f"smalt: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

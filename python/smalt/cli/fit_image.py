@@ -30,41 +30,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from smalt.cli._images import output_format, read_image, write_image
+    from smalt.cli._images import check_destination, check_writable, read_image, write_image
 
     steps = whole_number(arguments.steps, "--steps", 0, 2**40)
     batch = whole_number(arguments.batch, "--batch", 1, 2**28)
-    output_format(arguments.output)
-    pixels, deep = read_image(arguments.image)
-    _check_destinations([arguments.image, arguments.config], [arguments.output, arguments.save])
+    pixels, units = read_image(arguments.image)
+    _check_distinct([arguments.image, arguments.config], [arguments.output, arguments.save])
+    check_writable(arguments.output, pixels.shape)
+    if arguments.save:
+        check_destination(arguments.save)
     height, width, channels = pixels.shape
     config = arguments.config or _default_config(height, width)
     model = Model(2, channels, config, arguments.device)
 
     seconds = _train(model, pixels, steps, batch)
     picture = _render(model, height, width)
+    _check_progress(model, steps, picture)
     if arguments.save:
         model.save(arguments.save)
-    write_image(arguments.output, picture, deep)
+    write_image(arguments.output, picture, units)
     skipped = f", {model.skipped_steps} skipped as not finite" if model.skipped_steps else ""
     print(
         f"{arguments.output}: {width} x {height}, PSNR {_psnr(picture, pixels):.2f} dB after "
         f"{steps} steps{skipped} in {seconds:.1f} s on {model.device} ({model.precision})"
     )
+    if units:
+        print(f"The model's 0 and 1 stand for the values {units.low:.9g} and {units.high:.9g}")
     return 0
 
 
-def _check_destinations(sources: list[Path | None], destinations: list[Path | None]) -> None:
-    """Before the training that a bad path would waste."""
-    taken = {path.resolve() for path in sources if path}
+def _check_distinct(sources: list[Path | None], destinations: list[Path | None]) -> None:
+    taken = {os.path.realpath(path) for path in sources if path}
     for path in filter(None, destinations):
-        if path.resolve() in taken:
+        if os.path.realpath(path) in taken:
             raise ValueError(f"{str(path)!r} is named twice and would be lost; choose another name")
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(
-                f"cannot write {str(path)!r}: name a file in a folder that you can write"
-            )
-        taken.add(path.resolve())
+        taken.add(os.path.realpath(path))
+
+
+def _check_progress(model: Model, steps: int, picture: NDArray[np.float32]) -> None:
+    """A run may be too short for the model itself to give up."""
+    if steps and not model.steps:
+        problem = f"all {steps} steps were skipped, as their loss or gradient was not finite"
+    elif not np.isfinite(picture).all():
+        problem = "training diverged, and the network's outputs are not finite"
+    else:
+        return
+    raise FloatingPointError(f"{problem}; check the config's loss, activations and learning rate")
 
 
 def _default_config(height: int, width: int) -> dict[str, Any]:
