@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smalt import tcnn
+from smalt import settings, tcnn
 from smalt._bench import median_seconds
 
 _BATCHES = 4
@@ -82,6 +82,12 @@ class _Sdf(nn.Module):
 _MODELS: dict[str, Any] = {"nerfacto": _Nerfacto, "sdf": _Sdf}
 
 
+def _in_float16(name: str, library: Any, device: str) -> Any:
+    """Products and results as tinycudann has them."""
+    with settings.override(tcnn_float16=True):
+        return _MODELS[name](library).to(device)
+
+
 def _copy_to(device: str, batch: list[Tensor]) -> list[Tensor]:
     return [each.detach().to(device).requires_grad_(each.requires_grad) for each in batch]
 
@@ -98,7 +104,7 @@ def _step(model: nn.Module, batch: list[Tensor]) -> Tensor:
 def check_step(name: str, device: str) -> None:
     """Compares the loss and every parameter's gradient with float32 on the CPU."""
     torch.manual_seed(0)
-    exact, model = _MODELS[name](tcnn, dtype=torch.float32).cpu(), _MODELS[name](tcnn).to(device)
+    exact, model = _MODELS[name](tcnn, dtype=torch.float32).cpu(), _in_float16(name, tcnn, device)
     for values, twin in zip(exact.parameters(), model.parameters(), strict=True):
         # Initial grids are too faint for an error in them to show.
         values.data = torch.where(values.abs() <= 1e-4, values * 1e3, values).detach()
@@ -118,7 +124,7 @@ def check_step(name: str, device: str) -> None:
 def _prepare(name: str, library: Any, rays: int, device: str) -> list[Callable[[], Tensor]]:
     """A step on each batch."""
     torch.manual_seed(0)
-    model = _MODELS[name](library).to(device)
+    model = _in_float16(name, library, device)
     return [partial(_step, model, _copy_to(device, model.batch(rays))) for _ in range(_BATCHES)]
 
 

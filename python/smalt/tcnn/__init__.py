@@ -3,6 +3,7 @@
 import sys
 
 from smalt.tcnn import dpcpp, modules
+from smalt.tcnn._bindings import BindingsFinder
 from smalt.tcnn.modules import (
     Encoding,
     Network,
@@ -26,3 +27,5 @@ def patch() -> None:
     sys.modules["tinycudann"] = sys.modules[__name__]
     sys.modules["tinycudann.modules"] = modules
     sys.modules["tiny_dpcpp_nn"] = sys.modules["tiny_dpcpp_nn.modules"] = dpcpp
+    if not any(isinstance(finder, BindingsFinder) for finder in sys.meta_path):
+        sys.meta_path.insert(0, BindingsFinder())

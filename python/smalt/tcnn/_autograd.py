@@ -39,7 +39,7 @@ class Outputs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> Any:
         x, params, *parts = ctx.saved_tensors
         point = x, params, upstream
-        own = _gradients(ctx.function, _wanted(ctx), *point, *parts)
+        own = gradients(ctx.function, _wanted(ctx), *point, *parts)
         return None, None, *own, *_for_directions(ctx, point, parts, ())
 
 
@@ -58,14 +58,14 @@ class Gradients(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         x, params, upstream, *parts = ctx.saved_tensors
         point = x, params, upstream
-        own = _gradients(ctx.function, _wanted(ctx), *point, *parts, *direction)
+        own = gradients(ctx.function, _wanted(ctx), *point, *parts, *direction)
         for_upstream = None
         if ctx.needs_input_grad[_X + 2]:
             for_upstream = outputs(ctx.function, upstream.dtype, x, params, *parts, *direction)
         return None, None, *own, for_upstream, *_for_directions(ctx, point, parts, direction)
 
 
-def _gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Direction:
+def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Direction:
     """Takes x, params, w and the directions' parts."""
     if not any(wanted):
         return None, None
@@ -79,12 +79,12 @@ def _for_directions(
     ctx: Any, point: Sequence[Tensor], parts: list[Any], added: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     """S's gradient for a direction is that for (x, params) of S without the direction."""
-    gradients: list[Tensor | None] = []
+    found: list[Tensor | None] = []
     for first in range(0, len(parts), 2):
         wanted = ctx.needs_input_grad[-len(parts) :][first : first + 2]
         others = parts[:first] + parts[first + 2 :]
-        gradients += _gradients(ctx.function, wanted, *point, *others, *added)
-    return gradients
+        found += gradients(ctx.function, wanted, *point, *others, *added)
+    return found
 
 
 def _wanted(ctx: Any) -> tuple[bool, bool]:

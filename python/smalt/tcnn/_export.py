@@ -44,6 +44,6 @@ def as_sequential(
             linear.bias = nn.Parameter(bias[:rows].detach().clone())
         sequence.append(linear)
         activation = config["output_activation" if layer == last else "activation"]
-        if activation != "None":
+        if activation not in ("None", "Linear"):
             sequence.append(_ACTIVATIONS[activation]())
     return sequence

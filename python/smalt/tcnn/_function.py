@@ -22,12 +22,15 @@ DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float
 
 _MAX_DIRECTIONS = 2
 _CPU = torch.device("cpu")
-
-used_devices: set[_core.Device] = set()
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 class Function:
     """Runs on the tensors' device and current stream, outside autograd.
+
+    A tracer cannot see a kernel fill a tensor, so under one `forward` and `backward` go through
+    the operators of `_operators`, which come back to `launch_forward` and `launch_backward`.
 
     Args:
         spec: JSON with `inputs`, `outputs`, `encoding`, `network` and `precision`. Pickles and
@@ -37,7 +40,7 @@ class Function:
     def __init__(self, spec: str) -> None:
         self.spec = spec
         self._natives: dict[torch.device, _core.Module] = {}
-        self.outputs = self.native().n_output_dims
+        self.inputs, self.outputs = self.native().n_input_dims, self.native().n_output_dims
 
     def native(self, x: Tensor | None = None) -> _core.Module:
         """The core's module for `x`'s device, or else for the CPU."""
@@ -52,23 +55,20 @@ class Function:
                 spec["outputs"],
                 json.dumps(encoding),
                 None if network is None else json.dumps(network),
-                spec["precision"],
+                product_precision(spec["precision"], device),
             )
-            used_devices.add(device)
         return self._natives[place]
 
     def forward(
         self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
     ) -> Tensor:
         """The outputs."""
-        y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
-        self.native(x).forward(
-            borrow(x, "the input"),
-            borrow(params.contiguous(), "params"),
-            borrow(y, "the output"),
-            _borrow_directions(directions),
-            _allocator(x),
-        )
+        if not is_traced(x, params):
+            return self.launch_forward(x, params, directions, dtype)
+        with torch._C._AutoDispatchBelowAutograd():
+            y: Tensor = torch.ops.smalt.tcnn_forward(
+                x, params, _parts(directions), self.spec, dtype
+            )
         return y
 
     def backward(
@@ -80,6 +80,37 @@ class Function:
         wanted: Sequence[bool],
     ) -> Direction:
         """The float32 gradients of sum(upstream * outputs) for x and params, where wanted."""
+        if not is_traced(x, params):
+            return self.launch_backward(x, params, upstream, directions, wanted)
+        if torch._C._is_tracing():
+            raise unsupported("torch.jit.trace cannot record the derivatives of")
+        with torch._C._AutoDispatchBelowAutograd():
+            dx, dparams = torch.ops.smalt.tcnn_backward(
+                x, params, upstream, _parts(directions), self.spec, list(wanted)
+            )
+        return dx if wanted[0] else None, dparams if wanted[1] else None
+
+    def launch_forward(
+        self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
+    ) -> Tensor:
+        y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
+        self.native(x).forward(
+            borrow(x, "the input"),
+            borrow(params.contiguous(), "params"),
+            borrow(y, "the output"),
+            _borrow_directions(directions),
+            _allocator(x),
+        )
+        return y
+
+    def launch_backward(
+        self,
+        x: Tensor,
+        params: Tensor,
+        upstream: Tensor,
+        directions: Sequence[Direction],
+        wanted: Sequence[bool],
+    ) -> Direction:
         dx, dparams = empty_gradients(x, params, wanted)
         self.native(x).backward(
             borrow(x, "the input"),
@@ -100,11 +131,40 @@ def function_of(spec: str) -> Function:
     return Function(spec)
 
 
+def product_precision(precision: str, device: _core.Device) -> str:
+    """What "auto" means on a device."""
+    if precision != "auto":
+        return precision
+    return "float16" if device.kind == "gpu" else "float32"
+
+
+def is_traced(x: Tensor, params: Tensor) -> bool:
+    """Whether something records or fakes PyTorch's operators."""
+    return (
+        type(x) not in _PLAIN
+        or type(params) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def unsupported(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} a smalt.tcnn module. Replace a Network by its to_torch(), a copy in plain "
+        "torch.nn layers, and keep any encoding outside the graph"
+    )
+
+
 def empty_gradients(x: Tensor, params: Tensor, wanted: Sequence[bool]) -> Direction:
     return (
         x.new_empty(*x.shape, dtype=torch.float32) if wanted[0] else None,
         params.new_empty(*params.shape) if wanted[1] else None,
     )
+
+
+def _parts(directions: Sequence[Direction]) -> list[Tensor | None]:
+    return [part for direction in directions for part in direction]
 
 
 def _borrow_optional(tensor: Tensor | None) -> Array | None:

@@ -1,68 +1,93 @@
-"""A module as PyTorch operators, which torch.compile can trace. Eager calls skip them.
+"""A module as PyTorch operators, which tracers record. Eager calls skip them.
 
-`smalt::tcnn_module` is differentiable, and decomposes into the two opaque ones.
+`smalt::tcnn_module` is a whole call, and decomposes into `smalt::tcnn_forward`. That and
+`smalt::tcnn_backward` are opaque, and differentiable wherever a recorded graph is run.
 """
 
-from collections.abc import Sequence
+import sys
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from smalt.tcnn._autograd import outputs, pairs
-from smalt.tcnn._function import Direction, Function, empty_gradients, function_of
+from smalt.tcnn._autograd import gradients, outputs, pairs
+from smalt.tcnn._function import (
+    DTYPE_NAMES,
+    Direction,
+    empty_gradients,
+    function_of,
+    is_traced,
+    unsupported,
+)
+
+# The public name came with PyTorch 2.3.
+is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
-class _Dispatched(Function):
-    """Makes each call through an operator, where a tracer sees it."""
-
-    def forward(
-        self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
-    ) -> Tensor:
-        y: Tensor = torch.ops.smalt.tcnn_forward(x, params, _parts(directions), self.spec, dtype)
-        return y
-
-    def backward(
-        self,
-        x: Tensor,
-        params: Tensor,
-        upstream: Tensor,
-        directions: Sequence[Direction],
-        wanted: Sequence[bool],
-    ) -> Direction:
-        dx, dparams = torch.ops.smalt.tcnn_backward(
-            x, params, upstream, _parts(directions), self.spec, list(wanted)
-        )
-        return dx if wanted[0] else None, dparams if wanted[1] else None
+def call(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    """A module's outputs, for autograd and for any tracer."""
+    if not is_compiling():
+        if not is_traced(x, params):
+            return _evaluate(x, params, spec, dtype)
+        if torch._C._is_tracing():
+            _refuse_onnx_of_traces()
+    y: Tensor = torch.ops.smalt.tcnn_module(x, params, spec, dtype)
+    return y
 
 
-_dispatched = cache(_Dispatched)
+def _evaluate(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+    function = function_of(spec)
+    if x.dim() != 2 or x.shape[1] != function.inputs:
+        raise RuntimeError(f"the input has shape {tuple(x.shape)}; give (batch, {function.inputs})")
+    if x.dtype not in DTYPE_NAMES:
+        x = x.float()
+    if params.dtype != torch.float32:
+        params = params.float()
+    return outputs(function, dtype, x, params)
 
 
-def _parts(directions: Sequence[Direction]) -> list[Tensor | None]:
-    return [part for direction in directions for part in direction]
+def _refuse_onnx(*_: Any) -> None:
+    """The exporters' own errors would name an operator, and no remedy."""
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        raise unsupported("ONNX has no operator for")
 
 
-def _filled(gradients: Direction, like: Tensor) -> tuple[Tensor, ...]:
+@cache
+def _refuse_onnx_of_traces() -> None:
+    """A trace is exported without being run. Importing torch.onnx is too slow to do sooner."""
+    torch.onnx.register_custom_op_symbolic("smalt::tcnn_module", _refuse_onnx, 9)
+
+
+def _filled(found: Direction, like: Tensor) -> tuple[Tensor, ...]:
     """An operator cannot return None."""
-    return tuple(like.new_empty(0) if each is None else each for each in gradients)
+    return tuple(like.new_empty(0) if each is None else each for each in found)
 
 
 def _module(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
-    return outputs(_dispatched(spec), dtype, x, params)
+    _refuse_onnx()
+    return _evaluate(x, params, spec, dtype)
 
 
 def _forward(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
-    return function_of(spec).forward(x, params, pairs(parts), dtype)
+    return function_of(spec).launch_forward(x, params, pairs(parts), dtype)
+
+
+def _forward_node(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
+    return outputs(function_of(spec), dtype, x, params, *parts)
 
 
 def _forward_shape(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
+    _refuse_onnx()
     return x.new_empty((x.shape[0], function_of(spec).outputs), dtype=dtype)
 
 
 def _backward(x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any) -> Any:
-    return _filled(function_of(spec).backward(x, params, w, pairs(parts), wanted), params)
+    return _filled(function_of(spec).launch_backward(x, params, w, pairs(parts), wanted), params)
+
+
+def _backward_node(x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any) -> Any:
+    return _filled(gradients(function_of(spec), wanted, x, params, w, *parts), params)
 
 
 def _backward_shape(
@@ -82,8 +107,9 @@ _library.define(
     " bool[] wanted) -> (Tensor, Tensor)"
 )
 _library.impl("tcnn_module", _module, "CompositeImplicitAutograd")
+_library.impl("tcnn_forward", _forward, "CompositeExplicitAutograd")
+_library.impl("tcnn_forward", _forward_node, "Autograd")
 _library.impl("tcnn_forward", _forward_shape, "Meta")
+_library.impl("tcnn_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("tcnn_backward", _backward_node, "Autograd")
 _library.impl("tcnn_backward", _backward_shape, "Meta")
-for _key in ("CPU", "CUDA", "XPU"):
-    _library.impl("tcnn_forward", _forward, _key)
-    _library.impl("tcnn_backward", _backward, _key)

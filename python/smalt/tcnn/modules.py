@@ -2,23 +2,24 @@
 
 import gc
 import json
-import os
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from smalt import _core
-from smalt._arrays import is_reachable, xpu_device
-from smalt._config import Config, config_bytes, whole_number
-from smalt._devices import device_was_chosen, resolve_device
-from smalt._model import MAX_DIMS, MAX_SEED
-from smalt.tcnn import _operators  # noqa: F401  (registers them)
-from smalt.tcnn._autograd import outputs
+from smalt._arrays import is_reachable
+from smalt._config import Config, whole_number
+from smalt._model import MAX_SEED
+from smalt.tcnn import _C, _indexing
+from smalt.tcnn._autograd import gradients
+from smalt.tcnn._C import rtc_set_cache_dir, supports_jit_fusion
 from smalt.tcnn._export import as_sequential
-from smalt.tcnn._function import DTYPE_NAMES, function_of, used_devices
-from smalt.tcnn._handle import Handle, Precision
+from smalt.tcnn._function import DTYPE_NAMES, function_of, unsupported
+from smalt.tcnn._operators import call
+from smalt.tcnn._places import moved
 
 __all__ = [
     "Encoding",
@@ -30,20 +31,30 @@ __all__ = [
     "supports_jit_fusion",
 ]
 
-_PICKLE_FORMAT = 1
-_FLOATS = tuple(DTYPE_NAMES)
+_PICKLE_FORMAT = 2
+_RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives.
+_HAS_AUTOCAST_BY_NAME = hasattr(torch, "get_autocast_dtype")  # It came with PyTorch 2.4.
 
-# The public name came with PyTorch 2.3.
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_Value = TypeVar("_Value")
+
+
+class _Derived(Generic[_Value]):
+    """A property that gives way to a subclass's attribute of the same name."""
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, module: object, owner: type | None = None) -> _Value:
+        return self if module is None else self._compute(module)  # type: ignore[return-value]
 
 
 class Module(nn.Module):
-    """What the three modules share.
+    """What the three modules share. As in tinycudann, a subclass sets its configs first.
 
     Attributes:
         params: Every parameter, flat and float32, in tiny-cuda-nn's layout.
-        dtype: Of the weights and activations that enter products, which accumulate in float32.
-        output_dtype: Of the result.
+        dtype: As asked for: of the result, and of the weights and activations that enter
+            products. If none was, this is float32, and the products' type is the device's "auto".
         loss_scale: Has no effect: the kernels scale 16-bit gradients themselves.
         jit_fusion: Has no effect: there is no other mode.
     """
@@ -60,64 +71,49 @@ class Module(nn.Module):
     ) -> None:
         super().__init__()
         self.seed = whole_number(seed, "seed", 0, MAX_SEED)
-        self.dtype = _float_type(dtype, "dtype", torch.float16)
-        self.output_dtype = _float_type(output_dtype, "output_dtype", self.dtype)
-        self.loss_scale = 128.0 if self.dtype == torch.float16 else 1.0
+        self._asked_dtype = _float_type(dtype, "dtype")
+        self.native_tcnn_module = handle = self._native_tcnn_module()
+        if output_dtype is not None:
+            self.output_dtype = output_dtype
+        function = function_of(self._spec)
+        self.n_input_dims, self.n_output_dims = function.inputs, function.outputs
+        self.params = nn.Parameter(handle.initial_params(self.seed))
+        self.loss_scale = _C.default_loss_scale(handle.param_precision())
         self.jit_fusion = False
 
-    def _create(self) -> None:
-        native = self._read_configs()
-        initial = torch.from_numpy(native.initial_params(self.seed))
-        self.params = nn.Parameter(initial.to(_starting_device()))
+    def _native_tcnn_module(self) -> _C.Module:
+        raise NotImplementedError("use Network, Encoding or NetworkWithInputEncoding")
 
-    def _read_configs(self) -> _core.Module:
-        """Resolves the configs once, so that neither they nor the environment matter later."""
-        encoding, network = (
-            config_bytes(getattr(self, name), name).decode() if hasattr(self, name) else None
-            for name in ("encoding_config", "network_config")
-        )
-        inputs = whole_number(self.n_input_dims, "n_input_dims", 1, MAX_DIMS)
-        width = whole_number(self.n_output_dims, "n_output_dims", 1, MAX_DIMS) if network else None
-        precision = DTYPE_NAMES[self.dtype]
-        try:
-            native = _core.Module(
-                resolve_device("cpu"), inputs, width, encoding, network, precision
-            )
-        except ValueError as error:
-            raise _ConfigError(str(error)) from None
-        resolved = json.loads(native.hyperparams)
-        self._spec = json.dumps(
-            {
-                "inputs": inputs,
-                "outputs": width,
-                "encoding": resolved["encoding"] if width else resolved,
-                "network": resolved["network"] if width else None,
-                "precision": precision,
-            }
-        )
-        self._indexing_is_ambiguous = native.grid_indexing_is_ambiguous
-        self.n_input_dims, self.n_output_dims = inputs, native.n_output_dims
-        return native
+    @property
+    def native_tcnn_module(self) -> _C.Module:
+        return _C.Module(self._spec, self._spec == self._doubtful_spec, self.params.device)
+
+    @native_tcnn_module.setter
+    def native_tcnn_module(self, handle: _C.Module) -> None:
+        self._spec, self.dtype = handle.spec, handle.dtype
+        # The spec of a grid whose indexing was left to the default, and so to a checkpoint.
+        self._doubtful_spec = handle.spec if handle.indexing_is_ambiguous else None
+        self._output_dtype = None if handle.is_auto else handle.dtype
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        """Of the result: as asked for, or else float32, but float16 under float16 autocast."""
+        return self._output_dtype or _default_output_dtype(self.params)
+
+    @output_dtype.setter
+    def output_dtype(self, dtype: torch.dtype | None) -> None:
+        self._output_dtype = _float_type(dtype, "output_dtype")
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps (batch, n_input_dims) to (batch, n_output_dims)."""
-        params: Tensor = self.params
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input is a {type(x).__name__}; give a tensor")
-        if x.dim() != 2 or x.shape[1] != self.n_input_dims:
-            raise RuntimeError(
-                f"the input has shape {tuple(x.shape)}; give (batch, {self.n_input_dims})"
-            )
-        if x.device != params.device or not is_reachable(x):
-            x = _moved(x, params.device)
-        if x.dtype not in _FLOATS:
-            x = x.float()
-        if params.dtype != torch.float32:
-            params = params.float()
-        if _is_compiling():
-            y: Tensor = torch.ops.smalt.tcnn_module(x, params, self._spec, self.output_dtype)
-            return y
-        return outputs(function_of(self._spec), self.output_dtype, x, params)
+        params, dtype = self.params, self._output_dtype
+        if isinstance(x, Tensor) and isinstance(params, Tensor):
+            if x.device != params.device or not is_reachable(x):
+                x = moved(x, params.device)
+            return call(x, params, self._spec, dtype or _default_output_dtype(params))
+        if isinstance(x, Tensor | fx.Proxy):  # Symbolic tracing knows no devices.
+            return call(x, params, self._spec, dtype or torch.float32)
+        raise TypeError(f"the input is a {type(x).__name__}; give a tensor")
 
     def named_views(self, flat: Tensor | None = None) -> dict[str, Tensor]:
         """Views of `params`, or of a tensor like it, such as its gradient.
@@ -134,10 +130,6 @@ class Module(nn.Module):
             views[name] = block.view(rows, columns) if columns else block
         return views
 
-    @property
-    def native_tcnn_module(self) -> Handle:
-        return Handle(self._spec, self.params.device)
-
     def extra_repr(self) -> str:
         return (
             f"n_input_dims={self.n_input_dims}, n_output_dims={self.n_output_dims}, "
@@ -145,29 +137,77 @@ class Module(nn.Module):
             f"hyperparams={self.native_tcnn_module.hyperparams()}"
         )
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise unsupported("torch.jit.script cannot compile")
+
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_compiled_call_impl"}
         return state | {"jit_fusion": False, "_format": _PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("_format", 0) > _PICKLE_FORMAT:
+        state = dict(state)
+        # A subclass may have pickled its attributes itself.
+        version = state.pop("_format", _PICKLE_FORMAT if "_doubtful_spec" in state else None)
+        if version is None:  # tinycudann wrote it, and there float16 is the default, not a choice.
+            state.pop("precision", None)
+            dtype = None if state["dtype"] == torch.float16 else state["dtype"]
+            state |= {"_asked_dtype": dtype, "jit_fusion": False}
+        elif version == 1:
+            doubtful = state.pop("_indexing_is_ambiguous")
+            state["_doubtful_spec"] = state["_spec"] if doubtful else None
+            state["_asked_dtype"], state["_output_dtype"] = (
+                state["dtype"],
+                state.pop("output_dtype"),
+            )
+        elif version > _PICKLE_FORMAT:
             raise ValueError(
-                f"the pickle has format {state['_format']}, and this Smalt reads up to "
-                f"{_PICKLE_FORMAT}; upgrade Smalt"
+                f"the pickle has format {version}, and this Smalt reads up to {_PICKLE_FORMAT}; "
+                "upgrade Smalt"
             )
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_format" not in state:  # tinycudann wrote it.
-            self.output_dtype, self.jit_fusion = self.dtype, False
-            self._read_configs()
-            self._warn_of_indexing()
+        if version is None:
+            self.native_tcnn_module = self._native_tcnn_module()
+            self._assume_default_indexing()
+
+    def get_extra_state(self) -> Tensor:
+        """Each grid's indexing rule: 1 for tiny-cuda-nn 1.x's, and 2 for 2.0's."""
+        return _indexing.record_of(self._spec)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Follows a checkpoint's rules, unless others were asked for."""
+        spec = _indexing.spec_for(state, self._spec)
+        if self._doubtful_spec is not None:
+            self._spec = spec
+        elif spec != self._spec and _indexing.rule_matters(spec):
+            raise RuntimeError(
+                f"the checkpoint's grids have the indexing {_indexing.rules_of(spec)}, and this "
+                f"module was given {_indexing.rules_of(self._spec)}; change or remove "
+                '"indexing" in its config, or SMALT_GRID_INDEXING'
+            )
+
+    def _keeps_the_record(self) -> bool:
+        """False if a subclass has extra state of its own."""
+        return type(self).get_extra_state is Module.get_extra_state
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if self._keeps_the_record() and not _indexing.rule_matters(self._spec):
+            del destination[prefix + _RECORD]  # tinycudann can then load it strictly.
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        *_, missing, _, errors = rest
+        key, given = prefix + _RECORD, state_dict.get(prefix + "params")
+        has_record = key in state_dict and self._keeps_the_record()
+        if has_record:  # A refusal must come before the parameters are overwritten.
+            self.set_extra_state(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        given, errors = state_dict.get(prefix + "params"), rest[-1]
+        if key in missing and self._keeps_the_record():
+            missing.remove(key)
         if not isinstance(given, Tensor):
             return
         if given.shape == self.params.shape:
-            self._warn_of_indexing()
+            if not has_record:
+                self._assume_default_indexing()
             return
         snapped = self._spec.replace('"snap_resolutions": false', '"snap_resolutions": true')
         if given.shape == (function_of(snapped).native().n_params,):
@@ -176,8 +216,9 @@ class Module(nn.Module):
                 'differently; add "snap_resolutions": true to the grid\'s config.'
             )
 
-    def _warn_of_indexing(self) -> None:
-        if self._indexing_is_ambiguous:
+    def _assume_default_indexing(self) -> None:
+        if self._doubtful_spec is not None:
+            self._spec = self._doubtful_spec
             warnings.warn(_core.GRID_INDEXING_WARNING, RuntimeWarning, stacklevel=2)
 
 
@@ -194,19 +235,28 @@ class Network(Module):
         dtype: torch.dtype | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
         self.n_input_dims, self.n_output_dims = n_input_dims, n_output_dims
         self.network_config = network_config
-        self._create()
+        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
+
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create(
+            self.n_input_dims,
+            self._asked_dtype,
+            n_output_dims=self.n_output_dims,
+            network_config=self.network_config,
+        )
 
     def to_torch(self) -> nn.Sequential:
         """A copy in plain torch.nn layers, of `params`' dtype and on its device."""
-        config = json.loads(self._spec)["network"]
-        return as_sequential(self.named_views(), config, self.n_input_dims, self.n_output_dims)
+        spec = json.loads(self._spec)
+        return as_sequential(self.named_views(), spec["network"], spec["inputs"], spec["outputs"])
 
 
 class Encoding(Module):
     """An input encoding, whose config decides `n_output_dims`."""
+
+    precision = _Derived(lambda self: _C.Precision.of(self.dtype))
 
     def __init__(
         self,
@@ -217,13 +267,11 @@ class Encoding(Module):
         *,
         output_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
         self.n_input_dims, self.encoding_config = n_input_dims, encoding_config
-        self._create()
+        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
 
-    @property
-    def precision(self) -> Precision:
-        return Precision(DTYPE_NAMES[self.dtype])
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create(self.n_input_dims, self._asked_dtype, encoding_config=self.encoding_config)
 
 
 class NetworkWithInputEncoding(Module):
@@ -240,76 +288,74 @@ class NetworkWithInputEncoding(Module):
         dtype: torch.dtype | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
         self.n_input_dims, self.n_output_dims = n_input_dims, n_output_dims
         self.encoding_config, self.network_config = encoding_config, network_config
-        self._create()
+        super().__init__(seed, dtype=dtype, output_dtype=output_dtype)
+
+    def _native_tcnn_module(self) -> _C.Module:
+        return _C.create(
+            self.n_input_dims,
+            self._asked_dtype,
+            n_output_dims=self.n_output_dims,
+            encoding_config=self.encoding_config,
+            network_config=self.network_config,
+        )
 
 
 def free_temporary_memory() -> None:
     """Collects garbage, and returns cached scratch memory, PyTorch's included, to the system."""
     gc.collect()
-    for device in tuple(used_devices):
-        _core.release_cached_memory(device)
-    torch.cuda.empty_cache()
-    if _xpu_count():
-        torch.xpu.empty_cache()
+    _C.free_temporary_memory()
 
 
-def supports_jit_fusion() -> bool:
-    """Whether there is a CUDA device, where Smalt always compiles its kernels for the model."""
-    return torch.cuda.is_available()
+class _module_function:
+    """tinycudann's autograd function, which hypernetworks call with parameters of their own."""
+
+    @staticmethod
+    def apply(handle: _C.Module, x: Tensor, params: Tensor, loss_scale: float) -> Tensor:
+        _C.check_devices(x, params)
+        return call(x, params, handle.padded_spec, handle.dtype)
 
 
-def rtc_set_cache_dir(dir: str | os.PathLike[str]) -> None:
-    """Sets SMALT_CACHE_DIR, where compiled kernels are kept."""
-    os.environ["SMALT_CACHE_DIR"] = os.fspath(dir)
+class _module_function_backward:
+    """Its backward pass, as a differentiable function."""
 
-
-class _ConfigError(ValueError, RuntimeError):
-    """tinycudann's callers catch the second, and Smalt's the first."""
-
-
-def _float_type(dtype: object, name: str, default: torch.dtype) -> torch.dtype:
-    if dtype is None:
-        return default
-    if not isinstance(dtype, torch.dtype) or dtype not in _FLOATS:
-        raise ValueError(f"{name} is {dtype!r}; choose from {', '.join(map(str, _FLOATS))}")
-    return dtype
-
-
-def _xpu_count() -> int:
-    return torch.xpu.device_count() if hasattr(torch, "xpu") else 0  # It came with PyTorch 2.3.
-
-
-def _starting_device() -> torch.device:
-    if not device_was_chosen():
-        return torch.device(
-            "cuda" if torch.cuda.is_available() else "xpu" if _xpu_count() else "cpu"
+    @staticmethod
+    def apply(
+        ctx: Any, upstream: Tensor, x: Tensor, params: Tensor, y: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients for x and params. A scalar stands for one that is not required."""
+        _C.check_devices(x, params, upstream)
+        function, wanted = ctx.native_tcnn_module.function, (x.requires_grad, params.requires_grad)
+        dx, dparams = gradients(function, wanted, x.float(), params.float(), upstream.float())
+        return (
+            x.new_zeros(()) if dx is None else dx.to(x.dtype),
+            params.new_zeros(()) if dparams is None else dparams.to(params.dtype),
         )
-    chosen = resolve_device()
-    if chosen.name.startswith(("cpu", "cuda")):
-        return torch.device(chosen.name)
-    for index in range(_xpu_count()):
-        if xpu_device(index) == chosen:
-            return torch.device("xpu", index)
-    raise ValueError(
-        f"the selected device is {chosen}; smalt.tcnn runs on cpu, cuda or PyTorch's xpu devices"
-    )
 
 
-def _moved(x: Tensor, device: torch.device) -> Tensor:
-    """Moves a CPU input to the GPU, as tinycudann does, and refuses every other mismatch."""
-    for each in (x.device, device):
-        if each.type not in ("cpu", "cuda", "xpu", "smalt"):
-            raise RuntimeError(
-                f"smalt.tcnn cannot run on {each.type} tensors; "
-                "move the module and its input to the CPU, or a CUDA, XPU or smalt device"
-            )
-    if not x.is_cpu:
-        raise RuntimeError(
-            f"the input is on {x.device} and the module on {device}; move one with .to()"
-        )
-    if not _is_compiling():
-        warnings.warn(f"the input is on the CPU, so it is copied to {device}", stacklevel=2)
-    return x.to(device)
+def _torch_precision(precision: _C.Precision) -> torch.dtype:
+    return precision.dtype
+
+
+def _float_type(dtype: object, name: str) -> torch.dtype | None:
+    if dtype is None or (isinstance(dtype, torch.dtype) and dtype in DTYPE_NAMES):
+        return dtype
+    raise ValueError(f"{name} is {dtype!r}; choose from {', '.join(map(str, DTYPE_NAMES))}")
+
+
+def _default_output_dtype(params: Tensor) -> torch.dtype:
+    """Autograd holds a result's gradient in its type, and a mean's underflows in float16.
+
+    Programs that turn on float16 autocast scale their losses against that.
+    """
+    kind = params.device.type
+    if kind == "meta":
+        narrow = False
+    elif _HAS_AUTOCAST_BY_NAME:
+        narrow = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
+    elif kind == "cpu":
+        narrow = torch.is_autocast_cpu_enabled() and torch.get_autocast_cpu_dtype() == torch.float16
+    else:
+        narrow = torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype() == torch.float16
+    return torch.float16 if narrow else torch.float32

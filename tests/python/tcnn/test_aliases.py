@@ -1,5 +1,6 @@
 """`import tinycudann` and `import tiny_dpcpp_nn`."""
 
+import copy
 import subprocess
 import sys
 
@@ -18,7 +19,7 @@ assert importlib.util.find_spec("tiny_dpcpp_nn") and "torch" not in sys.modules
 from tinycudann.modules import Module, Network, rtc_set_cache_dir
 import tinycudann, tiny_dpcpp_nn, smalt.tcnn, torch
 assert tinycudann is smalt.tcnn and tinycudann.Network is Network
-assert "smalt.torch" not in sys.modules
+assert "smalt.torch" not in sys.modules and not smalt.settings.tcnn_float16
 print(tiny_dpcpp_nn.Encoding(3, {"otype": "Identity"}, device="cpu")(torch.ones(2, 3)).sum().item())
 """
 
@@ -29,11 +30,15 @@ def test_smalt_run(tmp_path):
     assert subprocess.check_output(command, text=True) == "6.0\n"
 
 
-def test_patch(monkeypatch):
-    for name in ("tinycudann", "tiny_dpcpp_nn"):
-        monkeypatch.setitem(sys.modules, name, None)
-        monkeypatch.setitem(sys.modules, f"{name}.modules", None)
-    tcnn.patch()
+def test_the_float16_flag_reaches_child_processes():
+    code = "import tinycudann, torch; print(tinycudann.Encoding(3, {})(torch.ones(1, 3)).dtype)"
+    parent = ["sh", "-c", '"$0" -c "$1"; exit', sys.executable, code]
+    command = [sys.executable, "-m", "smalt", "run", "--tcnn-float16", *parent]
+    assert subprocess.check_output(command, text=True) == "torch.float16\n"
+
+
+@pytest.mark.usefixtures("patched")
+def test_patch():
     import tiny_dpcpp_nn
     from tinycudann.modules import Encoding
 
@@ -45,7 +50,9 @@ def test_patch(monkeypatch):
 def test_the_adapter_takes_the_network_first(use_bias, place):
     network = mlp(16, 1, otype="SwiftNetMLP", activation="relu", output_activation="linear")
     encoding = grid(otype="TiledGrid")
-    module = dpcpp.NetworkWithInputEncoding(3, 2, network, encoding, place, use_bias=use_bias)
+    module = dpcpp.NetworkWithInputEncoding(
+        3, 2, network, encoding, place, dtype=torch.float16, use_bias=use_bias
+    )
     module.encoding.params.data.mul_(1e4)
     x, table = rand(9, 3), module.encoding.params.cpu().double()
     features = reference.Network(3, None, encoding | {"indexing": "1.x"}, None)(x.double(), table)
@@ -61,3 +68,23 @@ def test_the_adapter_pads_encodings(config, filler, place):
     assert (y[:, 8:] == filler).all()
     with pytest.raises(ValueError, match="n_output_dims is 2"):
         dpcpp.Encoding(3, config, 2)
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_the_adapter_has_that_librarys_attributes(use_bias, place):
+    config, encoding = mlp(32, 2, activation="relu", output_activation="sigmoid"), grid()
+    network = dpcpp.Network(3, 2, config, use_bias=use_bias)
+    both = dpcpp.NetworkWithInputEncoding(3, 2, config, encoding, use_bias=use_bias)
+    x = rand(9, 3, device=place)
+    for module in (network, copy.deepcopy(network), both):
+        assert (module.n_input_dims, module.n_output_dims) == (3, 2)
+        assert (module.width, module.n_hidden_layers, module.use_bias) == (32, 2, use_bias)
+        assert (module.activation, module.output_activation) == ("ReLU", "Sigmoid")
+        assert (module.device, module.network_config) == (torch.device(place), config)
+        assert module(x).dtype == module.dtype == torch.float32
+    assert (network.name, both.encoding.name) == ("network", "encoding")
+    assert (both.encoding_config, both.encoding.encoding_name) == (encoding, "HashGrid")
+    assert torch.equal(both.network_with_encoding(x), both(x))
+    assert error(network.to_torch()(x), network(x)) < 2e-3
+    network.device = "a subclass's own"
+    assert network.device == "a subclass's own"

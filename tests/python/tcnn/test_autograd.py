@@ -18,6 +18,7 @@ KINDS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_first_order(kind, precision):
@@ -40,6 +41,7 @@ def test_eikonal_loss_in_half_precision():
     check_loss(*make(precision="float16"), eikonal, rand(67, 3), TOLERANCE["float16"])
 
 
+@pytest.mark.quick
 def test_every_path_to_third_order(place):
     """Each cotangent depends on x and on the parameters, and is for both of their gradients."""
     module, expected = make()
@@ -99,7 +101,7 @@ def test_an_empty_batch_through_a_grid_gives_zeros(place):
 
 @pytest.mark.huge
 def test_thirteen_million_rows(place):
-    module = tcnn.Network(27, 64, mlp())
+    module = tcnn.Network(27, 64, mlp(), dtype=torch.float16)
     block = rand(1000, 27, device=place)
     gradients = []
     for copies in (1, 13000):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 import warnings
 
@@ -16,19 +17,18 @@ from networks.test_derivatives import ENCODINGS
 from smalt import _core, tcnn
 from tcnn.support import SMOOTH_GRID, check_loss, make, needs_cuda, rand, squares
 
-AMBIGUOUS = grid(3, base_resolution=16, per_level_scale=64.0, log2_hashmap_size=17)
 
-
+@pytest.mark.quick
 def test_attributes(place):
     encoding, network = grid(), mlp(16, 1)
     module = tcnn.NetworkWithInputEncoding(3, 2, encoding, network, 7)
     assert (module.n_input_dims, module.n_output_dims, module.seed) == (3, 2, 7)
-    assert (module.dtype, module.loss_scale, module.jit_fusion) == (torch.float16, 128.0, False)
+    assert (module.dtype, module.loss_scale, module.jit_fusion) == (torch.float32, 1.0, False)
     assert module.encoding_config is encoding
     assert module.network_config is network
     assert list(module.state_dict()) == ["params"]
     assert (module.params.dtype, module.params.device) == (torch.float32, torch.device(place))
-    assert module(rand(5, 3, device=place)).dtype == torch.float16
+    assert module(rand(5, 3, device=place)).dtype == torch.float32
     assert "'otype': 'Grid'" in repr(module)
 
     harmonics = tcnn.Encoding(3, {"otype": "SphericalHarmonics"}, dtype=torch.float32)
@@ -91,28 +91,6 @@ def test_copies_are_independent(clone, place):
     check_loss(other, expected, squares, rand(9, 3))
 
 
-def test_format_1_still_loads():
-    """Each file holds what `make(grid(2))` gives."""
-    folder = DATA.parent / "python" / "tcnn"
-    module, expected = make(grid(2))
-    wanted = module.params.detach().cpu().clone()
-    module.params.data.zero_()
-    module.load_state_dict(torch.load(folder / "format1.pt", weights_only=True))
-    for loaded in (module, pickle.loads((folder / "format1.pickle").read_bytes())):
-        assert torch.equal(loaded.params.cpu(), wanted)
-        check_loss(loaded, expected, squares, rand(9, 3))
-
-
-def test_a_newer_pickle_is_refused_and_one_with_configs_alone_is_read():
-    module, expected = make()
-    state, blank = module.__getstate__(), type(module).__new__(type(module))
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
-        blank.__setstate__(state | {"_format": 2})
-    ours = ("_format", "_spec", "_indexing_is_ambiguous", "output_dtype")
-    blank.__setstate__({name: value for name, value in state.items() if name not in ours})
-    check_loss(blank, expected, squares, rand(9, 3))
-
-
 def test_a_module_converted_to_float64_still_trains(place):
     module, expected = make()
     check_loss(module.double(), expected, squares, rand(9, 3))
@@ -128,37 +106,6 @@ def test_a_module_follows_its_tensors():
         check_loss(module.to(device), expected, squares, rand(9, 3))
     with pytest.raises(RuntimeError, match="input is on cuda:0 and the module on cpu"):
         module(rand(9, 3, device="cuda"))
-
-
-def test_loading_warns_only_where_the_indexing_rule_is_in_doubt(monkeypatch):
-    module = tcnn.Encoding(3, AMBIGUOUS)
-    with pytest.warns(RuntimeWarning, match="SMALT_GRID_INDEXING"):
-        module.load_state_dict(module.state_dict())
-    settled = [tcnn.Encoding(3, grid()), tcnn.Encoding(3, AMBIGUOUS | {"indexing": "2.0"})]
-    monkeypatch.setenv("SMALT_GRID_INDEXING", "1.x")
-    old, _ = make(AMBIGUOUS, None)
-    monkeypatch.delenv("SMALT_GRID_INDEXING")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for each in (*settled, old):
-            each.load_state_dict(each.state_dict())
-    expected = reference.Network(3, None, AMBIGUOUS | {"indexing": "1.x"}, None)
-    check_loss(old, expected, squares, rand(9, 3))
-
-
-def test_a_checkpoint_with_snapped_resolutions():
-    config = {"otype": "HashGrid", "per_level_scale": np.exp(np.log(512 / 16) / 15)}
-    checkpoint = {"params": torch.ones(10_492_048)}
-    module = tcnn.Encoding(3, config)
-    assert len(module.params) == 10_523_376
-    with pytest.raises(RuntimeError, match='add "snap_resolutions": true'):
-        module.load_state_dict(checkpoint)
-    with pytest.raises(RuntimeError, match="size mismatch") as caught:
-        module.load_state_dict({"params": torch.ones(5)})
-    assert "snap" not in str(caught.value)
-    module = tcnn.Encoding(3, config | {"snap_resolutions": True})
-    module.load_state_dict(checkpoint)
-    assert error(module(rand(4, 3, device=module.params.device)), torch.ones(4, 32)) < 1e-3
 
 
 def test_named_views_tile_the_parameters(place):
@@ -194,6 +141,16 @@ def test_export_to_plain_pytorch(name, inputs, depth, biases):
     assert error(pickle.loads(stored)(x), expected(x.double(), module.params.double())) < 2e-5
 
 
+@pytest.mark.parametrize(
+    ("spelling", "name"), [("linear", "None"), ("NONE", "None"), ("leaky_relu", "LeakyReLU")]
+)
+def test_export_takes_every_spelling(spelling, name):
+    module, _ = make(None, mlp(4, 1, activation=spelling, output_activation=spelling))
+    expected = make(None, mlp(4, 1, activation=name, output_activation=name))[1]
+    x, params = rand(9, 3), module.cpu().params.double()
+    assert error(module.to_torch()(x), expected(x.double(), params)) < 2e-5
+
+
 def test_the_native_handle(place):
     module, _ = make()
     handle = module.native_tcnn_module
@@ -212,6 +169,14 @@ def test_the_native_handle(place):
     actual += handle.bwd_bwd_input(context, x, params, cotangent, upstream)
     for pair in zip(actual, (y, *first, *second), strict=True):
         assert error(*pair) < 2e-5
+
+
+def test_the_cache_folder_is_a_setting(tmp_path):
+    environment = dict(os.environ)
+    with smalt.settings.override(cache_dir=tmp_path / "before"):
+        tcnn.modules.rtc_set_cache_dir(tmp_path)
+        assert smalt.settings.cache_dir == str(tmp_path)
+    assert os.environ == environment
 
 
 def test_free_temporary_memory(place):

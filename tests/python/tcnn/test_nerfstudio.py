@@ -1,20 +1,31 @@
-"""nerfstudio's own fields train on Smalt, unmodified. Runs where nerfstudio is installed."""
+"""nerfstudio's own fields train on Smalt, unmodified. Needs requirements/nerfstudio.txt."""
 
-import importlib.util
 import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 
+import smalt
 from smalt import tcnn
+from tcnn.support import rand
 
-if importlib.util.find_spec("nerfstudio") is None:
-    pytest.skip("needs nerfstudio", allow_module_level=True)
+# nerfstudio imports these for its viewer, its logs and its data sets, which no field uses.
+UNUSED = (
+    "cv2",
+    "nerfstudio.data.datamanagers.base_datamanager",
+    "torch.utils.tensorboard",
+    "torchvision",
+    "torchvision.utils",
+    "viser",
+    "viser.transforms",
+)
 
 
 @pytest.fixture(autouse=True)
-def _alias(monkeypatch):
-    monkeypatch.setitem(sys.modules, "tinycudann", tcnn)
+def _imports(patched, monkeypatch):
+    for name in UNUSED:
+        monkeypatch.setitem(sys.modules, name, MagicMock())
 
 
 def nerfacto(box):
@@ -52,12 +63,14 @@ def sdf(box):
     return field, eikonal
 
 
+@pytest.mark.parametrize("float16", [False, True])
 @pytest.mark.parametrize("build", [nerfacto, proposal, sdf])
-def test_field_trains(build, place):
+def test_field_trains(build, float16, place):
     from nerfstudio.cameras.rays import RayBundle
 
     torch.manual_seed(0)
-    field, loss = build(torch.tensor([[-1.0] * 3, [1.0] * 3]))
+    with smalt.settings.override(tcnn_float16=float16):
+        field, loss = build(torch.tensor([[-1.0] * 3, [1.0] * 3]))
     field.to(place)
     directions = torch.nn.functional.normalize(torch.randn(32, 3))
     rays = RayBundle(-0.4 * directions, directions, torch.ones(32, 1), torch.randint(4, (32, 1)))
@@ -75,3 +88,22 @@ def test_field_trains(build, place):
         optimizer.step()
     assert losses[-1] < losses[0] / 2
     assert (largest - before).abs().max() > 1e-2
+
+
+@pytest.mark.filterwarnings("error:.*index this grid")
+def test_its_loader_keeps_the_grids_indexing(place, monkeypatch):
+    from nerfstudio.field_components.encodings import HashEncoding
+    from nerfstudio.pipelines.base_pipeline import Pipeline
+
+    def pipeline():
+        made = Pipeline()
+        made._model = HashEncoding(3, 16, 65536, log2_hashmap_size=17, hash_init_scale=1)
+        return made
+
+    loaded, x = pipeline(), rand(9, 3, device=place)
+    monkeypatch.setenv("SMALT_GRID_INDEXING", "1.x")
+    saved = pipeline()
+    monkeypatch.delenv("SMALT_GRID_INDEXING")
+    assert not torch.equal(loaded.model(x), saved.model(x))
+    loaded.load_state_dict(saved.state_dict())
+    assert torch.equal(loaded.model(x), saved.model(x))

@@ -8,7 +8,7 @@ from smalt import _core
 from tcnn.support import check_loss, eikonal, make, needs_cuda, rand, squares
 
 
-def test_autocast_changes_nothing(place):
+def test_autocast_leaves_an_explicit_dtype(place):
     module, expected = make()
     with torch.autocast(torch.device(place).type):
         check_loss(module, expected, squares, rand(9, 3))
