@@ -78,7 +78,8 @@ def read_image(path: Path) -> tuple[Pixels, Units | None]:
 def _decode(stored: Any) -> tuple[Pixels, Units | None]:
     _narrow_colour_key(stored)
     tags = dict(getattr(stored, "tag_v2", {}))
-    image = ImageOps.exif_transpose(stored) or stored
+    stored.load()  # This turns a TIFF upright.
+    image = stored if stored.format == "TIFF" else ImageOps.exif_transpose(stored) or stored
     is_signed = _SIGNED in tags.get(SAMPLEFORMAT, ())
     if image.mode[0] not in "IF" and not (image.mode == "L" and is_signed):
         return _from_bytes(image), None
@@ -98,7 +99,7 @@ def _narrow_colour_key(stored: Any) -> None:
     key, packing = stored.info["transparency"], stored.tile[0][3]
     if packing == "RGB;16B":
         stored.info["transparency"] = tuple(sample >> 8 for sample in key)
-    elif packing in ("L;2", "L;4"):
+    elif packing in ("1", "L;2", "L;4"):
         largest = 2 ** int(packing[-1]) - 1
         stored.info["transparency"] = (key & largest) * (255 // largest)
 

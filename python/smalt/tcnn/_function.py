@@ -25,6 +25,9 @@ _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
+# PyTorch is removing TorchScript.
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
+
 
 class Function:
     """Runs on the tensors' device and current stream, outside autograd.
@@ -82,7 +85,7 @@ class Function:
         """The float32 gradients of sum(upstream * outputs) for x and params, where wanted."""
         if not is_traced(x, params):
             return self.launch_backward(x, params, upstream, directions, wanted)
-        if torch._C._is_tracing():
+        if is_jit_tracing():
             raise unsupported("torch.jit.trace cannot record the derivatives of")
         with torch._C._AutoDispatchBelowAutograd():
             dx, dparams = torch.ops.smalt.tcnn_backward(
@@ -144,7 +147,7 @@ def is_traced(x: Tensor, params: Tensor) -> bool:
         type(x) not in _PLAIN
         or type(params) not in _PLAIN
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
+        or is_jit_tracing()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 

@@ -17,6 +17,7 @@ from smalt.tcnn._function import (
     Direction,
     empty_gradients,
     function_of,
+    is_jit_tracing,
     is_traced,
     unsupported,
 )
@@ -30,7 +31,7 @@ def call(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
     if not is_compiling():
         if not is_traced(x, params):
             return _evaluate(x, params, spec, dtype)
-        if torch._C._is_tracing():
+        if is_jit_tracing():
             _refuse_onnx_of_traces()
     y: Tensor = torch.ops.smalt.tcnn_module(x, params, spec, dtype)
     return y

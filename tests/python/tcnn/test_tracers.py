@@ -12,6 +12,7 @@ from tcnn.support import check_loss, eikonal, make, rand, slope, squares
 pytestmark = pytest.mark.usefixtures("place")
 
 needs_export = pytest.mark.skipif(torch.__version__ < "2.6", reason="it was a prototype then")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="TorchScript was removed")
 
 
 def saved_trace(module, x):
@@ -25,7 +26,6 @@ def exported(module, x, strict=False):
 
 
 TRACERS = {
-    "jit": saved_trace,
     "fx": lambda module, x: torch.fx.symbolic_trace(module),
     "make_fx": lambda module, x: make_fx(module)(x),
     "pre_dispatch": lambda module, x: make_fx(module, pre_dispatch=True)(x),
@@ -44,6 +44,12 @@ def check_graph(trace, place):
     module.params.data.mul_(0.9)
     for loss in (squares, eikonal):
         check_loss(module, expected, loss, rand(9, 3, seed=1), 1e-4, call=graph)
+
+
+@pytest.mark.quick
+@needs_jit
+def test_a_saved_torchscript_trace_is_right(place):
+    check_graph(saved_trace, place)
 
 
 @pytest.mark.quick
@@ -90,6 +96,7 @@ def test_fx_follows_the_parameters_under_a_constant_input(place):
     assert torch.equal(graph(2), atlas(2))
 
 
+@needs_jit
 def test_the_native_handle_is_traced(place):
     module, x = make()[0], rand(9, 3, device=place)
     handle, params = module.native_tcnn_module, module.params.detach()
@@ -97,6 +104,7 @@ def test_the_native_handle_is_traced(place):
     assert torch.equal(graph(x, params), handle.fwd(x, params)[1])
 
 
+@needs_jit
 def test_torchscript_refuses_what_it_cannot_hold():
     module, x = make()[0].cpu().requires_grad_(False), rand(5, 3).requires_grad_()
     with pytest.raises(RuntimeError, match=r"to_torch\(\)"):
@@ -112,7 +120,7 @@ def onnx_by_torchscript(module, x):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("traced_first", [False, True])
+@pytest.mark.parametrize("traced_first", [False, pytest.param(True, marks=needs_jit)])
 def test_the_torchscript_onnx_exporter_is_refused(traced_first, place):
     module, x = make()[0], rand(5, 3, device=place)
     with pytest.raises(RuntimeError, match=r"to_torch\(\)"):
