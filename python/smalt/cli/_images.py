@@ -142,7 +142,7 @@ def _from_numbers(image: Image.Image, values: NDArray[Any]) -> tuple[Pixels, Uni
 def _grey_curve(info: dict[Any, Any]) -> NDArray[np.uint8]:
     """The sRGB level of each of 256 stored ones."""
     ramp = Image.fromarray(np.arange(256, dtype=np.uint8)[None])
-    return np.asarray(_in_srgb(ramp, info).convert("L"))[0]
+    return np.asarray(_in_srgb(ramp, info).convert("L"), np.uint8).ravel()
 
 
 def _in_srgb(image: Image.Image, info: dict[Any, Any]) -> Image.Image:

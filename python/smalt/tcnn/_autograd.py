@@ -19,7 +19,8 @@ _X = 2
 
 def outputs(function: Function, dtype: torch.dtype, *tensors: Tensor | None) -> Tensor:
     """Takes x, params and the directions' parts."""
-    return Outputs.apply(function, dtype, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    y: Tensor = _apply(Outputs, function, dtype, *tensors)
+    return y
 
 
 def pairs(parts: Sequence[Tensor | None]) -> list[Direction]:
@@ -70,9 +71,17 @@ def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Dire
     if not any(wanted):
         return None, None
     if torch.is_grad_enabled():
-        return Gradients.apply(function, wanted, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        found: Direction = _apply(Gradients, function, wanted, *tensors)
+        return found
     x, params, upstream, *parts = tensors
     return function.backward(x, params, upstream, pairs(parts), wanted)
+
+
+def _apply(node: Any, *inputs: Any) -> Any:
+    """`apply`'s Python layer serves torch.func alone, and takes a sixth of a small call's time."""
+    if torch._C._are_functorch_transforms_active():
+        return node.apply(*inputs)
+    return super(torch.autograd.Function, node).apply(*inputs)
 
 
 def _for_directions(

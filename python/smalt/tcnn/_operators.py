@@ -57,7 +57,8 @@ def _refuse_onnx(*_: Any) -> None:
 @cache
 def _refuse_onnx_of_traces() -> None:
     """A trace is exported without being run. Importing torch.onnx is too slow to do sooner."""
-    torch.onnx.register_custom_op_symbolic("smalt::tcnn_module", _refuse_onnx, 9)
+    onnx: Any = torch.onnx
+    onnx.register_custom_op_symbolic("smalt::tcnn_module", _refuse_onnx, 9)
 
 
 def _filled(found: Direction, like: Tensor) -> tuple[Tensor, ...]:

@@ -190,7 +190,7 @@ class Module(nn.Module):
         return type(self).get_extra_state is Module.get_extra_state
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._keeps_the_record() and not _indexing.rule_matters(self._spec):
             del destination[prefix + _RECORD]  # tinycudann can then load it strictly.
 
