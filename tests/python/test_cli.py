@@ -66,7 +66,7 @@ def test_a_photograph_reaches_33_5_decibels_in_300_steps(name, tmp_path, capsys)
         ("in.png -o out.png --save nowhere/model", "cannot write 'nowhere/model'"),
         ("in.png -o out.png --save .", "cannot write '.'"),
         ("in.png -o dangling.png", "cannot write 'dangling.png'"),
-        ("in.png -o out.ico", "ICO cannot hold this picture of 20 x 12 pixels"),
+        ("square.png -o out.ico", "ICO cannot hold this picture of 40 x 40 pixels"),
         ("wide.png -o out.webp", "WEBP cannot hold this picture of 66000 x 1 pixels"),
         ("wide.png -o out.gif", "GIF cannot hold"),
         ("tall.png -o out.jpg", "JPEG cannot hold"),
@@ -79,6 +79,7 @@ def test_a_photograph_reaches_33_5_decibels_in_300_steps(name, tmp_path, capsys)
 def test_bad_input_gets_one_line_before_training(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Image.fromarray(COLOURS).save("in.png")
+    Image.new("L", (40, 40)).save("square.png")
     Image.new("L", (66_000, 1)).save("wide.png")
     Image.new("L", (1, 66_000)).save("tall.png")
     Path("dangling.png").symlink_to("nowhere/out.png")
