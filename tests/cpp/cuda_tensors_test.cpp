@@ -30,5 +30,14 @@ TEST_P(TensorsOnCuda, SpecialisedKernelsNeedNoStack) {
   }
 }
 
+TEST_P(TensorsOnCuda, TheLongestFunctionCompiles) {
+  for (const DType type : {DType::float32, DType::float64}) {
+    const Format format{type, Source::memory, Access::adjacent};
+    const Specialisation plan{
+        kFunction<LowerGamma>, type, 1, true, {2, 1, 1, {format, format, format}}};
+    EXPECT_FALSE(compile(cuda::specialised_source(plan)).cubin.empty());
+  }
+}
+
 }  // namespace
 }  // namespace smalt::testing

@@ -1,8 +1,6 @@
-// What Smalt declares of cuBLASLt and cuDNN is what NVIDIA's headers declare, and its caches of
-// their plans are bounded.
+// What Smalt declares of cuBLASLt and cuDNN is what NVIDIA's headers declare.
 #include <gtest/gtest.h>
 
-#include "backends/cuda/plan_cache.hpp"
 #include "backends/cuda/vendor.hpp"
 
 // Both libraries' headers need the runtime's, of which the crt folder is a separate package.
@@ -43,26 +41,6 @@ TEST(Vendor, CudnnIsDeclaredAsInItsHeader) {
 #else
   GTEST_SKIP() << "cudnn.h, of version 9 or later, is not installed";
 #endif
-}
-
-TEST(PlanCache, FreesThePlanThatWasUsedLongestAgo) {
-  cuda::PlanCache<int, std::shared_ptr<int>> plans(3);
-  std::vector<std::weak_ptr<int>> made;
-  const auto plan_for = [&](int shape) {
-    return *plans.get(shape, [&] {
-      auto plan = std::make_shared<int>(shape);
-      made.emplace_back(plan);
-      return plan;
-    });
-  };
-  for (int shape = 1; shape <= 100; ++shape) {
-    EXPECT_EQ(plan_for(0), 0);
-    EXPECT_EQ(plan_for(shape), shape);
-  }
-  ASSERT_EQ(made.size(), 101);
-  for (int shape = 0; shape <= 100; ++shape) {
-    EXPECT_EQ(made[shape].expired(), shape > 0 && shape < 99) << shape;
-  }
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 // Matrix products through cuBLASLt.
 #include <bit>
-#include <mutex>
 
 #include "backends/cuda/libraries.hpp"
-#include "backends/cuda/plan_cache.hpp"
+#include "backends/cuda/memo.hpp"
 #include "backends/cuda/tensors.hpp"
 #include "backends/cuda/vendor.hpp"
 
@@ -164,7 +163,7 @@ class Cublas {
   Matmul* matmul_ = library_.function<Matmul>("cublasLtMatmul");
   std::mutex mutex_;  // A plan's bias is set for each call.
   std::map<const void*, Handle> handles_;
-  PlanCache<Problem, Plan> plans_{kMostPlans};
+  Memo<Problem, Plan, kMostPlans> plans_;
 };
 
 Cublas* cublas() {

@@ -1,9 +1,7 @@
 #include "backends/cuda/cudnn.hpp"
 
-#include <mutex>
-
 #include "backends/cuda/libraries.hpp"
-#include "backends/cuda/plan_cache.hpp"
+#include "backends/cuda/memo.hpp"
 
 namespace smalt::cuda::cudnn {
 namespace {
@@ -213,7 +211,7 @@ class Planner {
   static constexpr std::size_t kMostPlans = 1024;
 
   Handle handle_ = nullptr;
-  PlanCache<std::pair<Terms, std::vector<i64>>, Plan> plans_{kMostPlans};
+  Memo<std::pair<Terms, std::vector<i64>>, Plan, kMostPlans> plans_;
 };
 
 i64 data_type(DType dtype) {

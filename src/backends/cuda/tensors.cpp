@@ -98,10 +98,10 @@ class CudaTensors final : public tensor::TunedTensors {
   }
 
   // A kernel stays loaded. Its key holds types and layouts but no size, so few programs come near.
-  static constexpr int kMostKernels = 8192;
+  static constexpr std::size_t kMostKernels = 8192;
 
-  Memo<std::pair<u64, u64>, const Kernel*> kernels_;
-  int kinds_ = 0;  // Under the memo's lock.
+  Memo<std::pair<u64, u64>, const Kernel*, 2 * kMostKernels> kernels_;  // Refusals too.
+  std::size_t kinds_ = 0;                                               // Under the memo's lock.
 };
 
 const backend::RegisterExtension<tensor::TunedTensors, CudaTensors> kRegistration;

@@ -84,6 +84,7 @@ def multinomial(weights: Tensor, count: int, replace: bool, generator: Generator
 @implements("randperm.generator_out")
 def randperm(count: int, generator: Generator | None, out: Tensor) -> Tensor:
     require(count >= 0, f"n must be non-negative, got {count}")
+    require(out.dtype != torch.bool, "randperm is not implemented for 'Bool'", NotImplementedError)
     most = 2 / torch.finfo(out.dtype).eps if out.is_floating_point() else torch.iinfo(out.dtype).max
     require(count <= most + 1, f"n cannot be greater than {most + 1:.0f} for {out.dtype}")
     keys = out.new_empty(count, dtype=torch.int64).random_(generator=generator)

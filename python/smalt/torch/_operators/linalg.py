@@ -124,7 +124,7 @@ def cholesky_inverse(factor: Tensor, upper: bool) -> Tensor:
     require(
         factor.diagonal(0, -2, -1).all(),
         "cholesky_inverse: a diagonal element is zero, so the matrix is singular",
-        torch.linalg.LinAlgError,
+        torch.linalg.LinAlgError,  # type: ignore[attr-defined]
     )
     return cholesky_solve(_identity(factor.size(-1), factor), factor, upper)
 
