@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,12 +15,19 @@
 namespace smalt {
 
 namespace nn {
+class StallWatch;
 struct Trainer;
-}
+}  // namespace nn
+
+// Training has skipped 100 steps in a row. The message gives the likely cause.
+class SMALT_API FloatingPointError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
 
 struct ModelOptions {
   std::string device = "auto";
-  // float16, bfloat16 or float32. By default, the one that is fastest on the device.
+  // float16, bfloat16 or float32. By default, the device's fastest that is as accurate as float16.
   std::optional<DType> precision;
   u64 seed = 1337;
   // Makes a grid's gradient repeatable on a GPU, at some cost. Everything else always is.
@@ -30,15 +38,17 @@ struct ModelOptions {
 class SMALT_API PendingLoss {
  public:
   PendingLoss() = default;
-  PendingLoss(std::shared_ptr<const Buffer<float>> buffer, i64 slot)
-      : buffer_(std::move(buffer)), slot_(slot) {}
+  PendingLoss(std::shared_ptr<const Buffer<float>> buffer, i64 slot,
+              std::shared_ptr<nn::StallWatch> watch)
+      : buffer_(std::move(buffer)), slot_(slot), watch_(std::move(watch)) {}
 
-  // Waits for the device.
+  // Waits for the device. May throw FloatingPointError; see Model::train_step.
   float value() const;
 
  private:
   std::shared_ptr<const Buffer<float>> buffer_;
   i64 slot_ = 0;
+  std::shared_ptr<nn::StallWatch> watch_;
 };
 
 // Arrays have one row for each sample, in float16, bfloat16 or float32. Host arrays are consumed
@@ -46,7 +56,7 @@ class SMALT_API PendingLoss {
 // for its arguments leaves the model as it was. Calls from several threads take turns.
 class SMALT_API Model {
  public:
-  // `config` is JSON text.
+  // `config` is JSON text, in UTF-8. It has no file, so it cannot name a "parent".
   Model(int n_input_dims, int n_output_dims, std::string_view config,
         const ModelOptions& options = {});
   Model(Model&& other) noexcept;
@@ -62,15 +72,21 @@ class SMALT_API Model {
   const std::string& config() const;
 
   // A step whose loss or gradient is not finite changes nothing but skipped_steps(). An empty batch
-  // is no step at all.
+  // is no step at all. The 100th skipped step in a row throws FloatingPointError, after which the
+  // model can go on. No step waits for a GPU, so there the error comes once the GPU has caught up,
+  // from a later step or from the value of a loss.
   PendingLoss train_step(const ArrayRef& x, const ArrayRef& y);
   // The gradient of the mean loss, without an update.
   std::vector<float> gradients(const ArrayRef& x, const ArrayRef& y) const;
+  // `out` may overlap `x`, but not itself.
   void inference(const ArrayRef& x, const ArrayRef& out) const;
 
-  // In tiny-cuda-nn's layout. Assigning them keeps the optimizer's moments.
+  // In tiny-cuda-nn's layout. Assigning them keeps the optimizer's moments, and starts its averages
+  // from them.
   std::vector<float> params() const;
   void set_params(std::span<const float> values);
+  // What inference uses: the optimizer's average if it keeps one, and otherwise params().
+  std::vector<float> inference_params() const;
 
   i64 steps() const;
   i64 skipped_steps() const;
@@ -83,19 +99,26 @@ class SMALT_API Model {
                     std::optional<DType> precision = std::nullopt);
   // The same two, in memory. `what` names the bytes in errors.
   std::string to_bytes() const;
+  // Into memory of the caller's, which must have exactly file_size() bytes.
+  void to_bytes(std::span<char> bytes) const;
+  i64 file_size() const;
   static Model from_bytes(std::string_view bytes, const std::string& device = "auto",
                           std::optional<DType> precision = std::nullopt,
                           std::string_view what = "the model");
 
   // Takes the weights, and Adam's state if present, from what tiny-cuda-nn's Trainer::serialize
-  // made, as JSON or MessagePack.
-  void import_tcnn(std::string_view serialized);
+  // made, as JSON or MessagePack. A binary value may be given as {"attachment": index}.
+  void import_tcnn(std::string_view serialized, std::span<const std::string_view> attachments = {});
 
  private:
   explicit Model(std::unique_ptr<nn::Trainer> trainer);
 
   std::unique_ptr<nn::Trainer> trainer_;
 };
+
+// A config's text without its comments and trailing commas, for any JSON parser to read. `what`
+// names it in errors.
+SMALT_API std::string standard_json(std::string_view text, std::string_view what = "the config");
 
 // As the constructor, but scrambles the seed as tiny-cuda-nn's C++ function of this name does, so
 // that both start from the same weights.

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 
 #include "array.hpp"
@@ -39,7 +40,18 @@ std::optional<DType> parse_precision(std::string_view name) {
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+void translate(const std::exception_ptr& exception, void* /*payload*/) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const FloatingPointError& error) {
+    PyErr_SetString(PyExc_FloatingPointError, error.what());
+  }
+}
+
 void bind_model(nb::module_& module) {
+  nb::register_exception_translator(translate);
+  module.def("standard_json", standard_json, "text"_a, "what"_a);
+
   nb::class_<PendingLoss>(module, "PendingLoss", "The loss of a step; float() waits for it.")
       .def("__float__", &PendingLoss::value, ReleaseGil())
       .def("__format__",
@@ -89,6 +101,8 @@ void bind_model(nb::module_& module) {
              return as_numpy([&] { return model.gradients(x.matrix("x"), y.matrix("y")); });
            })
       .def("params", [](const Model& model) { return as_numpy([&] { return model.params(); }); })
+      .def("inference_params",
+           [](const Model& model) { return as_numpy([&] { return model.inference_params(); }); })
       .def("set_params",
            [](Model& model, const nb::ndarray<const float, nb::ndim<1>, nb::c_contig>& values) {
              const nb::gil_scoped_release released;
@@ -108,12 +122,15 @@ void bind_model(nb::module_& module) {
                   })
       .def("to_bytes",
            [](const Model& model) {
-             std::string bytes;
+             const i64 size = model.file_size();
+             auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
+             if (!bytes.is_valid()) throw nb::python_error();
+             const std::span unfilled(PyBytes_AsString(bytes.ptr()), size);
              {
                const nb::gil_scoped_release released;
-               bytes = model.to_bytes();
+               model.to_bytes(unfilled);
              }
-             return nb::bytes(bytes.data(), bytes.size());
+             return bytes;
            })
       .def_static("from_bytes",
                   [](const nb::bytes& bytes, const Device& device) {
@@ -121,11 +138,14 @@ void bind_model(nb::module_& module) {
                     const nb::gil_scoped_release released;
                     return Model::from_bytes(file, device.name());
                   })
-      .def("import_tcnn", [](Model& model, const nb::bytes& bytes) {
-        const std::string_view serialized = view_of(bytes);
-        const nb::gil_scoped_release released;
-        model.import_tcnn(serialized);
-      });
+      .def("import_tcnn",
+           [](Model& model, const nb::bytes& bytes, const std::vector<nb::bytes>& binaries) {
+             const std::string_view serialized = view_of(bytes);
+             std::vector<std::string_view> attachments(binaries.size());
+             std::ranges::transform(binaries, attachments.begin(), view_of);
+             const nb::gil_scoped_release released;
+             model.import_tcnn(serialized, attachments);
+           });
 }
 
 Matrix matrix_or_absent(const Array* array) {

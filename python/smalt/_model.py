@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
+from types import MemberDescriptorType
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -14,12 +14,15 @@ from smalt._arrays import borrow, empty_of_kind, finish
 from smalt._config import Config, config_bytes, whole_number
 from smalt._core import Array, Device, PendingLoss
 from smalt._devices import resolve_device
+from smalt._read_only import read_only_array, read_only_config, read_only_params
+from smalt._snapshots import read_snapshot, split_snapshot
 
 Precision = Literal["auto", "float16", "bfloat16", "float32"]
 
 MAX_DIMS = 1 << 16
 MAX_SEED = 2**64 - 1
 _SEQUENCES = (list, tuple)
+_PICKLE_VERSION = 2  # Version 1 had neither a number nor attributes.
 
 
 class Model:
@@ -33,7 +36,7 @@ class Model:
         config: A dict, or the path of a JSON file.
         device: Where the model lives.
         precision: Of the weights and activations that enter products, which always accumulate in
-            float32. "auto" is the device's fastest.
+            float32. "auto" is the device's fastest that is as accurate as float16.
         seed: For the initial parameters.
         deterministic: Makes a grid's gradient repeatable on a GPU, at some cost.
     """
@@ -63,6 +66,10 @@ class Model:
         """Starts one optimizer step, and returns its loss; `float(loss)` waits for it.
 
         A step whose loss or gradient is not finite changes nothing but `skipped_steps`.
+
+        Raises:
+            FloatingPointError: 100 steps in a row were skipped. No step waits for a GPU, so there
+                it comes once the GPU has caught up, from a later step or from `float(loss)`.
         """
         return self._native.train_step(_borrow_reals(x, "x"), _borrow_reals(y, "y"))
 
@@ -72,7 +79,7 @@ class Model:
         if out is not None:
             if not (hasattr(out, "__dlpack__") or isinstance(out, Array)):
                 raise TypeError(f"out is a {type(out).__name__}; give an array")
-            self._native.inference(rows, borrow(out, "out"))
+            self._native.inference(rows, borrow(out, "out", write=True))
             return out
         result = empty_of_kind(x, (*rows.shape[:1], self._native.n_output_dims), "float32")
         self._native.inference(rows, borrow(result, "out"))
@@ -84,19 +91,27 @@ class Model:
 
     @property
     def params(self) -> NDArray[np.float32]:
-        """A copy of the flat parameters, in tiny-cuda-nn's layout. Assign to change them."""
-        return self._native.params()
+        """A read-only copy of the parameters, in tiny-cuda-nn's layout. Assign to change them."""
+        return read_only_params(self._native.params())
 
     @params.setter
     def params(self, values: ArrayLike) -> None:
         if hasattr(values, "detach"):
             values = values.detach().cpu().float()
+        if np.ma.is_masked(values):
+            raise ValueError("params has masked values; fill them in, as with .filled(0)")
         array = np.asarray(values)
         if array.dtype.kind not in "fiu":
             raise TypeError(f"params has dtype {array.dtype}; give real numbers")
         if array.shape != (self.n_params,):
             raise ValueError(f"params has shape {array.shape}; the model needs ({self.n_params},)")
-        self._native.set_params(np.ascontiguousarray(array, np.float32))
+        with np.errstate(over="ignore"):  # The core names the value that overflowed.
+            self._native.set_params(np.ascontiguousarray(array, np.float32))
+
+    @property
+    def inference_params(self) -> NDArray[np.float32]:
+        """A read-only copy of what `model(x)` uses: the optimizer's average, or else `params`."""
+        return read_only_array(self._native.inference_params())
 
     @property
     def n_params(self) -> int:
@@ -121,8 +136,9 @@ class Model:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The config, with every default filled in."""
-        return dict(json.loads(self._native.config))
+        """The config, with every default filled in. It is read-only; its `copy()` is not."""
+        config: dict[str, Any] = read_only_config(json.loads(self._native.config))
+        return config
 
     @property
     def steps(self) -> int:
@@ -156,23 +172,42 @@ class Model:
         """Takes the weights and Adam's state from tiny-cuda-nn's `Trainer::serialize`.
 
         Args:
-            snapshot: A JSON or MessagePack file, or its contents as a dict.
+            snapshot: A JSON, MessagePack or `.ingp` file, or its contents as a dict.
         """
         if isinstance(snapshot, Mapping):
-            text = json.dumps(snapshot, default=lambda binary: {"bytes": list(bytes(binary))})
-            self._native.import_tcnn(text.encode())
+            self._native.import_tcnn(*split_snapshot(snapshot))
         else:
-            self._native.import_tcnn(Path(snapshot).read_bytes())
+            self._native.import_tcnn(read_snapshot(snapshot, self.n_params), [])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"file": self._native.to_bytes(), "device": self.device.name}
+        slots = {
+            name
+            for kind in type(self).__mro__
+            for name, member in vars(kind).items()
+            if isinstance(member, MemberDescriptorType) and hasattr(self, name)
+        }
+        return {
+            "pickle_version": _PICKLE_VERSION,
+            "file": self._native.to_bytes(),
+            "device": self.device.name,
+            "attributes": {name: value for name, value in vars(self).items() if name != "_native"},
+            "slots": {name: getattr(self, name) for name in sorted(slots - {"_native"})},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state.get("pickle_version", 1)) > _PICKLE_VERSION:
+            raise ValueError(
+                f"the model's pickle has version {version}, and this Smalt reads up to "
+                f"{_PICKLE_VERSION}; upgrade Smalt"
+            )
         try:
             device = resolve_device(state["device"])
         except (RuntimeError, ValueError):  # A pickle must open on a machine without that device.
             device = resolve_device()
         self._native = _core.Model.from_bytes(state["file"], device)
+        vars(self).update(state.get("attributes", {}))
+        for name, value in state.get("slots", {}).items():
+            object.__setattr__(self, name, value)
 
     def __repr__(self) -> str:
         return (

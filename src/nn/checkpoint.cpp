@@ -1,7 +1,15 @@
 // Model files. docs/networks.md describes the format; tests/data keeps a file of each version.
+// Tensors pass between a file and the device in pieces, so neither is ever copied whole.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
 #include <charconv>
+#include <cstdio>
 #include <cstring>
-#include <deque>
+#include <functional>
+#include <locale>
 
 #include "nn/safetensors.hpp"
 #include "nn/trainer.hpp"
@@ -11,44 +19,184 @@
 namespace smalt {
 namespace {
 
+using nn::Safetensors;
+
 constexpr std::string_view kFormat = "smalt.Model";
 constexpr int kFormatVersion = 1;
+constexpr i64 kChecksumDigits = 16;  // At most.
+
+// Bytes that can be read from any offset.
+struct Source {
+  i64 size;
+  std::function<void(i64 offset, std::span<char> to)> read;
+
+  // Calls use(piece, its offset from `first`). Every piece but the last is of whole words.
+  template <class Use>
+  void in_pieces(i64 first, i64 count, const Use& use) const {
+    constexpr i64 kPieceBytes = 2 << 20;
+    std::string piece;
+    for (i64 done = 0; done < count; done += kPieceBytes) {
+      piece.resize(std::min(kPieceBytes, count - done));
+      read(first + done, piece);
+      use(std::string_view(piece), done);
+    }
+  }
+};
+
+// It keeps the file open, so a save over the same path cannot change what it reads.
+Source open_file(const std::filesystem::path& path) {
+  if (path.native().find('\0') != std::string::npos) {
+    throw std::invalid_argument("the model file's path has a null byte");
+  }
+  const auto failure = [path](int code) {
+    return std::filesystem::filesystem_error("cannot read", path, {code, std::generic_category()});
+  };
+  // This refuses a pipe, which opening would wait for.
+  static_cast<void>(std::filesystem::file_size(path));
+  std::FILE* opened = std::fopen(path.c_str(), "rbe");
+  if (opened == nullptr) throw failure(errno);
+  const std::shared_ptr<std::FILE> file(opened, [](std::FILE* held) { std::fclose(held); });
+  struct stat facts{};
+  if (fstat(fileno(opened), &facts) != 0) throw failure(errno);
+  return {facts.st_size, [file, failure](i64 offset, std::span<char> to) {
+            while (!to.empty()) {
+              const ssize_t count = pread(fileno(file.get()), to.data(), to.size(), offset);
+              if (count < 0 && errno == EINTR) continue;
+              if (count <= 0) throw failure(count < 0 ? errno : EIO);
+              to = to.subspan(count);
+              offset += count;
+            }
+          }};
+}
 
 // FNV-1a over 32-bit words, of the other metadata and then the tensors, each in name order.
-std::string checksum(const nn::Safetensors& file) {
-  u64 hash = 0xcbf29ce484222325U;
-  const auto add = [&](std::string_view bytes) {
+// stream(name, add) must give `add` that tensor's bytes.
+template <class Stream>
+std::string checksum(const Safetensors& file, const Stream& stream) {
+  u64 total = 0xcbf29ce484222325U;
+  const auto add = [&](std::string_view bytes, i64 /*offset*/ = 0) {
+    u64 hash = total;
     for (std::size_t at = 0; at < bytes.size(); at += sizeof(u32)) {
       u32 word = 0;
-      std::memcpy(&word, bytes.data() + at, std::min(sizeof word, bytes.size() - at));
+      if (bytes.size() - at >= sizeof word) {
+        std::memcpy(&word, bytes.data() + at, sizeof word);
+      } else {
+        std::memcpy(&word, bytes.data() + at, bytes.size() - at);
+      }
       hash = (hash ^ word) * 0x100000001b3U;
     }
+    total = hash;
   };
   for (const auto& [key, value] : file.metadata) {
     if (key != "checksum") add(value);
   }
-  for (const auto& [name, tensor] : file.tensors) add(tensor.bytes);
-  return concat(std::hex, hash);
+  for (const auto& [name, tensor] : file.tensors) stream(name, add);
+  return concat(std::hex, total);
 }
+
+class Writer {
+ public:
+  explicit Writer(nn::Trainer& trainer)
+      : trainer_(trainer),
+        file_{{{"format", std::string(kFormat)},
+               {"format_version", concat(kFormatVersion)},
+               {"n_input_dims", concat(trainer.network.inputs())},
+               {"n_output_dims", concat(trainer.network.outputs())},
+               {"precision", concat(trainer.precision)},
+               {"deterministic", trainer.deterministic ? "1" : "0"},
+               {"config", trainer.config}}} {
+    for (const nn::State::Array& array : trainer.state.arrays()) {
+      file_.tensors[array.name] = {array.dtype, array.bytes.size()};
+      addresses_[array.name] = array.bytes.data();
+    }
+  }
+
+  i64 size() { return std::ssize(header("")) + trainer_.state.bytes(); }
+
+  // The checksum comes first in the file, so the state is read twice.
+  template <class Write>
+  void write_to(const Write& write) {
+    const auto stream = [&](const std::string& name, const auto& use) {
+      const u8* address = addresses_.at(name);
+      const Source tensor{file_.tensors.at(name).bytes, [&](i64 offset, std::span<char> to) {
+                            trainer_.home.download(to.data(), address + offset, std::ssize(to));
+                          }};
+      tensor.in_pieces(0, tensor.size, use);
+    };
+    const std::scoped_lock lock(trainer_.mutex);
+    write(header(checksum(file_, stream)));
+    for (const std::string& name : file_.file_order()) {
+      stream(name, [&](std::string_view piece, i64 /*offset*/) { write(piece); });
+    }
+  }
+
+ private:
+  // Its length does not depend on the checksum.
+  std::string header(const std::string& digits) {
+    file_.metadata["checksum"] = digits;
+    std::string text = file_.header(kChecksumDigits - std::ssize(digits));
+    if (std::ssize(text) > Safetensors::kHeaderSpan) {
+      throw std::invalid_argument(concat("the model's file would have a header of ", text.size(),
+                                         " bytes; the limit is ", Safetensors::kMaxHeaderBytes));
+    }
+    return text;
+  }
+
+  nn::Trainer& trainer_;
+  Safetensors file_;
+  std::map<std::string, const u8*> addresses_;
+};
 
 class Reader {
  public:
-  using Extent = nn::Safetensors::Extent;
-
-  Reader(std::string_view bytes, std::string_view what, Extent extent = Extent::whole)
-      : file_(nn::Safetensors::parse(bytes, what, extent)), what_(what) {
+  // The wrong file may be huge, so its header is judged before the rest is read.
+  Reader(Source source, std::string what) : source_(std::move(source)), what_(std::move(what)) {
+    std::string start(std::min(source_.size, Safetensors::kHeaderSpan), '\0');
+    source_.read(0, start);
+    file_ = Safetensors::parse(start, source_.size, what_);
     if (!file_.metadata.contains("format") || text("format") != kFormat) {
-      throw std::invalid_argument(concat(what, " is a safetensors file, but not a Smalt model"));
+      throw std::invalid_argument(concat(what_, " is a safetensors file, but not a Smalt model"));
     }
     if (const int version = number("format_version"); version > kFormatVersion) {
-      throw std::invalid_argument(concat(what, " has format version ", version,
+      throw std::invalid_argument(concat(what_, " has format version ", version,
                                          ", and this Smalt reads up to ", kFormatVersion,
                                          "; upgrade Smalt"));
     }
-    if (extent == Extent::whole && file_.metadata.contains("checksum") &&
-        text("checksum") != checksum(file_)) {
-      corrupt("its checksum does not match");
+    if (file_.metadata.contains("checksum")) verify_checksum();
+  }
+
+  std::unique_ptr<nn::Trainer> load(const std::string& device, std::optional<DType> wanted) const {
+    auto trainer = std::make_unique<nn::Trainer>(
+        number("n_input_dims"), number("n_output_dims"),
+        nn::Config::parse(text("config"), "", Safetensors::kMaxHeaderBytes),
+        ModelOptions{.device = device,
+                     .precision = wanted.value_or(precision()),
+                     .deterministic = number("deterministic") != 0},
+        source_.size);
+    const Queue& queue = trainer->home;
+    for (const nn::State::Array& array : trainer->state.arrays()) {
+      const Safetensors::Tensor& tensor = tensor_for(array);
+      source_.in_pieces(tensor.offset, tensor.bytes, [&](std::string_view piece, i64 offset) {
+        queue.upload(array.bytes.data() + offset, piece.data(), std::ssize(piece));
+      });
     }
+    i64 steps = 0;
+    queue.download(&steps, trainer->status.data() + nn::kStepsDone, sizeof steps);
+    if (steps < 0) corrupt("its count of steps is negative");
+    trainer->optimizer->mend(queue, trainer->parameters);
+    return trainer;
+  }
+
+ private:
+  void verify_checksum() const {
+    const std::string actual = checksum(file_, [&](const std::string& name, const auto& add) {
+      const Safetensors::Tensor& tensor = file_.tensors.at(name);
+      source_.in_pieces(tensor.offset, tensor.bytes, add);
+    });
+    // Some files have the digits in groups, as their writer's locale put them.
+    std::string stated = text("checksum");
+    std::erase_if(stated, [](char c) { return !std::isxdigit(c, std::locale::classic()); });
+    if (stated != actual) corrupt("its checksum does not match");
   }
 
   const std::string& text(const std::string& key) const {
@@ -73,74 +221,75 @@ class Reader {
     corrupt("its precision is unknown");
   }
 
-  std::string_view bytes_for(const nn::State::Array& array) const {
+  const Safetensors::Tensor& tensor_for(const nn::State::Array& array) const {
     const auto found = file_.tensors.find(array.name);
     if (found == file_.tensors.end() || found->second.dtype != array.dtype ||
-        std::ssize(found->second.bytes) != array.bytes.size()) {
+        found->second.bytes != array.bytes.size()) {
       corrupt(concat("its config needs a tensor ", array.name, " of ",
                      array.bytes.size() / size_of(array.dtype), " ", array.dtype, " values"));
     }
-    return found->second.bytes;
+    return found->second;
   }
 
   [[noreturn]] void corrupt(const std::string& reason) const {
     throw std::invalid_argument(concat(what_, " is corrupt: ", reason));
   }
 
- private:
-  nn::Safetensors file_;
-  std::string_view what_;
+  Source source_;
+  std::string what_;
+  Safetensors file_;
 };
 
 }  // namespace
 
-std::string Model::to_bytes() const {
-  nn::Safetensors file{{{"format", std::string(kFormat)},
-                        {"format_version", std::to_string(kFormatVersion)},
-                        {"n_input_dims", std::to_string(n_input_dims())},
-                        {"n_output_dims", std::to_string(n_output_dims())},
-                        {"precision", std::string(name_of(precision()))},
-                        {"deterministic", trainer_->deterministic ? "1" : "0"},
-                        {"config", config()}}};
-  std::deque<std::vector<u8>> copies;
-  const std::scoped_lock lock(trainer_->mutex);
-  for (const nn::State::Array& array : trainer_->state.arrays()) {
-    const std::vector<u8>& copy = copies.emplace_back(array.bytes.to_host());
-    file.tensors[array.name] = {array.dtype,
-                                {reinterpret_cast<const char*>(copy.data()), copy.size()}};
+void nn::check_fits_a_file(const std::string& config, const State& state) {
+  // Bounds on what the header spends besides the config and the tensors' names.
+  constexpr i64 kForMetadata = 512;
+  constexpr i64 kForEachTensor = 96;
+  i64 bytes = kForMetadata + std::ssize(config) + std::ranges::count(config, '"');
+  for (const State::Array& array : state.arrays()) bytes += std::ssize(array.name) + kForEachTensor;
+  if (bytes > Safetensors::kMaxHeaderBytes) {
+    throw std::invalid_argument(
+        concat("with its defaults filled in, the config needs a file header of about ", bytes,
+               " bytes; the limit is ", Safetensors::kMaxHeaderBytes, ". Give it fewer entries"));
   }
-  file.metadata["checksum"] = checksum(file);
-  return file.serialize();
+}
+
+i64 Model::file_size() const { return Writer(*trainer_).size(); }
+
+void Model::to_bytes(std::span<char> bytes) const {
+  Writer writer(*trainer_);
+  if (std::ssize(bytes) != writer.size()) {
+    throw std::invalid_argument(
+        concat("there is room for ", bytes.size(), " bytes; the model has ", writer.size()));
+  }
+  writer.write_to([&](std::string_view piece) {
+    bytes = bytes.subspan(piece.copy(bytes.data(), piece.size()));
+  });
+}
+
+std::string Model::to_bytes() const {
+  std::string bytes(file_size(), '\0');
+  to_bytes(bytes);
+  return bytes;
 }
 
 Model Model::from_bytes(std::string_view bytes, const std::string& device,
                         std::optional<DType> precision, std::string_view what) {
-  const Reader file(bytes, what);
-  auto trainer = std::make_unique<nn::Trainer>(
-      file.number("n_input_dims"), file.number("n_output_dims"),
-      nn::Config::parse(file.text("config")),
-      ModelOptions{.device = device,
-                   .precision = precision.value_or(file.precision()),
-                   .deterministic = file.number("deterministic") != 0},
-      static_cast<i64>(bytes.size()));
-  for (const nn::State::Array& array : trainer->state.arrays()) {
-    trainer->home.upload(array.bytes.data(), file.bytes_for(array).data(), array.bytes.size());
-  }
-  Model model(std::move(trainer));
-  if (model.steps() < 0) file.corrupt("its count of steps is negative");
-  return model;
+  const Source source{std::ssize(bytes), [bytes](i64 offset, std::span<char> to) {
+                        bytes.copy(to.data(), to.size(), offset);
+                      }};
+  return Model(Reader(source, std::string(what)).load(device, precision));
 }
 
 void Model::save(const std::filesystem::path& path) const {
-  detail::replace_file(path, [&](const detail::WriteBytes& write) { write(to_bytes()); });
+  detail::replace_file(path,
+                       [&](const detail::WriteBytes& write) { Writer(*trainer_).write_to(write); });
 }
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,
                   std::optional<DType> precision) {
-  // The wrong file may be huge, so its header is judged before the rest is read.
-  const Reader header(detail::read_file(path, nn::Safetensors::kHeaderSpan), path.native(),
-                      Reader::Extent::header);
-  return from_bytes(detail::read_file(path), device, precision, path.string());
+  return Model(Reader(open_file(path), path.native()).load(device, precision));
 }
 
 }  // namespace smalt

@@ -1,25 +1,25 @@
 #include "nn/config.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
+#include <locale>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 
+#include "nn/config_placement.hpp"
 #include "nn/json_text.hpp"
 #include "smalt/error.hpp"
+#include "smalt/model.hpp"
 
 namespace smalt::nn {
 namespace {
 
-constexpr std::size_t kMaxConfigBytes = 1 << 20;
-
 std::string folded(std::string_view name) {
   std::string letters;
-  for (const unsigned char c : name) {
-    if (c != ' ' && c != '_' && c != '-') letters += static_cast<char>(std::tolower(c));
+  for (const char c : name) {
+    if (c != ' ' && c != '_' && c != '-') letters += std::tolower(c, std::locale::classic());
   }
   return letters;
 }
@@ -87,13 +87,21 @@ struct Config::Node {
   std::map<std::string, std::vector<std::shared_ptr<Node>>> children;
 };
 
-Config Config::parse(std::string_view text, const std::string& path) {
-  const std::string what = path.empty() ? "the config" : concat("the ", path, " config");
-  if (text.size() > kMaxConfigBytes) {
+Config Config::parse(std::string_view text, const std::string& section, std::size_t max_bytes) {
+  const std::string what = section.empty() ? "the config" : concat("the ", section, " config");
+  if (text.size() > max_bytes) {
     throw std::invalid_argument(
-        concat(what, " has ", text.size(), " bytes; the limit is ", kMaxConfigBytes));
+        concat(what, " has ", text.size(), " bytes; the limit is ", max_bytes));
   }
-  return Config(std::make_shared<Node>(parse_json(text, what), path));
+  Config config(std::make_shared<Node>(parse_json(text, what), section));
+  if (!section.empty()) check_section_placement(config.node_->source, section);
+  return config;
+}
+
+Config Config::parse_whole(std::string_view text) {
+  Config config = parse(text);
+  check_placement(config.node_->source);
+  return config;
 }
 
 Config Config::unread_copy() const {
@@ -197,10 +205,13 @@ void Config::forget(const std::string& key) const { node_->recorded.erase(key); 
 
 std::string Config::resolved() const { return node_->resolved().dump(); }
 
-void Config::reject(const std::string& key, const std::string& remedy) const {
+std::string Config::describe(const std::string& key) const {
   const Json* value = node_->find(key);
-  throw std::invalid_argument(concat(node_->path_of(key), " is ",
-                                     value != nullptr ? excerpt(*value) : "missing", "; ", remedy));
+  return concat(node_->path_of(key), " is ", value != nullptr ? excerpt(*value) : "missing");
+}
+
+void Config::reject(const std::string& key, const std::string& remedy) const {
+  throw std::invalid_argument(concat(describe(key), "; ", remedy));
 }
 
 void Config::warn_of_typos() const {
@@ -219,3 +230,7 @@ void Config::warn_of_typos() const {
 }
 
 }  // namespace smalt::nn
+
+std::string smalt::standard_json(std::string_view text, std::string_view what) {
+  return nn::parse_json(text, what).dump();
+}

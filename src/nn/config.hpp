@@ -25,8 +25,14 @@ inline constexpr Bounds kBelowOne{0, 1 - 0x1p-24F};
 // it settled on, so that the whole config can be written back with its defaults filled in.
 class Config {
  public:
-  // Takes comments, trailing commas and byte-order marks. `path` starts the keys in messages.
-  static Config parse(std::string_view text, const std::string& path = "");
+  static constexpr std::size_t kMaxBytes = 1 << 20;
+
+  // Takes UTF-8, with comments and trailing commas. `section` names the part of a model's config
+  // that the text is, if any: it starts the keys in messages, and other parts are refused.
+  static Config parse(std::string_view text, const std::string& section = "",
+                      std::size_t max_bytes = kMaxBytes);
+  // The same for a model's whole config.
+  static Config parse_whole(std::string_view text);
 
   // Reading it records nothing here.
   Config unread_copy() const;
@@ -61,6 +67,8 @@ class Config {
   void forget(const std::string& key) const;
   std::string resolved() const;
 
+  // "KEY is VALUE".
+  std::string describe(const std::string& key) const;
   // Throws "KEY is VALUE; `remedy`".
   [[noreturn]] void reject(const std::string& key, const std::string& remedy) const;
   // Of unknown keys, here or below, that are nearly one which was asked for.

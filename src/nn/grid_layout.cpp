@@ -28,7 +28,9 @@ int read_level_count(const Config& config, int features) {
 }
 
 bool read_old_indexing(const Config& config) {
-  const std::string fallback = backend::environment("SMALT_GRID_INDEXING").value_or("2.0");
+  // A model file names its indexing, so the environment has no say in how it loads.
+  const std::string fallback =
+      config.has("indexing") ? "2.0" : backend::environment("SMALT_GRID_INDEXING").value_or("2.0");
   if (fallback != "2.0" && fallback != "1.x") {
     throw std::invalid_argument(
         concat("SMALT_GRID_INDEXING is '", fallback, "'; choose from 2.0, 1.x"));

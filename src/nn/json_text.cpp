@@ -1,7 +1,8 @@
 #include "nn/json_text.hpp"
 
 #include <algorithm>
-#include <cctype>
+#include <clocale>
+#include <locale>
 #include <nlohmann/json.hpp>
 
 #include "smalt/error.hpp"
@@ -9,18 +10,22 @@
 namespace smalt::nn {
 namespace {
 
-// Every key and name that we know is ASCII, so other characters need only hold their place.
-std::string to_narrow(std::string_view text) {
-  const bool little_endian = text.starts_with("\xff\xfe");
-  if (!little_endian && !text.starts_with("\xfe\xff")) return std::string(text);
-  std::string narrow;
-  for (std::size_t at = 2; at + 1 < text.size(); at += 2) {
-    const char low = text[at + (little_endian ? 0 : 1)];
-    const char high = text[at + (little_endian ? 1 : 0)];
-    narrow += high == 0 && (low & 0x80) == 0 ? low : '?';
+// The parser reads numbers with strtod, which follows the thread's C locale.
+class ClassicLocale {
+ public:
+  ClassicLocale() = default;
+  ClassicLocale(const ClassicLocale&) = delete;
+  ClassicLocale& operator=(const ClassicLocale&) = delete;
+  ~ClassicLocale() { uselocale(previous_); }
+
+ private:
+  static locale_t classic() {
+    static auto* const locale = newlocale(LC_ALL_MASK, "C", nullptr);
+    return locale;
   }
-  return narrow;
-}
+
+  locale_t previous_ = uselocale(classic());
+};
 
 // Where the string or comment that starts at `at` ends; `at` itself if neither does.
 std::size_t end_of_span(std::string_view text, std::size_t at) {
@@ -43,7 +48,7 @@ void make_strict(std::string& text, std::string_view what) {
   for (std::size_t at = 0; at < text.size();) {
     const char next = text[at];
     const std::size_t end = std::max(end_of_span(text, at), at + 1);
-    if (next != '/' && std::isspace(static_cast<unsigned char>(next)) == 0) {
+    if (next != '/' && !std::isspace(next, std::locale::classic())) {
       const bool closes = next == '}' || next == ']';
       if (closes && pending_comma != nullptr) *pending_comma = ' ';
       depth += int{next == '{' || next == '['} - int{closes};
@@ -61,23 +66,27 @@ void make_strict(std::string& text, std::string_view what) {
 std::string reason_of(const Json::exception& error) {
   std::string reason = error.what();
   reason.erase(0, reason.find("] ") + 2);
-  std::ranges::replace_if(reason, [](unsigned char c) { return std::isprint(c) == 0; }, '?');
+  std::ranges::replace_if(reason, [](char c) { return c < ' ' || c > '~'; }, '?');
   return reason.substr(0, 300);
 }
 
 // The MessagePack reader recurses and trusts stated lengths, so a first pass checks both.
-class DepthCheck final : public Json::json_sax_t {
+class SizeCheck final : public Json::json_sax_t {
  public:
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool key(string_t& /*value*/) override { return true; }
-  bool start_object(std::size_t /*size*/) override { return ++depth_ <= kMaxJsonDepth; }
-  bool start_array(std::size_t /*size*/) override { return ++depth_ <= kMaxJsonDepth; }
+  explicit SizeCheck(i64 max_values) : values_left_(max_values) {}
+
+  bool too_many() const { return values_left_ < 0; }
+
+  bool null() override { return count(); }
+  bool boolean(bool /*value*/) override { return count(); }
+  bool number_integer(number_integer_t /*value*/) override { return count(); }
+  bool number_unsigned(number_unsigned_t /*value*/) override { return count(); }
+  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return count(); }
+  bool string(string_t& /*value*/) override { return count(); }
+  bool binary(binary_t& /*value*/) override { return count(); }
+  bool key(string_t& /*value*/) override { return count(); }
+  bool start_object(std::size_t /*size*/) override { return count() && ++depth_ <= kMaxJsonDepth; }
+  bool start_array(std::size_t /*size*/) override { return count() && ++depth_ <= kMaxJsonDepth; }
   bool end_object() override { return --depth_ >= 0; }
   bool end_array() override { return --depth_ >= 0; }
   bool parse_error(std::size_t /*at*/, const std::string& /*token*/,
@@ -86,13 +95,17 @@ class DepthCheck final : public Json::json_sax_t {
   }
 
  private:
+  bool count() { return --values_left_ >= 0; }
+
+  i64 values_left_;
   int depth_ = 0;
 };
 
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view what) {
-  std::string strict = to_narrow(text);
+  const ClassicLocale locale;
+  std::string strict(text);
   make_strict(strict, what);
   try {
     return Json::parse(strict, nullptr, true, /*ignore_comments=*/true);
@@ -101,10 +114,12 @@ Json parse_json(std::string_view text, std::string_view what) {
   }
 }
 
-Json parse_msgpack(std::string_view bytes, std::string_view what) {
-  DepthCheck check;
+Json parse_msgpack(std::string_view bytes, std::string_view what, i64 max_values) {
+  SizeCheck check(max_values);
   if (!Json::sax_parse(bytes, &check, Json::input_format_t::msgpack)) {
-    throw std::invalid_argument(concat(what, " is neither JSON nor whole MessagePack"));
+    throw std::invalid_argument(check.too_many()
+                                    ? concat(what, " has more than ", max_values, " values")
+                                    : concat(what, " is neither JSON nor whole MessagePack"));
   }
   return Json::from_msgpack(bytes);
 }

@@ -1,13 +1,32 @@
 #include "smalt/model.hpp"
 
 #include <array>
+#include <functional>
+#include <numeric>
 #include <random>
 
+#include "kernels/nn/elementwise.hpp"
 #include "nn/trainer.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt {
 namespace {
+
+// Two elements coincide if some number of rows spans as much as some number of columns.
+bool overlaps_itself(const Matrix& matrix) {
+  const i64 unit = std::gcd(matrix.row_stride, matrix.column_stride);
+  if (unit == 0) return matrix.rows * matrix.columns > 1;
+  return matrix.column_stride / unit < matrix.rows && matrix.row_stride / unit < matrix.columns;
+}
+
+// Judges by their first and last bytes alone.
+bool may_overlap(const Matrix& a, const Matrix& b) {
+  const auto starts_before_end = [](const Matrix& first, const Matrix& second) {
+    const u8* end = static_cast<const u8*>(second.data) + second.extent() * size_of(second.dtype);
+    return std::less<const void*>()(first.data, end);
+  };
+  return starts_before_end(a, b) && starts_before_end(b, a);
+}
 
 // One call's two arrays, on the stream of the first that is on the device.
 class Call {
@@ -19,13 +38,30 @@ class Call {
         other_visit_(other.queue.value_or(workspace_.queue()), workspace_.queue()),
         x_(StagedArray::input(workspace_.queue(), x, "x")),
         other_(is_target ? StagedArray::input(workspace_.queue(), other, "y")
-                         : StagedArray::output(workspace_.queue(), other, "out")) {}
+                         : StagedArray::output(workspace_.queue(), other, "out")),
+        input_(x_.matrix()) {
+    if (!is_target) keep_output_apart();
+  }
 
   nn::Workspace& workspace() { return workspace_; }
   const StagedArray& other() const { return other_; }
 
   nn::Inputs inputs(View<const float> parameters) const {
-    return {.x = {{x_.matrix()}}, .parameters = {{parameters}}, .batch = x_.matrix().rows};
+    return {.x = {{input_}}, .parameters = {{parameters}}, .batch = input_.rows};
+  }
+
+  // Launches a whole training step, whose loss goes to `slot`.
+  void step(nn::Trainer& trainer, i64 slot) {
+    const View<float> loss = trainer.losses->view().slice(slot, 1);
+    // Each of a row's features comes from a few of the encoding's parameters.
+    const nn::Encoding& encoding = trainer.network.encoding();
+    const bool sparse = 2 * input_.rows * encoding.width() < encoding.parameter_count();
+    backward(trainer, loss, trainer.status);
+    trainer.optimizer->step(
+        workspace_, {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse});
+    workspace_.queue().launch(
+        nn::FinishStep{trainer.status, trainer.watch->record(), input_, other_.matrix(), loss},
+        {.group_size = 1});
   }
 
   // Leaves the mean loss's gradient in trainer.gradient.
@@ -54,8 +90,21 @@ class Call {
     nn::check_matrix(other.matrix, other_name, trainer.network.outputs(), x.matrix.rows);
     check_device(x, trainer.home.device(), "x");
     check_device(other, trainer.home.device(), other_name);
+    if (!is_target && overlaps_itself(other.matrix)) {
+      throw std::invalid_argument(concat("out overlaps itself, with strides (",
+                                         other.matrix.row_stride, ", ", other.matrix.column_stride,
+                                         "); give an array with a place for each value"));
+    }
     if (is_target) trainer.reserve_for_step();
     return x.queue ? *x.queue : other.queue.value_or(trainer.home);
+  }
+
+  // Kernels write some rows before they have read others.
+  void keep_output_apart() {
+    if (!may_overlap(input_, other_.matrix())) return;
+    const Matrix copy = workspace_.matrix(input_.rows, input_.columns, input_.dtype);
+    workspace_.launch_items(nn::MapColumns{.from = input_, .to = copy}, copy.rows * copy.columns);
+    input_ = copy;
   }
 
   std::scoped_lock<std::mutex> lock_;
@@ -64,24 +113,30 @@ class Call {
   QueueVisit other_visit_;
   StagedArray x_;
   StagedArray other_;
+  Matrix input_;
 };
 
 template <class T>
-std::vector<T> read(nn::Trainer& trainer, View<T> values) {
+std::vector<Plain<T>> read(nn::Trainer& trainer, View<T> values) {
   const std::scoped_lock lock(trainer.mutex);
-  std::vector<T> host(values.size());
+  std::vector<Plain<T>> host(values.size());
   trainer.home.download(host.data(), values.data(), values.size() * i64{sizeof(T)});
   return host;
 }
 
 }  // namespace
 
-float PendingLoss::value() const { return buffer_ ? buffer_->to_host().at(slot_) : 0; }
+float PendingLoss::value() const {
+  if (!buffer_) return 0;
+  const float loss = buffer_->to_host().at(slot_);
+  watch_->report();
+  return loss;
+}
 
 Model::Model(int n_input_dims, int n_output_dims, std::string_view config,
              const ModelOptions& options)
-    : Model(std::make_unique<nn::Trainer>(n_input_dims, n_output_dims, nn::Config::parse(config),
-                                          options)) {
+    : Model(std::make_unique<nn::Trainer>(n_input_dims, n_output_dims,
+                                          nn::Config::parse_whole(config), options)) {
   trainer_->assign(trainer_->network.initial_parameters(options.seed));
 }
 
@@ -104,20 +159,22 @@ const std::string& Model::config() const { return trainer_->config; }
 
 PendingLoss Model::train_step(const ArrayRef& x, const ArrayRef& y) {
   nn::Trainer& trainer = *trainer_;
-  Call call(trainer, x, y, true);
-  if (x.matrix.rows == 0) return {};
-  const i64 slot = trainer.losses_used++;
-  // Each of a row's features comes from a few of the encoding's parameters.
-  const nn::Encoding& encoding = trainer.network.encoding();
-  const bool sparse = 2 * x.matrix.rows * encoding.width() < encoding.parameter_count();
-  const auto step = [&] {
-    call.backward(trainer, trainer.losses->view().slice(slot, 1), trainer.status);
-    trainer.optimizer->step(
-        call.workspace(), {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse});
-    call.workspace().queue().launch(nn::FinishStep{trainer.status}, {.group_size = 1});
-  };
-  trainer.steps.run(call.workspace().queue(), 0, step, [&] { call.infer_a_few(trainer); });
-  return {trainer.losses, slot};
+  nn::check_trains(*trainer.optimizer);  // One that does not can only have come from a file.
+  PendingLoss loss;
+  bool stalled = false;
+  {
+    Call call(trainer, x, y, true);
+    if (x.matrix.rows == 0) return {};
+    const i64 slot = trainer.losses_used++;
+    const Queue& queue = call.workspace().queue();
+    trainer.steps.run(
+        queue, 0, [&] { call.step(trainer, slot); }, [&] { call.infer_a_few(trainer); });
+    stalled = trainer.watch->count_step(queue);
+    loss = {trainer.losses, slot, trainer.watch};
+  }
+  // The home queue now follows the step, so an error leaves no work on the caller's arrays.
+  if (stalled) trainer.watch->report();
+  return loss;
 }
 
 std::vector<float> Model::gradients(const ArrayRef& x, const ArrayRef& y) const {
@@ -131,14 +188,16 @@ std::vector<float> Model::gradients(const ArrayRef& x, const ArrayRef& y) const 
 
 void Model::inference(const ArrayRef& x, const ArrayRef& out) const {
   Call call(*trainer_, x, out, false);
-  const View<const float> kept = trainer_->optimizer->inference_weights();
-  trainer_->network.forward(call.workspace(),
-                            call.inputs(kept.empty() ? trainer_->parameters : kept),
+  trainer_->network.forward(call.workspace(), call.inputs(trainer_->inference_parameters()),
                             call.other().matrix());
   call.other().finish();
 }
 
 std::vector<float> Model::params() const { return read(*trainer_, trainer_->parameters); }
+
+std::vector<float> Model::inference_params() const {
+  return read(*trainer_, trainer_->inference_parameters());
+}
 
 void Model::set_params(std::span<const float> values) {
   const std::scoped_lock lock(trainer_->mutex);

@@ -28,7 +28,7 @@ class State {
     Buffer<u8> bytes;
   };
 
-  // Only counts what it is asked for. Its views must not be used.
+  // Only counts what it is asked for. Its arrays are empty, and its views must not be used.
   State() = default;
   explicit State(Queue queue) : queue_(std::move(queue)) {}
 
@@ -36,11 +36,11 @@ class State {
   template <class T>
   View<T> add(std::string name, i64 count) {
     bytes_ += count * i64{sizeof(T)};
+    Array& array = arrays_.emplace_back(Array{std::move(name), dtype_of<T>});
     static T nowhere;
     if (!queue_) return {&nowhere, count};
-    arrays_.push_back(
-        {std::move(name), dtype_of<T>, Buffer<u8>::zeros(*queue_, count * i64{sizeof(T)})});
-    return arrays_.back().bytes.view().as<T>();
+    array.bytes = Buffer<u8>::zeros(*queue_, count * i64{sizeof(T)});
+    return array.bytes.view().as<T>();
   }
   const std::vector<Array>& arrays() const { return arrays_; }
   i64 bytes() const { return bytes_; }
@@ -60,6 +60,20 @@ class Optimizer {
   virtual View<const float> inference_weights() const { return {}; }
   // Told when the weights have been assigned.
   virtual void restart_from(const Queue& /*queue*/, View<const float> /*weights*/) const {}
+  // Starts afresh whatever state is not finite. Only a file or a snapshot can bring any.
+  virtual void mend(const Queue& /*queue*/, View<const float> /*weights*/) const {}
+
+  // The setting, as "KEY is VALUE", that keeps it from training any weight. Empty if it trains.
+  const std::string& why_idle() const { return why_idle_; }
+
+ protected:
+  // The first reason stands.
+  void idle_if(bool condition, const std::string& reason) {
+    if (condition && why_idle_.empty()) why_idle_ = reason;
+  }
+
+ private:
+  std::string why_idle_;
 };
 
 // What an optimizer is made for. Its arrays go in `state`, with names that start with `name`.
@@ -78,6 +92,13 @@ std::unique_ptr<Optimizer> make_decay(const Config& config, const OptimizerScope
 std::unique_ptr<Optimizer> make_wrapper(const Config& config, const OptimizerScope& scope,
                                         WrapperStep::Kind kind);
 std::unique_ptr<Optimizer> make_composite(const Config& config, const OptimizerScope& scope);
+
+// For values on the device. It waits for the queue.
+bool all_finite(const Queue& queue, View<const float> values);
+
+inline void clear(const Queue& queue, View<float> values) {
+  queue.fill(values.data(), 0, values.as<u8>().size());
+}
 
 inline Update slice(const Update& update, i64 first, i64 count) {
   return {update.schedule, update.weights.slice(first, count), update.gradient.slice(first, count),

@@ -26,11 +26,19 @@ class Nesting : public Optimizer {
  public:
   Nesting(const Config& config, const OptimizerScope& scope)
       : nested_(make_optimizer(config.member("nested"),
-                               {scope.state, scope.name + ".nested", scope.segments})) {}
+                               {scope.state, scope.name + ".nested", scope.segments})) {
+    if (config.has("learning_rate") && !config.has("nested")) {
+      config.reject("learning_rate", R"(it belongs in "nested", to the optimizer that steps)");
+    }
+    idle_if(true, nested_->why_idle());
+  }
 
   View<const float> inference_weights() const override { return nested_->inference_weights(); }
   void restart_from(const Queue& queue, View<const float> weights) const override {
     nested_->restart_from(queue, weights);
+  }
+  void mend(const Queue& queue, View<const float> weights) const override {
+    nested_->mend(queue, weights);
   }
 
  protected:
@@ -47,7 +55,9 @@ class ExponentialDecay final : public Nesting {
         decay_{config.real("decay_base", 0.1F, kNotNegative),
                config.integer("decay_start", 10'000, 0, kMostSteps),
                config.integer("decay_interval", 10'000, 1, kMostSteps),
-               config.integer("decay_end", 10'000'000, 0, kMostSteps)} {}
+               config.integer("decay_end", 10'000'000, 0, kMostSteps)} {
+    idle_if(decay_.base == 0 && decay_.start == 0, config.describe("decay_base"));
+  }
 
   void step(Workspace& workspace, const Update& update) const override {
     Update decayed = update;
@@ -71,6 +81,7 @@ class Wrapper final : public Nesting {
     if (kind == Kind::lookahead) {
       own_.blend = config.real("alpha", 0.5F, kFraction);
       own_.length = config.integer("n_steps", 16, 1, kMostSteps);
+      idle_if(own_.blend == 0, config.describe("alpha"));
     }
     if (kind == Kind::window_average) {
       own_.length = config.integer("n_samples", 128, 1, kLongest);
@@ -102,10 +113,29 @@ class Wrapper final : public Nesting {
 
   void restart_from(const Queue& queue, View<const float> weights) const override {
     nested().restart_from(queue, weights);
-    if (own_.kind != Kind::batch) copy(queue, own_.kept, weights);
+    if (own_.kind != Kind::batch) start_at(queue, weights);
+  }
+
+  void mend(const Queue& queue, View<const float> weights) const override {
+    nested().mend(queue, weights);
+    // A window's sum speaks for its terms.
+    const i64 sums = own_.history.empty() ? 0 : weights.size();
+    if (all_finite(queue, own_.kept) &&
+        all_finite(queue, own_.history.slice(own_.length * sums, sums))) {
+      return;
+    }
+    own_.kind == Kind::batch ? clear(queue, own_.kept) : start_at(queue, weights);
   }
 
  private:
+  void start_at(const Queue& queue, View<const float> weights) const {
+    copy(queue, own_.kept, weights);
+    if (own_.kind != Kind::window_average) return;
+    WrapperStep fill = own_;
+    fill.kind = Kind::fill_window;
+    Workspace(queue).launch_items(fill, own_.kept.size(), own_.length);
+  }
+
   WrapperStep own_;
 };
 
@@ -125,13 +155,23 @@ class Composite final : public Optimizer {
  public:
   Composite(const Config& config, const OptimizerScope& scope) {
     i64 first = 0;
+    bool trains = false;
+    std::string reason;
     for (const Config& entry : config.list("nested")) {
+      if (!entry.has("n_params_to_optimize")) {
+        entry.reject("n_params_to_optimize", concat("say how many parameters it trains, of the ",
+                                                    scope.size() - first, " that are left"));
+      }
       const i64 count = entry.integer("n_params_to_optimize", 0, 0, scope.size() - first);
       const OptimizerScope own{scope.state, concat(scope.name, ".nested.", parts_.size()),
                                clip(scope.segments, first, count)};
       parts_.push_back({make_optimizer(entry, own), first, count});
       first += count;
+      reason =
+          count == 0 ? entry.describe("n_params_to_optimize") : parts_.back().optimizer->why_idle();
+      trains |= reason.empty();
     }
+    idle_if(!trains, reason);
     if (std::ranges::any_of(parts_, [](const Part& part) {
           return !part.optimizer->inference_weights().empty();
         })) {
@@ -156,6 +196,13 @@ class Composite final : public Optimizer {
     copy(queue, gathered_, weights);
     for (const Part& part : parts_) {
       part.optimizer->restart_from(queue, weights.slice(part.first, part.count));
+    }
+  }
+
+  void mend(const Queue& queue, View<const float> weights) const override {
+    if (!all_finite(queue, gathered_)) copy(queue, gathered_, weights);
+    for (const Part& part : parts_) {
+      part.optimizer->mend(queue, weights.slice(part.first, part.count));
     }
   }
 

@@ -19,7 +19,8 @@ Loss read_loss(const Config& config, int outputs) {
                                          {"MAPE", mape},
                                          {"SMAPE", smape},
                                          {"CrossEntropy", cross_entropy},
-                                         {"Variance", variance}});
+                                         {"Variance", variance},
+                                         {"Huber", huber}});
   if (loss == relative_l2_luminance && outputs < 3) {
     config.reject("otype", concat("it needs 3 or more outputs, not ", outputs));
   }
@@ -43,8 +44,9 @@ bool is_swiftnet(const Config& config) { return Mlp::is_swiftnet(config.member("
 }  // namespace
 
 Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
-                 i64 state_bytes_limit)
-    : home(Device(options.device).queue()),
+                 std::optional<i64> file_size)
+    : trimmer(Device(options.device)),
+      home(trimmer.device.queue()),
       precision(options.precision.value_or(home.device().info().fastest_precision)),
       deterministic(options.deterministic),
       network(home.device(),
@@ -61,24 +63,33 @@ Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptio
   };
   // A rehearsal finds the config's faults and the model's size before anything large is allocated.
   State counted;
-  lay_out(source.member("optimizer").unread_copy(), counted);
-  if (counted.bytes() > state_bytes_limit) {
+  lay_out(source.member("optimizer"), counted);
+  config = source.resolved();
+  if (!file_size) {
+    check_trains(*optimizer);
+    check_fits_a_file(config, counted);
+  } else if (counted.bytes() > *file_size) {
     throw std::invalid_argument(concat("the model file is corrupt: its config needs ",
-                                       counted.bytes(), " bytes, and it has ", state_bytes_limit));
+                                       counted.bytes(), " bytes, and it has ", *file_size));
   }
   if (const DeviceInfo& device = home.device().info(); counted.bytes() > device.memory_bytes) {
     throw OutOfMemory(concat("the model and its optimizer need ", counted.bytes() >> 20,
                              " MiB, but ", device.name, " has ", device.memory_bytes >> 20,
                              ". Use a smaller model, or an optimizer with less state"));
   }
-  lay_out(source.member("optimizer"), state);
-  config = source.resolved();
   source.warn_of_typos();
+  lay_out(source.member("optimizer").unread_copy(), state);
+}
+
+View<const float> Trainer::inference_parameters() const {
+  const View<const float> kept = optimizer->inference_weights();
+  return kept.empty() ? parameters : kept;
 }
 
 void Trainer::reserve_for_step() {
   constexpr i64 kLossSlots = 128;
   if (gradient.size() == 0) gradient = Buffer<float>(home, parameters.size());
+  if (!watch) watch = std::make_shared<StallWatch>(home, loss);
   if (!losses || losses_used == kLossSlots) {
     losses = std::make_shared<Buffer<float>>(Buffer<float>::zeros(home, kLossSlots));
     losses_used = 0;
@@ -97,6 +108,12 @@ void Trainer::assign(std::span<const float> values) const {
   }
   home.upload(parameters.data(), values.data(), static_cast<i64>(values.size_bytes()));
   optimizer->restart_from(home, parameters);
+}
+
+void check_trains(const Optimizer& optimizer) {
+  if (optimizer.why_idle().empty()) return;
+  throw std::invalid_argument(
+      concat(optimizer.why_idle(), ", so no weight would ever be trained; change it"));
 }
 
 }  // namespace smalt::nn

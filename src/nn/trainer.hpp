@@ -5,21 +5,34 @@
 
 #include "nn/network.hpp"
 #include "nn/optimizer.hpp"
+#include "nn/stall_watch.hpp"
 #include "smalt/model.hpp"
 
 namespace smalt::nn {
 
 // Every buffer belongs to the device's default queue; other queues visit.
 struct Trainer {
-  // The parameters start as zeros. A damaged file must not make us allocate more than it could
-  // fill, hence the limit.
+  // The parameters start as zeros. For a model that is being loaded, give its file's size: a
+  // damaged file must not make us allocate more than it could fill.
   Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
-          i64 state_bytes_limit = std::numeric_limits<i64>::max());
+          std::optional<i64> file_size = std::nullopt);
 
   void assign(std::span<const float> values) const;
-  // Makes sure of `gradient`, and of a free slot in `losses`.
+  View<const float> inference_parameters() const;
+  // Makes sure of `gradient`, of `watch`, and of a free slot in `losses`.
   void reserve_for_step();
 
+  // Being the first member, it dies after every buffer has gone to the device's cache.
+  struct CacheTrimmer {
+    explicit CacheTrimmer(Device trimmed) : device(trimmed) {}
+    CacheTrimmer(const CacheTrimmer&) = delete;
+    CacheTrimmer& operator=(const CacheTrimmer&) = delete;
+    ~CacheTrimmer() { device.trim_cached_memory(); }
+
+    Device device;
+  };
+
+  CacheTrimmer trimmer;
   Queue home;
   DType precision;
   bool deterministic;
@@ -35,8 +48,15 @@ struct Trainer {
   // Losses wait on the device, many to a buffer, until somebody reads them.
   std::shared_ptr<Buffer<float>> losses;
   i64 losses_used = 0;
+  std::shared_ptr<StallWatch> watch;
   Rehearsals steps;
   std::mutex mutex;
 };
+
+// Throws if the optimizer would change no weight.
+void check_trains(const Optimizer& optimizer);
+
+// Throws unless a model with this resolved config and these arrays would load once saved.
+void check_fits_a_file(const std::string& config, const State& state);
 
 }  // namespace smalt::nn

@@ -1,5 +1,7 @@
 // Mostly here for the sanitizers; tests/python/networks holds the numbers to references.
+#include <cmath>
 #include <fstream>
+#include <locale>
 #include <sstream>
 
 #include "../fuzz/readers.hpp"
@@ -33,6 +35,37 @@ TEST(FuzzCorpus, Configs) { replay("config", fuzz::check_config); }
 TEST(FuzzCorpus, Checkpoints) { replay("checkpoint", fuzz::check_checkpoint); }
 TEST(FuzzCorpus, Snapshots) { replay("snapshot", fuzz::check_snapshot); }
 
+// Makes the global locale write 1234.5 as 1.234,5, for a scope.
+class GermanNumbers {
+ public:
+  GermanNumbers() = default;
+  GermanNumbers(const GermanNumbers&) = delete;
+  GermanNumbers& operator=(const GermanNumbers&) = delete;
+  ~GermanNumbers() { std::locale::global(previous_); }
+
+ private:
+  struct Punctuation : std::numpunct<char> {
+    char do_decimal_point() const override { return ','; }
+    char do_thousands_sep() const override { return '.'; }
+    std::string do_grouping() const override { return "\3"; }
+  };
+
+  std::locale previous_ = std::locale::global({std::locale::classic(), new Punctuation});
+};
+
+TEST(ModelFiles, DoNotDependOnTheGlobalLocale) {
+  const auto saved = [] {
+    return Model(1200, 1, R"({"encoding": {"otype": "Identity", "scale": 0.5},
+                              "network": {"n_hidden_layers": 0}})",
+                 {.device = "cpu"})
+        .to_bytes();
+  };
+  const std::string expected = saved();
+  const GermanNumbers locale;
+  EXPECT_TRUE(saved() == expected);
+  EXPECT_EQ(Model::from_bytes(expected, "cpu").n_input_dims(), 1200);
+}
+
 using ModelTest = DeviceTest;
 SMALT_ON_EVERY_DEVICE(ModelTest);
 
@@ -52,6 +85,20 @@ TEST_P(ModelTest, LearnsInEveryPrecisionAndResumesExactly) {
     resumed.train_step(rows, rows);
     EXPECT_EQ(resumed.params(), model.params());
   }
+}
+
+TEST_P(ModelTest, ThrowsWhenTrainingStalls) {
+  Model model(1, 1, R"({"encoding": {"otype": "Identity"}, "network": {"n_hidden_layers": 0},
+                        "optimizer": {"otype": "EMA"}})",
+              {.device = GetParam()});
+  float value = NAN;
+  const ArrayRef row = ArrayRef::host(&value, 1, 1);
+  for (int step = 0; step < 99; ++step) model.train_step(row, row);
+  EXPECT_THROW(model.train_step(row, row).value(), FloatingPointError);
+  value = 0.5F;
+  for (int step = 0; step < 2; ++step) EXPECT_GT(model.train_step(row, row).value(), 0);
+  EXPECT_EQ(model.steps(), 2);
+  EXPECT_NE(model.inference_params(), model.params());
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   fuzz::ignore_warnings();
   try {
     // A valid config may ask for gigabytes. This reads all of it, but allocates little.
-    const nn::Trainer small(fuzz::kInputs, fuzz::kOutputs, nn::Config::parse({data, size}),
+    const nn::Trainer small(fuzz::kInputs, fuzz::kOutputs, nn::Config::parse_whole({data, size}),
                             {.device = "cpu"}, kLargestModel);
   } catch (const std::invalid_argument&) {
     return 0;

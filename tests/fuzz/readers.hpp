@@ -11,14 +11,19 @@ inline void ignore_warnings() {
   set_warning_handler([](const std::string& /*message*/) {});
 }
 
-// Any exception from here is a finding.
+// Any exception that leaves here is a finding.
 inline void exercise(Model& model) {
   constexpr i64 kRows = 3;
   std::vector<float> x(kRows * model.n_input_dims(), 0.3F);
   std::vector<float> y(kRows * model.n_output_dims(), 0.7F);
   const ArrayRef inputs = ArrayRef::host(x.data(), kRows, model.n_input_dims());
   const ArrayRef outputs = ArrayRef::host(y.data(), kRows, model.n_output_dims());
-  model.train_step(inputs, outputs);
+  try {
+    model.train_step(inputs, outputs);
+  } catch (const std::invalid_argument& error) {
+    // A file opens even if its optimizer trains nothing.
+    if (std::string_view(error.what()).find("no weight would") == std::string_view::npos) throw;
+  }
   model.inference(inputs, outputs);
   const std::string saved = model.to_bytes();
   if (Model::from_bytes(saved, "cpu").to_bytes() != saved) {

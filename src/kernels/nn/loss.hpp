@@ -15,6 +15,7 @@ enum class Loss : u8 {
   smape,
   cross_entropy,
   variance,
+  huber,
   // The caller has its own loss, and gives its gradient in the target's place.
   external,
 };
@@ -55,6 +56,12 @@ SMALT_INLINE LossTerm loss_term(Loss kind, float prediction, float target, float
     case Loss::variance: {
       const float ratio = target / prediction;
       return {target * ratio - target * target, -ratio * ratio};
+    }
+    case Loss::huber: {
+      // instant-ngp's scaling, which makes it L2 up to the knee.
+      constexpr float kKnee = 0.1F;
+      const float near = clamp(error, -kKnee, kKnee);
+      return {near * (2 * error - near), 2 * near};
     }
     case Loss::external: break;
   }

@@ -1,4 +1,5 @@
-// The optimizers' updates. Each does nothing on a step that was rejected.
+// The optimizers' updates. Each does nothing on a step that was rejected, and stores only
+// finite values on any other.
 #pragma once
 
 #include "kernels/nn/step.hpp"
@@ -62,6 +63,15 @@ SMALT_INLINE float select(bool condition, float if_true, float if_false) {
   return bit_cast<float>((bit_cast<u32>(if_true) & mask) | (bit_cast<u32>(if_false) & ~mask));
 }
 
+inline constexpr float kLargestFloat = 0x1.fffffep127F;
+// Gradients are clipped to this, so that their squares are finite.
+inline constexpr float kHugeGradient = 0x1p63F;
+
+// A clamp that NaN does not pass.
+SMALT_INLINE float saturate(float value, float limit = kLargestFloat) {
+  return min(limit, max(-limit, value));
+}
+
 // 1 - e^x for x <= 0. Unlike the library's expm1, it vectorises.
 SMALT_INLINE float one_minus_exp(float x) {
   x = select(x < -20, -20, x);
@@ -86,11 +96,13 @@ struct SgdStep {
     const float rate = learning_rate * update.schedule.rate_factor();
     for (const i64 i : group.items(update.weights.size())) {
       const float weight = update.weights[i];
-      update.weights[i] = weight - rate * (update.gradient[i] + l2 * weight);
+      update.weights[i] = saturate(weight - rate * (update.gradient[i] + l2 * weight));
     }
   }
 };
 
+// A gradient too large to square is clipped for its own step and left out of the moments, where it
+// would hold its weight still long after.
 struct AdamStep {
   static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
 
@@ -103,11 +115,11 @@ struct AdamStep {
   float beta2;
   float log_beta1;
   float log_beta2;
-  float epsilon;
+  float epsilon;  // Positive.
   float l2;
   WeightDecay decay;
-  float gradient_limit;  // These two are infinite when off.
-  float weight_limit;
+  float gradient_limit;  // At most kHugeGradient.
+  float weight_limit;    // Finite.
   bool adabound;
   bool skip_zero_gradients;
 
@@ -140,20 +152,18 @@ struct AdamStep {
       const float old_mean = first_moments[i];
       const float old_square = second_moments[i];
       const u32 count = counts[i];
-      const float gradient =
-          clamp(update.gradient[i] + l2 * weight, -gradient_limit, gradient_limit);
+      const float gradient = saturate(update.gradient[i] + l2 * weight, gradient_limit);
       const float mean = beta1 * old_mean + (1 - beta1) * gradient;
       const float square = beta2 * old_square + (1 - beta2) * gradient * gradient;
       const float steps = static_cast<float>(count) + 1;
       const float rate =
           base_rate * sqrt(one_minus_exp(steps * log_beta2)) / one_minus_exp(steps * log_beta1);
       const float effective = clamp(rate / (sqrt(square) + epsilon), lowest, highest);
-      // With epsilon 0, a parameter that never had a gradient would get 0 / 0.
-      const float change = select(mean == 0, 0, effective * mean);
-      const float moved = clamp(decay(weight, rate) - change, -weight_limit, weight_limit);
-      first_moments[i] = select(moves, mean, old_mean);
-      second_moments[i] = select(moves, square, old_square);
-      counts[i] = count + u32{moves};
+      const float moved = saturate(decay(weight, rate) - effective * mean, weight_limit);
+      const bool remembers = (u32{moves} & u32{abs(gradient) < kHugeGradient}) != 0;
+      first_moments[i] = select(remembers, mean, old_mean);
+      second_moments[i] = select(remembers, square, old_square);
+      counts[i] = count + u32{remembers};
       update.weights[i] = select(moves, moved, weight);
     }
   }
@@ -174,7 +184,8 @@ struct SumSquares {
   }
 };
 
-// For one matrix. Its second moment has two slots, which steps read and write in turn.
+// For one matrix. Its second moment has two slots, which steps read and write in turn. As in
+// Adam, a huge gradient is left out of it.
 struct NovogradStep {
   static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
 
@@ -185,25 +196,30 @@ struct NovogradStep {
   float learning_rate;
   float beta1;
   float beta2;
-  float epsilon;
+  float epsilon;  // Positive.
   WeightDecay decay;
 
   void operator()(Group& group) const {
     if (!update.schedule.due()) return;
     const i64 steps = update.schedule.steps();
     const float keep1 = steps == 0 ? 0 : beta1;
-    const float keep2 = steps == 0 ? 0 : beta2;
     float total = 0;
     for (i64 i = 0; i < squares.size(); ++i) total += squares[i];
-    const float square = keep2 * second_moment[steps % 2] + (1 - keep2) * total;
-    if (group.index() == 0 && group.rank() == 0) second_moment[(steps + 1) % 2] = square;
+    constexpr float kHugeTotal = kHugeGradient * kHugeGradient;
+    const bool huge = total >= kHugeTotal;
+    const float old = second_moment[steps % 2];
+    const float keep2 = huge || old == 0 ? 0 : beta2;
+    const float square = keep2 * old + (1 - keep2) * saturate(total, kHugeTotal);
+    if (group.index() == 0 && group.rank() == 0) {
+      second_moment[(steps + 1) % 2] = huge ? old : square;
+    }
     const float rate = learning_rate * update.schedule.rate_factor();
-    const float norm = sqrt(square) + epsilon;
-    const float share = norm == 0 ? 0 : (1 - keep1) / norm;
+    const float share = (1 - keep1) / (sqrt(square) + epsilon);
     for (const i64 i : group.items(update.weights.size())) {
-      const float mean = keep1 * first_moments[i] + share * update.gradient[i];
+      const float gradient = saturate(update.gradient[i], kHugeGradient);
+      const float mean = saturate(keep1 * first_moments[i] + share * gradient);
       first_moments[i] = mean;
-      update.weights[i] = decay(update.weights[i], rate) - rate * mean;
+      update.weights[i] = saturate(decay(update.weights[i], rate) - rate * mean);
     }
   }
 };
@@ -211,7 +227,7 @@ struct NovogradStep {
 // The work of the optimizers that wrap another. Each keeps one value for every parameter.
 struct WrapperStep {
   static constexpr const char* kHeader = "kernels/nn/optimizers.hpp";
-  enum class Kind : u8 { copy, moving_average, window_average, batch, lookahead };
+  enum class Kind : u8 { copy, fill_window, moving_average, window_average, batch, lookahead };
 
   Kind kind;
   Update update;
@@ -221,6 +237,7 @@ struct WrapperStep {
   i64 length = 1;
 
   void operator()(Group& group) const {
+    if (kind == Kind::fill_window) return fill_window(group);
     if (!update.schedule.due()) return;
     const i64 steps = update.schedule.steps();
     const i64 phase = steps % length;
@@ -235,19 +252,30 @@ struct WrapperStep {
       if (kind == Kind::copy) {
         kept[i] = weight;
       } else if (kind == Kind::moving_average) {
-        kept[i] = old * (1 - share) + weight * share;
+        kept[i] = saturate(old * (1 - share) + weight * share);
       } else if (kind == Kind::window_average) {
-        const float sum = history[length * size + i] + (weight - history[phase * size + i]);
+        const float sum =
+            saturate(history[length * size + i] + (weight - history[phase * size + i]));
         history[length * size + i] = sum;
         history[phase * size + i] = weight;
         kept[i] = sum * share;
       } else if (kind == Kind::batch) {
-        kept[i] = (phase == 0 ? 0 : old) + update.gradient[i] * share;
+        kept[i] = saturate((phase == 0 ? 0 : old) + update.gradient[i] * share);
       } else if (phase == 0) {
-        const float slow = (1 - blend) * old + blend * weight;
+        const float slow = saturate((1 - blend) * old + blend * weight);
         kept[i] = slow;
         update.weights[i] = slow;
       }
+    }
+  }
+
+ private:
+  // As if the weights had always been the kept ones.
+  void fill_window(Group& group) const {
+    const i64 size = kept.size();
+    for (i64 row = 0; row <= length; ++row) {
+      const float times = row < length ? 1 : static_cast<float>(length);
+      for (const i64 i : group.items(size)) history[row * size + i] = saturate(times * kept[i]);
     }
   }
 };

@@ -65,16 +65,72 @@ struct SumPartials {
   }
 };
 
+// This many skipped steps in a row are a stall.
+inline constexpr i64 kStallLength = 100;
+
+// The slots of the record from which the host learns of stalls. Those after kStalls describe the
+// step that completed the latest.
+enum StallSlot : u8 {
+  kStepsSeen,
+  kStreakStart,  // How many steps came before the current run of skipped ones.
+  kStalls,
+  kBadInputRow,  // The first that is not finite, or -1.
+  kBadTargetRow,
+  kLargestValue,  // A float's bits.
+  kLossIsFinite,
+  kStallSlots,
+};
+
+// Launched as one group.
 struct FinishStep {
   static constexpr const char* kHeader = "kernels/nn/step.hpp";
 
   View<i64> status;
+  View<i64> stalls;  // Optional. The rest is only for it.
+  Matrix input;
+  Matrix target;
+  View<const float> loss;
 
   void operator()(Group& group) const {
+    const bool rejected = status[kStepRejected] != 0;
+    const bool stalled = rejected && !stalls.empty() &&
+                         stalls[kStepsSeen] + 1 - stalls[kStreakStart] == kStallLength;
+    group.barrier();
+    if (stalled) examine_batch(group);
     if (group.rank() != 0) return;
-    const i64 rejected = status[kStepRejected];
-    status[rejected != 0 ? kStepsSkipped : kStepsDone] += 1;
+    status[rejected ? kStepsSkipped : kStepsDone] += 1;
     status[kStepRejected] = 0;
+    if (stalls.empty()) return;
+    const i64 seen = stalls[kStepsSeen] + 1;
+    stalls[kStepsSeen] = seen;
+    if (stalled) stalls[kStalls] += 1;
+    if (stalled || !rejected) stalls[kStreakStart] = seen;
+  }
+
+ private:
+  // By the time that the host hears of a stall, its batch may be gone.
+  void examine_batch(Group& group) const {
+    float largest = 0;
+    const auto first_bad_row = [&](const Matrix& matrix) {
+      i64 first = matrix.rows;
+      for (const i64 row : group.each(matrix.rows)) {
+        for (i64 column = 0; column < matrix.columns; ++column) {
+          const float value = matrix.load(row, column);
+          largest = max(largest, abs(value));
+          if (!is_finite(value)) first = min(first, row);
+        }
+      }
+      return group.min(first);
+    };
+    const i64 input_row = first_bad_row(input);
+    const i64 target_row = first_bad_row(target);
+    largest = group.max(largest);
+    if (group.rank() != 0) return;
+    stalls[kBadInputRow] = input_row < input.rows ? input_row : -1;
+    stalls[kBadTargetRow] = target_row < target.rows ? target_row : -1;
+    stalls[kLargestValue] = i64{bit_cast<u32>(largest)};
+    const float value = loss[0];
+    stalls[kLossIsFinite] = i64{is_finite(value)};
   }
 };
 

@@ -276,4 +276,5 @@ def loss(name, p, t):
         "SMAPE": lambda: d.abs() / ((fixed.abs() + t.abs()) / 2 + 0.01),
         "CrossEntropy": lambda: -t * p.log(),
         "Variance": lambda: t**2 / p - t**2,
+        "Huber": lambda: torch.nn.functional.smooth_l1_loss(p, t, reduction="none", beta=0.1) / 5,
     }[name]().mean()

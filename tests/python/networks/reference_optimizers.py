@@ -94,9 +94,10 @@ class Optimizer:
         self.kept = (old * a * (1 - a ** (s - 1)) + self.nested.inference(w) * (1 - a)) / (1 - a**s)
 
     def _average(self, w, g, factor):
+        count = self._get("n_samples", 128)
+        self.history = self.history or [w.copy()] * count
         self.nested.step(w, g, factor)
         self.history.append(w.copy())
-        count = self._get("n_samples", 128)
         self.kept = np.sum(self.history[-count:], 0) / count
 
     def _batched(self, w, g, factor):

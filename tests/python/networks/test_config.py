@@ -1,13 +1,14 @@
 """Configs as people write them, and the errors for those that are wrong."""
 
 import json
+import os
 import re
 
 import numpy as np
 import pytest
 
 import smalt
-from networks.support import config, grid, mlp, uniform
+from networks.support import NativeModule, config, grid, mlp, uniform
 
 TEXT = json.dumps(config(mlp(16, 1), grid()), indent=2)
 
@@ -46,14 +47,85 @@ def test_names_numbers_and_stray_keys_as_callers_give_them():
     [
         TEXT.encode("utf-8-sig"),
         TEXT.encode("utf-16"),
+        ("\ufeff// \u0a22\n" + TEXT).encode("utf-16-be"),
+        ("// caf\xe9\n" + TEXT).encode("latin-1"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace('"L2"', '"L2", /* a "brace", } */ "note": ",}" , // ]\n').encode(),
     ],
-    ids=["byte-order mark", "utf-16", "crlf", "comments and a trailing comma"],
+    ids=[
+        "byte-order mark",
+        "utf-16",
+        "big-endian",
+        "latin-1",
+        "crlf",
+        "comments and a trailing comma",
+    ],
 )
 def test_files_as_people_save_them(saved, tmp_path):
     (tmp_path / "config.json").write_bytes(saved)
     assert cpu_model(tmp_path / "config.json").config == cpu_model(json.loads(TEXT)).config
+
+
+def write_configs(folder, **files):
+    for name, settings in files.items():
+        path = folder / f"{name.replace('_', '/')}.json"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"// {name}\n{json.dumps(settings)}", "utf-16")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_parent_is_relative_to_its_own_file(tmp_path):
+    optimizer = {"otype": "Ema", "decay": 0.95, "nested": {"learning_rate": 0.5, "beta1": 0.25}}
+    folder = tmp_path / os.fsdecode(b"caf\xe9")
+    folder.mkdir()
+    write_configs(
+        folder,
+        shared_base=config(mlp(16, 1), grid(), "Huber", optimizer) | {"rgb_network": mlp()},
+        shared_small={"parent": "base.json", "encoding": {"n_levels": 2}, "loss": None},
+        mine_child={"parent": "../shared/small.json", "optimizer": {"nested": {"beta1": 0}}},
+    )
+    optimizer["nested"]["beta1"] = 0
+    expected = cpu_model(config(mlp(16, 1), grid(2), "RelativeL2", optimizer)).config
+    assert cpu_model(folder / "mine/child.json").config == expected
+    assert cpu_model({"parent": folder / "mine/child.json"}).config == expected
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a": {"parent": "b.json"}, "b": {"parent": "./a.json"}}, "which makes a cycle"),
+        ({"a": {"parent": "b.json"}}, r"cannot read '.*b.json', the parent of '.*a.json': No such"),
+        ({"a": {"parent": 3}}, "is 3; give the path"),
+        ({"a": {"parent": "b.json"}, "b": []}, "must hold a JSON object"),
+        ({"a" * n: {"parent": "a" * (n + 1) + ".json"} for n in range(1, 18)}, "more than 16"),
+    ],
+)
+def test_bad_parents(files, message, tmp_path):
+    write_configs(tmp_path, **files)
+    with pytest.raises(ValueError, match=message):
+        cpu_model(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "network", "message"),
+    [
+        (config(), None, "encoding.encoding is .*a section of a whole config"),
+        ({"network": mlp()}, None, "encoding.network is .*a section of a whole config"),
+        (grid(), config() | {"otype": "MLP"}, "network.network is .*a section of a whole config"),
+        ({"n_neurons": 16}, {"n_bins": 4}, "n_neurons is 16; it belongs in the network's config"),
+    ],
+)
+def test_a_module_refuses_a_config_in_the_wrong_place(encoding, network, message):
+    with pytest.raises(ValueError, match=message):
+        NativeModule("cpu", 2, network and 3, encoding, network, "float32")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_program_s_own_keys_are_not_taken_for_misplaced_ones():
+    network = mlp(16, 1, optimizer={"lr": 1}, learning_rate=1)
+    settings = config(network, optimizer={"n_hidden_layers": 1}) | {"n_neurons": 8, "map": grid()}
+    assert cpu_model(settings).config == cpu_model(config(mlp(16, 1))).config
+    assert NativeModule("cpu", 2, 3, None, network, "float32").native.n_params == 512
 
 
 @pytest.mark.parametrize("typo", ["n_nuerons", "N_Neurons", "nneurons"])
@@ -95,6 +167,16 @@ def test_the_resolved_config_builds_the_same_model():
         ({"optimizer": {"learning_rate": float("nan")}}, 'optimizer.learning_rate is "nan"'),
         ({"optimizer": {"beta1": 1}}, "beta1 is 1; give a number that is at least 0 and below 1"),
         ({"optimizer": {"otype": "Shampoo"}}, "Shampoo is not implemented"),
+        ({"parent": "base.json"}, "there is no file for that to be relative to"),
+        ({"network": {"parent": "base.json"}}, 'network.parent is "base.json"; a parent is read'),
+        (grid(), 'otype is "HashGrid"; that is one section of a config'),
+        ({"n_neurons": 16}, 'n_neurons is 16; put it under "network"'),
+        ({"network": mlp(), "learning_rate": 1}, 'learning_rate is 1; put it under "optimizer"'),
+        ({"model": config()}, 'a model reads only "encoding", "network",'),
+        ({"network": mlp(encoding=grid())}, "that is a section of a whole config"),
+        ({"optimizer": {"otype": "EMA", "nested": config()}}, "optimizer.nested.encoding is"),
+        ({"optimizer": {"otype": "EMA", "learning_rate": 1}}, 'it belongs in "nested"'),
+        ({"optimizer": {"decay": 0.9, "nested": {}}}, 'add an "otype" beside it'),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "",
 )

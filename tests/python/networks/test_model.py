@@ -14,7 +14,8 @@ import safetensors.numpy
 import torch
 
 import smalt
-from networks.support import DATA, config, error, grid, mlp, uniform
+from networks.support import DATA, config, error, grid, is_emulated, mlp, uniform
+from smalt import _core
 
 SMALL = config(mlp(16, 1))
 
@@ -162,20 +163,126 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 
-def test_importing_a_tiny_cuda_nn_trainer(tmp_path):
-    model = smalt.Model(2, 3, SMALL, "cpu")
-    weights, moments = uniform(model.n_params).astype(np.float16), uniform(model.n_params, seed=1)
-    adam = {f"{name}_moments_binary": moments.tobytes() for name in ("first", "second")}
-    model.import_tcnn({"params_binary": weights.tobytes(), "optimizer": adam | {"current_step": 7}})
-    model.save(tmp_path / "m.safetensors")
-    state = safetensors.numpy.load_file(tmp_path / "m.safetensors")
-    assert np.array_equal(state["params"], weights)
-    assert np.array_equal(state["optimizer.second_moments"], moments)
-    assert model.steps == state["optimizer.param_steps"][0] == 7
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_pickle_opens_whole(version):
+    expected = json.loads((DATA / "models" / "version1.json").read_text())
+    model = pickle.loads((DATA / "models" / f"version{version}.pickle").read_bytes())
+    assert (model.steps, model.skipped_steps) == (5, 1)
+    assert error(model(expected["x"]), expected["outputs"]) < 1e-5
+    assert getattr(model, "note", None) == {1: None, 2: "kept"}[version]
 
-    binary = b"\xc5" + weights.nbytes.to_bytes(2, "big") + weights[::-1].tobytes()
-    (tmp_path / "snapshot.msgpack").write_bytes(b"\x81\xadparams_binary" + binary)
-    model.import_tcnn(tmp_path / "snapshot.msgpack")
-    with pytest.raises(ValueError, match="has 2 values; the model has 512"):
-        model.import_tcnn({"params_binary": b"1234"})
-    assert np.array_equal(model.params, weights[::-1])
+
+class Scaled(smalt.Model):
+    __slots__ = ("__secret", "offset", "unset")
+
+    def __init__(self):
+        super().__init__(2, 3, SMALL, "cpu")
+        self.scale, self.offset, self.__secret, self.itself = [255.0], 0.5, 7, self
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_copies_keep_a_subclass_s_attributes(clone):
+    model = Scaled()
+    twin = clone(model)
+    assert (type(twin), twin.scale, twin.offset, twin._Scaled__secret) == (Scaled, [255.0], 0.5, 7)
+    assert not hasattr(twin, "unset")
+    assert twin.itself is (model if clone is copy.copy else twin)
+    twin.train_step(uniform(4, 2), uniform(4, 3))
+    assert (model.steps, twin.steps) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "model.params[:] = 0",
+        "model.params[:4] *= 2",
+        "model.params.fill(0)",
+        "np.multiply(model.params, 2, out=model.params)",
+        "layer = model.params[:256].reshape(16, 16); layer *= 2",
+        "model.inference_params[0] = 1",
+        "averages = model.inference_params; averages *= 2",
+        "model.config['optimizer']['nested'][0]['learning_rate'] = 1",
+        "model.config['optimizer']['nested'].pop()",
+        "model.config.update(loss={})",
+        "del model.config['loss']",
+    ],
+)
+def test_an_edit_to_a_copy_is_refused(edit):
+    optimizer = {"otype": "Composite", "nested": [{"n_params_to_optimize": 512}]}
+    model = smalt.Model(2, 3, SMALL | {"optimizer": optimizer}, "cpu")
+    with pytest.raises((ValueError, TypeError), match="read-only"):
+        exec(edit, {"model": model, "np": np})
+
+
+def test_edits_by_assignment():
+    model = smalt.Model(2, 3, SMALL, "cpu")
+    start = model.params
+    model.params *= 2
+    model.params += np.ones(model.n_params)
+    assert np.array_equal(model.params, start * 2 + 1)
+    for plain in (start.copy(), start + 1, pickle.loads(pickle.dumps(start))):
+        assert (type(plain), plain.flags.writeable) == (np.ndarray, True)
+    assert type(start.sum()) is np.float32
+    with pytest.raises(ValueError, match="params has masked values"):
+        model.params = np.ma.masked_greater(start, 0)
+    for settings in (model.config.copy(), copy.deepcopy(model.config)):
+        settings["network"]["n_neurons"] = 32
+        assert smalt.Model(2, 3, settings, "cpu").n_params == 2 * model.n_params
+
+
+@pytest.mark.usefixtures("variant")
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda a: (a[:-1, :3], a[1:, :3]),
+        lambda a: (a[:, :3], a[:, :3]),
+        lambda a: (a[:, :3], a[:, 3:]),
+        lambda a: (a[:150, 1:4], a[::2, :3]),
+        lambda a: (a.reshape(3, -1).T, a.reshape(-1, 3)),
+    ],
+    ids=["a row on", "the same", "other columns", "every other row", "transposed"],
+)
+def test_out_may_overlap_x(parts, device):
+    model = smalt.Model(3, 3, SMALL, device, "float32")
+    table = torch.tensor(uniform(300, 6), device=device if device.startswith("cuda") else "cpu")
+    x, out = parts(table)
+    expected = model(x.clone())
+    model(x, out=out)
+    assert error(out, expected) < 1e-6
+
+
+@pytest.mark.parametrize("strides", [(0, 1), (3, 0), (0, 0), (2, 1), (4, 2)])
+def test_out_may_not_overlap_itself(strides, device):
+    model, memory = smalt.Model(2, 3, SMALL, device), np.zeros(64, np.float32)
+
+    def out(steps):
+        return np.lib.stride_tricks.as_strided(memory, (5, 3), [4 * step for step in steps])
+
+    with pytest.raises(ValueError, match="out overlaps itself"):
+        model(uniform(5, 2), out=out(strides))
+    assert not memory.any()
+    # Its rows interleave, but no two values meet.
+    assert error(model(uniform(5, 2), out=out((3, 2))), model(uniform(5, 2))) < 1e-3
+
+
+def test_autograd_sees_a_write_to_out(device):
+    place = device if device.startswith("cuda") else "cpu"
+    weight, out = torch.ones(5, 3, device=place, requires_grad=True), torch.ones(5, 3, device=place)
+    total = (weight * out).sum()
+    smalt.Model(2, 3, SMALL, device)(uniform(5, 2), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+
+
+def test_a_dead_model_s_memory_is_returned(device):
+    if is_emulated(device):
+        pytest.skip("the emulator has no cache")
+    found = _core.find_device(device)
+    history = {"otype": "Average", "n_samples": 1024}
+    model = smalt.Model(2, 3, config(mlp(272, 2), optimizer=history), device)
+    held = _core.memory_stats(found).in_use
+    del model
+    assert held - _core.memory_stats(found).in_use > 300 << 20
+    assert _core.memory_stats(found).cached <= 256 << 20

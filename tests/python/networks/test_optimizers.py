@@ -64,6 +64,21 @@ def test_twenty_steps(name, device):
     assert error(model.params - start, weights - start) < 5e-5
     averaged = torch.from_numpy(optimizer.inference(weights))
     assert error(model(x), network(torch.from_numpy(x).double(), averaged)) < 2e-5
+    assert error(model.inference_params, averaged) < 1e-5
+    twin, _ = small_model(ADAM, device)
+    twin.params = model.inference_params
+    assert np.array_equal(twin(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["ema", "average", "lookahead", "composite"])
+def test_averages_start_from_assigned_weights(name, device):
+    model, _ = small_model(OPTIMIZERS[name], device)
+    for step in range(2):
+        model.train_step(*batch(step))
+    model.params = start = model.params[::-1].copy()
+    assert np.array_equal(model.inference_params, start)
+    model.train_step(*batch(2))
+    assert error(model.inference_params, start) <= error(model.params, start)
 
 
 @pytest.mark.parametrize("name", ["adam", "novograd", "average", "batched", "composite"])
