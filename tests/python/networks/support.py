@@ -63,7 +63,7 @@ def make_model(inputs, outputs, settings, device, precision="float32", **options
         inputs, outputs, settings["encoding"], settings["network"], precision
     )
     assert model.n_params == expected.n_params
-    params, first = model.params, sum(rows * columns for rows, columns in expected.shapes)
+    params, first = model.params.copy(), sum(rows * columns for rows, columns in expected.shapes)
     params[first:] = uniform(len(params) - first, seed=5) - 0.5
     model.params = params
     return model, expected
@@ -71,7 +71,7 @@ def make_model(inputs, outputs, settings, device, precision="float32", **options
 
 def expected_results(network, loss, params, x, y):
     """The reference's outputs, loss and gradient."""
-    params = torch.from_numpy(params).double().requires_grad_()
+    params = torch.tensor(params).double().requires_grad_()
     outputs = network(torch.from_numpy(x).double(), params)
     value = reference.loss(loss, outputs, torch.from_numpy(y).double())
     return outputs, value.item(), torch.autograd.grad(value, params)[0]
