@@ -74,7 +74,8 @@ void bind_devices(nb::module_& module) {
     for (const auto& [name, reason] : missing_backends()) missing.emplace_back(name, reason);
     return missing;
   });
-  module.def("add_package_directory", backend::add_package_directory, "directory"_a);
+  module.def("add_package_directory", backend::add_package_directory, "directory"_a,
+             nb::sig("def add_package_directory(directory: str) -> None"));
 
   nb::class_<MemoryStats>(module, "MemoryStats")
       .def_ro("in_use", &MemoryStats::in_use)

@@ -25,7 +25,7 @@ template <class Compute>
 Floats as_numpy(const Compute& compute) {
   auto values = std::make_unique<std::vector<float>>();
   {
-    const nb::gil_scoped_release released;
+    const WithoutGil released;
     *values = compute();
   }
   const nb::capsule owner(
@@ -66,7 +66,7 @@ void bind_model(nb::module_& module) {
           [](Model* self, int inputs, int outputs, const nb::bytes& config, const Device& device,
              std::string_view precision, u64 seed, bool deterministic) {
             const std::string_view text = view_of(config);
-            const nb::gil_scoped_release released;
+            const WithoutGil released;
             new (self) Model(inputs, outputs, text,
                              {device.name(), parse_precision(precision), seed, deterministic});
           },
@@ -105,19 +105,19 @@ void bind_model(nb::module_& module) {
            [](const Model& model) { return as_numpy([&] { return model.inference_params(); }); })
       .def("set_params",
            [](Model& model, const nb::ndarray<const float, nb::ndim<1>, nb::c_contig>& values) {
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              model.set_params({values.data(), values.size()});
            })
       .def("save",
            [](const Model& model, const nb::bytes& path) {
              const std::string_view name = view_of(path);
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              model.save(name);
            })
       .def_static("load",
                   [](const nb::bytes& path, const Device& device, std::string_view precision) {
                     const std::string_view name = view_of(path);
-                    const nb::gil_scoped_release released;
+                    const WithoutGil released;
                     return Model::load(name, device.name(), parse_precision(precision));
                   })
       .def("to_bytes",
@@ -127,7 +127,7 @@ void bind_model(nb::module_& module) {
              if (!bytes.is_valid()) throw nb::python_error();
              const std::span unfilled(PyBytes_AsString(bytes.ptr()), size);
              {
-               const nb::gil_scoped_release released;
+               const WithoutGil released;
                model.to_bytes(unfilled);
              }
              return bytes;
@@ -135,7 +135,7 @@ void bind_model(nb::module_& module) {
       .def_static("from_bytes",
                   [](const nb::bytes& bytes, const Device& device) {
                     const std::string_view file = view_of(bytes);
-                    const nb::gil_scoped_release released;
+                    const WithoutGil released;
                     return Model::from_bytes(file, device.name());
                   })
       .def("import_tcnn",
@@ -143,7 +143,7 @@ void bind_model(nb::module_& module) {
              const std::string_view serialized = view_of(bytes);
              std::vector<std::string_view> attachments(binaries.size());
              std::ranges::transform(binaries, attachments.begin(), view_of);
-             const nb::gil_scoped_release released;
+             const WithoutGil released;
              model.import_tcnn(serialized, attachments);
            });
 }
@@ -178,7 +178,7 @@ class BoundCall {
     call_.deterministic = deterministic;
     if (allocate.is_none()) return;
     allocator_ = [allocate](i64 bytes) {
-      const nb::gil_scoped_acquire gil;
+      const WithGil gil;
       const nb::object block = allocate(bytes);
       return std::shared_ptr<void>(share(block),
                                    reinterpret_cast<void*>(nb::cast<std::uintptr_t>(block[1])));
@@ -228,7 +228,7 @@ void bind_module(nb::module_& module) {
           [](const Module& self, const Array& x, const Array& parameters, const Array& output,
              const Directions& directions, nb::handle allocate) {
             const BoundCall bound(self.device(), x, parameters, directions, allocate, false);
-            const nb::gil_scoped_release released;
+            const WithoutGil released;
             self.forward(bound.call(), matrix_or_absent(&output));
           },
           "x"_a, "parameters"_a, "output"_a, "directions"_a = nb::tuple(),
@@ -240,7 +240,7 @@ void bind_module(nb::module_& module) {
              const Directions& directions, nb::handle allocate, bool deterministic) {
             const BoundCall bound(self.device(), x, parameters, directions, allocate,
                                   deterministic);
-            const nb::gil_scoped_release released;
+            const WithoutGil released;
             self.backward(bound.call(), matrix_or_absent(&upstream),
                           floats_or_absent(input_gradient), floats_or_absent(parameter_gradient));
           },

@@ -183,6 +183,7 @@ class Reader {
     i64 steps = 0;
     queue.download(&steps, trainer->status.data() + nn::kStepsDone, sizeof steps);
     if (steps < 0) corrupt("its count of steps is negative");
+    trainer->step_is_open = true;  // A signal's handler may have saved it in the middle of one.
     trainer->optimizer->mend(queue, trainer->parameters);
     return trainer;
   }

@@ -4,6 +4,7 @@
 #include <functional>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "kernels/nn/elementwise.hpp"
 #include "nn/trainer.hpp"
@@ -56,12 +57,18 @@ class Call {
     // Each of a row's features comes from a few of the encoding's parameters.
     const nn::Encoding& encoding = trainer.network.encoding();
     const bool sparse = 2 * input_.rows * encoding.width() < encoding.parameter_count();
+    // Until the optimizer runs, an interrupt or a fork may drop the step.
+    if (std::exchange(trainer.step_is_open, true)) {
+      workspace_.queue().fill(trainer.status.data() + nn::kStepRejected, 0, sizeof(i64));
+    }
     backward(trainer, loss, trainer.status);
+    const detail::Indivisible update;
     trainer.optimizer->step(
         workspace_, {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse});
     workspace_.queue().launch(
         nn::FinishStep{trainer.status, trainer.watch->record(), input_, other_.matrix(), loss},
         {.group_size = 1});
+    trainer.step_is_open = false;
   }
 
   // Leaves the mean loss's gradient in trainer.gradient.
@@ -95,6 +102,9 @@ class Call {
                                          other.matrix.row_stride, ", ", other.matrix.column_stride,
                                          "); give an array with a place for each value"));
     }
+    if (is_target && trainer.mutex.is_reentered()) {
+      throw std::runtime_error("a signal's handler cannot train the model that it interrupted");
+    }
     if (is_target) trainer.reserve_for_step();
     return x.queue ? *x.queue : other.queue.value_or(trainer.home);
   }
@@ -107,7 +117,7 @@ class Call {
     input_ = copy;
   }
 
-  std::scoped_lock<std::mutex> lock_;
+  std::scoped_lock<detail::CallMutex> lock_;
   nn::Workspace workspace_;
   QueueVisit visit_;
   QueueVisit other_visit_;
@@ -169,6 +179,7 @@ PendingLoss Model::train_step(const ArrayRef& x, const ArrayRef& y) {
     const Queue& queue = call.workspace().queue();
     trainer.steps.run(
         queue, 0, [&] { call.step(trainer, slot); }, [&] { call.infer_a_few(trainer); });
+    const detail::Indivisible counting;
     stalled = trainer.watch->count_step(queue);
     loss = {trainer.losses, slot, trainer.watch};
   }
@@ -201,6 +212,7 @@ std::vector<float> Model::inference_params() const {
 
 void Model::set_params(std::span<const float> values) {
   const std::scoped_lock lock(trainer_->mutex);
+  const detail::Indivisible change;
   trainer_->assign(values);
 }
 

@@ -137,6 +137,7 @@ void Model::import_tcnn(std::string_view serialized,
     copies.clear();
   }
   const std::scoped_lock lock(trainer_->mutex);
+  const detail::Indivisible change;
   trainer_->assign(weights);
   if (copies.empty()) return;
   for (const auto& [to, bytes] : copies) trainer_->home.upload(to, bytes.data(), std::ssize(bytes));

@@ -87,6 +87,7 @@ View<const float> Trainer::inference_parameters() const {
 }
 
 void Trainer::reserve_for_step() {
+  const detail::Indivisible change;
   constexpr i64 kLossSlots = 128;
   if (gradient.size() == 0) gradient = Buffer<float>(home, parameters.size());
   if (!watch) watch = std::make_shared<StallWatch>(home, loss);

@@ -1,11 +1,10 @@
 // What a smalt::Model holds.
 #pragma once
 
-#include <mutex>
-
 #include "nn/network.hpp"
 #include "nn/optimizer.hpp"
 #include "nn/stall_watch.hpp"
+#include "runtime/fork_safety.hpp"
 #include "smalt/model.hpp"
 
 namespace smalt::nn {
@@ -50,7 +49,8 @@ struct Trainer {
   i64 losses_used = 0;
   std::shared_ptr<StallWatch> watch;
   Rehearsals steps;
-  std::mutex mutex;
+  bool step_is_open = false;  // A backward pass has begun, whose verdict may be in `status`.
+  detail::CallMutex mutex;
 };
 
 // Throws if the optimizer would change no weight.

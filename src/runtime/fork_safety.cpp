@@ -65,10 +65,26 @@ ForkSafeMutex::ForkSafeMutex() { Mutexes::instance().add(*this); }
 void CallMutex::lock() {
   if (forks_ != forks) {
     const std::scoped_lock one_at_a_time(Mutexes::instance().gate);
-    if (forks_ != forks) new (&mutex_) std::recursive_mutex;
+    if (forks_ != forks) {
+      new (&mutex_) std::recursive_timed_mutex;
+      depth_ = 0;
+    }
     forks_ = forks.load();
   }
-  mutex_.lock();
+  // By the system's clock, since ThreadSanitizer does not see a lock that is taken by any other.
+  for (bool locked = mutex_.try_lock(); !locked;) {
+    check_interrupt();
+    locked =
+        mutex_.try_lock_until(std::chrono::system_clock::now() + std::chrono::milliseconds(50));
+  }
+  ++depth_;
+}
+
+void CallMutex::unlock() {
+  // In a child of a signal's handler, the mutex has been made anew under its holder.
+  if (depth_ == 0) return;
+  --depth_;
+  mutex_.unlock();
 }
 
 Indivisible::Indivisible() {

@@ -22,11 +22,14 @@ class SMALT_API ForkSafeMutex : public std::mutex {
 // handler may use the object that it interrupted.
 class SMALT_API CallMutex {
  public:
-  void lock();
-  void unlock() { mutex_.unlock(); }
+  void lock();  // An interrupt can end the wait.
+  void unlock();
+  // For the holder: whether it was already holding it.
+  bool is_reentered() const { return depth_ > 1; }
 
  private:
-  std::recursive_mutex mutex_;
+  std::recursive_timed_mutex mutex_;
+  int depth_ = 0;
   std::atomic<int> forks_ = 0;  // As of the last use.
 };
 

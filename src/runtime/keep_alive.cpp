@@ -60,7 +60,10 @@ class Sweeper {
   }
 
   // The thread may be waiting for an interpreter that has gone, and then never lets go.
-  void stop() { [[maybe_unused]] const bool idle = sweeping_.try_lock_for(25 * kQuiet); }
+  void stop() {
+    [[maybe_unused]] const bool idle =
+        sweeping_.try_lock_until(std::chrono::system_clock::now() + 25 * kQuiet);
+  }
 
   std::mutex mutex_;
   std::condition_variable wake_;

@@ -21,7 +21,6 @@ constexpr int kComputeUnits = 3;
 constexpr i64 kShareOfHostMemory = 8;
 
 thread_local GridCounts latest_counts;
-thread_local bool is_launching = false;
 
 struct Chip {
   explicit Chip(i64 capacity) : memory(capacity) {}
@@ -41,13 +40,10 @@ class EmuQueue final : public backend::ImmediateQueue {
 
   void launch(const backend::Launch& launch) override {
     static const bool tracing = backend::environment_flag("SMALT_TRACE");
-    if (is_launching) {
+    const std::scoped_lock turn(chip_.launching);
+    if (chip_.launching.is_reentered()) {
       throw std::runtime_error("emu cannot launch a kernel from a signal's handler during another");
     }
-    const std::scoped_lock turn(chip_.launching);
-    const std::unique_ptr<bool, void (*)(bool*)> ending(&is_launching,
-                                                        [](bool* is) { *is = false; });
-    is_launching = true;
     check_interrupt();
     std::unique_lock lock(chip_.mutex);
     if (tracing) {
