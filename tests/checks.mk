@@ -1,16 +1,60 @@
-# The checks that need builds of their own. The Makefile includes this.
-.PHONY: test-sanitizers test-threads fuzz test-backend test-packaging
+# The checks beyond `make test` and `make lint`. The Makefile includes this.
+.PHONY: test-all test-emulator test-sycl check-xmx test-oldest test-newest test-sanitizers \
+        test-threads test-aarch64 fuzz test-backend test-packaging
 
-JOBS ?= $(shell nproc)
+TILES ?= 3x2
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 120
 SITE_PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
+TESTED_TARGETS := smalt_tests smalt_backend_cpu smalt_cpu_generic smalt_backend_emu
 CONFIGURE = cmake -G Ninja --log-level=ERROR -DSMALT_PYTHON_PATH=$(SITE_PACKAGES)
+
+# What .ci/run leaves out, for its time.
+test-all: TILES = 1x1 16x8
+test-all: test-emulator test-threads test-backend test-packaging test-aarch64
+
+# The device-generic tests on other emulated chips than the default.
+test-emulator: .venv/installed .venv/test-tools
+	for tiles in $(TILES); do for tests in tests/python tests/torch_device; do \
+	  SMALT_EMU_TILES=$$tiles $(PYTEST) -m generic --device=emu $$tests || exit; \
+	done; done
+
+# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. Much of the time
+# goes on compiling kernels, so the workers share what they compile.
+test-sycl: .venv/sycl .venv/test-tools
+	smalt build-torch
+	for tests in tests/python tests/torch_device; do \
+	  SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
+	  $(PYTEST) --dist=loadfile -m 'generic or sycl' --device=sycl $$tests || exit; \
+	done
+
+check-xmx: .venv/sycl
+	python tests/check_intel_gpus.py
+
+.venv/sycl: .venv/installed
+	smalt install-sycl
+	touch $@
+
+# A quick pass on the oldest and the newest dependencies that the manual promises, each in an
+# environment of its own. .venv has the oldest PyTorch of smalt.torch.
+test-oldest test-newest: test-%: build/wheel .venv/test-tools
+	$(PYTHON) -m venv build/$*
+	build/$*/bin/python -m pip install $(PIP_OPTIONS) --no-compile --upgrade \
+	  -r requirements/$*.txt "$$(echo build/wheel/*.whl)[torch,sklearn]"
+	build/$*/bin/python -m pip install $(PIP_OPTIONS) --force-reinstall --no-deps build/wheel/*.whl
+	rm -rf build/$*/nvrtc
+	$(PIP) --target build/$*/nvrtc -r requirements/nvrtc-$*.txt
+	cmake --build $(BUILD) --target smalt_cuda_compile_tests
+	tests/versions/run $* $(BUILD)
+
+build/wheel: .venv/installed
+	rm -rf $@
+	$(BIN)/python -m pip wheel $(PIP_OPTIONS) $(BUILD_OPTIONS) --no-deps --wheel-dir $@ .
 
 # $(call sanitized,FOLDER,FLAGS) builds only what the C++ tests load, and runs them.
 define sanitized
 	$(CONFIGURE) -B $(1) -DSMALT_TESTS=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(2)"
-	cmake --build $(1) -j $(JOBS) -t smalt_tests smalt_backend_cpu smalt_cpu_generic smalt_backend_emu
+	cmake --build $(1) -j $(JOBS) -t $(TESTED_TARGETS)
 	SMALT_CPU_ISA=generic SMALT_NUM_THREADS=4 $(1)/bin/smalt_tests --gtest_brief=1
 endef
 ADDRESS_FLAGS := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -21,11 +65,20 @@ test-sanitizers: .venv/build-tools
 test-threads: .venv/build-tools
 	$(call sanitized,build/tsan,-O0 -g1 -fsanitize=thread)
 
+# The C++ tests for 64-bit Arm. Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+test-aarch64: .venv/build-tools
+	$(CONFIGURE) -B build/aarch64 -DSMALT_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
+	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
+	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
+	cmake --build build/aarch64 -j $(JOBS) -t $(TESTED_TARGETS)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/smalt_tests --gtest_brief=1
+
 # Needs clang 16 or later. A finding lands in build/fuzz/; once it is fixed, add it to the corpus.
 fuzz: .venv/build-tools
 	$(CONFIGURE) -B build/fuzz -DSMALT_FUZZ=ON -DCMAKE_CXX_COMPILER=$(FUZZ_CXX)
 	cmake --build build/fuzz -j $(JOBS) -t fuzz_config fuzz_checkpoint fuzz_snapshot
-	grep -ohE '"[A-Za-z_][A-Za-z_0-9]+"' src/nn/*.cpp | sort -u > build/fuzz/words
+	grep -ohE '"[A-Za-z_][A-Za-z_0-9]+"' -r src/nn | sort -u > build/fuzz/words
 	for reader in config checkpoint snapshot; do \
 	  mkdir -p build/fuzz/$$reader && SMALT_CPU_ISA=generic SMALT_NUM_THREADS=1 \
 	  build/fuzz/tests/fuzz/fuzz_$$reader build/fuzz/$$reader tests/fuzz/corpus/$$reader \
@@ -38,7 +91,7 @@ fuzz: .venv/build-tools
 test-backend: .venv/installed .venv/test-tools
 	cmake -G Ninja -S examples/backend -B build/toy -DCMAKE_PREFIX_PATH=$(SITE_PACKAGES)/smalt
 	cmake --build build/toy
-	SMALT_BACKEND_PATH=$(CURDIR)/build/toy pytest -q -m generic --device=toy
+	SMALT_BACKEND_PATH=$(CURDIR)/build/toy $(PYTEST) -m generic --device=toy
 
 test-packaging:
 	PYTHON=$(PYTHON) tests/packaging/run
