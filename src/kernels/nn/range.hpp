@@ -15,8 +15,9 @@ SMALT_INLINE bool is_nan(float x) { return !(abs(x) <= infinity<float>()); }
 // Activations would hide an infinity.
 SMALT_INLINE float finite_or_nan(float x) { return multiply_add(x, 0.F, x); }
 
-// Whether inputs of at most this magnitude lose too many digits among float16's subnormals.
-SMALT_INLINE bool is_tiny(float largest) { return largest > 0 && largest < 0x1p-16F; }
+// Inputs that are all below this lose too many digits among float16's subnormals.
+inline constexpr float kTinyInput = 0x1p-16F;
+SMALT_INLINE bool is_tiny(float largest) { return largest > 0 && largest < kTinyInput; }
 
 // `x` with as many digits as `precision` has, at any magnitude.
 SMALT_INLINE float round_digits(DType precision, float x) {

@@ -126,6 +126,16 @@ def test_overflow_after_the_inputs(name, layer, factor, device):
         case.check()
 
 
+@pytest.mark.parametrize("name", ["padded", "split"])
+def test_deltas_that_grow_past_any_one_scale(name, device):
+    """The first layer's small weights keep the activations in range."""
+    case = Case(device, *NETWORKS[name])
+    case.weights(0)[:] *= np.float32(2e-3)
+    case.weights(len(case.exact.shapes) - 1)[:] *= np.float32(1e5)
+    case.weights(1)[:] *= np.float32(1e5)
+    case.check()
+
+
 @pytest.mark.parametrize("order", [0, 1, 2])
 @pytest.mark.parametrize("scale", [1e-30, 1e-12, 1e8, 1e25])
 @pytest.mark.parametrize("encoding", [IDENTITY, FREQUENCY], ids=["Identity", "Frequency"])

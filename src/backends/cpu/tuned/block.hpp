@@ -76,12 +76,15 @@ inline Matrix staged_part(const Matrix& matrix, i64 first) {
 
 }  // namespace detail
 
-// What the matrix does not cover becomes `pad`.
-__attribute__((noinline)) inline void load_block(const Matrix& from, const Block& to, float pad) {
+// What the matrix does not cover becomes `pad`. If `Screened`, infinities become NaN.
+template <bool Screened = false>
+__attribute__((noinline)) void load_block(const Matrix& from, const Block& to, float pad) {
   using detail::kStagedColumns;
   const auto load_into = [pad](const Matrix& matrix, const Block& block) {
     if (matrix.rows * matrix.columns < block.size()) std::fill_n(block.values, block.size(), pad);
-    detail::for_each_element(matrix, block, [](auto element, float& value) { value = element; });
+    detail::for_each_element(matrix, block, [](auto element, float& value) {
+      value = Screened ? nn::finite_or_nan(element) : float{element};
+    });
   };
   if (!detail::is_worth_transposing(from, to)) return load_into(from, to);
   alignas(kVectorBytes) float staged[kStagedColumns * kBlockRows];

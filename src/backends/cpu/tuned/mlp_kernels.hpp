@@ -223,27 +223,25 @@ class FusedMlp<Pairs>::Worker {
     const auto check =
         nn::tiny_inputs(shape_, columns, pass_.input.dtype, !pass_.map.is_identity());
     for (int row = 0; row < count_ && check == by_row; ++row) {
-      if (nn::is_tiny(largest_magnitude(inputs.row(row), columns))) {
-        inputs.row(row)[0] = nn::quiet_nan();
+      float* values = inputs.row(row);
+      if (abs(values[0]) < nn::kTinyInput && nn::is_tiny(largest_magnitude(values, columns))) {
+        values[0] = nn::quiet_nan();
       }
     }
     for (int row = 0; row < count_ && check == together && partial_ != nullptr; ++row) {
-      if (largest_input_ > 0 && !nn::is_tiny(largest_input_)) return;
+      if (largest_input_ >= nn::kTinyInput) return;
       largest_input_ = max(largest_input_, largest_magnitude(inputs.row(row), columns));
     }
   }
 
   Block load_inputs() {
     const Block values = staging(input_slot(0), shape_.inputs);
-    load_block(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
+    load_block<true>(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
     for (int row = 0; row < count_ && !pass_.map.is_identity(); ++row) {
       std::transform(values.row(row), values.row(row) + pass_.input.columns, values.row(row),
                      pass_.map);
     }
     look_for_tiny_inputs(values);
-    for (int i = 0, end = values.size(); i < end; ++i) {
-      values.values[i] = nn::finite_or_nan(values.values[i]);
-    }
     return values;
   }
 

@@ -106,7 +106,7 @@ class MlpWarpgroup {
       const bool tiny = nn::is_tiny(largest_input_);
       if (__syncthreads_and(tiny || largest_input_ == 0) && __syncthreads_or(tiny)) return true;
     }
-    return __syncthreads_or(!is_finite(loss_) || (kScaled && range().overflowed != 0));
+    return __syncthreads_or(!is_finite(loss_));
   }
 
   // The constants leave only the code that this plan needs.
@@ -523,8 +523,12 @@ class MlpWarpgroup {
     });
     note_overflow(!is_finite(zero));
     const float lower = range().ceiling * 0x1p-7F;
-    if (warpgroup_any(index_, !is_finite(loss_)) || lower < kLowestCeiling) return false;
+    if (warpgroup_any(index_, !is_finite(loss_))) return false;
     if (!warpgroup_any(index_, range().overflowed != 0)) return false;
+    if (lower < kLowestCeiling) {
+      loss_ = nn::quiet_nan();  // Leaves it to float32.
+      return false;
+    }
     set_ceiling(lower);
     warpgroup_barrier(index_);
     return true;
@@ -581,7 +585,7 @@ class MlpWarpgroup {
   int index_ = P.warpgroups == 1 ? 0 : warpgroup_index();
   int turn_ = 0;  // The rows that come before this tile, in the launch's order.
   GradientSums<P, P.first_summed> sums_;
-  float loss_ = 0;  // Forward, NaN if an output is.
+  float loss_ = 0;  // NaN if a row has strayed, in a forward pass too.
   float largest_input_ = 0;
   float scale_ = 1;
 };
