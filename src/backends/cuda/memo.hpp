@@ -1,48 +1,29 @@
-// Remembering plans.
+// Remembering plans that any thread may ask for.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-#include <map>
 #include <mutex>
-#include <type_traits>
+
+#include "backends/cuda/plan_cache.hpp"
 
 namespace smalt::cuda {
 
-// Writing a kernel's source takes longer than launching it, so it is done once for each key. Keys
-// may hold sizes, so the value that was used longest ago makes room.
-template <class Key, class Value, std::size_t Capacity = 1024>
+// Writing a kernel's source takes longer than launching it, so it is done once for each key. Values
+// are returned as copies, so they should be pointers.
+template <class Key, class Value>
 class Memo {
  public:
-  // Pointers are copied. Any other value lasts until the next call, so its users need their own
-  // lock.
-  using Result =
-      std::conditional_t<std::is_nothrow_copy_constructible_v<Value>, Value, const Value&>;
+  explicit Memo(std::size_t capacity) : values_(capacity) {}
+  Memo() = default;
 
   template <class Make>
-  Result get(const Key& key, const Make& make) {
+  Value get(const Key& key, const Make& make) {
     const std::scoped_lock lock(mutex_);
-    auto found = entries_.find(key);
-    if (found == entries_.end()) {
-      if (entries_.size() == Capacity) {
-        entries_.erase(std::ranges::min_element(
-            entries_, {}, [](const auto& entry) { return entry.second.last_use; }));
-      }
-      found = entries_.emplace(key, Entry{make()}).first;
-    }
-    found->second.last_use = ++uses_;
-    return found->second.value;
+    return values_.get(key, make);
   }
 
  private:
-  struct Entry {
-    Value value;
-    std::uint64_t last_use = 0;
-  };
-
   std::mutex mutex_;
-  std::map<Key, Entry> entries_;
-  std::uint64_t uses_ = 0;
+  PlanCache<Key, Value> values_{1 << 14};
 };
 
 }  // namespace smalt::cuda

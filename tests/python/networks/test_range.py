@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import smalt
+import smalt.tcnn
 from networks import reference
 from networks.support import (
     IDENTITY,
@@ -171,6 +172,35 @@ def test_a_model_trains_on_map_coordinates(name, precision, device):
     assert losses[0] == pytest.approx(loss, rel=UNROUNDED)
     assert losses[2] < losses[0]
     assert model.skipped_steps == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch for CUDA")
+@pytest.mark.parametrize("name", ["padded", "split"])
+def test_a_cuda_graph_follows_its_inputs_out_of_range_and_back(name):
+    inputs, outputs, _, network = NETWORKS[name]
+    case = Case("cuda", *NETWORKS[name])
+    module = smalt.tcnn.Network(inputs, outputs, network, output_dtype=torch.float32).cuda()
+    module.params.data.copy_(torch.from_numpy(case.params))
+    x = torch.from_numpy(case.x).cuda()
+
+    def step():
+        y = module(x)
+        return y.detach(), *torch.autograd.grad(y.sum(), module.params)
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        ordinary = step()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        replayed = step()
+    x *= 2**30
+    graph.replay()
+    params = torch.from_numpy(case.params).double().requires_grad_()
+    y = case.exact(x.cpu().double(), params)
+    for pair in zip(replayed, (y, *torch.autograd.grad(y.sum(), params)), strict=True):
+        assert error(*pair) < UNROUNDED
+    x /= 2**30
+    graph.replay()
+    assert all(map(torch.equal, replayed, ordinary))
 
 
 def test_auto_is_at_least_as_accurate_as_float16(device):
