@@ -198,7 +198,7 @@ def _as_type(array: Any, dtype: str) -> Any:
 
 def check_limits(shape: Any, clusters: int) -> None:
     """Comes before any conversion of X. Other checks see to shapes that are no matrix's."""
-    if len(shape) == 2 and all(isinstance(extent, int) and extent > 0 for extent in shape):
+    if len(shape or ()) == 2 and all(isinstance(extent, int) and extent > 0 for extent in shape):
         _core.check_kmeans_size(shape[0], shape[1], min(int(clusters), sys.maxsize))
 
 

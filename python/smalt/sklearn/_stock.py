@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from typing import Any
 
+import numpy as np
 from scipy.sparse import issparse
 from sklearn.cluster import _kmeans
 from sklearn.cluster._kmeans import KMeans, kmeans_plusplus
@@ -71,6 +72,8 @@ def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
         reason = "KMeans was given sparse data"
     elif replaced:
         reason = f"this program has its own KMeans {replaced[0]}"
+    elif operation != "KMeans.fit" and _are_odd(getattr(estimator, "cluster_centers_", None)):
+        reason = "KMeans.cluster_centers_ is sparse or not finite"
     else:
         return False
     if os.environ.get("SMALT_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
@@ -85,6 +88,13 @@ def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
 @cache
 def _log_once(reason: str) -> None:
     _logger.warning("smalt: %s, so scikit-learn's code does that work, on the CPU", reason)
+
+
+def _are_odd(centres: Any) -> bool:
+    """Programs assign such centres, for instance to put a cluster out of reach."""
+    if isinstance(centres, np.ndarray):
+        return centres.dtype.kind == "f" and not np.isfinite(centres).all()
+    return bool(issparse(centres))
 
 
 def _is_sparse(X: Any) -> bool:

@@ -76,6 +76,17 @@ def test_a_rebound_function_is_called(monkeypatch):
     assert_patch_changes_nothing(sklearn.cluster.KMeans, blobs(60, 3))
 
 
+def test_centres_that_only_scikit_learn_takes():
+    X = blobs(60, 3)
+    patch()
+    model = sklearn.cluster.KMeans(3, random_state=0).fit(X)
+    centres, distances = model.cluster_centers_, model.transform(X)
+    model.cluster_centers_ = np.r_[centres, [[np.inf] * 3]]
+    np.testing.assert_array_equal(model.predict(X), model.labels_)
+    model.cluster_centers_ = scipy.sparse.csr_array(centres)
+    np.testing.assert_allclose(model.transform(X), distances)
+
+
 def test_only_the_work_that_a_hook_changes_leaves_smalt():
     model = type("Own", (KMeans,), {"_transform": HOOKS["_transform"]})(3, random_state=0)
     X = blobs(60, 3)
