@@ -199,7 +199,8 @@ struct MeasureCost {
 
   void operator()(Group& group) const {
     const Square none = Arithmetic::square_of(-1);
-    for (const i64 span : tasks.of(group)) {
+    for (const i64 span : group.tasks(spans.count())) {
+      if (!tasks.has(span)) continue;
       typename Arithmetic::Mass inertia{};
       Square farthest = none;
       for (const i64 slot : team_rows<Team>(group, spans.size(span))) {

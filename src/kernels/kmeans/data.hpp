@@ -71,14 +71,13 @@ struct Spans {
   constexpr i64 size(i64 span) const { return min(length, rows - first(span)); }
 };
 
-// The tasks of one launch. A long pass takes several, so that it can be interrupted.
+// The tasks of one launch. A long pass takes several, so that it can be interrupted. Kernels skip
+// the others, since a loop from `first` costs TrySeeds a quarter of a GPU's warps in registers.
 struct Tasks {
   i64 first;
   i64 end;
 
-  SMALT_INLINE Range<i64> of(const Group& group) const {
-    return {first + group.index(), end, group.count()};
-  }
+  constexpr bool has(i64 task) const { return task >= first && task < end; }
 };
 
 // A team is the members that work on one row together; a group holds several. This is the

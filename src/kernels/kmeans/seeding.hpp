@@ -59,7 +59,8 @@ struct TrySeeds {
     const View<T> sums = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> closest = group.scratch<T>(rows);
     const View<T> weights = group.scratch<T>(rows);
-    for (const i64 span : tasks.of(group)) {
+    for (const i64 span : group.tasks(urn.spans.count())) {
+      if (!tasks.has(span)) continue;
       const Spans tiles{urn.spans.size(span), rows};
       for (int first = 0; first < points.count; first += kPointsPerBatch) {
         const int batch = min(kPointsPerBatch, points.count - first);
@@ -115,7 +116,8 @@ struct TrySeedsUnbounded {
   Tasks tasks;
 
   void operator()(Group& group) const {
-    for (const i64 span : tasks.of(group)) {
+    for (const i64 span : group.tasks(urn.spans.count())) {
+      if (!tasks.has(span)) continue;
       for (int point = 0; point < points.count; ++point) {
         Scaled<T> mass{};
         for (const i64 slot : group.each(urn.spans.size(span))) {

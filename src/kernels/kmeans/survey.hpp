@@ -63,7 +63,8 @@ struct SurveyRows {
 
   void operator()(Group& group) const {
     const Spans pieces{slots(), kSlotsPerTask};
-    for (const i64 task : tasks.of(group)) {
+    for (const i64 task : group.tasks(task_count())) {
+      if (!tasks.has(task)) continue;
       const i64 span = task / pieces.count();
       const i64 piece = task % pieces.count();
       const i64 end = spans.first(span) + spans.size(span);
@@ -76,7 +77,12 @@ struct SurveyRows {
           const i64 last = pieces.first(piece) + pieces.size(piece);
           for (const i64 slot :
                Range<i64>(pieces.first(piece) + group.rank(), last, group.size())) {
-            with_usual_type<T>(rows, [&](const Matrix& matrix) { survey(matrix, block, slot); });
+            if (counted.empty()) {
+              with_usual_type<T>(rows,
+                                 [&](const Matrix& matrix) { survey<false>(matrix, block, slot); });
+            } else {
+              survey<true>(rows, block, slot);
+            }
           }
         }
       }
@@ -125,6 +131,7 @@ struct SurveyRows {
     return multiply_add(value, T{0.5F}, -half_origin) * scale;
   }
 
+  template <bool LeavesRowsOut>
   SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
     const auto columns = static_cast<u32>(matrix.columns);
     const i64 first = block.first + static_cast<u32>(slot) / columns;
@@ -135,7 +142,7 @@ struct SurveyRows {
       // Beyond the end the last row stands in, so that no load waits for a branch.
       const i64 row = first + step * lanes;
       T value = element<T>(matrix, min(row, block.end - 1), column);
-      if (!counted.empty() && counted[min(row, block.end - 1)] == 0) value = centre;
+      if (LeavesRowsOut && counted[min(row, block.end - 1)] == 0) value = centre;
       tally.add(0, value, row < block.end ? difference(value, centre / 2) : 0);
     }
     tally.write(0, block, slot);
@@ -191,7 +198,8 @@ struct CountRows {
   Tasks tasks;
 
   void operator()(Group& group) const {
-    for (const i64 span : tasks.of(group)) {
+    for (const i64 span : group.tasks(spans.count())) {
+      if (!tasks.has(span)) continue;
       i64 example = -1;
       int run_class = 0;  // Neighbours are often of one class, and then share an atomic.
       i64 run = 0;

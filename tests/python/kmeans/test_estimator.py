@@ -48,6 +48,7 @@ def test_a_seed_gives_the_clustering_of_scikit_learn(on_device, variant, init, w
         assert ours.random_state.random_sample() == theirs.random_state.random_sample()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("trials", [None, 1, 30])
 def test_kmeans_plusplus_picks_the_rows_of_scikit_learn(on_device, variant, dtype, trials):
@@ -69,6 +70,7 @@ def test_random_seeding_redraws_its_repeats(on_device):
     np.testing.assert_array_equal(ours.labels_, theirs.labels_)
 
 
+@pytest.mark.quick
 @pytest.mark.float64
 def test_relocation_takes_the_rows_that_scikit_learn_takes(on_device):
     X = blobs(sized(on_device, 5000, 600), 3)
@@ -98,6 +100,7 @@ def test_other_types_become_float64(dtype):
     np.testing.assert_array_equal(ours.cluster_centers_, expected.cluster_centers_, strict=True)
 
 
+@pytest.mark.quick
 def test_check_estimator_gives_the_results_of_scikit_learn():
     def results(kind):
         with warnings.catch_warnings():
@@ -108,6 +111,7 @@ def test_check_estimator_gives_the_results_of_scikit_learn():
     assert results(KMeans) == results(sklearn.cluster.KMeans)
 
 
+@pytest.mark.quick
 def test_pipelines_searches_and_pandas_output():
     frame = pd.DataFrame(blobs(90, 2), columns=["a", "b"], index=range(5, 95))
     assert clone(KMeans(3, tol=0.5)).get_params() == sklearn.cluster.KMeans(3, tol=0.5).get_params()
@@ -130,6 +134,7 @@ def test_a_pickle_holds_no_device(on_device):
     np.testing.assert_array_equal(pickle.loads(stored).predict(X), model.labels_)
 
 
+@pytest.mark.quick
 def test_pickle_format_1_still_loads():
     model = pickle.loads((Path(__file__).parent / "format1.pickle").read_bytes())
     assert type(model) is KMeans

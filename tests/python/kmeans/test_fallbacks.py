@@ -12,6 +12,8 @@ import smalt
 from kmeans.support import blobs
 from smalt.sklearn import KMeans, _stock, patch, unpatch
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch):

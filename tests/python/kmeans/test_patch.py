@@ -45,6 +45,7 @@ USERS = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("user", USERS)
 def test_patch_reaches_scikit_learn_and_keeps_its_answer(launched, user):
     X = blobs(200, 3)
@@ -57,6 +58,7 @@ def test_patch_reaches_scikit_learn_and_keeps_its_answer(launched, user):
     assert not launched()
 
 
+@pytest.mark.quick
 def test_pickles_cross_the_patch_both_ways(launched):
     X = blobs(100, 3)
     before = sklearn.cluster.KMeans(3, random_state=0).fit(X)
