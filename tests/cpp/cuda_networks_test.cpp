@@ -119,7 +119,7 @@ TEST(NetworksOnHopper, NarrowEndsShareALaunchWithAWideLayerInInference) {
 }
 
 TEST(Memo, ForgetsWhatWasUsedLongestAgo) {
-  cuda::Memo<int, int> memo(3);
+  cuda::Memo<int, int, 3> memo;
   std::vector<int> made;
   for (const int key : {1, 2, 3, 1, 4, 1, 3, 2}) {
     EXPECT_EQ(memo.get(key, [&] { return -made.emplace_back(key); }), -key);

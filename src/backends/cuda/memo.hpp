@@ -1,29 +1,48 @@
-// Remembering plans that any thread may ask for.
+// Remembering plans.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
+#include <map>
 #include <mutex>
-
-#include "backends/cuda/plan_cache.hpp"
+#include <type_traits>
 
 namespace smalt::cuda {
 
-// Writing a kernel's source takes longer than launching it, so it is done once for each key. Values
-// are returned as copies, so they should be pointers.
-template <class Key, class Value>
+// Writing a kernel's source takes longer than launching it, so it is done once for each key. Keys
+// may hold sizes, so the value that was used longest ago makes room.
+template <class Key, class Value, std::size_t Capacity = 1024>
 class Memo {
  public:
-  explicit Memo(std::size_t capacity) : values_(capacity) {}
-  Memo() = default;
+  // Pointers are copied. Any other value lasts until the next call, so its users need their own
+  // lock.
+  using Result =
+      std::conditional_t<std::is_nothrow_copy_constructible_v<Value>, Value, const Value&>;
 
   template <class Make>
-  Value get(const Key& key, const Make& make) {
+  Result get(const Key& key, const Make& make) {
     const std::scoped_lock lock(mutex_);
-    return values_.get(key, make);
+    auto found = entries_.find(key);
+    if (found == entries_.end()) {
+      if (entries_.size() == Capacity) {
+        entries_.erase(std::ranges::min_element(
+            entries_, {}, [](const auto& entry) { return entry.second.last_use; }));
+      }
+      found = entries_.emplace(key, Entry{make()}).first;
+    }
+    found->second.last_use = ++uses_;
+    return found->second.value;
   }
 
  private:
+  struct Entry {
+    Value value;
+    std::uint64_t last_use = 0;
+  };
+
   std::mutex mutex_;
-  PlanCache<Key, Value> values_{1 << 14};
+  std::map<Key, Entry> entries_;
+  std::uint64_t uses_ = 0;
 };
 
 }  // namespace smalt::cuda

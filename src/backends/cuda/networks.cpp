@@ -152,7 +152,7 @@ class CudaMlp final : public nn::FusedMlp {
   Device device_;
   Gpu gpu_;
   nn::MlpShape shape_;
-  Memo<std::array<int, 4>, Steps> steps_{256};  // By layouts and types, never by the rows.
+  Memo<std::array<int, 4>, Steps> steps_;  // By layouts and types, never by the rows.
 };
 
 class CudaNetworks final : public nn::TunedNetworks {
