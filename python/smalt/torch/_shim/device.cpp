@@ -91,7 +91,8 @@ class CachingAllocator final : public c10::DeviceAllocator {
     const Queue queue = current_queue(device);
     try {
       auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
-      peak_reserved(current_index);
+      // Small blocks hardly move the peak, and are most of the calls.
+      if (bytes >= 1 << 20) peak_reserved(current_index);
       return {block->memory.data(), block, release, device};
     } catch (const OutOfMemory& error) {
       ++failures_;
@@ -127,7 +128,10 @@ class CachingAllocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    for (const Slot& slot : slots) slot.device.release_cached_memory();
+    for (const Slot& slot : slots) {
+      peak_reserved(slot.generator.device().index());
+      slot.device.release_cached_memory();
+    }
     empty_pinned_cache();
   }
   void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
@@ -231,7 +235,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     for (const c10::StreamId id : streams) slot.device.adopt_queue(id).synchronize();
     slot.device.queue().synchronize();
   }
-  // Overrides a method of later PyTorch versions.
+  // NOLINTNEXTLINE(readability-identifier-naming): later PyTorch versions call it.
   void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
     Recorded done{queue_of(source).record(), device_at(source.device_index())};
     block(&done, waiter);
