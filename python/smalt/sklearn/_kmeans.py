@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -108,7 +109,7 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
         numbers["seed"] = int(seed)
     else:
         numbers["random"] = check_random_state(seed).random_sample
-    create = partial(
+    create: Callable[[_core.Device], _core.KMeans] = partial(
         _core.KMeans,
         clusters=clusters,
         random_seeding=isinstance(estimator.init, str) and estimator.init == "random",
@@ -150,7 +151,7 @@ class _Init:
         self._estimator, self._rows, self._random_state = estimator, rows, random_state
         self._given = None if callable(estimator.init) else self._checked(estimator.init)
 
-    def centre_on(self, mean: list[float]) -> None:
+    def centre_on(self, mean: Sequence[float]) -> None:
         """As in scikit-learn, a callable works in centred coordinates."""
         self._mean = np.array(mean, self._rows.dtype)
         self._centred = self._rows.minus(self._mean)
@@ -160,7 +161,7 @@ class _Init:
             return self._given
         init, clusters = self._estimator.init, self._estimator.n_clusters
         centres = init(self._centred, clusters, random_state=self._random_state)
-        return self._checked(centres) + self._mean
+        return self._checked(centres) + self._mean.astype(np.float64)
 
     def _checked(self, centres: Any) -> NDArray[np.float64]:
         centres = centres_array(centres, "init", self._rows.dtype)

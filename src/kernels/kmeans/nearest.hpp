@@ -64,7 +64,8 @@ SMALT_INLINE Scaled<T> precise_distance(const Data<T>& data, i64 row, const Poin
     largest = max(largest, abs(element<T>(data.rows, row, column) - point(column)));
   }
   largest = team_max<Team>(largest);
-  const int halvings = is_finite(largest) ? 0 : 1;
+  // Even a finite difference from T's maximum can overflow on the way to its rounding error.
+  const int halvings = largest < power_of_two<T>(Real<T>::kBias - 1) ? 0 : 1;
   const int exponent = leading_exponent(largest);
   const T before = power_of_two<T>(-halvings);
   const T after = power_of_two<T>(-exponent);

@@ -79,6 +79,17 @@ def test_distances_of_every_size_are_accurate(device, held, variant, dtype):
     assert_exact(X, X[:9], np.asarray(model.predict(held(X))))
 
 
+@each_dtype
+def test_distances_from_the_very_largest_value(dtype):
+    """Half-way roundings are the ones at which an exact difference overflows."""
+    most = np.finfo(dtype).max
+    step = most - np.nextafter(most, dtype(0))
+    X = np.r_[blobs(40, 1, dtype), step * np.arange(0.5, 4, dtype=dtype)[:, None]]
+    centres = np.array([[most], [0]], dtype)
+    expected = np.sqrt(squared_distances(X, centres))
+    np.testing.assert_allclose(with_centres(centres).transform(X), expected, a_few_roundings(dtype))
+
+
 def greedy_seeds(X, clusters, weights, seed):
     """k-means++ in numbers of a far wider range."""
     X, weights = X.astype(np.longdouble), weights.astype(np.longdouble)
