@@ -35,9 +35,12 @@ class Pacer {
 // length, since values that defeat a filter make the same shape a hundred times slower.
 class Slicer {
  public:
-  // Lengths are multiples of `unit`. One of `longest` is quick on ordinary values.
-  Slicer(i64 unit, i64 longest)
-      : unit_(unit), most_units_(ceil_div(longest, unit)), units_(ceil_div(most_units_, 16)) {}
+  static constexpr i64 kUsualCaution = 16;
+
+  // Lengths are multiples of `unit`. One of `longest` is quick on ordinary values, and the first
+  // is `caution` times shorter.
+  Slicer(i64 unit, i64 longest, i64 caution = kUsualCaution)
+      : unit_(unit), most_units_(ceil_div(longest, unit)), units_(ceil_div(most_units_, caution)) {}
 
   // Calls launch(first, count) for slices of `total` items.
   template <class Launch>

@@ -195,7 +195,7 @@ Moments Survey<T>::moments(Source<T>& source) const {
   }
 
   // The sample's scale nearly always serves, which saves a pass.
-  const Moments moments = moments_of(facts, viewpoint, rows);
+  Moments moments = moments_of(facts, viewpoint, rows);
   if (std::isfinite(moments.mean_variance) && near.radius > 0) return moments;
   viewpoint.scale = scale_for<T>(largest_value(facts), kTop<T>);
   return moments_of(source.survey(viewpoint), viewpoint, rows);

@@ -107,11 +107,11 @@ i64 settler_bytes(const Pass<T>& pass, i64 groups, i64 available) {
 // For rows that are compared with every centre, where a compute unit is quick to make that many
 // products. Slices begin at whole tiles of every back end.
 template <class T>
-Slicer row_slicer(const Job<T>& job, i64 products_per_unit) {
+Slicer row_slicer(const Job<T>& job, i64 products_per_unit, i64 caution = Slicer::kUsualCaution) {
   constexpr i64 kWholeTiles = 384;
   const i64 per_row = job.data.rows.columns * (job.clusters + 16);
   const i64 units = job.device().compute_units;
-  return {units * kWholeTiles, units * (products_per_unit / per_row + 1)};
+  return {units * kWholeTiles, units * (products_per_unit / per_row + 1), caution};
 }
 
 // Runs the Assign kernel, or one that takes its arguments.

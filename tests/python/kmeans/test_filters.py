@@ -69,7 +69,7 @@ def test_a_pass_in_slices_gives_exact_labels(device, monkeypatch, columns):
     if word is None:
         pytest.skip(f"{device} has no filter for {columns} columns")
     monkeypatch.setenv("SMALT_PORTABLE", "0")
-    first_slice = {"DirectSearch": 2**31, "TensorSearch": 2**33, "FilterAndAssign": 2**29}
+    first_slice = {"DirectSearch": 2**31, "TensorSearch": 2**33, "FilterAndAssign": 2**32}
     products = found.compute_units * first_slice.get(word, 2**28) * 1.3
     clusters = 2**14 if found.kind == "gpu" else 2**11
     rng = np.random.default_rng(0)

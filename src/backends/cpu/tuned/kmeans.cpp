@@ -18,7 +18,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   explicit VectorAssigner(const Job<T>& job)
       : job_(job),
         filter_(job, Search::kCentres, Search::kCentres, job.data.columns() + 1),
-        slicer_(kmeans::row_slicer(job, i64{1} << 33)) {}
+        slicer_(kmeans::row_slicer(job, i64{1} << 33, kCaution)) {}
 
   void assign(const kmeans::Pass<T>& pass) override {
     constexpr i64 kMostGathered = 32 << 20;
@@ -40,6 +40,9 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   }
 
  private:
+  // Every row moves in the first pass, and shorter slices would not repay gathering their sums.
+  static constexpr i64 kCaution = 2;
+
   void round_centres(kmeans::NativeSearch<float>& search) {
     const i64 columns = job_.data.columns();
     const i64 runs = ceil_div(job_.clusters, Scorer::kCentres);
