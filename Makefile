@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 BIN := $(CURDIR)/.venv/bin
 BUILD := build/make
 PIP_OPTIONS := --quiet --disable-pip-version-check
-PIP := $(BIN)/python -m pip install $(PIP_OPTIONS)
+PIP := $(BIN)/python -m pip install $(PIP_OPTIONS) --no-warn-conflicts
 PYTEST_OPTIONS := -q -n $(JOBS) --dist=worksteal
 PYTEST := pytest $(PYTEST_OPTIONS)
 export PATH := $(BIN):$(PATH)
@@ -63,9 +63,9 @@ clean:
 	$(PIP) --no-compile -r $<
 	touch $@
 
-.venv/test-tools: .venv/nerfstudio
-.venv/nerfstudio: requirements/nerfstudio.txt | .venv/pyvenv.cfg
-	$(PIP) --no-compile --no-deps -r $<
+.venv/test-tools: requirements/test.txt requirements/nerfstudio.txt | .venv/pyvenv.cfg
+	$(PIP) --no-compile -r $<
+	$(PIP) --no-compile --no-deps -r requirements/nerfstudio.txt
 	touch $@
 
 .venv/installed: $(SOURCES) .venv/build-tools

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "smalt/backend/host.hpp"
 #include "smalt/backend/threads.hpp"
 #include "smalt/interrupt.hpp"
 
@@ -44,10 +45,13 @@ bool note_if_rehearsing(const Queue& queue, const Kernel& kernel) {
 
 void load_together(Device device, std::span<const Kernel* const> kernels) {
   if (current == nullptr) {
-    return backend::parallel_for(std::ssize(kernels), [&](i64 i) {
+    // Compiling is brief, so it ignores a limit on threads, such as the one that torchrun sets.
+    const auto load = [&](i64 index) {
       check_interrupt();
-      kernels[i]->load(device);
-    });
+      kernels[index]->load(device);
+    };
+    static const int kProcessors = backend::host_processors();
+    return backend::parallel_for(std::ssize(kernels), load, kProcessors);
   }
   for (const Kernel* kernel : kernels) current->note(*kernel);
 }

@@ -163,9 +163,9 @@ Pool& pool() {
 
 int thread_count() { return std::clamp(settings().num_threads.get(), 1, kMaxThreads); }
 
-void run_tasks(i64 count, void (*task)(const void*, i64), const void* context) {
+void run_tasks(i64 count, void (*task)(const void*, i64), const void* context, int threads) {
   Job job(count, task, context);
-  if (const int threads = thread_count(); count > 1 && threads > 1) {
+  if (count > 1 && threads > 1) {
     pool().run(job, threads);
   } else {
     job.work();

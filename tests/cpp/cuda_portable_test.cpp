@@ -1,5 +1,8 @@
+#include <thread>
+
 #include "cuda_support.hpp"
 #include "kernels/all.hpp"
+#include "smalt/interrupt.hpp"
 
 namespace smalt::testing {
 namespace {
@@ -33,6 +36,30 @@ TEST_P(PortableOnCuda, TheWholeLanguageCompiles) {
       }
     };)";
   EXPECT_EQ(spilled_bytes(compile({.name = "all", .type = "Everything", .source = source})), 0);
+}
+
+TEST_P(PortableOnCuda, AUsersHeadersAreReadOnceEach) {
+  const KernelSource kernel{
+      .name = "parts",
+      .type = "Parts",
+      .source = "#include <user/1.hpp>\n#include <user/0.hpp>",
+      .headers = {{"user/0.hpp", "#line 1 \"caf\\351.hpp\"\n#pragma once\nstruct Part {};\n"},
+                  {"user/1.hpp",
+                   "#include <user/0.hpp>\n"
+                   "struct Parts : Part { void operator()(smalt::Group&) const {} };\n"}},
+  };
+  EXPECT_FALSE(compile(kernel).cubin.empty());
+}
+
+TEST_P(PortableOnCuda, AnInterruptEndsACompile) {
+  const std::string version = compiler(kTuring).version();
+  if (version.starts_with("12.") && std::stoi(version.substr(3)) < 8) {
+    GTEST_SKIP() << "NVRTC " << version << " cannot be cancelled";
+  }
+  const InterruptScope scope([](void* /*context*/) { throw std::range_error("interrupted"); });
+  check_interrupt();  // Starts the clock.
+  std::this_thread::sleep_for(std::chrono::milliseconds(110));
+  EXPECT_THROW(compile(kernel_of<nn::AdamStep>().source()), std::range_error);
 }
 
 TEST_P(PortableOnCuda, ErrorsNameTheFileAndLine) {

@@ -46,7 +46,6 @@ class CompileTest : public ::testing::TestWithParam<cuda::Gpu> {
     return std::stoi(found[1]);
   }
 
- private:
   static cuda::Compiler compiler(const cuda::Gpu& gpu) {
     static const int kDriverMajor = [] {
       const auto chosen = backend::environment("SMALT_TEST_NVRTC");

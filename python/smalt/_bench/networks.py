@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from smalt._arrays import to_device, to_numpy
 from smalt._bench import ROUNDS, Result, Workload, compile_seconds, count_text, median_seconds
 from smalt._core import Array, Device
-from smalt._model import Model
+from smalt._model import Model, Precision
 
 Floats = NDArray[np.float32]
 
@@ -124,7 +124,9 @@ def time_model(
 ) -> Iterator[Result]:
     """Training, then inference, without peers."""
     compiling_before = compile_seconds()
-    model = Model(problem.inputs, problem.outputs, problem.config, device)
+    # The fastest type on such a CPU, for the peer too, but it must be asked for.
+    precision: Precision = "bfloat16" if device.architecture == "avx512bf16" else "auto"
+    model = Model(problem.inputs, problem.outputs, problem.config, device, precision)
     dtype = model.precision if problem.is_plain else "float32"
     inputs, targets = [], []
     with ThreadPoolExecutor() as pool:

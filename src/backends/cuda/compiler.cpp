@@ -11,6 +11,7 @@
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
+#include "smalt/interrupt.hpp"
 
 namespace smalt::cuda {
 namespace {
@@ -41,6 +42,21 @@ std::string translation_unit(const KernelSource& kernel) {
                 " kernel) {\n", "  smalt::target::begin(kernel);\n",
                 "  smalt::Group group{smalt::target::Member{}};\n  kernel(group);\n}\n");
 }
+
+// NVRTC asks now and then whether to give up. No exception may pass through it.
+struct Cancellation {
+  std::exception_ptr reason;
+
+  static int is_wanted(void* payload, void* /*reserved*/) noexcept {
+    std::exception_ptr& reason = static_cast<Cancellation*>(payload)->reason;
+    try {
+      if (!reason) check_interrupt();
+    } catch (...) {
+      reason = std::current_exception();
+    }
+    return reason ? 1 : 0;
+  }
+};
 
 }  // namespace
 
@@ -78,6 +94,7 @@ struct Compiler::Nvrtc {
   }
 
   using Create = int(Program*, const char*, const char*, int, const char**, const char**);
+  using SetFlowCallback = int(Program, int (*)(void*, void*), void*);
   using Compile = int(Program, int, const char**);
 
   backend::Library library;
@@ -146,7 +163,13 @@ Compiled Compiler::compile(const KernelSource& kernel) const {
   if (std::pair(nvrtc_->major, nvrtc_->minor) >= std::pair(12, 9)) {
     options.push_back("--no-cache");  // NVRTC's own cache would only duplicate ours.
   }
+  Cancellation cancellation;
+  if (std::pair(nvrtc_->major, nvrtc_->minor) >= std::pair(12, 8)) {
+    nvrtc_->library.function<Nvrtc::SetFlowCallback>("nvrtcSetFlowCallback")(
+        program, Cancellation::is_wanted, &cancellation);
+  }
   const int status = nvrtc_->compile(program, static_cast<int>(options.size()), options.data());
+  if (cancellation.reason) std::rethrow_exception(cancellation.reason);
   std::string log = nvrtc_->read(program, "ProgramLog");
   std::erase(log, '\0');
   if (status != 0) {

@@ -24,7 +24,7 @@ class Memo {
     const std::scoped_lock lock(mutex_);
     auto found = entries_.find(key);
     if (found == entries_.end()) {
-      if (entries_.size() == Capacity) {
+      if (entries_.size() >= Capacity) {
         entries_.erase(std::ranges::min_element(
             entries_, {}, [](const auto& entry) { return entry.second.last_use; }));
       }
@@ -40,7 +40,7 @@ class Memo {
     std::uint64_t last_use = 0;
   };
 
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  // Compiling runs signals' handlers, which may launch too.
   std::map<Key, Entry> entries_;
   std::uint64_t uses_ = 0;
 };
