@@ -1,8 +1,10 @@
 #include "backends/cuda/grids.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #include "backends/cuda/gpu.hpp"
+#include "backends/cuda/initializer.hpp"
 #include "backends/cuda/memo.hpp"
 #include "backends/cuda/networks.hpp"
 
@@ -15,16 +17,28 @@ using Levels = std::span<const nn::GridLevel>;
 
 constexpr int kStagedBlockSize = 1024;
 
+std::string initializer_of(const GridForm& form) {
+  return designated_initializer(
+      "smalt::cuda::GridForm",
+      {{"order", form.order},
+       {"dims", form.dims},
+       {"features", form.features},
+       {"interpolation", enumerator("smalt::nn::Interpolation", form.interpolation)},
+       {"input", form.input},
+       {"output", form.output}});
+}
+
+// A field that is added to either struct does not compile here until it is part of the key.
+auto key_of(const GridKernel& kernel) {
+  const auto& [task, form, role, level_by_level] = kernel;
+  const auto& [order, dims, features, interpolation, input, output] = form;
+  return std::tuple(task, role, level_by_level, order, dims, features, interpolation, input,
+                    output);
+}
+
 const Kernel& kernel_for(const GridKernel& wanted) {
-  static auto& kernels = *new Memo<u64, const Kernel*>;
-  const GridForm& form = wanted.form;
-  u64 key = static_cast<u64>(wanted.task);
-  for (const int part : {static_cast<int>(wanted.role), int{wanted.level_by_level}, form.order,
-                         form.dims, form.features, static_cast<int>(form.interpolation),
-                         static_cast<int>(form.input), static_cast<int>(form.output)}) {
-    key = key << 4 | part;
-  }
-  return *kernels.get(key, [&] { return &shared_kernel(wanted.source()); });
+  static auto& kernels = *new Memo<decltype(key_of(wanted)), const Kernel*>;
+  return *kernels.get(key_of(wanted), [&] { return &shared_kernel(wanted.source()); });
 }
 
 bool has_tuned_kernels(GridTask task, const nn::GridPass& pass, Levels levels) {
@@ -35,13 +49,15 @@ bool has_tuned_kernels(GridTask task, const nn::GridPass& pass, Levels levels) {
          (task != GridTask::table_gradient || (aligned && !pass.stochastic));
 }
 
-// Takes the most levels for which each block does more accesses than it stages entries, and returns
-// their number.
+// Launches the first levels with their tables staged in shared memory, and returns how many. It
+// takes as many as it can while each block makes at least twice as many accesses as it stages
+// entries.
 int run_coarse_levels(const Queue& queue, GridTask task, nn::GridPass pass, Levels levels) {
   constexpr i64 kWorthABlock = 1 << 13;
   const Gpu gpu = Gpu::of(queue.device().info());
   const auto rows_for = [&](int count) {
-    // From Hopper on the finer levels run meanwhile, and have their share of the multiprocessors.
+    // From Hopper on, programmatic dependent launch runs the finer levels at the same time, so they
+    // get their share of the multiprocessors.
     const i64 sharing = gpu.capability >= 90 ? std::ssize(levels) : count;
     const int shares = std::max<int>(gpu.multiprocessors / (sharing * pass.features), 1);
     return round_up(ceil_div(pass.work.rows, shares), 32);
@@ -77,10 +93,7 @@ KernelSource GridKernel::source() const {
             .type = "smalt::" + name,
             .source = "#include \"kernels/nn/grid.hpp\"\n"};
   }
-  const std::string fixed =
-      concat("smalt::cuda::GridForm{", form.order, ", ", form.dims, ", ", form.features,
-             ", smalt::nn::Interpolation(", static_cast<int>(form.interpolation),
-             "), smalt::DType::", form.input, ", smalt::DType::", form.output, "}");
+  const std::string fixed = initializer_of(form);
   if (role == Role::coarse_levels) {
     return {.name = name,
             .variant = "shared memory",

@@ -4,6 +4,8 @@
 #include <array>
 #include <tuple>
 
+#include "backends/cuda/initializer.hpp"
+
 namespace smalt::cuda {
 namespace {
 
@@ -12,10 +14,11 @@ constexpr int kMaxLayers = 20;
 constexpr int kMaxWidth = 256;
 constexpr int kBlockOverheadBytes = 2048;  // Ours and the driver's.
 
-// What a thread may use, by the number of warpgroups on the multiprocessor.
+// The registers that a thread may use, when so many warpgroups share a multiprocessor's 65,536.
 constexpr int register_budget(int warpgroups) { return std::min(255, 512 / warpgroups / 8 * 8); }
 
-// Calibrated against the assembler's reports.
+// An estimate for each thread, calibrated against ptxas's reports: the gradients' accumulators, the
+// largest fragment and accumulator that one GEMM needs together, addresses, and some slack.
 int registers_needed(const MlpPlan& plan) {
   int working = 0;
   int sign_bits = 0;
@@ -34,7 +37,7 @@ int registers_needed(const MlpPlan& plan) {
   constexpr int kAddressing = 22;
   // A launch for one layer cannot be split further, and a few spills cost less than not fusing.
   const int comfort = plan.backward ? std::min(working / 2, 24) : 12;
-  const int essential = plan.sum_registers() + working + kAddressing;
+  const int essential = plan.accumulator_registers() + working + kAddressing;
   return plan.end_summed == plan.first_summed + 1 && essential + comfort > 255
              ? essential
              : essential + sign_bits + comfort;
@@ -46,8 +49,9 @@ bool fits(const Gpu& gpu, const MlpPlan& plan, int blocks) {
              gpu.shared_bytes + kBlockOverheadBytes;
 }
 
-// Divides a model into launches. Activations are kept at every `span`-th layer's input, and a
-// launch starts from the nearest of those.
+// Divides a model into launches. Forward launches come first, and keep the input of every `span`-th
+// layer in device memory. Each backward launch starts from the nearest of those checkpoints, and
+// recomputes the activations above it.
 class Splitter {
  public:
   Splitter(const Gpu& gpu, const MlpPlan& request, int span, bool sum_gradients)
@@ -113,7 +117,8 @@ class Splitter {
       plans_.push_back(plan);
       return lowest - 1;
     }
-    // One layer is too much, so its loss, its sums and its propagation each get a launch.
+    // Not even one layer fits, so its loss, its weight gradient and its input gradient each get a
+    // launch.
     if (plans_.empty()) plans_.push_back(backward(top, top + 1));
     if (sum_gradients_) {
       MlpPlan sums = summing(backward(top, top + 1), top);
@@ -132,62 +137,86 @@ class Splitter {
   std::vector<MlpPlan> plans_;
 };
 
-// Time, in products of one layer. Memory makes a launch last as long as several, and one
-// warpgroup leaves the tensor cores idle half the time.
+// The estimated time, in units of one layer's GEMM. Memory traffic makes any launch last at least
+// kMemory of those, and a lone warpgroup leaves the tensor cores idle half the time.
 int cost_of(const std::vector<MlpPlan>& plans) {
   constexpr int kStart = 2;
   constexpr int kMemory = 6;
   int total = 0;
   for (const MlpPlan& plan : plans) {
-    int products = 0;
+    int gemms = 0;
     for (int layer = plan.bottom; layer <= plan.top; ++layer) {
-      products +=
-          int{plan.runs_forward(layer)} + int{plan.propagates(layer)} + int{plan.sums(layer)};
+      gemms += int{plan.runs_forward(layer)} + int{plan.propagates(layer)} +
+               int{plan.sums_gradient(layer)};
     }
-    total += kStart + std::max(products, kMemory) * (plan.warpgroups == 1 ? 2 : 1);
+    total += kStart + std::max(gemms, kMemory) * (plan.warpgroups == 1 ? 2 : 1);
   }
   return total;
 }
 
-std::ostream& operator<<(std::ostream& out, const MatrixFormat& format) {
-  return out << '{' << format.columns << ", smalt::DType::" << format.dtype << ", "
-             << format.unit_stride << ", " << format.aligned << ", " << format.dense << '}';
+std::string initializer_of(const nn::MlpShape& shape) {
+  return designated_initializer(
+      "smalt::nn::MlpShape",
+      {{"inputs", shape.inputs},
+       {"width", shape.width},
+       {"hidden_layers", shape.hidden_layers},
+       {"outputs", shape.outputs},
+       {"activation", enumerator("smalt::nn::Activation", shape.activation)},
+       {"output_activation", enumerator("smalt::nn::Activation", shape.output_activation)},
+       {"biases", shape.biases},
+       {"precision", shape.precision}});
+}
+
+std::string initializer_of(const MatrixFormat& format) {
+  return designated_initializer("smalt::cuda::MatrixFormat", {{"columns", format.columns},
+                                                              {"dtype", format.dtype},
+                                                              {"unit_stride", format.unit_stride},
+                                                              {"aligned", format.aligned},
+                                                              {"dense", format.dense}});
+}
+
+std::string initializer_of(const MlpPlan& plan) {
+  return designated_initializer("smalt::cuda::MlpPlan",
+                                {{"shape", initializer_of(plan.shape)},
+                                 {"input", initializer_of(plan.input)},
+                                 {"maps_input", plan.maps_input},
+                                 {"output", initializer_of(plan.output)},
+                                 {"backward", plan.backward},
+                                 {"loss", enumerator("smalt::nn::Loss", plan.loss)},
+                                 {"input_gradient", initializer_of(plan.input_gradient)},
+                                 {"bottom", plan.bottom},
+                                 {"top", plan.top},
+                                 {"receives", plan.receives},
+                                 {"sent", plan.sent},
+                                 {"first_summed", plan.first_summed},
+                                 {"end_summed", plan.end_summed},
+                                 {"sums_loss", plan.sums_loss},
+                                 {"divided", plan.divided},
+                                 {"warpgroups", plan.warpgroups},
+                                 {"reversed", plan.reversed},
+                                 {"sends_signs", plan.sends_signs}});
 }
 
 // Only numbers and enumerations reach the source.
 KernelSource describe(const Gpu& gpu, const MlpPlan& plan, int blocks) {
-  const nn::MlpShape& shape = plan.shape;
-  const auto activation = [](nn::Activation kind) {
-    return concat("smalt::nn::Activation(", static_cast<int>(kind), ")");
-  };
   const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
-  std::ostringstream type;
-  type << "smalt::cuda::FusedMlp<smalt::cuda::MlpPlan{{" << shape.inputs << ", " << shape.width
-       << ", " << shape.hidden_layers << ", " << shape.outputs << ", "
-       << activation(shape.activation) << ", " << activation(shape.output_activation) << ", "
-       << shape.biases << ", smalt::DType::" << shape.precision << "}, " << plan.input << ", "
-       << plan.maps_input << ", " << plan.output << ", " << plan.backward << ", smalt::nn::Loss("
-       << static_cast<int>(plan.loss) << "), " << plan.input_gradient << ", " << plan.bottom << ", "
-       << plan.top << ", " << plan.receives << ", " << plan.sent << ", " << plan.first_summed
-       << ", " << plan.end_summed << ", " << plan.sums_loss << ", " << plan.divided << ", "
-       << plan.warpgroups << ", " << plan.reversed << ", " << plan.sends_signs << "}>";
   return {.name = !plan.backward
                       ? "nn::MlpForward"
                       : concat("nn::MlpBackward<", plan.first_summed, ", ", plan.end_summed, ">"),
           .variant = wgmma ? "wgmma" : "mma.sync",
-          .type = type.str(),
+          .type = concat("smalt::cuda::FusedMlp<", initializer_of(plan), ">"),
           .source = concat(wgmma ? "" : "#define SMALT_MMA_SYNC\n",
                            "#include \"backends/cuda/kernels/mlp_fused.hpp\"\n"),
           .group_size = plan.warpgroups * 128,
           .groups_per_unit = blocks};
 }
 
-// More warpgroups hide more of each one's latency.
+// Puts as many warpgroups on a multiprocessor as fit, since each hides the others' latency.
 std::optional<MlpLaunch> most_parallel(const Gpu& gpu, MlpPlan plan) {
   const bool sums = plan.first_summed < plan.end_summed || plan.sums_loss;
   const int most = gpu.capability == 80 || gpu.capability / 10 == 9 ? 8 : 6;
   for (int total = most; total >= 1; --total) {
-    // Blocks write a partial sum each, so few are better; otherwise small ones start sooner.
+    // Each block writes a partial sum, so few are better. Without sums, small blocks start sooner.
     for (int blocks = sums ? 1 : std::max(total / 2, 1); blocks >= 1; --blocks) {
       plan.warpgroups = total / blocks;
       if (total % blocks == 0 && fits(gpu, plan, blocks)) {
@@ -205,10 +234,12 @@ MatrixFormat format_of(const Matrix& matrix) {
   const i64 size = size_of(matrix.dtype);
   const bool unit_stride = matrix.column_stride == 1;
   const bool starts_aligned = reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
-  return {static_cast<int>(matrix.columns), matrix.dtype, unit_stride,
-          unit_stride && starts_aligned && matrix.columns * size % 16 == 0 &&
-              matrix.row_stride * size % 16 == 0,
-          unit_stride && starts_aligned && matrix.row_stride == matrix.columns};
+  return {.columns = static_cast<int>(matrix.columns),
+          .dtype = matrix.dtype,
+          .unit_stride = unit_stride,
+          .aligned = unit_stride && starts_aligned && matrix.columns * size % 16 == 0 &&
+                     matrix.row_stride * size % 16 == 0,
+          .dense = unit_stride && starts_aligned && matrix.row_stride == matrix.columns};
 }
 
 std::vector<MlpLaunch> plan_mlp(const Gpu& gpu, const MlpPlan& request, bool sum_gradients) {

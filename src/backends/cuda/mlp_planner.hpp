@@ -16,9 +16,9 @@ struct MlpLaunch {
 
 MatrixFormat format_of(const Matrix& matrix);
 
-// The launches that do what `request` describes; they fill in its last three fields. Where the
-// gradient sums of all the layers exceed the registers, each launch recomputes the forward pass and
-// sums some of them. Empty if the model does not fit.
+// The launches that do what `request` describes, in order. The planner fills in MlpPlan's fields
+// from `bottom` on. Where the weights exceed shared memory, or the gradients' accumulators the
+// registers, each launch takes some of the layers. Empty if the model does not fit at all.
 std::vector<MlpLaunch> plan_mlp(const Gpu& gpu, const MlpPlan& request, bool sum_gradients);
 
 }  // namespace smalt::cuda

@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "backends/cuda/grids.hpp"
+#include "backends/cuda/initializer.hpp"
 #include "backends/cuda/memo.hpp"
 #include "backends/cuda/mlp_planner.hpp"
 #include "nn/redo.hpp"
@@ -16,17 +17,17 @@ namespace smalt::cuda {
 KernelSource encode_source(const nn::ScalarFeatures& features, DType dtype, bool paired) {
   return {.name = "nn::Encode<nn::ScalarFeatures, 0>",
           .variant = "whole rows",
-          .type = concat("smalt::cuda::EncodeRows<smalt::nn::ScalarFeatures::Kind(",
-                         static_cast<int>(features.kind), "), ", features.count,
-                         ", smalt::DType::", dtype, ", ", paired, ">"),
+          .type = concat("smalt::cuda::EncodeRows<",
+                         enumerator("smalt::nn::ScalarFeatures::Kind", features.kind), ", ",
+                         features.count, ", smalt::DType::", dtype, ", ", paired, ">"),
           .source = "#include \"backends/cuda/kernels/encode.hpp\"\n",
           .group_size = 128};
 }
 
-KernelSource matmul_source(bool left_along_sum, bool right_along_sum) {
+KernelSource matmul_source(bool left_k_major, bool right_k_major) {
   return {.name = "nn::MatMul",
           .variant = "tf32",
-          .type = concat("smalt::cuda::TensorMatMul<", left_along_sum, ", ", right_along_sum, ">"),
+          .type = concat("smalt::cuda::TensorMatMul<", left_k_major, ", ", right_k_major, ">"),
           .source = "#include \"backends/cuda/kernels/matmul.hpp\"\n",
           .group_size = kNetworkBlockSize,
           .groups_per_unit = 2};
@@ -34,9 +35,16 @@ KernelSource matmul_source(bool left_along_sum, bool right_along_sum) {
 
 namespace {
 
-int key_of(const MatrixFormat& format) {
-  return format.columns << 8 | static_cast<int>(format.dtype) << 3 | int{format.unit_stride} << 2 |
-         int{format.aligned} << 1 | int{format.dense};
+// A field that is added to the struct does not compile here until it is part of the key.
+auto key_of(const MatrixFormat& format) {
+  const auto& [columns, dtype, unit_stride, aligned, dense] = format;
+  return std::tuple(columns, dtype, unit_stride, aligned, dense);
+}
+
+// What can differ between the requests of one MLP.
+auto key_of(const MlpPlan& request, bool sum_gradients) {
+  return std::tuple(key_of(request.input), request.maps_input, key_of(request.output),
+                    request.backward, request.loss, key_of(request.input_gradient), sum_gradients);
 }
 
 class CudaMlp final : public nn::FusedMlp {
@@ -74,31 +82,28 @@ class CudaMlp final : public nn::FusedMlp {
   using Steps = std::shared_ptr<const std::vector<Step>>;
 
   Steps steps_for(const nn::MlpPass& pass, bool backward, bool sum_gradients) {
-    const MlpPlan request{shape_,
-                          format_of(pass.input),
-                          !pass.map.is_identity(),
-                          format_of(backward ? pass.target : pass.output),
-                          backward,
-                          pass.loss,
-                          format_of(pass.input_gradient)};
-    const int mode = static_cast<int>(pass.loss) << 3 | int{request.maps_input} << 2 |
-                     int{backward} << 1 | int{sum_gradients};
-    return steps_.get(
-        {mode, key_of(request.input), key_of(request.output), key_of(request.input_gradient)}, [&] {
-          std::vector<Step> steps;
-          for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
-            steps.push_back({&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes(),
-                             launch.plan.reports_strays()});
-          }
-          std::vector<const Kernel*> kernels(steps.size());
-          std::ranges::transform(steps, kernels.begin(), &Step::kernel);
-          load_together(device_, kernels);
-          return std::make_shared<const std::vector<Step>>(std::move(steps));
-        });
+    const MlpPlan request{.shape = shape_,
+                          .input = format_of(pass.input),
+                          .maps_input = !pass.map.is_identity(),
+                          .output = format_of(backward ? pass.target : pass.output),
+                          .backward = backward,
+                          .loss = pass.loss,
+                          .input_gradient = format_of(pass.input_gradient)};
+    return steps_.get(key_of(request, sum_gradients), [&] {
+      std::vector<Step> steps;
+      for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
+        steps.push_back({&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes(),
+                         launch.plan.reports_strays()});
+      }
+      std::vector<const Kernel*> kernels(steps.size());
+      std::ranges::transform(steps, kernels.begin(), &Step::kernel);
+      load_together(device_, kernels);
+      return std::make_shared<const std::vector<Step>>(std::move(steps));
+    });
   }
 
-  // A small batch gives each multiprocessor one tile before it gives any a second, or two at once
-  // if each block must write its sums.
+  // How many blocks to launch. A small batch gives each multiprocessor one tile before it gives any
+  // a second; but a block that must write a partial sum gets at least two tiles.
   int blocks(const nn::MlpPass& pass, int per_multiprocessor, bool sums) const {
     const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
     const i64 resident = i64{gpu_.multiprocessors} * per_multiprocessor;
@@ -152,7 +157,8 @@ class CudaMlp final : public nn::FusedMlp {
   Device device_;
   Gpu gpu_;
   nn::MlpShape shape_;
-  Memo<std::array<int, 4>, Steps> steps_;  // By layouts and types, never by the rows.
+  Memo<decltype(key_of(MlpPlan{}, false)), Steps>
+      steps_;  // By layouts and types, never by the rows.
 };
 
 class CudaNetworks final : public nn::TunedNetworks {
@@ -168,7 +174,7 @@ class CudaNetworks final : public nn::TunedNetworks {
     const bool left = product.left.column_stride == 1;
     const bool right = product.right.row_stride == 1;
     const Kernel* kernel =
-        products_.get({left, right}, [&] { return &shared_kernel(matmul_source(left, right)); });
+        gemms_.get({left, right}, [&] { return &shared_kernel(matmul_source(left, right)); });
     const i64 tiles =
         ceil_div(product.result.rows, kTile) * ceil_div(product.result.columns, kTile);
     workspace.queue().launch(*kernel, product,
@@ -205,7 +211,7 @@ class CudaNetworks final : public nn::TunedNetworks {
 
  private:
   Memo<std::tuple<nn::ScalarFeatures::Kind, int, DType, bool>, const Kernel*> encodings_;
-  Memo<std::pair<bool, bool>, const Kernel*> products_;
+  Memo<std::pair<bool, bool>, const Kernel*> gemms_;
 };
 
 const backend::RegisterExtension<nn::TunedNetworks, CudaNetworks> kRegistration;

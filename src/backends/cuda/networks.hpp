@@ -9,7 +9,7 @@ inline constexpr int kNetworkBlockSize = 256;
 
 KernelSource encode_source(const nn::ScalarFeatures& features, DType dtype, bool paired);
 
-// The arguments say whether each operand's memory runs along the summed dimension.
-KernelSource matmul_source(bool left_along_sum, bool right_along_sum);
+// An operand is K-major if its memory runs along the summed dimension.
+KernelSource matmul_source(bool left_k_major, bool right_k_major);
 
 }  // namespace smalt::cuda

@@ -182,7 +182,7 @@ class GridBlock {
     const float* table = pass_.table.plane[0].data() + level_->first_entry * Features;
     const int corner_count = corners();
     for (int row = 0; row < kBlockRows; row += kLanes<float>) {
-      Vector<float> sums[Features] = {};
+      Vector<float> accumulators[Features] = {};
       const auto add = [&](int corner) __attribute__((always_inline)) {
         const u32* entries = &entries_[corner][row];
         SMALT_UNROLL
@@ -192,7 +192,8 @@ class GridBlock {
               [&](int lane) { return table + u64{entries[lane]} * Features + first; }, strip);
           SMALT_UNROLL
           for (int f = 0; f < kCount; ++f) {
-            sums[first + f] = multiply_add(load(&weights_[corner][row]), strip[f], sums[first + f]);
+            accumulators[first + f] =
+                multiply_add(load(&weights_[corner][row]), strip[f], accumulators[first + f]);
           }
         }
       };
@@ -205,7 +206,7 @@ class GridBlock {
         add(corner + 1);
       }
       SMALT_UNROLL
-      for (int f = 0; f < Features; ++f) store<float>(&features_[f][row], sums[f]);
+      for (int f = 0; f < Features; ++f) store<float>(&features_[f][row], accumulators[f]);
     }
   }
 

@@ -19,7 +19,8 @@ inline i64 padded_offset(const nn::MlpShape& shape, int layer) {
   return offset;
 }
 
-inline void pack_pairs([[maybe_unused]] const Block block, [[maybe_unused]] const Operand operand) {
+inline void pack_pairs([[maybe_unused]] const Block block,
+                       [[maybe_unused]] const GemmOperand operand) {
 #ifdef __AVX512BF16__
   for (int row = 0; row < block.rows; row += 2) {
     for (int column = 0; column < block.columns; column += kLanes<float>) {
@@ -116,7 +117,8 @@ class FusedMlp<Pairs>::Worker {
     if (!pass_.partials.empty()) {
       partial_ = pass_.partials.data() + task * shape_.partial_stride();
       std::fill(partial_ + shape_.bias_offset(0), partial_ + shape_.partial_stride(), 0.F);
-      std::fill(sums(shape_.hidden_layers), sums(shape_.layers()), 0.F);  // For its padding.
+      std::fill(gradient_accumulator(shape_.hidden_layers), gradient_accumulator(shape_.layers()),
+                0.F);  // For its padding.
     }
     losses_.assign(shape_.outputs, 0);
     largest_input_ = 0;
@@ -140,7 +142,9 @@ class FusedMlp<Pairs>::Worker {
  private:
   static constexpr int kPerWord = Pairs ? 2 : 1;
 
-  // Slots 0 to 3 serve every layer; in a backward pass each layer has two more, then come the sums.
+  // The scratchpad is a row of slots, each a block. Slots 0 to 3 serve every layer. In a backward
+  // pass each layer has two more, for its inputs and its slopes, and the accumulators of the weight
+  // gradients follow them.
   Block block(int slot, int columns) const {
     return {scratch_ + slot * slot_size_, round_up(count_, 16), columns};
   }
@@ -149,19 +153,19 @@ class FusedMlp<Pairs>::Worker {
     return layer == shape_.hidden_layers ? shape_.outputs : shape_.width;
   }
   Block slopes(int layer) const { return block(5 + 2 * layer, shape_.padded_out(layer)); }
-  float* sums(int layer) const {
+  float* gradient_accumulator(int layer) const {
     return scratch_ + (4 + 2 * shape_.layers()) * slot_size_ + padded_offset(shape_, layer);
   }
 
   // Where floats are made on their way to becoming the operand in `slot`.
   Block staging(int slot, int columns) const { return block(Pairs ? 0 : slot, columns); }
-  Operand operand(int slot) const {
+  GemmOperand operand(int slot) const {
     float* start = scratch_ + slot * slot_size_;
     return {start, partial_ == nullptr ? nullptr : start + (Pairs ? slot_size_ / 2 : 0)};
   }
 
-  // A ReLU needs no pass of its own: products apply it, and its outputs tell its slopes. That holds
-  // unless they are rounded afterwards.
+  // A ReLU needs no pass of its own: the GEMM's epilogue applies it, and its outputs tell its
+  // slopes. That holds unless they are rounded afterwards.
   bool is_fused(int layer) const {
     return layer < shape_.hidden_layers && shape_.activation == nn::Activation::relu &&
            (Pairs || shape_.precision == DType::float32);
@@ -171,6 +175,8 @@ class FusedMlp<Pairs>::Worker {
     return !is_fused(layer) && shape_.activation_of(layer) != nn::Activation::none;
   }
 
+  // Lists what the GEMMs should prefetch: this block's targets and results, and the next one's
+  // inputs.
   void look_ahead() {
     upcoming_.clear();
     upcoming_.add((backward_ ? pass_.target : pass_.output).row_range(first_, count_));
@@ -185,10 +191,10 @@ class FusedMlp<Pairs>::Worker {
   // The operand in `slot` has `columns` columns, of which the first `used` matter.
   void multiply_by_weights(int layer, int direction, int slot, int columns, int used,
                            const Block& result, const Epilogue& epilogue) {
-    multiply<Pairs>({result.values, operand(slot).pairs_along_rows,
-                     kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
-                     result.columns, ceil_div(used, kPerWord), columns / kPerWord, 1,
-                     direction == 0 && shape_.biases, epilogue, &upcoming_});
+    block_gemm<Pairs>({result.values, operand(slot).pairs_along_rows,
+                       kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
+                       result.columns, ceil_div(used, kPerWord), columns / kPerWord, 1,
+                       direction == 0 && shape_.biases, epilogue, &upcoming_});
   }
 
   // Whether the row of the matrix holds a value of which `is` is true.
@@ -304,12 +310,12 @@ class FusedMlp<Pairs>::Worker {
       }
       std::fill(deltas.row(count_), deltas.row(deltas.rows), 0.F);
       if (Pairs && epilogue.packed.pairs_along_rows == nullptr) pack_pairs(deltas, operand(slot));
-      if (partial_ != nullptr) add_to_sums(layer, deltas, slot, accumulate);
+      if (partial_ != nullptr) accumulate_gradient(layer, deltas, slot, accumulate);
       if (layer == 0 && pass_.input_gradient.data == nullptr) return;
       epilogue = {};
       if (layer > 0 && is_fused(layer - 1)) {
         epilogue.gates = operand(input_slot(layer)).pairs_along_rows;
-        if (!shape_.biases) epilogue.packed = operand(3 - slot);  // Their sums need the floats.
+        if (!shape_.biases) epilogue.packed = operand(3 - slot);  // Their gradients need floats.
       }
       const int columns = deltas.columns;
       deltas = staging(3 - slot, shape_.padded_in(layer));
@@ -320,18 +326,19 @@ class FusedMlp<Pairs>::Worker {
     store_block(deltas, pass_.input_gradient.row_range(first_, count_));
   }
 
-  void add_to_sums(int layer, const Block& deltas, int slot, bool accumulate) {
-    multiply<Pairs>({sums(layer),
-                     operand(slot).pairs_along_columns,
-                     operand(input_slot(layer)).pairs_along_columns,
-                     round_up(used_outputs(layer), 8),
-                     shape_.padded_in(layer),
-                     deltas.rows / kPerWord,
-                     1,
-                     deltas.columns,
-                     accumulate,
-                     {},
-                     &upcoming_});
+  // The weights' gradient += deltas^T * inputs, and the biases' += the sums of the deltas' columns.
+  void accumulate_gradient(int layer, const Block& deltas, int slot, bool accumulate) {
+    block_gemm<Pairs>({gradient_accumulator(layer),
+                       operand(slot).pairs_along_columns,
+                       operand(input_slot(layer)).pairs_along_columns,
+                       round_up(used_outputs(layer), 8),
+                       shape_.padded_in(layer),
+                       deltas.rows / kPerWord,
+                       1,
+                       deltas.columns,
+                       accumulate,
+                       {},
+                       &upcoming_});
     for (int row = 0; row < count_ && shape_.biases; ++row) {
       float* biases = partial_ + shape_.bias_offset(layer);
       std::transform(biases, biases + shape_.fan_out(layer), deltas.row(row), biases, std::plus{});
@@ -340,7 +347,7 @@ class FusedMlp<Pairs>::Worker {
 
   void write_partial() const {
     for (int layer = 0; layer < shape_.layers(); ++layer) {
-      store_block({sums(layer), shape_.padded_out(layer), shape_.padded_in(layer)},
+      store_block({gradient_accumulator(layer), shape_.padded_out(layer), shape_.padded_in(layer)},
                   Matrix::row_major(partial_ + shape_.weight_offset(layer), shape_.fan_out(layer),
                                     shape_.fan_in(layer)));
     }

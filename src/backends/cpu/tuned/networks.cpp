@@ -1,4 +1,4 @@
-// Plans and launches the CPU's fused MLP, products and grid kernels.
+// Plans and launches the CPU's fused MLP, GEMM and grid kernels.
 #include "backends/cpu/kernel_table.hpp"
 #include "backends/cpu/tuned/grid_kernels.hpp"
 #include "backends/cpu/tuned/mlp_kernels.hpp"

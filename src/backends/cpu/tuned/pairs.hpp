@@ -1,15 +1,15 @@
-// Operands for bf16 dot products, whose 32-bit words hold two neighbours along the summed
-// dimension. Without those instructions, nothing here may be called.
+// GEMM operands for bf16 dot products, whose 32-bit words each hold two neighbours along K, the
+// summed dimension. Without those instructions, nothing here may be called.
 #pragma once
 
 #include "backends/cpu/tuned/vector.hpp"
 
 namespace smalt::cpu {
 
-// A block as products read it. Without pairs, the two are the same floats.
-struct Operand {
-  float* pairs_along_rows = nullptr;     // For sums over its columns.
-  float* pairs_along_columns = nullptr;  // For sums over its rows. Null if there will be none.
+// A block in the two layouts that GEMMs read. Without pairs, both point to the same floats.
+struct GemmOperand {
+  float* pairs_along_rows = nullptr;     // For GEMMs whose K is its columns.
+  float* pairs_along_columns = nullptr;  // For those whose K is its rows; null if none.
 };
 
 #ifdef __AVX512BF16__
@@ -23,7 +23,7 @@ SMALT_INLINE Vector<float> add_pair_products(Vector<float> sum, Vector<float> a,
 // Stores `Vectors` vectors of an even row, and those below them. `first` counts from the block's
 // start to the even row's, and `column` from there.
 template <int Vectors>
-SMALT_INLINE void store_pairs(const Operand& to, u64 columns, u64 first, u64 column,
+SMALT_INLINE void store_pairs(const GemmOperand& to, u64 columns, u64 first, u64 column,
                               const Vector<float> (&upper)[Vectors],
                               const Vector<float> (&lower)[Vectors]) {
   float* const along_rows = to.pairs_along_rows + (first + column) / 2;
@@ -61,7 +61,7 @@ inline constexpr bool kHasPairs = false;
 
 Vector<float> add_pair_products(Vector<float> sum, Vector<float> a, Vector<float> b);
 template <int Vectors>
-void store_pairs(const Operand& to, u64 columns, u64 first, u64 column,
+void store_pairs(const GemmOperand& to, u64 columns, u64 first, u64 column,
                  const Vector<float> (&upper)[Vectors], const Vector<float> (&lower)[Vectors]);
 Vector<float> gated_by_pairs(Vector<float> values, const float* pairs);
 

@@ -1,5 +1,6 @@
-// The register-blocked matrix product under the fused MLP. It works on 32-bit words, each a float
-// or, where the processor has bf16 dot products, two neighbours along the summed dimension.
+// The register-blocked GEMM under the fused MLP and TiledProduct, for operands that are in cache.
+// It works on 32-bit words. Each is a float or, where the processor has bf16 dot products, a pair
+// of neighbours along K, the summed dimension.
 #pragma once
 
 #include "backends/cpu/tuned/pairs.hpp"
@@ -7,16 +8,17 @@
 
 namespace smalt::cpu {
 
-// What happens to the sums while they are still in registers.
+// What is done to the accumulators while they are still in registers.
 struct Epilogue {
-  bool rectify = false;
-  // An operand of the result's shape, along its rows. Where it is zero, so is the result.
+  bool relu = false;
+  // A ReLU's backward pass: its outputs, as GemmOperand::pairs_along_rows. Where one is zero, so is
+  // the result.
   const float* gates = nullptr;
-  Operand packed;  // With pairs: if present, it is written in place of the floats.
+  GemmOperand packed;  // With pairs: if present, it is written in place of the floats.
 };
 
 // result = left * right, or +=. Rows are a multiple of 8, and columns of 16.
-struct WordProduct {
+struct BlockGemm {
   float* result;
   const float* left;
   const float* right;  // depth x columns, row-major, as is the result.
@@ -30,52 +32,56 @@ struct WordProduct {
   PrefetchQueue* upcoming = nullptr;
 };
 
+// A tile of the result, Rows x Vectors vectors, whose accumulators stay in registers for all of K.
 template <bool Pairs, int Rows, int Vectors>
-class ProductTile {
+class MicroKernel {
  public:
   // Covers rows `top` to `end` of `Vectors` vectors of columns, whose part of `right` stays in
   // cache.
-  __attribute__((noinline)) static void sweep(const WordProduct& product, i64 top, i64 end,
-                                              i64 column) {
+  __attribute__((noinline)) static void sweep(const BlockGemm& gemm, i64 top, i64 end, i64 column) {
     for (; top < end; top += Rows) {
-      if (product.upcoming != nullptr) product.upcoming->advance<2 * Vectors>();
-      ProductTile tile(product, top, column);
-      tile.sum();
-      tile.finish();
+      if (gemm.upcoming != nullptr) gemm.upcoming->advance<2 * Vectors>();
+      MicroKernel tile(gemm, top, column);
+      tile.main_loop();
+      tile.run_epilogue();
     }
   }
 
  private:
-  SMALT_INLINE ProductTile(const WordProduct& product, i64 top, i64 column)
-      : product_(product), columns_(product.columns), top_(top), column_(column) {}
+  SMALT_INLINE MicroKernel(const BlockGemm& gemm, i64 top, i64 column)
+      : gemm_(gemm), columns_(gemm.columns), top_(top), column_(column) {}
 
   template <class Visit>
   SMALT_INLINE void for_each(const Visit& visit) {
     SMALT_UNROLL
     for (int row = 0; row < Rows; ++row) {
       SMALT_UNROLL
-      for (int v = 0; v < Vectors; ++v) visit(sums_[row][v]);
+      for (int v = 0; v < Vectors; ++v) visit(accumulators_[row][v]);
     }
   }
 
-  // Also gives each sum's place in an array of the result's shape, with `PerWord` values a word.
+  // Also gives each accumulator's place in an array of the result's shape, with `PerWord` values a
+  // word.
   template <int PerWord = 1, class Word, class Visit>
   SMALT_INLINE void for_each_in(Word* words, const Visit& visit) {
     words += (top_ * columns_ + column_) / PerWord;
     SMALT_UNROLL
     for (int row = 0; row < Rows; ++row, words += columns_ / PerWord) {
       SMALT_UNROLL
-      for (int v = 0; v < Vectors; ++v) visit(sums_[row][v], words + v * kLanes<float> / PerWord);
+      for (int v = 0; v < Vectors; ++v)
+        visit(accumulators_[row][v], words + v * kLanes<float> / PerWord);
     }
   }
 
-  SMALT_INLINE void sum() {
+  // Each step along K adds an outer product: a row of `right`, times each broadcast word of a
+  // column of `left`.
+  SMALT_INLINE void main_loop() {
     for_each([](Vector<float>& sum) { sum = Vector<float>{}; });
-    const i64 row_stride = product_.left_row_stride;
-    const i64 depth_stride = product_.left_depth_stride;
-    const float* left = product_.left + top_ * row_stride;
-    const float* right = product_.right + column_;
-    int remaining = product_.depth;
+    const i64 row_stride = gemm_.left_row_stride;
+    const i64 depth_stride = gemm_.left_depth_stride;
+    const float* left = gemm_.left + top_ * row_stride;
+    const float* right = gemm_.right + column_;
+    int remaining = gemm_.depth;
     do {
       Vector<float> across[Vectors];
       SMALT_UNROLL
@@ -86,7 +92,7 @@ class ProductTile {
         const auto word = bit_cast<Vector<float>>(broadcast(bit_cast<u32>(left[row * row_stride])));
         SMALT_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          Vector<float>& sum = sums_[row][v];
+          Vector<float>& sum = accumulators_[row][v];
           if constexpr (Pairs) {
             sum = add_pair_products(sum, word, across[v]);
           } else {
@@ -99,13 +105,13 @@ class ProductTile {
     } while (--remaining != 0);
   }
 
-  SMALT_INLINE void finish() {
-    float* const result = product_.result;
-    const Epilogue epilogue = product_.epilogue;
-    if (product_.accumulate) {
+  SMALT_INLINE void run_epilogue() {
+    float* const result = gemm_.result;
+    const Epilogue epilogue = gemm_.epilogue;
+    if (gemm_.accumulate) {
       for_each_in(result, [](Vector<float>& sum, const float* old) { sum += load(old); });
     }
-    if (epilogue.rectify) {
+    if (epilogue.relu) {
       for_each([](Vector<float>& sum) { sum = sum <= 0 ? Vector<float>{} : sum; });
     } else if (epilogue.gates != nullptr) {
       for_each_in<Pairs ? 2 : 1>(epilogue.gates, [](Vector<float>& sum, const float* gates) {
@@ -122,37 +128,38 @@ class ProductTile {
     for_each_in(result, [](Vector<float>& sum, float* to) { store<float>(to, sum); });
   }
 
-  SMALT_INLINE void pack(const Operand& to) const {
+  SMALT_INLINE void pack(const GemmOperand& to) const {
     SMALT_UNROLL
     for (int row = 0; row < Rows; row += 2) {
-      store_pairs(to, columns_, (top_ + row) * columns_, column_, sums_[row], sums_[row + 1]);
+      store_pairs(to, columns_, (top_ + row) * columns_, column_, accumulators_[row],
+                  accumulators_[row + 1]);
     }
   }
 
-  const WordProduct& product_;
+  const BlockGemm& gemm_;
   i64 columns_;
   i64 top_;
   i64 column_;
-  Vector<float> sums_[Rows][Vectors];
+  Vector<float> accumulators_[Rows][Vectors];
 };
 
 template <bool Pairs>
-void multiply(const WordProduct& product) {
+void block_gemm(const BlockGemm& gemm) {
   constexpr int kStep = kLanes<float>;
   constexpr int kWide = kVectorRegisters / 8;
   // Six rows fill the registers. Up to two tiles of four make up the rest.
-  const int rows = product.rows;
+  const int rows = gemm.rows;
   const int in_sixes = rows - rows % 3 * 4;
   int column = 0;
-  for (; column + kWide * kStep <= product.columns; column += kWide * kStep) {
-    ProductTile<Pairs, 6, kWide>::sweep(product, 0, in_sixes, column);
-    ProductTile<Pairs, 4, kWide>::sweep(product, in_sixes, rows, column);
+  for (; column + kWide * kStep <= gemm.columns; column += kWide * kStep) {
+    MicroKernel<Pairs, 6, kWide>::sweep(gemm, 0, in_sixes, column);
+    MicroKernel<Pairs, 4, kWide>::sweep(gemm, in_sixes, rows, column);
   }
   if constexpr (kWide * kStep > 16) {
-    for (; column + 2 * kStep <= product.columns; column += 2 * kStep) {
-      ProductTile<Pairs, 8, 2>::sweep(product, 0, rows, column);
+    for (; column + 2 * kStep <= gemm.columns; column += 2 * kStep) {
+      MicroKernel<Pairs, 8, 2>::sweep(gemm, 0, rows, column);
     }
-    if (column < product.columns) ProductTile<Pairs, 8, 1>::sweep(product, 0, rows, column);
+    if (column < gemm.columns) MicroKernel<Pairs, 8, 1>::sweep(gemm, 0, rows, column);
   }
 }
 

@@ -1,5 +1,5 @@
-// Products of large strided matrices. A thread takes a tile of the result, and copies blocks of the
-// operands into the form that the register-blocked product reads.
+// The cache-blocked GEMM of large strided matrices. A thread takes a tile of the result, and packs
+// blocks of the operands into the form that block_gemm() reads.
 #pragma once
 
 #include "backends/cpu/tuned/product.hpp"
@@ -70,7 +70,7 @@ struct TiledProduct {
   }
 
   void operator()(Group& group) const {
-    float* sums = group.scratch<float>(kTile * kTile).data();
+    float* accumulator = group.scratch<float>(kTile * kTile).data();
     float* block = group.scratch<float>(kLeftFloats).data();
     float* panel = group.scratch<float>(kDepth * kPanel).data();
     for (const i64 tile : group.tasks(tiles())) {
@@ -87,7 +87,7 @@ struct TiledProduct {
       };
       for (i64 k = 0; k < left.first.columns; k += kDepth) {
         const i64 depth = min(kDepth, left.first.columns - k);
-        // The product takes the left block either way round, so that is never transposed.
+        // block_gemm() takes the left block in either layout, so that is never transposed.
         const Matrix a = left.part(index, top, rows, k, depth);
         const bool by_rows = a.column_stride == 1;
         const int pitch = static_cast<int>((by_rows ? kDepth : kTile) + kPitch);
@@ -95,14 +95,16 @@ struct TiledProduct {
                 : pack(block, pitch, a.transposed(), depth, padded_rows);
         for_each_panel([&](i64 at, i64 width, i64 padded) {
           pack(panel, padded, right.part(index, k, depth, edge + at, width), depth, padded);
-          multiply<false>({sums + at * padded_rows, block, panel, static_cast<int>(padded_rows),
-                           static_cast<int>(padded), static_cast<int>(depth), by_rows ? pitch : 1,
-                           by_rows ? 1 : pitch, k > 0});
+          block_gemm<false>({accumulator + at * padded_rows, block, panel,
+                             static_cast<int>(padded_rows), static_cast<int>(padded),
+                             static_cast<int>(depth), by_rows ? pitch : 1, by_rows ? 1 : pitch,
+                             k > 0});
         });
       }
       for (i64 row = 0; row < rows; ++row) {
         for_each_panel([&](i64 at, i64 width, i64 padded) {
-          finish(sums + at * padded_rows + row * padded, index, top + row, edge + at, width);
+          run_epilogue(accumulator + at * padded_rows + row * padded, index, top + row, edge + at,
+                       width);
         });
       }
     }
@@ -165,16 +167,18 @@ struct TiledProduct {
     return column;
   }
 
-  void finish(float* __restrict sums, i64 index, i64 row, i64 column, i64 count) const {
+  void run_epilogue(float* __restrict accumulator, i64 index, i64 row, i64 column,
+                    i64 count) const {
     with_float_type(result.first.dtype, [&]<class S>(S) {
-      for (i64 i = 0; i < count; ++i) sums[i] *= alpha;
+      for (i64 i = 0; i < count; ++i) accumulator[i] *= alpha;
       if (addend.first.data != nullptr) {
         const Matrix from = addend.part(index, row, 1, column, count);
         const S* values = static_cast<const S*>(from.data);
-        for (i64 i = 0; i < count; ++i) sums[i] += beta * values[i * from.column_stride];
+        for (i64 i = 0; i < count; ++i) accumulator[i] += beta * values[i * from.column_stride];
       }
       const Matrix to = result.part(index, row, 1, column, count);
-      for (i64 i = 0; i < count; ++i) static_cast<S*>(to.data)[i * to.column_stride] = S(sums[i]);
+      for (i64 i = 0; i < count; ++i)
+        static_cast<S*>(to.data)[i * to.column_stride] = S(accumulator[i]);
     });
   }
 };

@@ -7,7 +7,7 @@
 
 namespace smalt::cuda {
 
-// If Paired, two 16-bit features are aligned to a word wherever the first's number is even.
+// If Paired, the features have 16 bits and each even one starts a word, so they are stored in twos.
 template <nn::ScalarFeatures::Kind Kind, int Count, DType Type, bool Paired>
 struct EncodeRows {
   using Element = typename Storage<Type>::type;

@@ -1,12 +1,14 @@
-// Interpolating grids, whose speed is set by the number of requests to the caches. Two adjacent
-// lanes take the corners that differ in the first dimension: those mostly share a sector, and the
-// hardware then merges their requests. A block takes some rows of one level.
+// The grid encoding: each row interpolates between the table entries at the corners of its cell, in
+// every level. The speed is set by the number of requests to the caches. So two adjacent lanes
+// share a row, and take the corners on either side of the first dimension: those mostly lie in one
+// 32-byte sector, and the hardware then merges the two requests.
 #pragma once
 
 #include "backends/cuda/kernels/grid_form.hpp"
 
 namespace smalt::cuda {
 
+// From Hopper on, one vector atomic adds two or four floats.
 template <int Count>
 SMALT_INLINE void add_atomically(float* to, const float* terms) {
 #if __CUDA_ARCH__ >= 900 && (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ >= 1)
@@ -26,7 +28,8 @@ SMALT_INLINE void add_atomically(float* to, const float* terms) {
   for (int i = 0; i < Count; ++i) atomicAdd(to + i, terms[i]);
 }
 
-// A miss then brings the whole 128-byte line to the L2 cache.
+// Loads with a prefetch hint: a miss brings the whole 128-byte line to the L2 cache, not one
+// sector.
 template <int Count>
 SMALT_INLINE void load_with_line(const float* from, float* values) {
 #if __CUDA_ARCH__ >= 750
@@ -47,7 +50,8 @@ SMALT_INLINE void load_with_line(const float* from, float* values) {
   for (int i = 0; i < Count; ++i) values[i] = from[i];
 }
 
-// Shared memory must hold the block's results.
+// The forward pass. A block takes kGatheredRows rows of one level, and needs enough shared memory
+// for their features.
 template <GridForm Form>
 struct GridGather {
   static constexpr int kFeatures = Form.features;
@@ -64,7 +68,8 @@ struct GridGather {
     const int count = min(kGatheredRows, pass.work.rows - first);
     const Matrix results =
         pass.output.plane[0].row_range(first, count).column_range(index * kFeatures, kFeatures);
-    // Columns go by way of shared memory, so that a request stores a line and not a sector.
+    // A column-major result goes by way of shared memory, so that each store request writes a whole
+    // line and not a sector.
     const bool staged = count == kGatheredRows && has_aligned_columns(results);
     const Matrix stage{target::shared_memory, count, kFeatures, 1, kGatheredRows, Form.output};
     with_mixing(pass.levels[index], [&](const nn::GridLevel& level) {
@@ -91,8 +96,8 @@ struct GridGather {
     u32 block;
   };
 
-  // Level by level, but the coarsest is served by the L1 cache and would leave the L2 idle, so its
-  // blocks alternate with those of the finest.
+  // Blocks go level by level, so that a level stays in the cache. But the coarsest is served by the
+  // L1 cache and would leave the L2 idle, so its blocks alternate with those of the finest.
   static SMALT_INLINE Task own_task(const nn::RowSlices& work) {
     const u32 blocks = work.blocks();
     if (work.slices == 1) return {0, blockIdx.x};
@@ -105,7 +110,8 @@ struct GridGather {
            (reinterpret_cast<u64>(matrix.data) | matrix.column_stride * kValueBytes) % 16 == 0;
   }
 
-  // Also that the level stays in the L2 cache meanwhile.
+  // Whether the batch is likely to read every line of the level, and the level is small enough to
+  // stay in the L2 cache meanwhile. Then no prefetched sector is wasted.
   static SMALT_INLINE bool reads_every_line(const nn::GridLevel& level, int rows) {
     constexpr u32 kCachedEntries = (1U << 20) / kFeatures;
     return level.entries <= kCachedEntries && level.entries * kFeatures / (8 * kCorners) <= rows;
@@ -126,18 +132,19 @@ struct GridGather {
       SMALT_UNROLL
       for (int c = 0; c < kCorners; ++c) cell.read(2 * c + side, values[c]);
     }
-    float sums[kFeatures] = {};
+    float accumulator[kFeatures] = {};
     SMALT_UNROLL
     for (int c = 0; c < kCorners; ++c) {
       const float weight = cell.weight(2 * c + side);
       SMALT_UNROLL
-      for (int f = 0; f < kFeatures; ++f) sums[f] = fma(weight, values[c][f], sums[f]);
+      for (int f = 0; f < kFeatures; ++f)
+        accumulator[f] = fma(weight, values[c][f], accumulator[f]);
     }
     SMALT_UNROLL
     for (int f = 0; f < kFeatures; f += 2) {  // Each lane finishes every other feature.
-      const float odd = sums[min(f + 1, kFeatures - 1)];
-      const float total =
-          (side == 0 ? sums[f] : odd) + __shfl_xor_sync(~0U, side == 0 ? odd : sums[f], 1);
+      const float odd = accumulator[min(f + 1, kFeatures - 1)];
+      const float total = (side == 0 ? accumulator[f] : odd) +
+                          __shfl_xor_sync(~0U, side == 0 ? odd : accumulator[f], 1);
       if (f + side < kFeatures) store(f + side, total);
     }
   }
@@ -153,7 +160,8 @@ struct GridGather {
   }
 };
 
-// Adds to the input gradient. A pair of lanes takes all of a row's levels, so the order is fixed.
+// Adds to the gradient with respect to the inputs. A pair of lanes takes all of a row's levels, so
+// it needs no atomics, and the order of the sum is fixed.
 template <GridForm Form>
 struct GridSlopes {
   using Cell = nn::GridCell<Form.order, Form.dims, Form.features>;
@@ -187,8 +195,9 @@ struct GridSlopes {
   }
 };
 
-// An entry's features go in one vector atomic. A lane takes consecutive rows, such as a ray's
-// samples, and adds in registers while they stay in one cell.
+// Adds to the table's gradient, with one vector atomic for an entry's features. A pair of lanes
+// takes consecutive rows, such as a ray's samples. While those stay in one cell it adds them up in
+// registers, and it issues the atomics only when they leave it.
 template <GridForm Form, bool LevelByLevel>
 struct GridScatter {
   using Cell = nn::GridCell<Form.order, Form.dims, Form.features>;
@@ -252,14 +261,16 @@ struct GridScatter {
   }
 };
 
-// Starts without waiting for the kernel before it, which must have called admit_next_kernel() and
-// must touch none of the same results. Its last block waits, so that later kernels follow both.
+// Runs Kernel at the same time as the kernel before it in the stream, by programmatic dependent
+// launch: it skips the griddepcontrol.wait with which every other kernel starts. The earlier kernel
+// must have called admit_next_kernel(), and must touch none of the same results. The last block
+// does wait, so that this kernel ends only after that one, and later kernels follow both.
 template <class Kernel>
 struct Alongside : Kernel {
   using StartsAtOnce = void;
 
   SMALT_INLINE void operator()(Group& group) const {
-    __threadfence();  // Drops what this multiprocessor's cache holds from before.
+    __threadfence();  // Drops stale lines from this multiprocessor's L1 cache.
     Kernel::operator()(group);
     if (blockIdx.x == gridDim.x - 1) target::await_earlier_kernel();
   }

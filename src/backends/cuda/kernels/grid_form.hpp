@@ -17,15 +17,16 @@ struct GridForm {
   DType output;
 
   static constexpr GridForm of(const nn::GridPass& pass, int order) {
-    return {order,
-            pass.dims,
-            pass.features,
-            pass.interpolation,
-            pass.input.plane[0].dtype,
-            pass.output.plane[0].dtype};
+    return {.order = order,
+            .dims = pass.dims,
+            .features = pass.features,
+            .interpolation = pass.interpolation,
+            .input = pass.input.plane[0].dtype,
+            .output = pass.output.plane[0].dtype};
   }
 };
 
+// The same pass, with the form's fields as constants that the compiler can see.
 template <GridForm Form>
 SMALT_INLINE nn::GridPass in_form(nn::GridPass pass) {
   pass.interpolation = Form.interpolation;

@@ -1,6 +1,6 @@
-// Grid levels so small that one feature of each fits in shared memory, which serves scattered
-// accesses several times as fast as the caches. A block takes one feature of one level, for
-// `block_rows` rows.
+// The coarse levels of a grid, which are so small that one feature of all their entries fits in
+// shared memory. That serves scattered accesses several times as fast as the caches do. A block
+// takes one feature of one level, for `block_rows` rows.
 #pragma once
 
 #include "backends/cuda/kernels/grid_form.hpp"
@@ -14,7 +14,9 @@ class StagedLevel {
                            int first_row)
       : pass_(pass), level_(level), column_(column), first_row_(first_row) {}
 
-  // Rounds as GridGather does, so that a row's features do not depend on the size of its batch.
+  // The forward pass: copies the level to shared memory, then interpolates from there. It sums even
+  // and odd corners separately, as GridGather's two lanes do, so that a row's features do not
+  // depend on which kernel the size of its batch selects.
   SMALT_INLINE void gather() const {
     const float* table = pass_.table.plane[0].data() + first_value();
 #pragma unroll 8
@@ -23,14 +25,16 @@ class StagedLevel {
     }
     __syncthreads();
     for_each_row<false>([&](const Cell& cell, int row, float /*upstream*/) {
-      float sums[2] = {};
+      float accumulator[2] = {};
       SMALT_UNROLL
       for (int c = 0; c < kCorners; ++c)
-        sums[c % 2] = fma(cell.weight(c), at(cell, c), sums[c % 2]);
-      if (row < end_row_) pass_.output.store(row, column_, sums[0] + sums[1]);
+        accumulator[c % 2] = fma(cell.weight(c), at(cell, c), accumulator[c % 2]);
+      if (row < end_row_) pass_.output.store(row, column_, accumulator[0] + accumulator[1]);
     });
   }
 
+  // The table's gradient: sums it with atomics in shared memory, then adds it to device memory
+  // once.
   SMALT_INLINE void scatter(const Group& group) const {
     for (u32 entry = threadIdx.x; entry < level_.entries; entry += kThreads) staged()[entry] = 0;
     __syncthreads();
@@ -86,15 +90,16 @@ class StagedLevel {
     return level_.first_entry * Form.features + column_ % Form.features;
   }
 
-  // Atomics on one address take turns, and adjacent rows, such as a ray's, often share a cell. So
-  // the first lane of each such run gets the run's sums, and it alone returns true.
+  // Atomics on one address are serialised, and adjacent rows, such as a ray's samples, often share
+  // a cell. So each run of lanes in one cell does a segmented reduction into its first lane, the
+  // leader, which alone returns true.
   static SMALT_INLINE bool sum_neighbours(const Cell& cell, float (&terms)[kCorners]) {
     const int lane = threadIdx.x % 32;
-    bool leads = lane == 0;
+    bool is_leader = lane == 0;
     SMALT_UNROLL
     for (int d = 0; d < Form.dims; ++d)
-      leads |= __shfl_up_sync(~0U, cell.lower(d), 1) != cell.lower(d);
-    const u32 leaders = __ballot_sync(~0U, leads);
+      is_leader |= __shfl_up_sync(~0U, cell.lower(d), 1) != cell.lower(d);
+    const u32 leaders = __ballot_sync(~0U, is_leader);
     if (leaders == ~0U) return true;
     const int followers = __ffs((leaders >> 1 | 0x80000000U) >> lane) - 1;
 #pragma unroll 1
@@ -105,7 +110,7 @@ class StagedLevel {
         if (distance <= followers) term += later;
       }
     }
-    return leads;
+    return is_leader;
   }
 
   const nn::GridPass& pass_;
@@ -120,6 +125,7 @@ struct GridStaged {
   nn::GridPass given;
 
   SMALT_INLINE void operator()(Group& group) const {
+    // Programmatic dependent launch: the fine levels' kernel may start now; see Alongside.
     target::admit_next_kernel();
     const nn::GridPass pass = in_form<Form>(given);
     const int columns = pass.work.slices * Form.features;

@@ -13,14 +13,14 @@ struct ResidentSearch : TensorArguments {
     if (!kmeans::is_running(progress)) return;
     const View<kmeans::HalfBlock> staged = group.scratch<kmeans::HalfBlock>(centres.size());
     for (const int at : group.each(CentreTiles * Centres * kBlocks)) staged[at] = centres[at];
-    publish_tiles();
+    fence_async_proxy();
     group.barrier();
     const u32 first_tile = shared_address(staged.data());
 
     Sieve<Centres, CentreTiles> sieve(*this);
     const u32 end = row_tiles * u32{kRowsPerTile};
     const u32 step = gridDim.x * blockDim.x / 32 * kRowsPerWarp;
-    const u32 own = warp_in_group() * kRowsPerWarp;
+    const u32 own = warp_in_warpgroup() * kRowsPerWarp;
     const auto load = [&](u32 start) {
       const u32 row = min(start, end - kTileRows) + own;
       return Loaded{values(row), sieve.facts(row)};
@@ -29,15 +29,15 @@ struct ResidentSearch : TensorArguments {
     for (Loaded next = load(start); start < end; start += step) {
       Loaded now = next;
       next = load(start + step);
-      sieve.sift(start + own, now.facts, [&](Sums<Centres>& scores, int tile) {
-        pin(now.values);
-        begin_products();
-        multiply<Half, Columns, false>(
-            scores, now.values,
-            Operand<kCoreBytes, Centres * 16, false>{first_tile + tile * Centres * Columns * 2});
-        commit_products();
-        await_products<0>();
-        pin(scores);
+      sieve.sift(start + own, now.facts, [&](Accumulator<Centres>& scores, int tile) {
+        fence_registers(now.values);
+        wgmma_fence();
+        warpgroup_gemm<Half, Columns, false>(scores, now.values,
+                                             SmemDescriptor<kCoreMatrixBytes, Centres * 16, false>{
+                                                 first_tile + tile * Centres * Columns * 2});
+        wgmma_commit();
+        wgmma_wait<0>();
+        fence_registers(scores);
       });
     }
     sieve.finish();
@@ -47,14 +47,14 @@ struct ResidentSearch : TensorArguments {
   static constexpr int kBlocks = Columns / kmeans::HalfBlock::kColumns;
 
   struct Loaded {
-    Packed<Columns> values;
+    Fragment<Columns> values;
     typename Sieve<Centres, CentreTiles>::RowFacts facts;
   };
 
   // Each 8 x 8 core is a word for each lane, and the cores lie in the order of the registers.
-  SMALT_INLINE Packed<Columns> values(u32 first_row) const {
+  SMALT_INLINE Fragment<Columns> values(u32 first_row) const {
     const u32* words = reinterpret_cast<const u32*>(rows.data() + i64{first_row} * kBlocks);
-    Packed<Columns> packed;
+    Fragment<Columns> packed;
     SMALT_UNROLL
     for (int core = 0; core < Columns / 4; ++core) packed.pair[core] = words[32 * core + lane()];
     return packed;

@@ -35,7 +35,7 @@ class Ring {
       initialise(full(group.rank()), 1);
       initialise(empty(group.rank()), Threads / 32);
     }
-    publish_tiles();
+    fence_async_proxy();
     group.barrier();
   }
 

@@ -140,7 +140,7 @@ class Sieve {
     Row rows[2] = {Row(is_odd() ? other : lift), Row(is_odd() ? lift : other)};
 #pragma unroll 1
     for (int tile = 0; tile < CentreTiles; ++tile) {
-      Sums<Centres> scores;
+      Accumulator<Centres> scores;
       score(scores, tile);
       SMALT_UNROLL
       for (int first = 0; first < kRuns; first += 2) {

@@ -20,8 +20,9 @@ struct StreamedSearch : TensorArguments {
     for (int tile = blockIdx.x; tile < row_tiles; tile += gridDim.x) {
       const auto own = next;
       next = sieve.facts(first_row(min(tile + static_cast<int>(gridDim.x), row_tiles - 1)));
-      sieve.sift(first_row(tile), own,
-                 [&](Sums<Centres>& scores, int /*tile*/) { pipeline.multiply_tiles(scores); });
+      sieve.sift(first_row(tile), own, [&](Accumulator<Centres>& scores, int /*tile*/) {
+        pipeline.multiply_tiles(scores);
+      });
     }
     sieve.finish();
   }
@@ -39,15 +40,15 @@ struct StreamedSearch : TensorArguments {
       for (int stage = 0; stage < Stages - 2; ++stage) fill();
     }
 
-    SMALT_INLINE void multiply_tiles(Sums<Centres>& scores) {
+    SMALT_INLINE void multiply_tiles(Accumulator<Centres>& scores) {
       if constexpr (kChunks > 1) {
         step<Chunk, true>(scores);
 #pragma unroll 1
         for (int chunk = 1; chunk < kChunks - 1; ++chunk) step<Chunk, false>(scores);
       }
       step<kLastChunk, kChunks == 1>(scores);
-      await_products<0>();
-      pin(scores);
+      wgmma_wait<0>();
+      fence_registers(scores);
       ring_.release(in_use_);
     }
 
@@ -55,17 +56,18 @@ struct StreamedSearch : TensorArguments {
     using Stream = Ring<Stages, stage_bytes(Centres, Chunk) - 16, kSearchThreads>;
 
     template <int Width, bool First>
-    SMALT_INLINE void step(Sums<Centres>& scores) {
+    SMALT_INLINE void step(Accumulator<Centres>& scores) {
       const u32 stage = ring_.address(reading_);
       ring_.await_full(reading_);
-      begin_products();
-      multiply<Half, Width, !First>(
-          scores, Operand<kCoreBytes, kRowsPerTile * 16, false>{stage}.advanced(own_rows_, 0),
-          Operand<kCoreBytes, Centres * 16, false>{stage + kRowBytes});
-      commit_products();
+      wgmma_fence();
+      warpgroup_gemm<Half, Width, !First>(
+          scores,
+          SmemDescriptor<kCoreMatrixBytes, kRowsPerTile * 16, false>{stage}.advanced(own_rows_, 0),
+          SmemDescriptor<kCoreMatrixBytes, Centres * 16, false>{stage + kRowBytes});
+      wgmma_commit();
       fill();
       if constexpr (!First) {
-        await_products<1>();
+        wgmma_wait<1>();
         ring_.release(in_use_);
       }
       in_use_ = reading_.stage;

@@ -1,7 +1,17 @@
-// The whole MLP in one persistent kernel. A block keeps the weights in shared memory, and each of
-// its warpgroups takes 64 rows at a time through the forward pass, the loss and the backward pass,
-// adding to gradient sums that stay in its registers. No activation reaches device memory, unless
-// the model is split; see MlpPlan.
+// The whole MLP in one persistent kernel; docs/internals/fused-mlp.md has the diagrams. A block
+// keeps the weights in shared memory. Each of its warpgroups takes a tile of 64 rows at a time
+// through these phases, where W is a layer's (outputs x inputs) matrix:
+//
+//   forward, for each layer     z = x * W^T           forward_gemm
+//                               next x = f(z)         forward_epilogue
+//   at the last layer           delta = dloss/dz      loss_epilogue
+//   backward, for each layer    dx = delta * W        backward_gemms
+//                               dW += delta^T * x     backward_gemms
+//                               next delta = dx f'    backward_epilogue
+//
+// x and delta pass from GEMM to GEMM as fragments in registers, and are copied to shared memory
+// only as the operands of dW. The accumulators of dW stay in registers until the launch ends. No
+// activation reaches device memory, unless the model is split into several launches; see MlpPlan.
 #pragma once
 
 #include "backends/cuda/kernels/mlp_relay.hpp"
@@ -10,14 +20,15 @@
 
 namespace smalt::cuda {
 
-// A word for each warp's largest delta, one for its loss, and one that nobody reads. Being static,
-// they do not count against the scratchpad.
+// Words 0 to 31 hold each warp's largest delta, 32 to 63 its loss, and word 64 is for
+// force_evaluation(). This is static shared memory, so it is no part of MlpPlan's layout.
 SMALT_INLINE u32* spare_shared_memory() {
   __shared__ u32 words[65];
   return words;
 }
 
-// What a warpgroup knows of its float16 deltas. It is seldom used, and registers are scarce.
+// The limit on a warpgroup's scaled float16 output deltas, and whether any delta has overflowed. It
+// lives in shared memory because it is seldom used and registers are scarce.
 struct DeltaRange {
   float ceiling;
   u32 overflowed;
@@ -28,16 +39,18 @@ SMALT_INLINE volatile DeltaRange& delta_range(int warpgroup) {
   return ranges[warpgroup];
 }
 
-// Makes the assembler compute `word` now. Left alone, it puts off work that nothing waits for, and
-// spills that work's inputs. It must keep the order of this store, which hardly ever happens.
-SMALT_INLINE void settle(u32 word) {
+// Makes ptxas compute `word` here. Left alone, it puts off work that nothing waits for, and spills
+// that work's inputs meanwhile. It cannot move this store, whose predicate depends on `word` but is
+// almost never true, and whose address nobody reads.
+SMALT_INLINE void force_evaluation(u32 word) {
   asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0xffb5a3c7; @p st.shared.u32 [%0], %1;}" ::"r"(
                    shared_address(spare_shared_memory() + 64)),
                "r"(word)
                : "memory");
 }
 
-// Of a power of two. A division would be a call, which takes registers.
+// 1 / power, for a power of two, by negating its exponent. A division would be a subroutine call,
+// which takes registers.
 SMALT_INLINE float reciprocal(float power) {
   return bit_cast<float>(0x7f000000U - bit_cast<u32>(power));
 }
@@ -50,12 +63,15 @@ class MlpWarpgroup {
   static constexpr int kTop = P.top;
   static constexpr int kIn = P.in(0);
   static constexpr int kOut = P.out(kLast);
-  static constexpr bool kSums = P.first_summed < P.end_summed;
+  static constexpr bool kSumsGradients = P.first_summed < P.end_summed;
+  // Whether no later launch of the pass reads the inputs, so that the cache may drop them.
   static constexpr bool kLastToRead = P.backward ? P.sent < 0 && !P.divided : kTop == kLast;
-  // float16 has little range, so its deltas are scaled by a power of two.
+  // float16 has little range, so its deltas are multiplied by scale_, a power of two that keeps
+  // those of the output layer below a ceiling.
   static constexpr bool kScaled = P.backward && is_same<T, Half>;
   static constexpr bool kRedoes = P.redoes_strays();
-  static constexpr bool kMeasuresInputs = P.sums(0) && P.tiny_inputs() == nn::TinyInputs::together;
+  static constexpr bool kMeasuresInputs =
+      P.sums_gradient(0) && P.tiny_inputs() == nn::TinyInputs::together;
   static constexpr float kFirstCeiling = 0x1p9F;
   static constexpr u32 kTwoNans = ~0U;
 
@@ -67,23 +83,28 @@ class MlpWarpgroup {
       : relays_(arguments), pass_(arguments.pass) {}
 
   SMALT_INLINE void run(Group& group) {
+    // Prologue: the whole block fills shared memory, while the first rows are prefetched.
     prefetch(first_turn());
     const float weights_held = Weights<P, kBottom>::load_all(pass_.parameters.data());
-    if constexpr (P.shape.biases && kSums) {
+    if constexpr (P.shape.biases && kSumsGradients) {
       constexpr int kOnes = P.ones();
-      if (threadIdx.x < kCoreBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
+      if (threadIdx.x < kCoreMatrixBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
     }
     if constexpr (kScaled) set_ceiling(kFirstCeiling);
-    publish_tiles();
+    fence_async_proxy();
     __syncthreads();
 
+    // Main loop. It is repeated only if a float16 delta has overflowed.
     do {
-      sums_.for_each_pair([](float& first, float& second, auto /*place*/) { first = second = 0; });
+      gradients_.for_each_pair(
+          [](float& first, float& second, auto /*place*/) { first = second = 0; });
       loss_ = P.backward ? 0 : weights_held;
       scale_ = kScaled ? 0x1p100F : 1;
       run_tiles();
-    } while (kScaled && makes_room());
-    if constexpr (kSums || P.sums_loss) write_partial();
+    } while (kScaled && lowers_ceiling());
+
+    // Write the block's results, then deal with rows that strayed from float16's range.
+    if constexpr (kSumsGradients || P.sums_loss) write_partial();
     if constexpr (kRedoes) {
       if (block_strayed()) redo(group);
     } else if constexpr (P.reports_strays()) {
@@ -93,14 +114,14 @@ class MlpWarpgroup {
   }
 
  private:
-  // Whether the layer's rows get a NaN if an input is infinite. Then none of the row's sums is
-  // finite, so one shows it, and the next product spreads the NaN. A launch that receives deltas
-  // follows one that has looked.
-  static constexpr bool spoils(int layer) {
+  // Whether the layer turns a row with an infinite input into NaN, which no activation can hide.
+  // None of that row's outputs is then finite, so testing one is enough, and the next GEMM spreads
+  // the NaN over the row. A launch that receives deltas follows one that has checked already.
+  static constexpr bool checks_finite(int layer) {
     return !P.receives && (layer == 0 || is_same<T, Half>);
   }
 
-  // Ends the block's other work.
+  // Whether any of the block's rows needs float32; see range.hpp. It is a barrier for the block.
   SMALT_INLINE bool block_strayed() const {
     if constexpr (kMeasuresInputs) {
       const bool tiny = nn::is_tiny(largest_input_);
@@ -109,7 +130,8 @@ class MlpWarpgroup {
     return __syncthreads_or(!is_finite(loss_));
   }
 
-  // The constants leave only the code that this plan needs.
+  // Does the block's rows again in float32. Fields of the pass are overwritten with the plan's
+  // constants, so that the compiler keeps only the code that this plan needs.
   SMALT_INLINE void redo(Group& group) const {
     static_assert(nn::Float32Mlp::kTileRows == kTileRows);
     constexpr nn::MlpShape kShape = P.shape;
@@ -119,10 +141,12 @@ class MlpWarpgroup {
     pass.output.dtype = pass.target.dtype = P.output.dtype;
     pass.input_gradient.dtype = P.input_gradient.dtype;
     if constexpr (P.input_gradient.columns == 0) pass.input_gradient = {};
-    if constexpr (!kSums) pass.partials = {};
+    if constexpr (!kSumsGradients) pass.partials = {};
     nn::Float32Mlp(kShape, pass, P.backward, group).run(P.reversed);
   }
 
+  // A turn is the number of rows that come before a tile in the launch's order, which may be
+  // reversed. Tiles are dealt to every block's first warpgroup before any block's second.
   SMALT_INLINE int first_turn() const {
     return (index_ * Block<P>::count() + Block<P>::index()) * kTileRows;
   }
@@ -137,6 +161,7 @@ class MlpWarpgroup {
     return {relays_.activations.tiles, row};
   }
 
+  // Asks for all that the tile will read from device memory to be brought to the L2 cache.
   SMALT_INLINE void prefetch(int turn) const {
     const int row = row_at(turn);
     if constexpr (kBottom == 0) InputRows::prefetch(pass_.input, row);
@@ -151,14 +176,15 @@ class MlpWarpgroup {
     if constexpr (P.receives) RelayTile<P.out(kTop)>(relays_.received.tiles, row).prefetch();
   }
 
-  // Each tile's input is loaded while the last one's gradients are being summed.
+  // A software pipeline: while a tile is computed, the next is prefetched into the L2 cache, and it
+  // is loaded into registers while this one's last weight gradient is still on the tensor cores.
   SMALT_INLINE void run_tiles() {
     const int step = Block<P>::count() * P.warpgroups * kTileRows;
     turn_ = first_turn();
     const int rows = pass_.input.rows;
     if (turn_ >= rows) return;
     typename InputRows::Elements raw;
-    Packed<P.in(kBottom)> input{};
+    Fragment<P.in(kBottom)> input{};
     const auto load = [&] {
       if constexpr (kBottom == 0) InputRows(pass_.input, row()).template load<kLastToRead>(raw);
       if constexpr (kBottom > 0 && !P.needs_only_signs()) {
@@ -168,27 +194,29 @@ class MlpWarpgroup {
     load();
     do {
       prefetch(turn_ + step);
-      if constexpr (kBottom == 0) input = prepare(raw);
+      if constexpr (kBottom == 0) input = input_fragment(raw);
       layers_from<kBottom>(input);
       turn_ += step;
       load();
-      if constexpr (kSums) {  // Every warp has finished with the tiles before any refills them.
-        await_products<0>();
-        sums_.pin_all();
+      if constexpr (kSumsGradients) {  // No warp may refill a tile that another's GEMM still reads.
+        wgmma_wait<0>();
+        gradients_.fence_all();
         warpgroup_barrier(index_);
       }
     } while (turn_ < rows);
   }
 
-  SMALT_INLINE Packed<kIn> prepare(typename InputRows::Elements& raw) {
+  // Makes the first layer's left operand: applies the Identity encoding, pads with ones, and
+  // rounds. It also looks for inputs too tiny for float16; see nn::TinyInputs.
+  SMALT_INLINE Fragment<kIn> input_fragment(typename InputRows::Elements& raw) {
     const InputRows rows(pass_.input, row());
     rows.arrange(raw);
-    Packed<kIn> input;
+    Fragment<kIn> input;
     float largest[2] = {};
     SMALT_UNROLL
     for (int i = 0; i < kIn / 2; i += 2) {
-      // Not a constant: ptxas 13.0 sets a product's constant operands only after stmatrix has
-      // stored their registers.
+      // This must not be a constant: ptxas 13.0 sets the registers of a GEMM's constant operands
+      // only after stmatrix has stored them.
       const float pad = rows.has_row(i) ? nn::InputMap::kPad : 0;
       const auto value = [&](int at) {
         const float x = raw[at];
@@ -219,155 +247,171 @@ class MlpWarpgroup {
     return input;
   }
 
-  // Runs the layers from L up, and back down. Returns the deltas of the layer below, if the pass
-  // needs them.
+  // Runs layer L forward, the layers above it by recursion, and then layer L backward. Returns the
+  // deltas of layer L - 1, if the launch needs them.
   template <int L>
-  SMALT_INLINE Packed<P.in(L)> layers_from(Packed<P.in(L)>& input) {
+  SMALT_INLINE Fragment<P.in(L)> layers_from(Fragment<P.in(L)>& input) {
     constexpr int kInputTile = P.input_tile(L);
+    // Keep what the backward pass will need of this layer's input.
     const Signs bits = slope_bits<L>(input);
-    if constexpr (P.sums(L)) tile(kInputTile).store(input);
+    if constexpr (P.sums_gradient(L)) tile(kInputTile).store(input);
 
-    Packed<P.units(L)> delta{};
+    // Forward, until this layer's deltas are known.
+    Fragment<P.units(L)> delta{};
     if constexpr (L == kTop && P.receives) {
-      // Where the deltas just fit, the assembler must not load them during the product below.
+      // They come from an earlier launch. Where they only just fit in the registers, the barrier
+      // keeps ptxas from hoisting their loads into the GEMM of the layer below.
       constexpr int kMostOperands = 224;
       if constexpr (L > kBottom &&
-                    P.sum_registers() + P.in(L) / 2 + P.units(L) / 4 >= kMostOperands) {
+                    P.accumulator_registers() + P.in(L) / 2 + P.units(L) / 4 >= kMostOperands) {
         __syncwarp();
       }
       delta = receive();
     } else {
-      Sums<P.out(L)> sums = forward<L>(input);
-      if constexpr (L < kTop) {
-        Packed<P.out(L)> activations = activate<L + 1>(sums);
+      Accumulator<P.out(L)> accumulator = forward_gemm<L>(input);
+      if constexpr (L < kTop) {  // The next layer is in this launch.
+        Fragment<P.out(L)> activations = forward_epilogue<L + 1>(accumulator);
         delta = layers_from<L + 1>(activations);
-      } else if constexpr (L < kLast) {
-        const Packed<P.out(L)> activations = activate<L + 1>(sums);
+      } else if constexpr (L < kLast) {  // It is in a later one.
+        const Fragment<P.out(L)> activations = forward_epilogue<L + 1>(accumulator);
         RelayTile<P.out(L)>(relays_.sent.tiles, row()).store(activations);
         if constexpr (P.sends_signs)
           SignTile(relays_.sent.signs, row()).store(signs_of(activations));
-      } else if constexpr (P.backward) {
-        delta = output_delta(sums);
+      } else if constexpr (P.backward) {  // The last layer, in training.
+        delta = loss_epilogue(accumulator);
         if constexpr (P.sent == L) send(delta);
-      } else {
+      } else {  // The last layer, in inference.
         constexpr nn::Activation kActivation = P.shape.output_activation;
-        if constexpr (kRedoes) loss_ = fma(sums.value[0], 0.F, fma(sums.value[2], 0.F, loss_));
+        if constexpr (kRedoes)
+          loss_ = fma(accumulator.value[0], 0.F, fma(accumulator.value[2], 0.F, loss_));
         SMALT_UNROLL
-        for (float& value : sums.value) value = nn::activate(kActivation, value);
-        OutputRows(pass_.output, row()).store(sums);
+        for (float& value : accumulator.value) value = nn::activate(kActivation, value);
+        OutputRows(pass_.output, row()).store(accumulator);
       }
     }
-    const Sums<P.in(L)> gradient = backward<L>(delta);
-    Packed<P.in(L)> below{};
+
+    // Backward. In a forward launch all of this compiles to nothing.
+    const Accumulator<P.in(L)> gradient = backward_gemms<L>(delta);
+    Fragment<P.in(L)> below{};
     if constexpr (L > 0 && P.propagates(L)) {
-      below = apply_slopes<L>(gradient, bits);
+      below = backward_epilogue<L>(gradient, bits);
       if constexpr (P.sent == L - 1) send(below);
     }
     return below;
   }
 
+  // input * W^T, into an accumulator that starts as the biases.
   template <int L>
-  SMALT_INLINE Sums<P.out(L)> forward(Packed<P.in(L)>& input) {
-    Sums<P.out(L)> sums;
+  SMALT_INLINE Accumulator<P.out(L)> forward_gemm(Fragment<P.in(L)>& input) {
+    Accumulator<P.out(L)> accumulator;
     if constexpr (P.shape.biases) {
       SMALT_UNROLL
       for (int i = 0; i < Weights<P, L>::kOut / 2; ++i) {
-        sums.value[i] = Weights<P, L>::biases()[i / 4 * 8 + lane() % 4 * 2 + i % 2];
+        accumulator.value[i] = Weights<P, L>::biases()[i / 4 * 8 + lane() % 4 * 2 + i % 2];
       }
-      pin(sums);
+      fence_registers(accumulator);
     }
-    pin(input);
-    begin_products();
-    multiply<T, P.in(L), P.shape.biases>(sums, input, Weights<P, L>::forward());
-    commit_products();
-    await_products<0>();
-    pin(sums);
-    if constexpr (L == kLast && spoils(L)) {
+    fence_registers(input);
+    wgmma_fence();
+    warpgroup_gemm<T, P.in(L), P.shape.biases>(accumulator, input, Weights<P, L>::forward());
+    wgmma_commit();
+    wgmma_wait<0>();
+    fence_registers(accumulator);
+    if constexpr (L == kLast && checks_finite(L)) {
       SMALT_UNROLL
       for (int i = 0; i < (kLast == 0 ? kOut / 2 : 4); i += kLast == 0 ? 1 : 2) {
-        sums.value[i] = nn::finite_or_nan(sums.value[i]);
+        accumulator.value[i] = nn::finite_or_nan(accumulator.value[i]);
       }
     }
-    return sums;
+    return accumulator;
   }
 
-  // The gradient sums of one layer run on the tensor cores while the next layer's deltas are made.
+  // Returns delta * W, the gradient with respect to the layer's input. The weight gradient's GEMM
+  // is issued after that one and is left running, so that it overlaps the caller's epilogue.
   template <int L>
-  SMALT_INLINE Sums<P.in(L)> backward(Packed<P.units(L)>& delta) {
+  SMALT_INLINE Accumulator<P.in(L)> backward_gemms(Fragment<P.units(L)>& delta) {
     constexpr int kInputTile = P.input_tile(L);
     constexpr int kDeltaTile = P.delta_tile(L);
     constexpr bool kPropagates = P.propagates(L);
-    Sums<P.in(L)> gradient{};
-    if constexpr (P.sums(L)) {
+    Accumulator<P.in(L)> gradient{};
+    if constexpr (P.sums_gradient(L)) {
       tile(kDeltaTile).store(delta);
-      publish_tiles();
+      fence_async_proxy();
     }
     if constexpr (kPropagates) {
-      pin(delta);
-      begin_products();
-      multiply<T, P.out(L), false>(gradient, delta, Weights<P, L>::backward());
-      commit_products();
+      fence_registers(delta);
+      wgmma_fence();
+      warpgroup_gemm<T, P.out(L), false>(gradient, delta, Weights<P, L>::backward());
+      wgmma_commit();
     }
-    if constexpr (P.sums(L)) {
-      // Past the barrier, all warps have stored this layer's tiles and are done with the last's.
-      await_products<int{kPropagates}>();
+    if constexpr (P.sums_gradient(L)) {
+      // Wait for the weight gradient of the layer above, but not for the GEMM just issued. Past the
+      // barrier, all four warps have stored this layer's tiles, and have finished reading the other
+      // delta tile, which the layer below will overwrite.
+      wgmma_wait<int{kPropagates}>();
       warpgroup_barrier(index_);
-      sums_.template add<L>(tile(kInputTile), tile(kDeltaTile));
+      gradients_.template add<L>(tile(kInputTile), tile(kDeltaTile));
     }
     if constexpr (kPropagates) {
-      await_products<int{P.sums(L)}>();
-      pin(gradient);
+      // Wait for delta * W, but not for the weight gradient.
+      wgmma_wait<int{P.sums_gradient(L)}>();
+      fence_registers(gradient);
       if constexpr (L == 0) store_input_gradient(gradient);
     }
     return gradient;
   }
 
-  // Makes layer L's input, and stores its slopes if the way back needs them in a tile.
+  // Applies the activation to layer L - 1's accumulator, and rounds it to make layer L's input. If
+  // the backward pass will want the slopes in a tile, this stores them.
   template <int L, int N>
-  SMALT_INLINE Packed<N> activate(const Sums<N>& sums) const {
+  SMALT_INLINE Fragment<N> forward_epilogue(const Accumulator<N>& accumulator) const {
     constexpr nn::Activation kActivation = P.shape.activation;
     constexpr Slopes kSlopes = P.slopes(L);
     constexpr int kSlopeTile = P.slope_tile(L);
-    Packed<N> activations;
-    Packed<N> slopes;
+    Fragment<N> activations;
+    Fragment<N> slopes;
     SMALT_UNROLL
     for (int i = 0; i < N / 4; ++i) {
       if constexpr (kActivation == nn::Activation::relu) {
-        activations.pair[i] = pack<T, true>(sums.value[2 * i], sums.value[2 * i + 1]);
+        activations.pair[i] = pack<T, true>(accumulator.value[2 * i], accumulator.value[2 * i + 1]);
       } else {
-        const auto first = nn::activate_with_slope(kActivation, sums.value[2 * i]);
-        const auto second = nn::activate_with_slope(kActivation, sums.value[2 * i + 1]);
+        const auto first = nn::activate_with_slope(kActivation, accumulator.value[2 * i]);
+        const auto second = nn::activate_with_slope(kActivation, accumulator.value[2 * i + 1]);
         activations.pair[i] = pack<T>(first.value, second.value);
         slopes.pair[i] = pack<T>(first.slope, second.slope);
       }
     }
-    if constexpr (spoils(L - 1)) {
-      if (!is_finite(sums.value[0])) activations.pair[0] = kTwoNans;
-      if (!is_finite(sums.value[2])) activations.pair[1] = kTwoNans;
+    if constexpr (checks_finite(L - 1)) {
+      if (!is_finite(accumulator.value[0])) activations.pair[0] = kTwoNans;
+      if (!is_finite(accumulator.value[2])) activations.pair[1] = kTwoNans;
     }
     if constexpr (kSlopes == Slopes::in_tile) tile(kSlopeTile).store(slopes);
     return activations;
   }
 
+  // The slopes of the ReLU that made layer L's input, if the plan keeps them as bits.
   template <int L, int N>
-  SMALT_INLINE Signs slope_bits(const Packed<N>& activations) const {
+  SMALT_INLINE Signs slope_bits(const Fragment<N>& activations) const {
     Signs bits{};
     if constexpr (P.needs_only_signs()) {
       bits = SignTile(relays_.activations.signs, row()).load();
     } else if constexpr (P.slopes(L) == Slopes::in_bits) {
       bits = signs_of(activations);
       SMALT_UNROLL
-      for (int word = 0; word < ceil_div(N, 64); ++word) settle(bits.pair[word]);
+      for (int word = 0; word < ceil_div(N, 64); ++word) force_evaluation(bits.pair[word]);
     }
     return bits;
   }
 
+  // Multiplies the gradient of layer L's input by the activation's slopes, and rounds it to make
+  // layer L - 1's deltas. For a ReLU the multiplication is a mask.
   template <int L, int N>
-  SMALT_INLINE Packed<N> apply_slopes(const Sums<N>& gradient, const Signs& bits) const {
+  SMALT_INLINE Fragment<N> backward_epilogue(const Accumulator<N>& gradient,
+                                             const Signs& bits) const {
     constexpr Slopes kSlopes = P.slopes(L);
     constexpr int kTile = kSlopes == Slopes::in_tile ? P.slope_tile(L) : P.input_tile(L);
-    Packed<N> delta;
-    Packed<16> kept;
+    Fragment<N> delta;
+    Fragment<16> kept;
     if constexpr (kSlopes == Slopes::in_tile) __syncwarp();
     SMALT_UNROLL
     for (int i = 0; i < N / 4; ++i) {
@@ -389,76 +433,83 @@ class MlpWarpgroup {
     return delta;
   }
 
-  SMALT_INLINE Packed<kOut> output_delta(Sums<kOut>& sums) {
+  // Applies the output activation, adds the tile's loss to loss_, and returns the last layer's
+  // deltas. In float16 it first lowers the scale, if any of them would pass the ceiling.
+  SMALT_INLINE Fragment<kOut> loss_epilogue(Accumulator<kOut>& accumulator) {
     constexpr nn::Activation kActivation = P.shape.output_activation;
     constexpr nn::Loss kLoss = P.loss;
     const OutputRows rows(pass_.target, row());
     typename OutputRows::Elements targets;
     rows.template load<true>(targets);
     rows.arrange(targets);
-    const float luminances[2] = {luminance(sums, 0), luminance(sums, 1)};
+    const float luminances[2] = {luminance(accumulator, 0), luminance(accumulator, 1)};
     float losses[2] = {};
     float largest = 0;
     SMALT_UNROLL
     for (int i = 0; i < kOut / 2; ++i) {
-      const auto y = nn::activate_with_slope(kActivation, sums.value[i]);
+      const auto y = nn::activate_with_slope(kActivation, accumulator.value[i]);
       const nn::LossTerm term = nn::loss_term(kLoss, y.value, targets[i], luminances[i / 2 % 2]);
       if (OutputRows::has_column(i)) losses[i / 2 % 2] += term.value;
-      sums.value[i] = OutputRows::has_column(i) ? term.gradient * y.slope : 0;
-      largest = fmaxf(largest, abs(sums.value[i]));
+      accumulator.value[i] = OutputRows::has_column(i) ? term.gradient * y.slope : 0;
+      largest = fmaxf(largest, abs(accumulator.value[i]));
     }
     loss_ += (rows.has_row(0) ? losses[0] : 0) + (rows.has_row(2) ? losses[1] : 0);
-    settle(bit_cast<u32>(loss_));
+    force_evaluation(bit_cast<u32>(loss_));
     if constexpr (kScaled) {
       if (warpgroup_any(index_, largest * scale_ > range().ceiling)) rescale(largest);
     }
-    // Rows past the end repeat the last one, so they are finite if it is.
+    // Rows past the end get a scale of zero. They repeat the last row, so they are finite if it is.
     const float scales[2] = {rows.has_row(0) ? scale_ : 0, rows.has_row(2) ? scale_ : 0};
-    Packed<kOut> delta;
+    Fragment<kOut> delta;
     SMALT_UNROLL
     for (int i = 0; i < kOut / 4; ++i) {
-      delta.pair[i] =
-          pack<T>(sums.value[2 * i] * scales[i % 2], sums.value[2 * i + 1] * scales[i % 2]);
+      delta.pair[i] = pack<T>(accumulator.value[2 * i] * scales[i % 2],
+                              accumulator.value[2 * i + 1] * scales[i % 2]);
     }
     return delta;
   }
 
-  SMALT_INLINE float luminance(const Sums<kOut>& sums, int half) const {
+  // Of the thread's upper (0) or lower (1) row, whose colours are spread over its quad.
+  SMALT_INLINE float luminance(const Accumulator<kOut>& accumulator, int half) const {
     constexpr int kRun = P.out_run(kLast);
     constexpr nn::Activation kActivation = P.shape.output_activation;
     if constexpr (P.loss != nn::Loss::relative_l2_luminance) return 0;
     return nn::luminance(P.shape.outputs, [&](int column) {
-      const float own = sums.value[column % kRun / 2 * 4 + 2 * half + column % 2];
+      const float own = accumulator.value[column % kRun / 2 * 4 + 2 * half + column % 2];
       return nn::activate(kActivation, __shfl_sync(~0U, own, column / kRun, 4));
     });
   }
 
-  // Lowers the scale until the warpgroup's largest delta is a quarter of the ceiling at most.
+  // Lowers the scale so that the warpgroup's largest delta comes to between an eighth and a quarter
+  // of the ceiling. The bits of floats that are not negative order as integers do.
   SMALT_INLINE void rescale(float largest) {
     u32* all = spare_shared_memory() + 4 * index_;
     const u32 of_warp = __reduce_max_sync(~0U, bit_cast<u32>(largest));
-    if (lane() == 0) all[warp_in_group()] = of_warp;
+    if (lane() == 0) all[warp_in_warpgroup()] = of_warp;
     warpgroup_barrier(index_);
     const float exponent =
         bit_cast<float>(max(max(all[0], all[1]), max(all[2], all[3])) & 0x7f800000U);
     lower_scale(max(0.125F * range().ceiling * reciprocal(exponent), 0x1p-126F));
   }
 
+  // The gradients so far were summed at the old scale, so they are converted to the new one.
   SMALT_INLINE void lower_scale(float scale) {
     const float ratio = scale * reciprocal(scale_);
     scale_ = scale;
-    sums_.for_each_pair([&](float& first, float& second, auto /*place*/) {
+    gradients_.for_each_pair([&](float& first, float& second, auto /*place*/) {
       first *= ratio;
       second *= ratio;
     });
-    sums_.pin_all();
+    gradients_.fence_all();
   }
 
-  // Takes on the sender's scale if that is lower, less any room that an overflow has called for.
-  SMALT_INLINE Packed<P.units(kTop)> receive() {
+  // Loads the top layer's deltas, which come with the scale that their sender gave this tile. If
+  // that scale is lower than ours, we adopt it, reduced by as much as our ceiling has been. The
+  // deltas are then converted to our scale.
+  SMALT_INLINE Fragment<P.units(kTop)> receive() {
     constexpr int kUnits = P.units(kTop);
-    Packed<kUnits> delta = RelayTile<P.out(kTop)>(relays_.received.tiles, row())
-                               .template load<false, kUnits>(Block<P>::first_unit());
+    Fragment<kUnits> delta = RelayTile<P.out(kTop)>(relays_.received.tiles, row())
+                                 .template load<false, kUnits>(Block<P>::first_unit());
     if constexpr (kScaled) {
       const float given = __shfl_sync(~0U, relays_.received.scales[row() / kTileRows], 0);
       const float allowed = max(given * (range().ceiling / kFirstCeiling), 0x1p-126F);
@@ -474,25 +525,27 @@ class MlpWarpgroup {
     return delta;
   }
 
-  // An overflow must be found here, since the receiver could not undo it.
+  // Relays deltas and their scale. An overflow must be noticed here, where starting again with a
+  // lower ceiling can cure it; the receiver could not.
   template <int N>
-  SMALT_INLINE void send(const Packed<N>& delta) {
+  SMALT_INLINE void send(const Fragment<N>& delta) {
     RelayTile<N>(relays_.sent.tiles, row()).store(delta);
     if constexpr (kScaled) {
-      if (thread_in_group() == 0) relays_.sent.scales[row() / kTileRows] = scale_;
+      if (thread_in_warpgroup() == 0) relays_.sent.scales[row() / kTileRows] = scale_;
       u32 zeros = 0;
       SMALT_UNROLL
-      for (const u32 pair : delta.pair) zeros = spoil(zeros, pair);
+      for (const u32 pair : delta.pair) zeros = propagate_nan(zeros, pair);
       note_overflow((zeros & 0x7fff7fffU) != 0);
     }
   }
 
-  SMALT_INLINE void store_input_gradient(Sums<kIn>& gradient) {
+  SMALT_INLINE void store_input_gradient(Accumulator<kIn>& gradient) {
     const float factor = pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1);
     const float unscale = reciprocal(scale_);
     SMALT_UNROLL
     for (float& value : gradient.value) value = value * unscale * factor;
-    // Each column sums over all of its row's deltas, so one shows whether any overflowed.
+    // Every column is a sum over all of its row's deltas, so one column shows whether any
+    // overflowed.
     if constexpr (kScaled) note_overflow(!is_finite(0 * gradient.value[0] * gradient.value[2]));
     Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row()).store(gradient);
   }
@@ -500,11 +553,12 @@ class MlpWarpgroup {
   SMALT_INLINE volatile DeltaRange& range() const { return delta_range(index_); }
 
   SMALT_INLINE void set_ceiling(float ceiling) const {
-    if (thread_in_group() != 0) return;
+    if (thread_in_warpgroup() != 0) return;
     range().ceiling = ceiling;
     range().overflowed = 0;
   }
 
+  // A predicated store, with no branch.
   SMALT_INLINE void note_overflow(bool overflowed) const {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], 1;}" ::"r"(
                      shared_address(const_cast<u32*>(&range().overflowed))),
@@ -512,12 +566,13 @@ class MlpWarpgroup {
                  : "memory");
   }
 
-  // Output deltas are kept below a ceiling. Should large weights make a hidden one overflow all the
-  // same, though the loss is finite, this lowers it, and the warpgroup starts again.
-  SMALT_INLINE bool makes_room() {
+  // Only the output deltas are kept below the ceiling, so large weights can still make a hidden
+  // layer's overflow. If that has happened though the loss is finite, this lowers the ceiling and
+  // returns true, and the warpgroup does all of its tiles again.
+  SMALT_INLINE bool lowers_ceiling() {
     constexpr float kLowestCeiling = 0x1p-12F;
     float zero = 0;
-    sums_.for_each_pair([&](float first, float second, auto place) {
+    gradients_.for_each_pair([&](float first, float second, auto place) {
       if (place.count > 0) zero += 0 * first;
       if (place.count > 1) zero += 0 * second;
     });
@@ -534,33 +589,38 @@ class MlpWarpgroup {
     return true;
   }
 
-  // The other warpgroups leave their sums in shared memory, and the first writes the block's.
+  // Adds up the warpgroups' gradients and losses in a fixed order, and writes them as the block's
+  // partial sum, for nn::SumPartials.
   SMALT_INLINE void write_partial() {
     constexpr i64 kStride = P.shape.partial_stride();
     constexpr i64 kLossAt = P.shape.parameter_count();
     constexpr int kOthers = P.warpgroups - 1;
     const float unscale = reciprocal(scale_);
     float* of_warp = reinterpret_cast<float*>(spare_shared_memory()) + 32;
+    // Each warp sums its loss.
     for (int distance = 16; distance > 0; distance /= 2)
       loss_ += __shfl_xor_sync(~0U, loss_, distance);
     if (lane() == 0) of_warp[threadIdx.x / 32] = loss_;
     __syncthreads();  // Nobody needs the tiles or the weights any more.
-    float2* meeting = shared_at<float2>(0) + threadIdx.x;
+
+    // All warpgroups but the first leave their gradients in shared memory, unscaled.
+    float2* exchange = shared_at<float2>(0) + threadIdx.x;
     if (index_ > 0) {
-      sums_.for_each_pair([&](float first, float second, auto /*place*/) {
-        meeting[-kWarpgroupSize] = {first * unscale, second * unscale};
-        meeting += kOthers * kWarpgroupSize;
+      gradients_.for_each_pair([&](float first, float second, auto /*place*/) {
+        exchange[-kWarpgroupSize] = {first * unscale, second * unscale};
+        exchange += kOthers * kWarpgroupSize;
       });
     }
     __syncthreads();
     if (index_ > 0) return;
 
+    // The first adds them to its own, and stores each total at its parameter's index.
     float* partial = pass_.partials.data() + Block<P>::index() * kStride;
-    sums_.for_each_pair([&](float first, float second, auto place) {
+    gradients_.for_each_pair([&](float first, float second, auto place) {
       float2 total{first * unscale, second * unscale};
       SMALT_UNROLL
-      for (int other = 0; other < kOthers; ++other, meeting += kWarpgroupSize) {
-        total = {total.x + meeting->x, total.y + meeting->y};
+      for (int other = 0; other < kOthers; ++other, exchange += kWarpgroupSize) {
+        total = {total.x + exchange->x, total.y + exchange->y};
       }
       if (P.shape.width % 2 == 0 && place.stride == 1 && place.count == 2) {
         *reinterpret_cast<float2*>(partial + place.own + place.offset) = total;
@@ -583,8 +643,8 @@ class MlpWarpgroup {
   const MlpArguments& relays_;
   const nn::MlpPass& pass_;
   int index_ = P.warpgroups == 1 ? 0 : warpgroup_index();
-  int turn_ = 0;  // The rows that come before this tile, in the launch's order.
-  GradientSums<P, P.first_summed> sums_;
+  int turn_ = 0;  // The current tile's; see first_turn().
+  GradientAccumulators<P, P.first_summed> gradients_;
   float loss_ = 0;  // NaN if a row has strayed, in a forward pass too.
   float largest_input_ = 0;
   float scale_ = 1;

@@ -1,5 +1,6 @@
 // Everything that one fused MLP kernel is specialised for. The planner and the kernel both work out
-// the layout of shared memory from it, so they cannot disagree.
+// the layout of shared memory from it, so they cannot disagree. The planner writes each field into
+// the generated source by name, so a new field needs a line in its initializer_of().
 #pragma once
 
 #include "kernels/nn/mlp_float32.hpp"
@@ -15,31 +16,35 @@ struct MatrixFormat {
   bool dense = false;        // Each row follows the last, from a 16-byte boundary.
 
   // Whether 16-bit elements are read at least two at a time. With an odd number of columns, every
-  // other row starts in the middle of a word, and shifting it repays only if it is long.
+  // other row starts in the middle of a 32-bit word and must be shifted into place, which is worth
+  // doing only for rows of more than 8.
   constexpr bool paired() const {
     return size_of(dtype) == 2 && (aligned || (dense && (columns % 2 == 0 || columns > 8)));
   }
 
-  // How many adjacent columns a thread takes. Products do not mind the order of columns, so the
-  // first and last weight matrices are permuted to suit 16-byte accesses; 2 is the natural order.
+  // How many adjacent columns one thread loads or stores. A fragment gives it 2. But a GEMM's
+  // result does not depend on the order of K, and its columns may come in any order, so the first
+  // and last weight matrices are permuted to give each thread 16 bytes.
   constexpr int run(int padded_columns) const {
     if (!aligned || columns <= 8) return 2;
     return size_of(dtype) == 2 && padded_columns % 32 == 0 ? 8 : 4;
   }
 };
 
-// The column in memory that a product sees as `column`. It permutes the bits.
+// The column in memory that a GEMM sees as `column`, when each lane of a quad takes `run` adjacent
+// ones. The mapping permutes the bits of the index.
 constexpr int memory_column(u32 column, u32 run) {
   const u32 within = column % (4 * run);
   return static_cast<int>(column - within + within % 8 / 2 * run + within / 8 * 2 + within % 2);
 }
 
-// Where the backward pass finds the slopes of a layer's input activations.
+// Where the backward pass finds the slopes (derivatives) of the activation function that made a
+// layer's input.
 enum class Slopes : u8 {
   unused,
-  in_inputs,  // ReLU: the sign of the stored inputs.
+  in_inputs,  // ReLU: the signs of the input tile, which the weight gradient needs anyway.
   in_bits,    // ReLU: one bit each, in registers.
-  in_tile,
+  in_tile,    // Any other function: a 16-bit tile of their own.
 };
 
 struct MlpPlan {
@@ -54,19 +59,22 @@ struct MlpPlan {
   nn::Loss loss = nn::Loss::external;
   MatrixFormat input_gradient;
 
-  // A model too large for one launch is split, and launches relay values through device memory.
-  // This one runs layers `bottom` to `top`. Forward, it relays the activations that come of them.
+  // A model too large for one launch is split into several, which relay values through device
+  // memory. This one runs layers `bottom` to `top`. A forward launch that stops short of the last
+  // layer relays the activations that come out of `top`.
   int bottom = 0;
   int top = shape.hidden_layers;
-  bool receives = false;  // The top layer's deltas, which otherwise come from the loss.
+  bool receives = false;  // The top layer's deltas come from a relay, not from the loss.
   int sent = -1;          // The layer whose deltas it relays, if any.
   // It sums the gradients of layers first_summed to end_summed - 1.
   int first_summed = 0;
   int end_summed = 0;
   bool sums_loss = false;
-  bool divided = false;  // One layer is summed, by a block for each 64 of its units.
+  // Even one layer's gradient exceeds the registers, so each block sums that of 64 units.
+  bool divided = false;
   int warpgroups = 1;
-  // Launches take the rows in opposite orders, so each starts on what the last left in the cache.
+  // It takes the last rows first. Launches alternate, so that each starts on the rows that the one
+  // before left in the L2 cache.
   bool reversed = false;
   bool sends_signs = false;  // Of the activations, for a launch that needs_only_signs().
 
@@ -76,16 +84,22 @@ struct MlpPlan {
   constexpr int in_run(int layer) const { return layer == 0 ? input.run(in(0)) : 2; }
   constexpr int out_run(int layer) const { return layer == last() ? output.run(out(layer)) : 2; }
 
-  constexpr bool sums(int layer) const { return first_summed <= layer && layer < end_summed; }
-  // Whether the gradient with respect to the layer's input is needed.
+  // The three GEMMs that a launch may run for a layer. First, the gradient of its weights.
+  constexpr bool sums_gradient(int layer) const {
+    return first_summed <= layer && layer < end_summed;
+  }
+  // The gradient with respect to its input.
   constexpr bool propagates(int layer) const {
     return backward && bottom <= layer && layer <= top &&
            (input_gradient.columns > 0 || (sent >= 0 && layer > sent) ||
             (first_summed < end_summed && layer > first_summed));
   }
+  // Its outputs.
   constexpr bool runs_forward(int layer) const {
     return bottom <= layer && layer <= top - int{receives};
   }
+
+  // Whether the block keeps the layer's weights in shared memory.
   constexpr bool has_weights(int layer) const { return runs_forward(layer) || propagates(layer); }
   // Whether a block can itself redo its stray rows in float32; see range.hpp. In a split backward
   // pass it has only a part of their work, and another launch redoes them all.
@@ -99,6 +113,7 @@ struct MlpPlan {
   constexpr nn::TinyInputs tiny_inputs() const {
     return nn::tiny_inputs(shape, input.columns, input.dtype, maps_input);
   }
+  // How many blocks share each tile of rows.
   constexpr int parts() const { return divided ? ceil_div(out(top), kRows) : 1; }
   // How many of a layer's deltas one block needs.
   constexpr int units(int layer) const { return divided && layer == top ? kRows : out(layer); }
@@ -108,50 +123,63 @@ struct MlpPlan {
       return Slopes::unused;
     }
     if (shape.activation != nn::Activation::relu) return Slopes::in_tile;
-    return sums(layer) ? Slopes::in_inputs : Slopes::in_bits;
+    return sums_gradient(layer) ? Slopes::in_inputs : Slopes::in_bits;
   }
 
-  // Whether it merely takes deltas through one layer and the ReLU below.
+  // Whether the launch merely takes deltas back through one layer and the ReLU below it, for which
+  // the signs of that layer's inputs are enough.
   constexpr bool needs_only_signs() const {
     return receives && bottom == top && slopes(bottom) == Slopes::in_bits;
   }
 
-  // A product has 64 rows, so a gradient is summed whichever way round wastes fewer registers.
-  constexpr bool sums_transposed(int layer) const {
+  // An accumulator has 64 rows, so a weight gradient is held as (outputs x inputs) or as its
+  // transpose, whichever needs less padding. It takes accumulator_blocks() accumulators, each of
+  // accumulator_columns() columns.
+  constexpr bool gradient_transposed(int layer) const {
     return !divided &&
            ceil_div(in(layer), kRows) * out(layer) < ceil_div(out(layer), kRows) * in(layer);
   }
-  constexpr int sum_blocks(int layer) const {
-    return ceil_div(sums_transposed(layer) ? in(layer) : units(layer), kRows);
+  constexpr int accumulator_blocks(int layer) const {
+    return ceil_div(gradient_transposed(layer) ? in(layer) : units(layer), kRows);
   }
-  constexpr int sum_columns(int layer) const {
-    return sums_transposed(layer) ? out(layer) : in(layer);
+  constexpr int accumulator_columns(int layer) const {
+    return gradient_transposed(layer) ? out(layer) : in(layer);
   }
-  // A bias's gradient is a product with a tile of ones, of the narrowest width.
+  // A bias's gradient is a GEMM of the deltas with a tile of ones, of the narrowest width, 16.
   constexpr int bias_blocks(int layer) const {
     return shape.biases ? ceil_div(units(layer), kRows) : 0;
   }
-  constexpr int sum_registers() const {
+  // What each thread spends on gradients, for the whole launch.
+  constexpr int accumulator_registers() const {
     int registers = 0;
     for (int layer = first_summed; layer < end_summed; ++layer) {
-      registers += sum_blocks(layer) * sum_columns(layer) / 2 + bias_blocks(layer) * 8;
+      registers +=
+          accumulator_blocks(layer) * accumulator_columns(layer) / 2 + bias_blocks(layer) * 8;
     }
     return registers;
   }
 
-  // Shared memory holds each warpgroup's tiles, then ones, weights and biases.
+  // The layout of shared memory. The functions give offsets in bytes.
+  //
+  //   for each warpgroup:  input_tile(0), slope_tile(0), input_tile(1), ..., two delta_tile()s
+  //   for the block:       ones(), weights(last()), weights(0), weights(1), ..., biases(0), ...
+  //
+  // Tiles that the launch does not need take no room, and their offsets count from the start of the
+  // warpgroup's part.
   static constexpr int tile_bytes(int columns) { return kRows * columns * 2; }
   constexpr int input_tile(int layer) const {
     int offset = 0;
     for (int earlier = 0; earlier < layer; ++earlier) {
-      offset += (sums(earlier) + (slopes(earlier) == Slopes::in_tile)) * tile_bytes(in(earlier));
+      offset +=
+          (sums_gradient(earlier) + (slopes(earlier) == Slopes::in_tile)) * tile_bytes(in(earlier));
     }
     return offset;
   }
   constexpr int slope_tile(int layer) const {
-    return input_tile(layer) + sums(layer) * tile_bytes(in(layer));
+    return input_tile(layer) + sums_gradient(layer) * tile_bytes(in(layer));
   }
-  // Layers take turns with two tiles, so that one can be filled while the other is being summed.
+  // Even and odd layers each have a delta tile, so that one can be filled while a weight gradient's
+  // GEMM still reads the other.
   constexpr int delta_bytes(int parity) const {
     int bytes = 0;
     for (int layer = first_summed; layer < end_summed; ++layer) {
@@ -164,15 +192,16 @@ struct MlpPlan {
   }
   constexpr int warpgroup_bytes() const { return delta_tile(1) + delta_bytes(1); }
 
-  // Up to 8 outputs need one row of cores, which then stands for the padding too.
+  // A last layer of up to 8 outputs stores one row of core matrices. Its descriptor has a stride of
+  // zero, so that row also stands in for the padding to 16.
   constexpr int stored_rows(int layer) const {
     return layer == last() && shape.outputs <= 8 ? 8 : out(layer);
   }
   constexpr int weight_bytes(int layer) const {
     return has_weights(layer) ? stored_rows(layer) * in(layer) * 2 : 0;
   }
-  // compute-sanitizer takes an operand whose cores repeat to be as large as one whose cores do not.
-  // So the ones and the last layer come first, and it finds their imagined rest in bounds.
+  // compute-sanitizer ignores a stride of zero, and checks the whole extent that the operand would
+  // have without it. So the ones and the last layer come first, where that extent is in bounds.
   constexpr int ones() const { return warpgroups * warpgroup_bytes(); }
   constexpr int weights(int layer) const {
     int offset = ones() + (shape.biases ? 128 : 0);
@@ -190,13 +219,15 @@ struct MlpPlan {
                 weights(last()) + has_weights(last()) * out(last()) * in(last()) * 2),
             redoes_strays() ? max(nn::Float32Mlp::row_bytes(shape, backward), kWorthRedoing) : 0);
     if (first_summed == end_summed) return used;
-    // A narrow tile is read as 64 columns, whatever lies beyond it. At the end, the warpgroups'
-    // sums meet in the same memory.
-    return max(max(used, ones() + tile_bytes(kRows)), (warpgroups - 1) * sum_registers() * 128 * 4);
+    // A tile narrower than 64 columns is still read as 64, whatever lies beyond it. And when the
+    // launch ends, the warpgroups add up their accumulators in this same memory.
+    return max(max(used, ones() + tile_bytes(kRows)),
+               (warpgroups - 1) * accumulator_registers() * 128 * 4);
   }
 };
 
-// 16-bit tiles of 64 rows, and for float16 deltas the power of two that each tile is scaled by.
+// What one launch hands to a later one in device memory: 16-bit tiles of 64 rows; for float16
+// deltas, the power of two that each tile is scaled by; and for activations, perhaps their signs.
 struct Relay {
   void* tiles = nullptr;
   float* scales = nullptr;

@@ -5,27 +5,29 @@
 
 namespace smalt::cuda {
 
-// 64 rows of N columns, stored as the threads hold them: 16 bytes from each for every 16 columns.
+// 64 rows of N columns in device memory. The reader wants the same fragments that the writer had,
+// so they are stored in the threads' order: 16 bytes from each thread for every 16 columns, which
+// makes every access coalesced.
 template <int N>
 class RelayTile {
  public:
   SMALT_INLINE RelayTile(void* tiles, int first_row)
       : first_(static_cast<uint4*>(tiles) + first_row * i64{N / 8}) {}
 
-  // Columns `first` to `first + K - 1`. Those past the end read as zero. Unless other blocks
-  // read them too, they leave the cache first.
+  // Columns `first` to `first + K - 1`. Those past the end read as zero. Unless they are Shared
+  // with other blocks, the loads are streaming ones, whose lines the cache evicts first.
   template <bool Shared = false, int K = N>
-  SMALT_INLINE Packed<K> load(int first = 0) const {
+  SMALT_INLINE Fragment<K> load(int first = 0) const {
     uint4 words[K / 16];
     SMALT_UNROLL
     for (int i = 0; i < K / 16; ++i) {
       const uint4* from = own(first / 16 + i);
       words[i] = N % K != 0 && first + 16 * i >= N ? uint4{} : Shared ? __ldcg(from) : __ldcs(from);
     }
-    return bit_cast<Packed<K>>(words);
+    return bit_cast<Fragment<K>>(words);
   }
 
-  SMALT_INLINE void store(const Packed<N>& values) const {
+  SMALT_INLINE void store(const Fragment<N>& values) const {
     SMALT_UNROLL
     for (int i = 0; i < N / 4; i += 4) {
       __stcg(own(i / 4),
@@ -37,7 +39,7 @@ class RelayTile {
 
  private:
   SMALT_INLINE uint4* own(int step) const {
-    return first_ + step * kWarpgroupSize + thread_in_group();
+    return first_ + step * kWarpgroupSize + thread_in_warpgroup();
   }
 
   uint4* first_;

@@ -1,4 +1,5 @@
-// Moving a warpgroup's 64 rows between device memory and the registers that products use.
+// Moving a warpgroup's 64 rows of the caller's matrices straight between device memory and the
+// registers of a Fragment or Accumulator, without staging them in shared memory.
 #pragma once
 
 #include "backends/cuda/kernels/mlp_plan.hpp"
@@ -19,14 +20,15 @@ struct Storage<DType::bfloat16> {
   using type = BFloat16;
 };
 
-// Read afresh each time: kept for the whole launch, it would take a register that is not there.
-SMALT_INLINE u32 thread_in_group() {
+// `volatile` makes the compiler read the special register at each use. It would otherwise keep the
+// value for the whole launch, in a register that the kernel cannot spare.
+SMALT_INLINE u32 thread_in_warpgroup() {
   u32 thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread % kWarpgroupSize;
 }
 
-// A warpgroup asks for a whole tile to be brought to the L2 cache.
+// A warpgroup prefetches a whole tile into the L2 cache. On Hopper, one thread asks the TMA for it.
 template <int Bytes>
 SMALT_INLINE void prefetch_tile(const void* start) {
   const int thread = threadIdx.x % kWarpgroupSize;
@@ -44,12 +46,13 @@ SMALT_INLINE void prefetch_tile(const void* start) {
 #endif
 }
 
-// The tile of `matrix` that starts at `first_row`, as N padded columns in runs of `Run`.
-// Element i of Sums<N> or pair i / 2 of Packed<N> belongs to row(i) and column(i).
+// One thread's part of the tile of `matrix` that starts at `first_row`, padded to N columns. Its
+// elements are numbered as an Accumulator<N>'s values are, but lie in runs of `Run` adjacent
+// columns; see MatrixFormat::run.
 template <MatrixFormat Format, int N, int Run>
 class Rows {
   using Element = typename Storage<Format.dtype>::type;
-  // Odd rows start in the middle of a word.
+  // Rows have an odd number of 16-bit elements, so every other one starts in the middle of a word.
   static constexpr bool kStaggered = Format.paired() && Format.columns % 2 == 1;
   static constexpr int kVector = Format.aligned ? min(Run, int{16 / sizeof(Element)})
                                  : Format.paired() && !kStaggered ? 2
@@ -67,13 +70,15 @@ class Rows {
     for (int half = 0; half < 2; ++half) {
       present_[half] = upper + 8 * half < rows;
       // Rows past the end read the last one, so that loads need no branch.
-      row_[half] = static_cast<Element*>(matrix.data) +
-                   min(upper + 8 * half, rows - 1) *
-                       (Format.dense ? i64{Format.columns} : matrix.row_stride) +
-                   (Format.unit_stride ? lane() : thread_in_group()) % 4 * Run * column_stride();
+      row_[half] =
+          static_cast<Element*>(matrix.data) +
+          min(upper + 8 * half, rows - 1) *
+              (Format.dense ? i64{Format.columns} : matrix.row_stride) +
+          (Format.unit_stride ? lane() : thread_in_warpgroup()) % 4 * Run * column_stride();
     }
   }
 
+  // Whether element i is in the matrix, and not padding. For most i this is a constant.
   static SMALT_INLINE bool has_column(int i) {
     const int least = first_column(i);
     return least + 3 * Run < Format.columns ||
@@ -83,8 +88,8 @@ class Rows {
 
   using Elements = Element[N / 2];
 
-  // Starts the loads, which `arrange` waits for. What is read only once is the first to leave the
-  // cache.
+  // Issues the loads; call arrange() before using the elements. If the matrix is read only Once,
+  // they are streaming loads, whose lines the cache evicts first.
   template <bool Once>
   SMALT_INLINE void load(Elements& elements) const {
     if constexpr (kStaggered) {
@@ -99,7 +104,7 @@ class Rows {
     }
   }
 
-  // Puts what was loaded in its columns. Those past the end are zero.
+  // Shifts staggered rows into place. Others need nothing.
   SMALT_INLINE void arrange(Elements& elements) const {
     if constexpr (kStaggered) {
       SMALT_UNROLL
@@ -114,7 +119,8 @@ class Rows {
     }
   }
 
-  SMALT_INLINE void store(const Sums<N>& values) const {
+  // Rounds the values to the matrix's type, and stores those that are not padding.
+  SMALT_INLINE void store(const Accumulator<N>& values) const {
     for_each_vector([&](int i, Vector* address) {
       Vector vector;
       if constexpr (sizeof(Element) == 2 && kVector > 1) {
@@ -143,7 +149,7 @@ class Rows {
 
  private:
   static SMALT_INLINE int row_in_tile() {
-    const u32 thread = thread_in_group();
+    const u32 thread = thread_in_warpgroup();
     return thread / 32 * 16 + thread % 32 / 4;
   }
 

@@ -1,4 +1,5 @@
-// A block's copy of the weights, and its sums of their gradients.
+// A block's 16-bit copy of the weights in shared memory, and a warpgroup's accumulators for their
+// gradients.
 #pragma once
 
 #include "backends/cuda/kernels/mlp_rows.hpp"
@@ -10,7 +11,8 @@ SMALT_INLINE T* shared_at(int offset) {
   return reinterpret_cast<T*>(target::shared_memory + offset);
 }
 
-// Adjacent blocks of a divided launch take the same rows, and so share them through the L2 cache.
+// Which rows and units this block takes. In a divided launch, kParts adjacent blocks take the same
+// rows, which they share through the L2 cache, and 64 units each. Otherwise kParts is 1.
 template <MlpPlan P>
 struct Block {
   static constexpr int kParts = P.parts();
@@ -20,7 +22,7 @@ struct Block {
   static SMALT_INLINE int first_unit() { return blockIdx.x % kParts * kTileRows; }
 };
 
-// One layer's 16-bit weights in shared memory, as rows of cores.
+// One layer's (outputs x inputs) matrix in shared memory, as rows of core matrices.
 template <MlpPlan P, int Layer>
 struct Weights {
   using T = typename Storage<P.shape.precision>::type;
@@ -28,17 +30,18 @@ struct Weights {
   static constexpr int kOut = P.out(Layer);
   static constexpr int kRows = P.stored_rows(Layer);
   static constexpr int kOffset = P.weights(Layer);
-  static constexpr int kRowStride = kRows == 8 ? 0 : kIn / 8 * kCoreBytes;
+  static constexpr int kRowStride = kRows == 8 ? 0 : kIn / 8 * kCoreMatrixBytes;
 
-  static SMALT_INLINE Operand<kRowStride, kCoreBytes, false> forward() {
+  // The right operands of input * W^T and of delta * W. Both describe the same bytes.
+  static SMALT_INLINE SmemDescriptor<kRowStride, kCoreMatrixBytes, false> forward() {
     return {shared_address(target::shared_memory) + kOffset};
   }
-  static SMALT_INLINE Operand<kCoreBytes, kRowStride, true> backward() {
+  static SMALT_INLINE SmemDescriptor<kCoreMatrixBytes, kRowStride, true> backward() {
     return {shared_address(target::shared_memory) + kOffset};
   }
 
-  // The whole block rounds this layer and the later ones from the float32 parameters. Those that
-  // float16 cannot hold become NaN, and so does the result if one is among the top layer's.
+  // The whole block rounds this layer and the later ones from the float32 parameters. Weights that
+  // float16 cannot hold become NaN. Returns NaN if the top layer has one, and otherwise zero.
   static SMALT_INLINE float load_all(const float* parameters) {
     u32 zeros = 0;
     if constexpr (P.has_weights(Layer)) zeros = load(parameters);
@@ -57,7 +60,7 @@ struct Weights {
     u32 zeros = 0;
 #pragma unroll 4
     for (int first = 0; first < kPieces; first += kThreads) {
-      const u32 piece = first + threadIdx.x;  // One row of one core.
+      const u32 piece = first + threadIdx.x;  // One 16-byte row of one core matrix.
       if (kPieces % kThreads != 0 && piece >= kPieces) break;
       const int row = memory_column(piece / kIn * 8 + piece % 8, kOutRun);
       u32 pairs[4];
@@ -78,8 +81,8 @@ struct Weights {
         }
         pairs[pair] = pack<T>(values.x, values.y);
         if constexpr (is_same<T, Half>) {
-          zeros = spoil(zeros, pairs[pair]);
-          pairs[pair] = spoil(pairs[pair], pairs[pair]);
+          zeros = propagate_nan(zeros, pairs[pair]);
+          pairs[pair] = propagate_nan(pairs[pair], pairs[pair]);
         }
       }
       shared_at<uint4>(kOffset)[piece] = bit_cast<uint4>(pairs);
@@ -100,61 +103,65 @@ struct Weights {
   }
 };
 
-// A warpgroup's sums for `Layer` and the later layers of the pass. They stay in registers for the
-// whole launch.
-template <MlpPlan P, int Layer, bool Present = P.sums(Layer)>
-struct GradientSums {
+// A warpgroup's float32 gradients of the weights and biases of `Layer`, and in `later` of the
+// layers above it. They stay in registers for the whole launch. This primary template ends the
+// list.
+template <MlpPlan P, int Layer, bool Present = P.sums_gradient(Layer)>
+struct GradientAccumulators {
   template <class Visit>
   SMALT_INLINE void for_each_pair(const Visit& /*visit*/) {}
-  SMALT_INLINE void pin_all() {}
+  SMALT_INLINE void fence_all() {}
 };
 
 template <MlpPlan P, int Layer>
-struct GradientSums<P, Layer, true> {
+struct GradientAccumulators<P, Layer, true> {
   using T = typename Storage<P.shape.precision>::type;
-  static constexpr int kBlocks = P.sum_blocks(Layer);
-  static constexpr int kColumns = P.sum_columns(Layer);
+  static constexpr int kBlocks = P.accumulator_blocks(Layer);
+  static constexpr int kColumns = P.accumulator_columns(Layer);
   static constexpr int kBiasBlocks = P.bias_blocks(Layer);
-  static constexpr bool kTransposed = P.sums_transposed(Layer);
+  static constexpr bool kTransposed = P.gradient_transposed(Layer);
 
-  Sums<kColumns> weights[kBlocks];
-  Sums<16> biases[max(kBiasBlocks, 1)];
-  GradientSums<P, Layer + 1> later;
+  Accumulator<kColumns> weights[kBlocks];
+  Accumulator<16> biases[max(kBiasBlocks, 1)];
+  GradientAccumulators<P, Layer + 1> later;
 
-  // Starts adding one tile's products for layer `Which`.
+  // Issues gradient += deltas^T * inputs for layer `Which`, and does not wait for it. K is the
+  // tile's 64 rows, so both operands are MN-major.
   template <int Which>
   SMALT_INLINE void add(RowTile inputs, RowTile deltas) {
     if constexpr (Which > Layer) {
       later.template add<Which>(inputs, deltas);
     } else {
-      const auto left = (kTransposed ? inputs : deltas).by_columns();
-      const auto right = (kTransposed ? deltas : inputs).by_columns();
+      const auto left = (kTransposed ? inputs : deltas).mn_major();
+      const auto right = (kTransposed ? deltas : inputs).mn_major();
       constexpr int kOnes = P.ones();
-      const Operand<0, 0, false> ones{shared_address(target::shared_memory) + kOnes};
-      begin_products();
+      const SmemDescriptor<0, 0, false> ones{shared_address(target::shared_memory) + kOnes};
+      wgmma_fence();
       SMALT_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
-        multiply<T, kTileRows, true>(weights[block], left.advanced(kTileRows * block, 0), right);
+        warpgroup_gemm<T, kTileRows, true>(weights[block], left.advanced(kTileRows * block, 0),
+                                           right);
       }
       SMALT_UNROLL
       for (int block = 0; block < kBiasBlocks; ++block) {
-        multiply<T, kTileRows, true>(biases[block],
-                                     deltas.by_columns().advanced(kTileRows * block, 0), ones);
+        warpgroup_gemm<T, kTileRows, true>(biases[block],
+                                           deltas.mn_major().advanced(kTileRows * block, 0), ones);
       }
-      commit_products();
+      wgmma_commit();
     }
   }
 
-  SMALT_INLINE void pin_all() {
+  SMALT_INLINE void fence_all() {
     SMALT_UNROLL
-    for (int block = 0; block < kBlocks; ++block) pin(weights[block]);
+    for (int block = 0; block < kBlocks; ++block) fence_registers(weights[block]);
     SMALT_UNROLL
-    for (int block = 0; block < kBiasBlocks; ++block) pin(biases[block]);
-    later.pin_all();
+    for (int block = 0; block < kBiasBlocks; ++block) fence_registers(biases[block]);
+    later.fence_all();
   }
 
-  // Which parameters two adjacent sums belong to: `count` of them, `stride` apart, from
-  // own + offset. The offset is a constant, so that a layer's addresses share one register.
+  // Which parameters a pair of accumulator values belongs to: `count` of them (fewer than 2 in the
+  // padding), `stride` apart, from index own + offset. `own` depends on the thread and `offset` is
+  // a constant, so that all of a layer's addresses share one register.
   struct Place {
     int own;
     int offset;
@@ -176,8 +183,9 @@ struct GradientSums<P, Layer, true> {
     constexpr int kFirstBias = P.shape.bias_offset(Layer);
     constexpr int kRowStride = kTransposed ? 1 : kFanIn;
     constexpr int kColumnStride = kTransposed ? kFanIn : 1;
-    const int upper_row = Block<P>::first_unit() + 16 * warp_in_group() + lane() / 4;
-    // memory_column permutes bits, so it can take the thread's and the pair's apart.
+    const int upper_row = Block<P>::first_unit() + 16 * warp_in_warpgroup() + lane() / 4;
+    // memory_column permutes bits, so it can map the thread's and the pair's parts of an index
+    // separately.
     const int own_row = memory_column(upper_row, kRowRun);
     const int own_column = lane() % 4 * kColumnRun;
     const int own = own_row * kRowStride + own_column * kColumnStride;
@@ -199,7 +207,7 @@ struct GradientSums<P, Layer, true> {
     SMALT_UNROLL
     for (int block = 0; block < kBiasBlocks; ++block) {
       SMALT_UNROLL
-      for (int i = 0; i < 8; i += 2) {  // Every column holds the same sums.
+      for (int i = 0; i < 8; i += 2) {  // All 16 columns are equal; only the first counts.
         const int unit = memory_column(kTileRows * block + upper_row + i % 4 * 4, kOutRun);
         visit(biases[block].value[i], biases[block].value[i + 1],
               Place{unit, kFirstBias, 1, i < 4 && lane() % 4 == 0 && unit < kFanOut});
