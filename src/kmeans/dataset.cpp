@@ -66,10 +66,10 @@ Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input,
 }
 
 template <class T>
-bool Dataset<T>::arm_alarm() {
-  if (!tuned() || !tuned()->raises_alarm(job_)) return false;
-  alarm_ = Buffer<i32>::zeros(queue(), 1);
-  job_.alarm = alarm_.view();
+bool Dataset<T>::watch_for_nonfinite() {
+  if (!tuned() || !tuned()->flags_nonfinite(job_)) return false;
+  nonfinite_flag_ = Buffer<i32>::zeros(queue(), 1);
+  job_.nonfinite_flag = nonfinite_flag_.view();
   return true;
 }
 
@@ -102,24 +102,25 @@ void Dataset<T>::use(const Units<T>& units) {
 }
 
 template <class T>
-std::vector<ColumnFacts<T>> Dataset<T>::survey(const Viewpoint<T>& viewpoint) {
-  const Buffer<T> origin(queue(), viewpoint.origin);
-  const Buffer<u8> counted(queue(), viewpoint.ceiling == Viewpoint<T>::kAllRows ? 0 : rows());
-  if (counted.size() > 0) count_rows(viewpoint.ceiling, counted.view());
-  std::vector<ColumnFacts<T>> facts =
-      facts_of(job_.data.rows, origin.view(), viewpoint.scale, counted.view());
-  facts.push_back(weights_ ? facts_of(job_.data.weights, origin.view(), 0, {})[0]
-                           : ColumnFacts<T>{});
-  return facts;
+std::vector<ColumnStats<T>> Dataset<T>::survey(const SurveyOptions<T>& survey_options) {
+  const Buffer<T> origin(queue(), survey_options.origin);
+  const Buffer<u8> counted(queue(),
+                           survey_options.ceiling == SurveyOptions<T>::kAllRows ? 0 : rows());
+  if (counted.size() > 0) count_rows(survey_options.ceiling, counted.view());
+  std::vector<ColumnStats<T>> stats =
+      stats_of(job_.data.rows, origin.view(), survey_options.scale, counted.view());
+  stats.push_back(weights_ ? stats_of(job_.data.weights, origin.view(), 0, {})[0]
+                           : ColumnStats<T>{});
+  return stats;
 }
 
 template <class T>
-Census Dataset<T>::census(int ceiling) {
+RowCounts Dataset<T>::row_counts(int ceiling) {
   return count_rows(ceiling, Buffer<u8>(queue(), rows()).view());
 }
 
 template <class T>
-Census Dataset<T>::count_rows(int ceiling, View<u8> counted) const {
+RowCounts Dataset<T>::count_rows(int ceiling, View<u8> counted) const {
   const auto counts = Buffer<i64>::zeros(queue(), std::max(ceiling, 1));
   const Buffer<i64> examples(queue(), spans().count());
   launch(CountRows<T>{job_.data, spans(), ceiling, counted, counts.view(), examples.view()},
@@ -130,7 +131,7 @@ Census Dataset<T>::count_rows(int ceiling, View<u8> counted) const {
 }
 
 template <class T>
-std::vector<ColumnFacts<T>> Dataset<T>::facts_of(const Matrix& matrix, View<const T> origin,
+std::vector<ColumnStats<T>> Dataset<T>::stats_of(const Matrix& matrix, View<const T> origin,
                                                  T scale, View<const u8> counted) const {
   constexpr i64 kMostPartials = 1 << 18;
   constexpr i64 kRowsPerLane = 512;
@@ -140,12 +141,12 @@ std::vector<ColumnFacts<T>> Dataset<T>::facts_of(const Matrix& matrix, View<cons
       1, std::min(SurveyRows<T>::kSlotsPerTask / columns, matrix.rows / kRowsPerLane));
   const i64 most_spans = std::max<i64>(1, kMostPartials / (lanes * columns));
   const Spans spans{matrix.rows, std::max(ceil_div(matrix.rows, most_spans), lanes * kRowsPerLane)};
-  Buffer<ColumnFacts<T>> partial(queue(), spans.count() * lanes * columns);
+  Buffer<ColumnStats<T>> partial(queue(), spans.count() * lanes * columns);
   const SurveyRows<T> kernel{matrix, spans, lanes, origin, scale, counted, partial.view()};
   launch(kernel, kernel.task_count(), matrix.rows * columns);
   while (partial.size() > columns) {
-    Buffer<ColumnFacts<T>> folded(queue(), ceil_div(partial.size() / columns, kFanIn) * columns);
-    queue().launch(FoldFacts<T>{partial.view(), folded.view()},
+    Buffer<ColumnStats<T>> folded(queue(), ceil_div(partial.size() / columns, kFanIn) * columns);
+    queue().launch(ReduceStats<T>{partial.view(), folded.view()},
                    shape_for_items(job_.device(), folded.size(), kFanIn));
     partial = std::move(folded);
   }
@@ -162,10 +163,11 @@ std::vector<i64> Dataset<T>::draw(std::span<const double> uniforms, std::span<co
 }
 
 template <class T>
-std::unique_ptr<Contest> Dataset<T>::contest(std::vector<double> uniforms, i64 trials,
-                                             bool unbounded) {
-  if (unbounded) return std::make_unique<DeviceContest<T, Unbounded<T>>>(*this, uniforms, trials);
-  return std::make_unique<DeviceContest<T, Bounded<T>>>(*this, uniforms, trials);
+std::unique_ptr<GreedySeeding> Dataset<T>::greedy_seeding(std::vector<double> uniforms, i64 trials,
+                                                          bool unbounded) {
+  if (unbounded)
+    return std::make_unique<DeviceGreedySeeding<T, Unbounded<T>>>(*this, uniforms, trials);
+  return std::make_unique<DeviceGreedySeeding<T, Bounded<T>>>(*this, uniforms, trials);
 }
 
 template <class T>

@@ -39,13 +39,13 @@ class Dataset final : public Source<T> {
           const std::function<void()>& poll, i64 span = 0);
 
   Buffer<T> gather(std::span<const i64> indices) override;
-  std::vector<ColumnFacts<T>> survey(const Viewpoint<T>& viewpoint) override;
-  Census census(int ceiling) override;
+  std::vector<ColumnStats<T>> survey(const SurveyOptions<T>& survey_options) override;
+  RowCounts row_counts(int ceiling) override;
   // The origin is that of the first call that has one.
   void use(const Units<T>& units) override;
   std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
-  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials,
-                                   bool unbounded) override;
+  std::unique_ptr<GreedySeeding> greedy_seeding(std::vector<double> uniforms, i64 trials,
+                                                bool unbounded) override;
   std::unique_ptr<Labelling<T>> labelling() override;
 
   using Source<T>::queue;
@@ -65,8 +65,8 @@ class Dataset final : public Source<T> {
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
   // Asks that labelling look out for rows that are not finite, and tells whether it can.
-  bool arm_alarm();
-  bool alarm_was_raised() const { return alarm_.to_host()[0] != 0; }
+  bool watch_for_nonfinite();
+  bool saw_nonfinite() const { return nonfinite_flag_.to_host()[0] != 0; }
 
   // The back end's kernel for a step, or else the portable one's needs.
   Substitute substitute(Step step) const;
@@ -94,8 +94,8 @@ class Dataset final : public Source<T> {
   }
 
  private:
-  Census count_rows(int ceiling, View<u8> counted) const;
-  std::vector<ColumnFacts<T>> facts_of(const Matrix& matrix, View<const T> origin, T scale,
+  RowCounts count_rows(int ceiling, View<u8> counted) const;
+  std::vector<ColumnStats<T>> stats_of(const Matrix& matrix, View<const T> origin, T scale,
                                        View<const u8> counted) const;
 
   Input input_;
@@ -105,7 +105,7 @@ class Dataset final : public Source<T> {
   std::optional<StagedArray> weights_;
   Job<T> job_;
   Buffer<T> origin_;
-  Buffer<i32> alarm_;
+  Buffer<i32> nonfinite_flag_;
 };
 
 }  // namespace smalt::kmeans

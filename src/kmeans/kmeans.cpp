@@ -147,10 +147,10 @@ struct Labelled {
 // With few centres a survey would take as long as the labels, so it waits for a reason if it can.
 template <class T>
 Labelled<T> label_checked(Dataset<T>& dataset, const std::vector<T>& centres) {
-  if (dataset.arm_alarm()) {
+  if (dataset.watch_for_nonfinite()) {
     Survey<T>::glance(dataset, largest_of(centres));
     Labelled<T> labelled(dataset, centres);
-    if (!dataset.alarm_was_raised()) return labelled;
+    if (!dataset.saw_nonfinite()) return labelled;
   }
   const Survey<T> survey(dataset, largest_of(centres));
   return {dataset, centres};

@@ -3,13 +3,13 @@
 namespace smalt::kmeans {
 namespace {
 
-// Reads labels until `partners` is inconsistent or has `enough` evidence.
+// Reads labels until `mapping` is inconsistent or has `enough` evidence.
 template <class T>
-Partners pair_up(const Dataset<T>& dataset, const Buffer<i32>& ours, const Buffer<i32>& theirs,
-                 i64 enough) {
+LabelMapping map_labels(const Dataset<T>& dataset, const Buffer<i32>& ours,
+                        const Buffer<i32>& theirs, i64 enough) {
   constexpr i64 kLabelsPerRead = 1 << 16;
   const Queue& queue = dataset.queue();
-  Partners partners(dataset.job().clusters);
+  LabelMapping mapping(dataset.job().clusters);
   for (i64 first = 0; first < ours.size(); first += kLabelsPerRead) {
     const auto read = [&](const Buffer<i32>& labels) {
       std::vector<i32> host(std::min(kLabelsPerRead, labels.size() - first));
@@ -18,10 +18,10 @@ Partners pair_up(const Dataset<T>& dataset, const Buffer<i32>& ours, const Buffe
     };
     const std::vector<i32> left = read(ours);
     const std::vector<i32> right = &ours == &theirs ? left : read(theirs);
-    add_partners(partners, queue, dataset.input(), dataset.units(), first, left, right);
-    if (!partners.consistent() || std::ssize(partners.evidence()) >= enough) break;
+    add_label_pairs(mapping, queue, dataset.input(), dataset.units(), first, left, right);
+    if (!mapping.consistent() || std::ssize(mapping.evidence()) >= enough) break;
   }
-  return partners;
+  return mapping;
 }
 
 }  // namespace
@@ -128,12 +128,12 @@ FarRows<T> DeviceLabelling<T>::farthest(const Centres<T>& centres, i64 count) {
 
 template <class T>
 bool DeviceLabelling<T>::refines_kept() {
-  return pair_up(dataset_, labels_, kept_, dataset_.job().clusters + 1).consistent();
+  return map_labels(dataset_, labels_, kept_, dataset_.job().clusters + 1).consistent();
 }
 
 template <class T>
 i64 DeviceLabelling<T>::distinct_kept() {
-  return std::ssize(pair_up(dataset_, kept_, kept_, dataset_.job().clusters).evidence());
+  return std::ssize(map_labels(dataset_, kept_, kept_, dataset_.job().clusters).evidence());
 }
 
 template <class T>

@@ -43,20 +43,20 @@ class DeviceLabelling final : public Labelling<T> {
 };
 
 // Finds out, row by row, whether each of our clusters lies within one of theirs.
-class Partners {
+class LabelMapping {
  public:
   struct Pair {
     i32 ours;
     i32 theirs;
   };
 
-  explicit Partners(int clusters) : partners_(clusters, -1) {}
+  explicit LabelMapping(int clusters) : targets_(clusters, -1) {}
 
   void add(Pair pair) {
-    i32& partner = partners_[pair.ours];
-    if (!consistent_ || partner == pair.theirs) return;
-    consistent_ = partner < 0;
-    partner = pair.theirs;
+    i32& target = targets_[pair.ours];
+    if (!consistent_ || target == pair.theirs) return;
+    consistent_ = target < 0;
+    target = pair.theirs;
     evidence_.push_back(pair);
   }
   bool consistent() const { return consistent_; }
@@ -64,15 +64,16 @@ class Partners {
   const std::vector<Pair>& evidence() const { return evidence_; }
 
  private:
-  std::vector<i32> partners_;
+  std::vector<i32> targets_;
   std::vector<Pair> evidence_;
   bool consistent_ = true;
 };
 
 // Pairs the labels of consecutive rows from `first` on, but not those of rows without weight.
 template <class T>
-void add_partners(Partners& partners, const Queue& queue, const Input& input, const Units<T>& units,
-                  i64 first, std::span<const i32> ours, std::span<const i32> theirs) {
+void add_label_pairs(LabelMapping& mapping, const Queue& queue, const Input& input,
+                     const Units<T>& units, i64 first, std::span<const i32> ours,
+                     std::span<const i32> theirs) {
   // In pieces, so that their indices take little memory.
   const Spans reads{std::ssize(ours), ceil_div(std::ssize(ours), 16)};
   std::vector<i64> rows;
@@ -84,7 +85,7 @@ void add_partners(Partners& partners, const Queue& queue, const Input& input, co
       weights = read_rows<T>(queue, *input.weights, rows);
     }
     for (i64 slot = 0, at = reads.first(read); slot < reads.size(read); ++slot, ++at) {
-      if (weights.empty() || weights[slot] != 0) partners.add({ours[at], theirs[at]});
+      if (weights.empty() || weights[slot] != 0) mapping.add({ours[at], theirs[at]});
     }
   }
 }

@@ -115,24 +115,25 @@ void Lloyd<T>::relocate(i64 iteration) const {
   for (int cluster = 0; cluster < options_.clusters; ++cluster) {
     if (updates[cluster].weight.value.high == 0) empty.push_back(cluster);
   }
-  Pass<T> lenders = pass(iteration);
-  const FarRows<T> far = labelling_.farthest(lenders.centres, std::ssize(empty));
-  lenders.data = far.data;
-  lenders.labels = far.labels;
-  std::vector<Loan> loans;
+  Pass<T> far_pass = pass(iteration);
+  const FarRows<T> far = labelling_.farthest(far_pass.centres, std::ssize(empty));
+  far_pass.data = far.data;
+  far_pass.labels = far.labels;
+  std::vector<Relocation> relocations;
   if (!far.ranked.empty() && far.ranked[0].first > 0) {
-    for (const auto& [distance, row] : far.ranked) loans.push_back({row, empty[loans.size()]});
+    for (const auto& [distance, row] : far.ranked)
+      relocations.push_back({row, empty[relocations.size()]});
   }
-  const Buffer<Loan> on_device(queue, loans);
-  const auto lend = [&](bool take_back) {
-    queue.launch(Lend<T>{lenders, on_device.view(), take_back},
+  const Buffer<Relocation> on_device(queue, relocations);
+  const auto move_rows = [&](bool undo) {
+    queue.launch(RelocateRows<T>{far_pass, on_device.view(), undo},
                  shape_for_items(source_.device(), on_device.size(), source_.problem().columns));
   };
   resume();
-  lend(false);
+  move_rows(false);
   update(iteration, -1);
   update(iteration, heaviest_of(updates_.to_host()));
-  lend(true);
+  move_rows(true);
   conclude(true);
 }
 

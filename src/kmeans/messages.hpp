@@ -9,16 +9,16 @@
 namespace smalt::kmeans {
 
 enum class Question : u8 {
-  gather,    // `rows`
-  survey,    // From `viewpoint`
-  census,    // Below the ceiling of `viewpoint`
-  weigh,     // `seeds` and a trial for each of `candidates`; or the weights of all but `rows`
-  draw,      // `draws`, by the masses of `seeds`; or by the weights of all but `rows`
-  assign,    // What changes from `previous` to `centres`; in the sums too, if they have a depth
-  inertia,   // Of `centres`
-  farthest,  // The `count` farthest rows from `centres`
-  partners,  // Of the clusters of `centres` among those of `previous`
-  labels,    // Of `centres`
+  gather,      // `rows`
+  survey,      // From `survey_options`
+  row_counts,  // Below the ceiling of `survey_options`
+  weigh,       // `seeds` and a trial for each of `candidates`; or the weights of all but `rows`
+  draw,        // `draws`, by the masses of `seeds`; or by the weights of all but `rows`
+  assign,      // What changes from `previous` to `centres`; in the sums too, if they have a depth
+  inertia,     // Of `centres`
+  farthest,    // The `count` farthest rows from `centres`
+  mapping,     // Of the clusters of `centres` among those of `previous`
+  labels,      // Of `centres`
 };
 
 // Row-major points. Within a fit, the id stands for the values. Seeds keep theirs as they grow.
@@ -51,7 +51,7 @@ struct Request {
   Question question{};
   int clusters = 0;
   Units<T> units;
-  Viewpoint<T> viewpoint;
+  SurveyOptions<T> survey_options;
   u8 unbounded = 0;  // The arithmetic of masses.
   Snapshot<T> previous;
   Snapshot<T> centres;
@@ -68,9 +68,9 @@ struct Request {
 
   void visit_fields(auto&& visit) {
     visit(question, clusters, units.origin, units.bulk_scale, units.scale, units.weight_scale,
-          units.is_wide, units.has_weightless, viewpoint.origin, viewpoint.scale, viewpoint.ceiling,
-          unbounded, previous.id, previous.values, centres.id, centres.values, seeds.id,
-          seeds.values, candidates, rows, draws, bottoms, depth, count);
+          units.is_wide, units.has_weightless, survey_options.origin, survey_options.scale,
+          survey_options.ceiling, unbounded, previous.id, previous.values, centres.id,
+          centres.values, seeds.id, seeds.values, candidates, rows, draws, bottoms, depth, count);
   }
 };
 
@@ -87,22 +87,22 @@ template <class T>
 struct Reply {
   // These combine.
   i64 rows = 0;  // Of the remote blocks that answered.
-  std::vector<ColumnFacts<T>> facts;
-  std::vector<i64> words;  // Of the sums, or the counts of a census.
+  std::vector<ColumnStats<T>> stats;
+  std::vector<i64> words;  // Of the sums, or RowCounts::counts.
   i32 labels_changed = 0;
   // These follow one another, in the order of the parts.
   std::vector<Total> totals;  // The inertia, or each trial's mass.
   std::vector<FoundRow<T>> found;
   std::vector<T> values;  // Of the rows found.
-  std::vector<Partners::Pair> pairs;
+  std::vector<LabelMapping::Pair> pairs;
   std::vector<i32> labels;
   std::vector<i64> examples;
 
   // Includes the reply of later parts.
   void merge(const Reply& other) {
     rows += other.rows;
-    facts.resize(other.facts.size());
-    for (std::size_t i = 0; i < facts.size(); ++i) facts[i].include(other.facts[i]);
+    stats.resize(other.stats.size());
+    for (std::size_t i = 0; i < stats.size(); ++i) stats[i].include(other.stats[i]);
     words.resize(other.words.size());
     for (std::size_t i = 0; i < words.size(); ++i) words[i] += other.words[i];
     labels_changed |= other.labels_changed;
@@ -118,7 +118,7 @@ struct Reply {
   }
 
   void visit_fields(auto&& visit) {
-    visit(rows, facts, words, labels_changed, totals, found, values, pairs, labels, examples);
+    visit(rows, stats, words, labels_changed, totals, found, values, pairs, labels, examples);
   }
 };
 

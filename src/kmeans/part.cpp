@@ -22,9 +22,9 @@ class UploadedCentres {
 
 // What new centres change, gathered on the device.
 template <class T>
-class Tally {
+class SumsDelta {
  public:
-  Tally(const Queue& queue, const Request<T>& request)
+  SumsDelta(const Queue& queue, const Request<T>& request)
       : centres_(queue, request.centres, request.clusters),
         bottoms_(queue, request.bottoms),
         words_(Buffer<i64>::zeros(queue, i64{request.clusters} * request.depth * bottoms_.size())),
@@ -63,27 +63,27 @@ Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>&
       }
       return fetch(std::move(rows));
     }
-    case Question::survey: return {.facts = dataset(request).survey(request.viewpoint)};
-    case Question::census: {
-      Census census = dataset(request).census(request.viewpoint.ceiling);
-      for (i64& row : census.examples) row += first_row_;
-      return {.words = std::move(census.counts), .examples = std::move(census.examples)};
+    case Question::survey: return {.stats = dataset(request).survey(request.survey_options)};
+    case Question::row_counts: {
+      RowCounts row_counts = dataset(request).row_counts(request.survey_options.ceiling);
+      for (i64& row : row_counts.examples) row += first_row_;
+      return {.words = std::move(row_counts.counts), .examples = std::move(row_counts.examples)};
     }
     case Question::weigh:
     case Question::draw:
       return request.unbounded ? sample<Unbounded<T>>(request, meanwhile)
                                : sample<Bounded<T>>(request, meanwhile);
     case Question::assign: {
-      Tally<T> tally(queue_, request);
-      assign(request, tally, meanwhile);
-      return tally.reply();
+      SumsDelta<T> delta(queue_, request);
+      assign(request, delta, meanwhile);
+      return delta.reply();
     }
     case Question::inertia: {
       const UploadedCentres<T> centres(queue_, request.centres, request.clusters);
       return {.totals = {labelling(request, request.centres).inertia(centres.view())}};
     }
     case Question::farthest: return farthest(request);
-    case Question::partners: return partners(request);
+    case Question::mapping: return mapping(request);
     case Question::labels: return {.labels = labels(request, request.centres)};
   }
   throw std::invalid_argument("a part of a KMeans fit got an unknown request");
@@ -218,16 +218,16 @@ Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>&
 }
 
 template <class T>
-void Part<T>::assign(const Request<T>& request, Tally<T>& tally,
+void Part<T>::assign(const Request<T>& request, SumsDelta<T>& delta,
                      const std::function<void()>& meanwhile) {
   closest_ = std::vector<std::byte>();  // Frees it.
   seeds_id_ = 0;
   DeviceLabelling<T>& labels = labelling(request, request.previous);
   queue_.fill(labels.progress().data(), 0, labels.progress().bytes());
-  labels.assign(tally.centres(), tally.sums());
+  labels.assign(delta.centres(), delta.sums());
   meanwhile();
   download_labels(request.centres.id);
-  tally.note(labels.progress().to_host());
+  delta.note(labels.progress().to_host());
 }
 
 template <class T>
@@ -244,12 +244,12 @@ Reply<T> Part<T>::farthest(const Request<T>& request) {
 }
 
 template <class T>
-Reply<T> Part<T>::partners(const Request<T>& request) {
+Reply<T> Part<T>::mapping(const Request<T>& request) {
   const std::vector<i32> ours = labels(request, request.centres);
   const std::vector<i32>& theirs = labels(request, request.previous);
-  Partners partners(request.clusters);
-  add_partners(partners, queue_, input_, request.units, 0, ours, theirs);
-  return {.pairs = partners.evidence()};
+  LabelMapping mapping(request.clusters);
+  add_label_pairs(mapping, queue_, input_, request.units, 0, ours, theirs);
+  return {.pairs = mapping.evidence()};
 }
 
 template <class T>
@@ -280,24 +280,24 @@ std::vector<i64> Chunks<T>::sizes() const {
 template <class T>
 Reply<T> Chunks<T>::ask(const Request<T>& request, const std::vector<i64>& parts) {
   if (!parts.empty() && parts.front() != 0) parts_.front().unload();
-  std::optional<Tally<T>> tally;
-  if (request.question == Question::assign) tally.emplace(queue_, request);
+  std::optional<SumsDelta<T>> delta;
+  if (request.question == Question::assign) delta.emplace(queue_, request);
   Reply<T> all;
   for (std::size_t i = 0; i < parts.size(); ++i) {
     Part<T>& part = parts_[parts[i]];
     const auto load_next = [&] {
       if (i + 1 < parts.size()) {
         parts_[parts[i + 1]].load(request.clusters);
-      } else if (tally) {  // Another pass will follow.
+      } else if (delta) {  // Another pass will follow.
         parts_.front().load(request.clusters);
       }
     };
-    tally ? part.assign(request, *tally, load_next) : all.merge(part.answer(request, load_next));
+    delta ? part.assign(request, *delta, load_next) : all.merge(part.answer(request, load_next));
     part.unload();
     check_interrupt();
     if (poll_) poll_();
   }
-  return tally ? tally->reply() : all;
+  return delta ? delta->reply() : all;
 }
 
 template class Part<float>;

@@ -7,7 +7,7 @@
 namespace smalt::kmeans {
 
 template <class T>
-class Tally;
+class SumsDelta;
 
 template <class T>
 class Part {
@@ -22,8 +22,9 @@ class Part {
   // be unloaded before it is asked again.
   Reply<T> answer(const Request<T>& request, const std::function<void()>& meanwhile);
 
-  // Answers Question::assign into a tally, which other parts on the queue may share.
-  void assign(const Request<T>& request, Tally<T>& tally, const std::function<void()>& meanwhile);
+  // Answers Question::assign into `delta`, which other parts on the queue may share.
+  void assign(const Request<T>& request, SumsDelta<T>& delta,
+              const std::function<void()>& meanwhile);
 
   // Starts to bring the rows to the device, which answer() would otherwise do.
   void load(int clusters);
@@ -43,7 +44,7 @@ class Part {
   Reply<T> sample(const Request<T>& request, const std::function<void()>& meanwhile);
   void download_labels(i64 centres_id);
   Reply<T> farthest(const Request<T>& request);
-  Reply<T> partners(const Request<T>& request);
+  Reply<T> mapping(const Request<T>& request);
   bool holds(i64 row) const { return row >= first_row_ && row < first_row_ + size(); }
 
   Queue queue_;

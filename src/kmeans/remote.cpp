@@ -173,7 +173,7 @@ std::string merge_replies(const std::vector<std::string>& replies) {
       require_of_message(decode_heading(bytes) == heading, "is about other rows");
       const auto next = decode<Reply<T>>(bytes);
       require_of_message(
-          next.facts.size() == all.facts.size() && next.words.size() == all.words.size(),
+          next.stats.size() == all.stats.size() && next.words.size() == all.words.size(),
           "does not match the one before it");
       all.merge(next);
     }

@@ -23,7 +23,7 @@ Sampler<T, Arithmetic>::Sampler(const Dataset<T>& dataset, i64 trials)
       masses_(dataset.queue(), trials * dataset.spans().count()) {}
 
 template <class T, class Arithmetic>
-Urn<T, Arithmetic> Sampler<T, Arithmetic>::urn() const {
+RowDistribution<T, Arithmetic> Sampler<T, Arithmetic>::distribution() const {
   return {dataset_.data(Arithmetic{}), dataset_.spans(), masses_.view(), closest_.view(),
           held_.view()};
 }
@@ -38,14 +38,15 @@ template <class T, class Arithmetic>
 void Sampler<T, Arithmetic>::weigh(std::span<const i64> held) {
   if (!held.empty()) held_ = Buffer<u8>::zeros(dataset_.queue(), dataset_.rows());
   for (const i64 row : held) dataset_.queue().fill(held_.data() + row, 1, 1);
-  dataset_.launch(WeighSpans<T, Arithmetic>{urn()}, dataset_.spans().count(), dataset_.rows());
+  dataset_.launch(WeighSpans<T, Arithmetic>{distribution()}, dataset_.spans().count(),
+                  dataset_.rows());
 }
 
 template <class T, class Arithmetic>
 void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
   closest();
   using Try = std::conditional_t<kIsBounded, TrySeeds<T>, TrySeedsUnbounded<T>>;
-  dataset_.launch(Try{urn(), points, is_first}, dataset_.spans().count(),
+  dataset_.launch(Try{distribution(), points, is_first}, dataset_.spans().count(),
                   dataset_.rows() * dataset_.columns(), try_seeds_);
 }
 
@@ -62,8 +63,8 @@ void Sampler<T, Arithmetic>::draw(View<const i64> tried, View<i64> kept,
                                   View<const Wide<T>> uniforms, View<i64> drawn,
                                   const Points<T>& points) const {
   const i64 draws = std::max<i64>(uniforms.size(), 1);
-  dataset_.launch(DrawSeeds<T, Arithmetic>{urn(), tried, kept, uniforms, drawn, points}, draws,
-                  draws * dataset_.spans().length * (dataset_.columns() + 8), draw_seeds_);
+  dataset_.launch(DrawSeeds<T, Arithmetic>{distribution(), tried, kept, uniforms, drawn, points},
+                  draws, draws * dataset_.spans().length * (dataset_.columns() + 8), draw_seeds_);
 }
 
 template <class T, class Arithmetic>
@@ -78,8 +79,9 @@ std::vector<Total> Sampler<T, Arithmetic>::totals(i64 trials) const {
 }
 
 template <class T, class Arithmetic>
-DeviceContest<T, Arithmetic>::DeviceContest(const Dataset<T>& dataset,
-                                            std::span<const double> uniforms, i64 trials)
+DeviceGreedySeeding<T, Arithmetic>::DeviceGreedySeeding(const Dataset<T>& dataset,
+                                                        std::span<const double> uniforms,
+                                                        i64 trials)
     : columns_(dataset.columns()),
       sampler_(dataset, trials),
       uniforms_(widened<T>(dataset.queue(), uniforms)),
@@ -90,7 +92,7 @@ DeviceContest<T, Arithmetic>::DeviceContest(const Dataset<T>& dataset,
 }
 
 template <class T, class Arithmetic>
-void DeviceContest<T, Arithmetic>::round(i64 count) {
+void DeviceGreedySeeding<T, Arithmetic>::round(i64 count) {
   const View<i64> drawn = candidates_.view().slice(rounds_ % 2 * candidates_.size() / 2, count);
   const Points<T> points{coordinates_.view(), static_cast<int>(count) + 1, columns_};
   sampler_.draw(tried_, last_seed(), uniforms_.view().slice(used_, count), drawn, points);
@@ -101,7 +103,7 @@ void DeviceContest<T, Arithmetic>::round(i64 count) {
 }
 
 template <class T, class Arithmetic>
-std::vector<i64> DeviceContest<T, Arithmetic>::seeds() {
+std::vector<i64> DeviceGreedySeeding<T, Arithmetic>::seeds() {
   sampler_.draw(tried_, last_seed(), {}, {}, {});
   return seeds_.to_host();
 }
@@ -110,9 +112,9 @@ template class Sampler<float, Bounded<float>>;
 template class Sampler<float, Unbounded<float>>;
 template class Sampler<double, Bounded<double>>;
 template class Sampler<double, Unbounded<double>>;
-template class DeviceContest<float, Bounded<float>>;
-template class DeviceContest<float, Unbounded<float>>;
-template class DeviceContest<double, Bounded<double>>;
-template class DeviceContest<double, Unbounded<double>>;
+template class DeviceGreedySeeding<float, Bounded<float>>;
+template class DeviceGreedySeeding<float, Unbounded<float>>;
+template class DeviceGreedySeeding<double, Bounded<double>>;
+template class DeviceGreedySeeding<double, Unbounded<double>>;
 
 }  // namespace smalt::kmeans

@@ -18,7 +18,7 @@ Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points, T sc
   return {dataset.queue(), packed};
 }
 
-// Launches the kernels of seeding.hpp on one urn.
+// Launches the kernels of seeding.hpp on one RowDistribution.
 template <class T, class Arithmetic>
 class Sampler {
  public:
@@ -43,7 +43,7 @@ class Sampler {
  private:
   static constexpr bool kIsBounded = is_same<Arithmetic, Bounded<T>>;
 
-  Urn<T, Arithmetic> urn() const;
+  RowDistribution<T, Arithmetic> distribution() const;
 
   const Dataset<T>& dataset_;
   Substitute try_seeds_;
@@ -55,9 +55,9 @@ class Sampler {
 
 // The device picks each round's winner, so the host need not wait for it.
 template <class T, class Arithmetic>
-class DeviceContest final : public Contest {
+class DeviceGreedySeeding final : public GreedySeeding {
  public:
-  DeviceContest(const Dataset<T>& dataset, std::span<const double> uniforms, i64 trials);
+  DeviceGreedySeeding(const Dataset<T>& dataset, std::span<const double> uniforms, i64 trials);
 
   void round(i64 count) override;
   Total potential() override { return std::ranges::min(sampler_.totals(tried_.size())); }

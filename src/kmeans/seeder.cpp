@@ -27,12 +27,12 @@ template <class T>
 std::vector<i64> Seeder<T>::greedy(Source<T>& source, bool unbounded) {
   constexpr i64 kLongestBatch = 64;
   const i64 trials = local_trials(options_);
-  const auto contest =
-      source.contest(uniforms(0, 1 + (options_.clusters - 1) * trials), trials, unbounded);
+  const auto greedy_seeding =
+      source.greedy_seeding(uniforms(0, 1 + (options_.clusters - 1) * trials), trials, unbounded);
   // The potential only falls, so each look vouches for all the rounds before it.
   const auto has_underflowed = [&] {
     return !unbounded && survey_.units().is_wide &&
-           !is_reliable<T>(contest->potential(), source.problem());
+           !is_reliable<T>(greedy_seeding->potential(), source.problem());
   };
   Pacer pacer(source.device(), kLongestBatch);
   for (i64 round = 0, pause = 0; round < options_.clusters; ++round) {
@@ -42,9 +42,9 @@ std::vector<i64> Seeder<T>::greedy(Source<T>& source, bool unbounded) {
       if (round > 0 && has_underflowed()) return {};
       pause += pacer.next_batch();
     }
-    contest->round(round == 0 ? 1 : trials);
+    greedy_seeding->round(round == 0 ? 1 : trials);
   }
-  return has_underflowed() ? std::vector<i64>() : contest->seeds();
+  return has_underflowed() ? std::vector<i64>() : greedy_seeding->seeds();
 }
 
 // NumPy's weighted choice without replacement: draw all that are missing, and drop the repeats.

@@ -70,7 +70,7 @@ struct Units {
 
 // What a survey measures from, and which rows it counts.
 template <class T>
-struct Viewpoint {
+struct SurveyOptions {
   std::vector<T> origin;
   T scale = 1;
   int ceiling = kAllRows;  // Or as in CountRows.
@@ -79,7 +79,7 @@ struct Viewpoint {
 };
 
 // The rows that CountRows finds.
-struct Census {
+struct RowCounts {
   std::vector<i64> counts;    // For each size class.
   std::vector<i64> examples;  // Some of them, evenly spread.
 };
@@ -92,8 +92,8 @@ inline std::vector<i64> thinned(const std::vector<i64>& values) {
   return few;
 }
 
-// Rows of `data` that Lend can move, farthest first; of equally far ones, the highest first. All
-// have a weight.
+// Rows of `data` that RelocateRows can move, farthest first; of equally far ones, the highest
+// first. All have a weight.
 template <class T>
 struct FarRows {
   Data<T> data;
@@ -134,13 +134,13 @@ class Labelling {
 };
 
 // The state of greedy k-means++ for one start.
-class Contest {
+class GreedySeeding {
  public:
-  virtual ~Contest() = default;
+  virtual ~GreedySeeding() = default;
   // Makes a seed of the best of the last round's rows, then draws and tries a row for each of the
   // next `count` random numbers.
   virtual void round(i64 count) = 0;
-  // The mass that is left after the best of the last round's rows, in the contest's arithmetic.
+  // The mass that is left after the best of the last round's rows, in this seeding's arithmetic.
   virtual Total potential() = 0;
   // Ends the last round. A seed is -1 if no mass was left to draw it by.
   virtual std::vector<i64> seeds() = 0;
@@ -163,15 +163,15 @@ class Source {
   virtual Buffer<T> gather(std::span<const i64> indices) = 0;
 
   // Of each column, and last of the weights.
-  virtual std::vector<ColumnFacts<T>> survey(const Viewpoint<T>& viewpoint) = 0;
-  virtual Census census(int ceiling) = 0;
+  virtual std::vector<ColumnStats<T>> survey(const SurveyOptions<T>& survey_options) = 0;
+  virtual RowCounts row_counts(int ceiling) = 0;
 
   // Everything below needs units.
   virtual void use(const Units<T>& units) = 0;
   // A row for each number, in proportion to the weights of those not `held`; -1 if none has any.
   virtual std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) = 0;
-  virtual std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials,
-                                           bool unbounded) = 0;
+  virtual std::unique_ptr<GreedySeeding> greedy_seeding(std::vector<double> uniforms, i64 trials,
+                                                        bool unbounded) = 0;
   virtual std::unique_ptr<Labelling<T>> labelling() = 0;
 
  protected:

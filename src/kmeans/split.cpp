@@ -16,9 +16,9 @@ std::vector<Plain<Value>> to_host(const Queue& queue, View<Value> values) {
 }  // namespace
 
 template <class T>
-class SplitDataset<T>::SplitContest final : public Contest {
+class SplitDataset<T>::SplitGreedySeeding final : public GreedySeeding {
  public:
-  SplitContest(SplitDataset& rows, std::vector<double> uniforms, bool unbounded)
+  SplitGreedySeeding(SplitDataset& rows, std::vector<double> uniforms, bool unbounded)
       : rows_(rows),
         unbounded_(unbounded),
         uniforms_(std::move(uniforms)),
@@ -127,8 +127,8 @@ class SplitDataset<T>::SplitLabelling final : public Labelling<T> {
   }
 
   void keep() override { kept_ = std::move(current_); }
-  bool refines_kept() override { return partners(current_).consistent(); }
-  i64 distinct_kept() override { return std::ssize(partners(kept_).evidence()); }
+  bool refines_kept() override { return mapping(current_).consistent(); }
+  i64 distinct_kept() override { return std::ssize(mapping(kept_).evidence()); }
 
   void deliver_kept(const ArrayRef& to) override {
     for (const i64 part : rows_.every_part_) {
@@ -145,12 +145,12 @@ class SplitDataset<T>::SplitLabelling final : public Labelling<T> {
   }
 
  private:
-  Partners partners(const Snapshot<T>& ours) {
+  LabelMapping mapping(const Snapshot<T>& ours) {
     const Reply<T> reply =
-        rows_.ask({.question = Question::partners, .previous = kept_, .centres = ours});
-    Partners partners(rows_.problem().clusters);
-    for (const Partners::Pair pair : reply.pairs) partners.add(pair);
-    return partners;
+        rows_.ask({.question = Question::mapping, .previous = kept_, .centres = ours});
+    LabelMapping mapping(rows_.problem().clusters);
+    for (const LabelMapping::Pair pair : reply.pairs) mapping.add(pair);
+    return mapping;
   }
 
   SplitDataset& rows_;
@@ -224,13 +224,13 @@ Buffer<T> SplitDataset<T>::gather(std::span<const i64> indices) {
 }
 
 template <class T>
-std::vector<ColumnFacts<T>> SplitDataset<T>::survey(const Viewpoint<T>& viewpoint) {
-  return ask({.question = Question::survey, .viewpoint = viewpoint}).facts;
+std::vector<ColumnStats<T>> SplitDataset<T>::survey(const SurveyOptions<T>& survey_options) {
+  return ask({.question = Question::survey, .survey_options = survey_options}).stats;
 }
 
 template <class T>
-Census SplitDataset<T>::census(int ceiling) {
-  Reply<T> reply = ask({.question = Question::census, .viewpoint = {.ceiling = ceiling}});
+RowCounts SplitDataset<T>::row_counts(int ceiling) {
+  Reply<T> reply = ask({.question = Question::row_counts, .survey_options = {.ceiling = ceiling}});
   return {std::move(reply.words), thinned(reply.examples)};
 }
 
@@ -245,9 +245,9 @@ std::vector<i64> SplitDataset<T>::draw(std::span<const double> uniforms,
 }
 
 template <class T>
-std::unique_ptr<Contest> SplitDataset<T>::contest(std::vector<double> uniforms, i64 /*trials*/,
-                                                  bool unbounded) {
-  return std::make_unique<SplitContest>(*this, std::move(uniforms), unbounded);
+std::unique_ptr<GreedySeeding> SplitDataset<T>::greedy_seeding(std::vector<double> uniforms,
+                                                               i64 /*trials*/, bool unbounded) {
+  return std::make_unique<SplitGreedySeeding>(*this, std::move(uniforms), unbounded);
 }
 
 template <class T>

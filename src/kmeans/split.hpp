@@ -12,16 +12,16 @@ class SplitDataset final : public Source<T> {
                const std::function<void()>& poll);
 
   Buffer<T> gather(std::span<const i64> indices) override;
-  std::vector<ColumnFacts<T>> survey(const Viewpoint<T>& viewpoint) override;
-  Census census(int ceiling) override;
+  std::vector<ColumnStats<T>> survey(const SurveyOptions<T>& survey_options) override;
+  RowCounts row_counts(int ceiling) override;
   void use(const Units<T>& units) override { units_ = units; }
   std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
-  std::unique_ptr<Contest> contest(std::vector<double> uniforms, i64 trials,
-                                   bool unbounded) override;
+  std::unique_ptr<GreedySeeding> greedy_seeding(std::vector<double> uniforms, i64 trials,
+                                                bool unbounded) override;
   std::unique_ptr<Labelling<T>> labelling() override;
 
  private:
-  class SplitContest;
+  class SplitGreedySeeding;
   class SplitLabelling;
 
   // Rows with their values, in the order in which they were asked for.

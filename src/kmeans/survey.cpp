@@ -14,24 +14,24 @@ struct BitRange {
 };
 
 template <class T>
-BitRange bit_range(const ColumnFacts<T>& facts) {
-  if (facts.largest == 0) return {};
-  return {to_binary(bit_cast<T>(0 - facts.smallest_negated)).exponent,
-          std::ilogb(bit_cast<T>(facts.largest)) + 1};
+BitRange bit_range(const ColumnStats<T>& stats) {
+  if (stats.largest == 0) return {};
+  return {to_binary(bit_cast<T>(0 - stats.smallest_negated)).exponent,
+          std::ilogb(bit_cast<T>(stats.largest)) + 1};
 }
 
 // Of all the columns together.
 template <class T>
-ColumnFacts<T> joined(std::span<const ColumnFacts<T>> columns) {
-  ColumnFacts<T> all{};
-  for (const ColumnFacts<T>& column : columns) all.include(column);
+ColumnStats<T> joined(std::span<const ColumnStats<T>> columns) {
+  ColumnStats<T> all{};
+  for (const ColumnStats<T>& column : columns) all.include(column);
   return all;
 }
 
-// Of a survey's facts, which end with the weights'.
+// Of a survey's stats, which end with the weights'.
 template <class T>
-T largest_value(const std::vector<ColumnFacts<T>>& facts) {
-  return bit_cast<T>(joined<T>({facts.data(), facts.size() - 1}).largest);
+T largest_value(const std::vector<ColumnStats<T>>& stats) {
+  return bit_cast<T>(joined<T>({stats.data(), stats.size() - 1}).largest);
 }
 
 std::vector<i64> evenly_spread(i64 rows) {
@@ -61,43 +61,43 @@ int class_beyond_gap(const std::vector<i64>& counts) {
 }
 
 template <class T>
-Moments moments_of(const std::vector<ColumnFacts<T>>& facts, const Viewpoint<T>& viewpoint,
+Moments moments_of(const std::vector<ColumnStats<T>>& stats, const SurveyOptions<T>& survey_options,
                    i64 rows) {
-  const Total unit = 2 / Total{viewpoint.scale};
+  const Total unit = 2 / Total{survey_options.scale};
   const auto count = static_cast<Total>(rows);
   Moments moments;
-  for (std::size_t column = 0; column < viewpoint.origin.size(); ++column) {
-    const Total offset = to_total(facts[column].sum) / count;
-    const Total variance = to_total(facts[column].squares) / count - offset * offset;
-    moments.mean.push_back(static_cast<double>(viewpoint.origin[column] + offset * unit));
+  for (std::size_t column = 0; column < survey_options.origin.size(); ++column) {
+    const Total offset = to_total(stats[column].sum) / count;
+    const Total variance = to_total(stats[column].squares) / count - offset * offset;
+    moments.mean.push_back(static_cast<double>(survey_options.origin[column] + offset * unit));
     moments.mean_variance += std::max<Total>(variance, 0) * unit * unit;
   }
-  moments.mean_variance /= static_cast<Total>(viewpoint.origin.size());
+  moments.mean_variance /= static_cast<Total>(survey_options.origin.size());
   return moments;
 }
 
 template <class T>
-void require_finite(std::span<const ColumnFacts<T>> facts, const char* what, DType dtype) {
-  for (std::size_t column = 0; column < facts.size(); ++column) {
-    const T largest = bit_cast<T>(facts[column].largest);
+void require_finite(std::span<const ColumnStats<T>> stats, const char* what, DType dtype) {
+  for (std::size_t column = 0; column < stats.size(); ++column) {
+    const T largest = bit_cast<T>(stats[column].largest);
     if (is_finite(largest)) continue;
     throw std::invalid_argument(concat(
         "Input ", what, " contains ",
         std::isnan(largest) ? "NaN"
                             : concat("infinity or a value too large for dtype('", dtype, "')"),
         ". KMeans needs finite values: drop or replace those",
-        facts.size() > 1 ? concat(" in column ", column, ".") : "."));
+        stats.size() > 1 ? concat(" in column ", column, ".") : "."));
   }
 }
 
 }  // namespace
 
 template <class T>
-Neighbourhood<T>::Neighbourhood(Source<T>& source)
-    : Neighbourhood(source, evenly_spread(source.problem().rows)) {}
+SampleStats<T>::SampleStats(Source<T>& source)
+    : SampleStats(source, evenly_spread(source.problem().rows)) {}
 
 template <class T>
-Neighbourhood<T>::Neighbourhood(Source<T>& source, const std::vector<i64>& sample)
+SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample)
     : origin(source.problem().columns) {
   const i64 columns = source.problem().columns;
   const i64 count = std::ssize(sample);
@@ -136,37 +136,37 @@ template <class T>
 Survey<T>::Survey(Source<T>& source, T reach)
     : weighted_(source.problem().weighted),
       near_(source),
-      facts_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
+      stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
   require_finite<T>(columns(), "X", source.problem().dtype);
-  require_finite<T>({&facts_.back(), 1}, "sample_weight", dtype_of<T>);
-  const T largest = largest_value(facts_);
+  require_finite<T>({&stats_.back(), 1}, "sample_weight", dtype_of<T>);
+  const T largest = largest_value(stats_);
   units_.origin = near_.origin;
   units_.bulk_scale = near_.bulk_scale(largest);
   units_.scale = scale_for<T>(std::max(largest, reach), kTop<T>);
-  units_.weight_scale = scale_for<T>(bit_cast<T>(facts_.back().largest), 0);
+  units_.weight_scale = scale_for<T>(bit_cast<T>(stats_.back().largest), 0);
   const int least_square = 2 * (bit_range(joined(columns())).bottom + std::ilogb(units_.scale));
-  const int least_weight = bit_range(facts_.back()).bottom + std::ilogb(units_.weight_scale);
+  const int least_weight = bit_range(stats_.back()).bottom + std::ilogb(units_.weight_scale);
   units_.is_wide = std::min(least_square, 0) + least_weight <= -Real<T>::kBias;
-  units_.has_weightless = facts_.back().lowest <= 0;
+  units_.has_weightless = stats_.back().lowest <= 0;
   source.use(units_);
 }
 
 template <class T>
 void Survey<T>::glance(Source<T>& source, T reach) {
-  const Neighbourhood<T> near(source);
+  const SampleStats<T> near(source);
   const T largest = std::max(near.largest, reach);
   source.use({near.origin, near.bulk_scale(largest), scale_for<T>(largest, kTop<T>)});
 }
 
 template <class T>
 void Survey<T>::require_weight() const {
-  if (!weighted_ || facts_.back().largest != 0) return;
+  if (!weighted_ || stats_.back().largest != 0) return;
   throw std::invalid_argument("Sample weights must contain at least one non-zero number.");
 }
 
 template <class T>
 bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
-  ColumnFacts<T> all = joined(columns());
+  ColumnStats<T> all = joined(columns());
   for (const T value : points) all.include({magnitude_bits(value), 0 - magnitude_bits(value)});
   const BitRange range = bit_range(all);
   const int shift = std::ilogb(units_.bulk_scale);
@@ -175,38 +175,38 @@ bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
 
 template <class T>
 Moments Survey<T>::moments(Source<T>& source) const {
-  Neighbourhood<T> near = near_;
-  Viewpoint<T> viewpoint{near.origin, near.bulk_scale(near.largest)};
-  std::vector<ColumnFacts<T>> facts = facts_;
+  SampleStats<T> near = near_;
+  SurveyOptions<T> survey_options{near.origin, near.bulk_scale(near.largest)};
+  std::vector<ColumnStats<T>> stats = stats_;
   i64 rows = source.problem().rows;
   const auto count_below = [&](int ceiling) {
-    const Census census = source.census(ceiling);
-    rows = std::reduce(census.counts.begin(), census.counts.end());
-    near = Neighbourhood<T>(source, census.examples);
-    viewpoint = {near.origin, near.bulk_scale(near.largest), ceiling};
-    facts = source.survey(viewpoint);
+    const RowCounts row_counts = source.row_counts(ceiling);
+    rows = std::reduce(row_counts.counts.begin(), row_counts.counts.end());
+    near = SampleStats<T>(source, row_counts.examples);
+    survey_options = {near.origin, near.bulk_scale(near.largest), ceiling};
+    stats = source.survey(survey_options);
   };
   if (units_.has_weightless) count_below(0);
-  if (const Total largest = largest_value(facts);
+  if (const Total largest = largest_value(stats);
       largest > std::ldexp(Total{near.least_size}, kGap) ||
       largest >= std::ldexp(Total{1}, kHuge)) {
-    const int ceiling = class_beyond_gap<T>(source.census(kSizeClasses<T>).counts);
+    const int ceiling = class_beyond_gap<T>(source.row_counts(kSizeClasses<T>).counts);
     if (ceiling > 0) count_below(ceiling);
   }
 
   // The sample's scale nearly always serves, which saves a pass.
-  Moments moments = moments_of(facts, viewpoint, rows);
+  Moments moments = moments_of(stats, survey_options, rows);
   if (std::isfinite(moments.mean_variance) && near.radius > 0) return moments;
-  viewpoint.scale = scale_for<T>(largest_value(facts), kTop<T>);
-  return moments_of(source.survey(viewpoint), viewpoint, rows);
+  survey_options.scale = scale_for<T>(largest_value(stats), kTop<T>);
+  return moments_of(source.survey(survey_options), survey_options, rows);
 }
 
 // Deep enough to hold every product exactly.
 template <class T>
 SumsFormat Survey<T>::sums_format() const {
-  const BitRange weight = bit_range(facts_.back());
+  const BitRange weight = bit_range(stats_.back());
   std::vector<BitRange> products;
-  for (const ColumnFacts<T>& column : columns()) {
+  for (const ColumnStats<T>& column : columns()) {
     const BitRange value = bit_range(column);
     products.push_back({value.bottom + weight.bottom, value.top + weight.top});
   }
@@ -222,8 +222,8 @@ SumsFormat Survey<T>::sums_format() const {
   return format;
 }
 
-template struct Neighbourhood<float>;
-template struct Neighbourhood<double>;
+template struct SampleStats<float>;
+template struct SampleStats<double>;
 template class Survey<float>;
 template class Survey<double>;
 

@@ -7,9 +7,9 @@ namespace smalt::kmeans {
 
 // Where most rows lie, judged from a few of them.
 template <class T>
-struct Neighbourhood {
-  explicit Neighbourhood(Source<T>& source);
-  Neighbourhood(Source<T>& source, const std::vector<i64>& sample);
+struct SampleStats {
+  explicit SampleStats(Source<T>& source);
+  SampleStats(Source<T>& source, const std::vector<i64>& sample);
 
   // See Units. `otherwise` is a magnitude that serves if the sample has no spread.
   T bulk_scale(T otherwise) const { return scale_for<T>(radius > 0 ? radius : otherwise, 5); }
@@ -44,7 +44,7 @@ class Survey {
 
   // For any source of the same rows.
   const Units<T>& units() const { return units_; }
-  bool has_negative_weight() const { return facts_.back().lowest < 0; }
+  bool has_negative_weight() const { return stats_.back().lowest < 0; }
   // Throws if every weight is zero.
   void require_weight() const;
   // Whether the squared distances from the rows to these points are all in range at the bulk scale.
@@ -55,11 +55,11 @@ class Survey {
   SumsFormat sums_format() const;
 
  private:
-  std::span<const ColumnFacts<T>> columns() const { return {facts_.data(), facts_.size() - 1}; }
+  std::span<const ColumnStats<T>> columns() const { return {stats_.data(), stats_.size() - 1}; }
 
   bool weighted_;
-  Neighbourhood<T> near_;
-  std::vector<ColumnFacts<T>> facts_;
+  SampleStats<T> near_;
+  std::vector<ColumnStats<T>> stats_;
   Units<T> units_;
 };
 

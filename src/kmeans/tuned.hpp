@@ -5,7 +5,7 @@
 #include <functional>
 #include <memory>
 
-#include "kernels/kmeans/leads.hpp"
+#include "kernels/kmeans/hamerly.hpp"
 #include "kmeans/pacer.hpp"
 #include "smalt/buffer.hpp"
 
@@ -19,7 +19,8 @@ struct Job {
   Frame<T> frame;
   int clusters = 0;
   std::function<void()> poll;  // Never empty. May throw.
-  View<i32> alarm;  // If present, the Assigner sets it on meeting a row that may not be finite.
+  // If present, the Assigner sets it on meeting a row that may not be finite.
+  View<i32> nonfinite_flag;
 
   const DeviceInfo& device() const { return queue.device().info(); }
 };
@@ -48,8 +49,8 @@ class Tuned {
 
   virtual ~Tuned() = default;
   virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
-  // Whether that Assigner would heed Job::alarm.
-  virtual bool raises_alarm(const Job<T>& /*job*/) const { return false; }
+  // Whether that Assigner would heed Job::nonfinite_flag.
+  virtual bool flags_nonfinite(const Job<T>& /*job*/) const { return false; }
   virtual Substitute substitute(Step /*step*/, const Job<T>& /*job*/) const { return {}; }
 };
 
@@ -71,8 +72,8 @@ class NativeFilter {
         pitch_(pitch),
         framed_(job.queue, i64{round_up(job.clusters, multiple)} * pitch),
         previous_(Buffer<T>::zeros(job.queue, job.clusters * job.data.rows.columns)),
-        leads_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
-        losses_(job.queue, job.clusters + 1) {}
+        gaps_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
+        drifts_(job.queue, job.clusters + 1) {}
 
   // The search must then visit every row.
   NativeSearch<T> prepare(const Pass<T>& pass) const {
@@ -82,8 +83,8 @@ class NativeFilter {
         shape_for_items(job_.device(), framed_.size() / pitch_, pitch_));
     const Data<T> previous{
         previous_.matrix(job_.clusters, job_.data.columns()), {}, job_.frame.scale, 1};
-    job_.queue.launch(FindLosses<T>{pass, previous, bound.margin, losses_.view()}, {});
-    return {pass, job_.frame, bound, framed_.view(), {leads_.view(), losses_.view()}};
+    job_.queue.launch(MeasureDrift<T>{pass, previous, bound.distance_floor, drifts_.view()}, {});
+    return {pass, job_.frame, bound, framed_.view(), {gaps_.view(), drifts_.view()}};
   }
 
  private:
@@ -92,13 +93,14 @@ class NativeFilter {
   int pitch_;
   Buffer<T> framed_;
   Buffer<T> previous_;
-  Buffer<T> leads_;
-  Buffer<T> losses_;
+  Buffer<T> gaps_;
+  Buffer<T> drifts_;
 };
 
-// Scratchpad in which a Settler can gather its changes, or zero if it should use atomics instead.
+// Scratchpad for a LabelWriter's own table of sums. Zero, for global atomics, if it does not fit or
+// a group has too few rows to make up for clearing and flushing it.
 template <class T>
-i64 settler_bytes(const Pass<T>& pass, i64 groups, i64 available) {
+i64 local_sums_bytes(const Pass<T>& pass, i64 groups, i64 available) {
   const i64 bytes = pass.sums.words.size() * i64{sizeof(i64)};
   const bool repaid = pass.data.rows.rows >= 4 * groups * pass.centres.count;
   return repaid && bytes <= available ? bytes : 0;
@@ -127,8 +129,8 @@ class ExhaustiveAssigner final : public Assigner<T> {
       const Pass<T> part = pass.slice(first, count);
       LaunchShape shape = shape_for_tasks(job_.device(), ceil_div(count, Assign<T>::kRowsPerTask),
                                           count * pass.centres.values.size());
-      shape.scratch_bytes =
-          settler_bytes(part, shape.groups, std::min(kMostScratch, job_.device().scratchpad_bytes));
+      shape.scratch_bytes = local_sums_bytes(
+          part, shape.groups, std::min(kMostScratch, job_.device().scratchpad_bytes));
       job_.queue.launch(kernel_, Assign<T>{part}, shape);
     });
   }

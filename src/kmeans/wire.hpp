@@ -99,12 +99,12 @@ void require_sound(const Request<T>& request, i64 columns) {
   using enum Question;
   const Question question = request.question;
   require_of_message(question <= labels, "has an unknown question");
-  require_of_message(
-      is_within(request.clusters, 1, kMostClusters + 1) &&
-          is_within(request.count, 0, request.clusters + 1) &&
-          is_within(request.depth, 0, Sums::kDeepest<T> + 1) &&
-          is_within(request.viewpoint.ceiling, question == census ? 0 : -1, kSizeClasses<T> + 1),
-      "has a count out of range");
+  require_of_message(is_within(request.clusters, 1, kMostClusters + 1) &&
+                         is_within(request.count, 0, request.clusters + 1) &&
+                         is_within(request.depth, 0, Sums::kDeepest<T> + 1) &&
+                         is_within(request.survey_options.ceiling, question == row_counts ? 0 : -1,
+                                   kSizeClasses<T> + 1),
+                     "has a count out of range");
   const auto are_points = [&](const std::vector<T>& values) {
     return std::ssize(values) % columns == 0 &&
            std::ranges::all_of(values, [](T value) { return is_finite(value); });
@@ -117,11 +117,11 @@ void require_sound(const Request<T>& request, i64 columns) {
     return are_points(origin) && (std::ssize(origin) == columns || (origin.empty() && !needed));
   };
   require_of_message(are_centres(request.centres, question >= assign) &&
-                         are_centres(request.previous, question == partners) &&
+                         are_centres(request.previous, question == mapping) &&
                          are_points(request.seeds.values) && are_points(request.candidates) &&
                          (request.candidates.empty() || !request.seeds.values.empty()) &&
                          is_origin(request.units.origin, question >= weigh) &&
-                         is_origin(request.viewpoint.origin, question == survey),
+                         is_origin(request.survey_options.origin, question == survey),
                      "has points that do not match the rows");
   constexpr i64 kFarthestBottom = i64{8} * Real<T>::kBias;
   require_of_message(
@@ -147,16 +147,16 @@ void require_sound(const Reply<T>& reply, const Request<T>& request, const Probl
   const i64 found = std::ssize(reply.found);
   const i64 slots = when(gather, std::ssize(request.rows)) + when(draw, std::ssize(request.draws));
   require_of_message(
-      std::ssize(reply.facts) == when(survey, problem.columns + 1) &&
+      std::ssize(reply.stats) == when(survey, problem.columns + 1) &&
           std::ssize(reply.words) ==
-              when(census, std::max(request.viewpoint.ceiling, 1)) +
+              when(row_counts, std::max(request.survey_options.ceiling, 1)) +
                   when(assign, i64{request.clusters} * request.depth * (problem.columns + 1)) &&
           std::ssize(reply.totals) ==
               when(weigh, parts * request.trials(problem.columns)) + when(inertia, parts) &&
           found == slots + when(farthest, found) &&
           std::ssize(reply.values) == found * problem.columns &&
           std::ssize(reply.labels) == when(labels, rows) &&
-          reply.examples.empty() == (request.question != census),
+          reply.examples.empty() == (request.question != row_counts),
       "is not the size of an answer to its request");
 
   const auto is_row = [&](i64 row) { return is_within(row, 0, problem.rows); };
@@ -169,7 +169,7 @@ void require_sound(const Reply<T>& reply, const Request<T>& request, const Probl
     is_filled[row.slot] = true;
     return true;
   };
-  const auto is_pair = [&](Partners::Pair pair) {
+  const auto is_pair = [&](LabelMapping::Pair pair) {
     return is_label(pair.ours) && is_label(pair.theirs);
   };
   require_of_message(

@@ -37,7 +37,7 @@ TEST_P(KMeansOnCuda, ManyColumnsUseTensorCoresWhereThereAreAny) {
     if (!plan) continue;
     EXPECT_LE(plan->scratch_bytes * plan->search.groups_per_unit, gpu().shared_bytes);
     expect_no_spills(plan->search);
-    for (const KernelSource& kernel : {plan->round_rows, plan->round_centres, plan->settle}) {
+    for (const KernelSource& kernel : {plan->round_rows, plan->round_centres, plan->resolve}) {
       EXPECT_FALSE(compile(kernel).cubin.empty());
     }
   }

@@ -176,8 +176,9 @@ TEST_P(SplitKMeans, AMessageOfTheWrongSizeIsRefused) {
     std::string_view bytes = sound;
     const kmeans::Heading heading = kmeans::decode_heading(bytes);
     auto request = kmeans::decode<kmeans::Request<double>>(bytes);
-    for (auto* values : {&request.centres.values, &request.previous.values, &request.seeds.values,
-                         &request.candidates, &request.units.origin, &request.viewpoint.origin}) {
+    for (auto* values :
+         {&request.centres.values, &request.previous.values, &request.seeds.values,
+          &request.candidates, &request.units.origin, &request.survey_options.origin}) {
       values->push_back(0);
       EXPECT_TRUE(throws<std::runtime_error>([&] { block->answer(encode(heading, request)); },
                                              "do not match"));
@@ -186,7 +187,7 @@ TEST_P(SplitKMeans, AMessageOfTheWrongSizeIsRefused) {
     EXPECT_TRUE(throws<std::runtime_error>([&] { block->answer(sound + ' '); }, "too long"));
   }
   for (const auto& change :
-       std::vector<decltype(spoil)>{[](auto& reply) { reply.facts.emplace_back(); },
+       std::vector<decltype(spoil)>{[](auto& reply) { reply.stats.emplace_back(); },
                                     [](auto& reply) { reply.words.push_back(0); },
                                     [](auto& reply) { reply.totals.push_back(0); },
                                     [](auto& reply) { reply.values.push_back(0); },

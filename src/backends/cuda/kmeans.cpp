@@ -21,16 +21,16 @@ bool admits(const KernelSource& kernel) {
   return quota.admits(kernel);
 }
 
-// One wave of a kernel's blocks, or fewer, with room for a Settler's sums if they fit beside
+// One wave of a kernel's blocks, or fewer, with room for a LabelWriter's sums if they fit beside
 // `scratch_bytes`.
 template <class T>
-LaunchShape settling_shape(const Job<T>& job, const Pass<T>& pass, const KernelSource& kernel,
-                           i64 tasks, i64 scratch_bytes) {
+LaunchShape shape_with_local_sums(const Job<T>& job, const Pass<T>& pass,
+                                  const KernelSource& kernel, i64 tasks, i64 scratch_bytes) {
   const DeviceInfo& device = job.device();
   const i64 groups = std::min<i64>(tasks, device.compute_units * kernel.groups_per_unit);
   const i64 available = device.scratchpad_bytes / kernel.groups_per_unit - kSpareSharedBytes;
   return {groups, kernel.group_size,
-          scratch_bytes + kmeans::settler_bytes(pass, groups, available - scratch_bytes)};
+          scratch_bytes + kmeans::local_sums_bytes(pass, groups, available - scratch_bytes)};
 }
 
 template <class T>
@@ -50,8 +50,9 @@ class DirectAssigner final : public kmeans::Assigner<T> {
     slicer_.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
       const Arguments part{whole.slice(first, count)};
       const i64 tasks = ceil_div(count, kSearchThreads * Arguments::kScannedPerThread);
-      job_.queue.launch(search_, part,
-                        settling_shape(job_, part.pass, plan_.search, tasks, plan_.scratch_bytes));
+      job_.queue.launch(
+          search_, part,
+          shape_with_local_sums(job_, part.pass, plan_.search, tasks, plan_.scratch_bytes));
     });
   }
 
@@ -71,7 +72,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         plan_(std::move(plan)),
         round_centres_(shared_kernel(plan_.round_centres)),
         search_(shared_kernel(plan_.search)),
-        settle_(shared_kernel(plan_.settle)),
+        resolve_(shared_kernel(plan_.resolve)),
         bound_(kmeans::half_bound(job.data.columns())),
         row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
         centre_tiles_(ceil_div(job.clusters, plan_.centres_per_tile)),
@@ -126,8 +127,8 @@ class TensorAssigner final : public kmeans::Assigner<T> {
                         extremes_.view().template as<const float>(), pass.labels, pass.progress,
                         bound_, lists, static_cast<int>(tiles)},
         {groups, plan_.search.group_size, plan_.scratch_bytes});
-    job_.queue.launch(settle_, kmeans::SettleShortlists<T>{pass, lists},
-                      settling_shape(job_, pass, plan_.settle, lists.lengths.size(), 0));
+    job_.queue.launch(resolve_, kmeans::ResolveShortlists<T>{pass, lists},
+                      shape_with_local_sums(job_, pass, plan_.resolve, lists.lengths.size(), 0));
   }
 
   i64 warps() const { return plan_.search.group_size / 32; }
@@ -140,7 +141,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   TensorPlan plan_;
   const Kernel& round_centres_;
   const Kernel& search_;
-  const Kernel& settle_;
+  const Kernel& resolve_;
   kmeans::FilterBound<float> bound_;
   i64 row_tiles_;
   i64 centre_tiles_;
@@ -165,7 +166,7 @@ class TunedKMeans final : public kmeans::Tuned<T> {
       return std::make_unique<DirectAssigner<T>>(job, std::move(*plan));
     }
     if (auto plan = plan_tensor(gpu, shape)) {
-      if (!admits(plan->search) || !admits(plan->settle)) return nullptr;
+      if (!admits(plan->search) || !admits(plan->resolve)) return nullptr;
       return std::make_unique<TensorAssigner<T>>(job, std::move(*plan));
     }
     const KernelSource teams = assign_by_teams(shape);

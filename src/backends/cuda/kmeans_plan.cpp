@@ -70,7 +70,7 @@ DirectPlan direct_plan(const Gpu& gpu, const KMeansShape& shape) {
           (centres_fit ? centre_bytes : 0) + kSearchWarps * Arguments::queue_words(rows) * 4};
 }
 
-struct Search {
+struct SearchPlan {
   KernelSource kernel;
   int rows_per_tile;
   int centres_per_tile;
@@ -79,8 +79,8 @@ struct Search {
 
 int narrow_tile(int clusters) { return clusters <= 64 ? 64 : 128; }
 
-// As many warpgroups as have registers for a tile's scores, the sieves and two sets of rows.
-std::optional<Search> resident_search(const Gpu& gpu, int columns, int clusters) {
+// As many warpgroups as have registers for the accumulator, the minima and two sets of A fragments.
+std::optional<SearchPlan> resident_search(const Gpu& gpu, int columns, int clusters) {
   constexpr int kMostColumns = 144;
   const int centres = narrow_tile(clusters);
   const int tiles = ceil_div(clusters, centres);
@@ -92,12 +92,12 @@ std::optional<Search> resident_search(const Gpu& gpu, int columns, int clusters)
              concat("smalt::cuda::ResidentSearch<", columns, ", ", centres, ", ", tiles, ">"));
   search.group_size = 128 * std::clamp(512 / registers, 2, 4);
   search.groups_per_unit = 1;
-  return Search{search, TensorArguments::kRowsPerWarp, centres, bytes};
+  return SearchPlan{search, TensorArguments::kRowsPerWarp, centres, bytes};
 }
 
 // Wide tiles save reads of the rows. With one tile it pays more to fit two blocks on a
-// multiprocessor, so that one sifts while the other multiplies.
-Search streamed_search(const Gpu& gpu, int columns, int clusters) {
+// multiprocessor, so that one's epilogue overlaps the other's GEMM.
+SearchPlan streamed_search(const Gpu& gpu, int columns, int clusters) {
   constexpr int kMostStages = 8;
   const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
   const int centres = wgmma && clusters > 128 ? 256 : narrow_tile(clusters);
@@ -128,12 +128,12 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
       !kmeans::half_bound(shape.columns).is_usable()) {
     return std::nullopt;
   }
-  constexpr int kSettleThreads = 512;
+  constexpr int kResolveThreads = 512;
   const int columns = kmeans::half_columns(shape.columns);
-  const Search search = resident_search(gpu, columns, shape.clusters)
-                            .value_or(streamed_search(gpu, columns, shape.clusters));
+  const SearchPlan search = resident_search(gpu, columns, shape.clusters)
+                                .value_or(streamed_search(gpu, columns, shape.clusters));
   const auto rounding = [&](const char* name, int team, const char* layout, int points) {
-    return kernel(name, "tiled", "kmeans_sieve.hpp",
+    return kernel(name, "tiled", "kmeans_epilogue.hpp",
                   concat("smalt::kmeans::RoundToHalves<", work_type(shape), ", ", lanes(team),
                          ", smalt::cuda::", layout, "<", points, ">>"));
   };
@@ -141,15 +141,15 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
   TensorPlan plan{rounding("RoundRows", columns > 16 ? 4 : 2, "TileLayout", search.rows_per_tile),
                   rounding("RoundCentres", centre_lanes, "CentreLayout", search.centres_per_tile),
                   search.kernel,
-                  portable("SettleShortlists", shape, row_team(shape, 4)),
+                  portable("ResolveShortlists", shape, row_team(shape, 4)),
                   search.centres_per_tile,
                   centre_lanes,
                   search.scratch_bytes};
   const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
   plan.search.variant = wgmma ? "wgmma" : "mma.sync";
   if (!wgmma) plan.search.source.insert(0, "#define SMALT_MMA_SYNC\n");
-  plan.settle.group_size = kSettleThreads;
-  plan.settle.groups_per_unit = shape.work == DType::float64 ? 1 : 2;
+  plan.resolve.group_size = kResolveThreads;
+  plan.resolve.groups_per_unit = shape.work == DType::float64 ? 1 : 2;
   return plan;
 }
 

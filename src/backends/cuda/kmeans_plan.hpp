@@ -22,14 +22,14 @@ struct KMeansShape {
 
 struct DirectPlan {
   KernelSource search;
-  i64 scratch_bytes;  // Besides the Settler's.
+  i64 scratch_bytes;  // Besides the LabelWriter's.
 };
 
 struct TensorPlan {
   KernelSource round_rows;
   KernelSource round_centres;
   KernelSource search;
-  KernelSource settle;
+  KernelSource resolve;
   int centres_per_tile;
   int centre_lanes;  // That round one centre.
   i64 scratch_bytes;

@@ -58,13 +58,13 @@ class TiledAssigner final : public kmeans::Assigner<T> {
             extremes_.view().template as<const float>(), pass.labels, pass.progress, bound_, lists},
         {groups, kRows, SearchArguments::kScratchBytes});
 
-    const LaunchShape shape{
-        .groups = groups,
-        .scratch_bytes = kmeans::settler_bytes(pass, groups, job_.device().scratchpad_bytes / 2)};
+    const LaunchShape shape{.groups = groups,
+                            .scratch_bytes = kmeans::local_sums_bytes(
+                                pass, groups, job_.device().scratchpad_bytes / 2)};
     if (job_.data.columns() >= kColumnsWorthASubGroup) {
-      job_.queue.launch(Settle<T, SubGroup>{pass, lists}, shape);
+      job_.queue.launch(Resolve<T, SubGroup>{pass, lists}, shape);
     } else {
-      job_.queue.launch(Settle<T, kmeans::Solo>{pass, lists}, shape);
+      job_.queue.launch(Resolve<T, kmeans::Solo>{pass, lists}, shape);
     }
   }
 

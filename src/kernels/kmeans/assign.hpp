@@ -1,5 +1,5 @@
-// One pass over the rows: each gets its nearest centre, and those that changed cluster take their
-// share of the sums with them.
+// The assignment step of Lloyd's iteration. Each row gets the label of its nearest centre, and a
+// row that changes cluster is subtracted from the old cluster's sums and added to the new one's.
 #pragma once
 
 #include "kernels/kmeans/arithmetic.hpp"
@@ -14,6 +14,7 @@ enum State : u8 { kRunning, kHasEmptyCluster, kSameLabels, kSmallShift };
 
 SMALT_INLINE bool is_running(View<const i32> progress) { return progress[kState] == kRunning; }
 
+// The arguments of one assignment step.
 template <class T>
 struct Pass {
   Data<T> data;
@@ -31,17 +32,19 @@ struct Pass {
   }
 };
 
-// The end of every assignment kernel. Where the sums fit in what is left of the scratchpad, a group
-// gathers its changes there. All members must construct it and call finish().
+// The epilogue of every assignment kernel: stores a row's label and, if it changed, moves the row
+// between the clusters' sums. If a table of sums fits in what is left of the scratchpad, a group
+// accumulates its changes there and adds them to the global table once, in finish(). Otherwise each
+// change is a global atomic. All members of the group must construct it and call finish().
 template <class T>
-class Settler {
+class LabelWriter {
  public:
-  SMALT_INLINE Settler(Group& group, const Pass<T>& pass)
+  SMALT_INLINE LabelWriter(Group& group, const Pass<T>& pass)
       : group_(group),
         pass_(pass),
-        gathered_(group.scratch<i64>(
+        local_sums_(group.scratch<i64>(
             pass.sums.words.size() <= group.scratch_capacity<i64>() ? pass.sums.words.size() : 0)) {
-    for (const i64 at : group.each(gathered_.size())) gathered_[at] = 0;
+    for (const i64 at : group.each(local_sums_.size())) local_sums_[at] = 0;
     group.barrier();
   }
 
@@ -59,6 +62,7 @@ class Settler {
   // Whether this member has moved a row that has a weight.
   SMALT_INLINE bool has_changed() const { return changed_ != 0; }
 
+  // Moves a row's weight and weighted values between clusters. `from` is -1 if it was in none.
   template <class Team>
   SMALT_INLINE void move(i64 row, int from, int to) const {
     const Data<T>& data = pass_.data;
@@ -66,7 +70,7 @@ class Settler {
     const Binary weight = data.weighted() ? to_binary(element<T>(data.weights, row, 0)) : Binary{};
     int done = 0;
     if constexpr (kVectorWidth > 1) {
-      if (!gathered_.empty() && is_usual<T>(data.rows) && sums.depth <= Sums::kUsualDepth)
+      if (!local_sums_.empty() && is_usual<T>(data.rows) && sums.depth <= Sums::kUsualDepth)
         done = move_in_vectors(row, weight, from, to);
     }
     for (const int column : Range(done + Team::rank(), data.columns() + 1, Team::kSize)) {
@@ -85,8 +89,8 @@ class Settler {
     if (group_.max(changed_) != 0 && group_.rank() == 0) {
       group_.atomic_max(pass_.progress, kLabelsChanged, 1);
     }
-    for (const i64 at : group_.each(gathered_.size())) {
-      const i64 amount = gathered_[at];
+    for (const i64 at : group_.each(local_sums_.size())) {
+      const i64 amount = local_sums_[at];
       if (amount != 0) group_.atomic_add(pass_.sums.words, at, amount);
     }
   }
@@ -96,7 +100,7 @@ class Settler {
   SMALT_INLINE int move_in_vectors(i64 row, Binary weight, int from, int to) const {
     const Matrix rows = as_usual<T>(pass_.data.rows);
     const Sums sums = pass_.sums;
-    const View<i64> words = gathered_;
+    const View<i64> words = local_sums_;
     for (int word = 0; word < sums.depth; ++word) {
       const View<i64> gain = words.slice(sums.offset(to, word), rows.columns);
       const View<i64> loss = words.slice(sums.offset(max(from, 0), word), rows.columns);
@@ -111,13 +115,14 @@ class Settler {
   }
 
   SMALT_INLINE void add(i64 at, i64 amount) const {
-    if (gathered_.empty()) {
+    if (local_sums_.empty()) {
       group_.atomic_add(pass_.sums.words, at, amount);
     } else if (target::Member::kSerial) {
-      gathered_[at] = i64{gathered_[at]} + amount;
+      local_sums_[at] = i64{local_sums_[at]} + amount;
     } else {
-      // Scratchpads add 32 bits in hardware, but 64 only by retrying.
-      const View<u32> halves = gathered_.as<u32>();
+      // Shared memory has a native atomic add for 32 bits, but only a compare-and-swap loop for 64.
+      // So add the two halves separately, and carry by hand.
+      const View<u32> halves = local_sums_.as<u32>();
       const auto low = static_cast<u32>(amount);
       const u32 carry = group_.atomic_add(halves, 2 * at, low) + low < low ? 1 : 0;
       const u32 high = static_cast<u32>(amount >> 32) + carry;
@@ -127,11 +132,11 @@ class Settler {
 
   const Group& group_;
   const Pass<T>& pass_;
-  View<i64> gathered_;
+  View<i64> local_sums_;
   int changed_ = 0;
 };
 
-// Tries every centre for every row.
+// The portable search, which has no filter: it measures every centre for every row.
 template <class T, class Team = Solo>
 struct Assign {
   static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
@@ -141,45 +146,48 @@ struct Assign {
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
-    Settler<T> settler(group, pass);
+    LabelWriter<T> writer(group, pass);
     const Spans tasks{pass.data.rows.rows, kRowsPerTask};
     for (const i64 task : group.tasks(tasks.count())) {
       for (const i64 slot : team_rows<Team>(group, tasks.size(task))) {
         const i64 row = tasks.first(task) + slot;
-        settler.template assign<Team>(row,
-                                      nearest<Team>(pass.data, row, pass.centres, EveryCentre{}));
+        writer.template assign<Team>(row,
+                                     nearest<Team>(pass.data, row, pass.centres, EveryCentre{}));
       }
     }
-    settler.finish();
+    writer.finish();
   }
 };
 
-struct Loan {
+struct Relocation {
   i64 row;
   int to;
 };
 
-// Lends rows to empty clusters, or takes them back. Their labels stay as they are.
+// Moves rows into empty clusters' sums for one update of the centres, or with `undo` moves them
+// back. Their labels stay as they are.
 template <class T>
-struct Lend {
+struct RelocateRows {
   static constexpr const char* kHeader = "kernels/kmeans/assign.hpp";
 
   Pass<T> pass;
-  View<const Loan> loans;
-  bool take_back;
+  View<const Relocation> relocations;
+  bool undo;
 
   void operator()(Group& group) const {
-    const Settler<T> settler(group, pass);
-    for (const i64 index : group.items(loans.size())) {
-      const Loan loan = loans[index];
-      const int home = pass.labels[loan.row];
-      settler.template move<Solo>(loan.row, take_back ? loan.to : home, take_back ? home : loan.to);
+    const LabelWriter<T> writer(group, pass);
+    for (const i64 index : group.items(relocations.size())) {
+      const Relocation relocation = relocations[index];
+      const int home = pass.labels[relocation.row];
+      writer.template move<Solo>(relocation.row, undo ? relocation.to : home,
+                                 undo ? home : relocation.to);
     }
-    settler.finish();
+    writer.finish();
   }
 };
 
-// What the rows cost at their labels. A row without weight is at a negative distance.
+// A span's inertia, and the greatest squared distance from one of its rows to that row's centre. A
+// row without weight counts as being at -1, so it is never the farthest.
 template <class Arithmetic>
 struct SpanCost {
   typename Arithmetic::Mass inertia;

@@ -29,7 +29,9 @@ struct Points {
   }
 };
 
-// The portable tile. A back end may supply another with the same members.
+// Measures squared distances by direct differences, on rows that it stages in the scratchpad 16
+// columns at a time. This is the portable tile; a back end may supply another with the same
+// members.
 template <class T>
 class StagedTile {
   static constexpr i64 kMaxRows = 256;

@@ -1,5 +1,11 @@
-// The float16 copies that matrix units score. The last two columns make a product of a row and a
-// centre come out as the score: a centre has half its squared norm there, and a row two constants.
+// The float16 copies of rows and centres that matrix units multiply.
+//
+// Centres are negated, and two extra columns add |c|^2 / 2, so that the GEMM's result is the score
+// |c|^2 / 2 - x.c and the epilogue has nothing to add. One float16 has too few bits for that term,
+// so a centre holds it as a coarse and a fine part, and a row holds their units:
+//
+//   row:     x[0] ...  x[d - 1]   zeros   2^15     2^4
+//   centre: -c[0] ... -c[d - 1]   zeros   coarse   fine
 #pragma once
 
 #include "kernels/kmeans/filter.hpp"
@@ -12,22 +18,33 @@ struct alignas(8) RowRounding {
   float residual;
 };
 
+// Eight consecutive columns of one point: a 16-byte load or store.
 struct alignas(16) HalfBlock {
   static constexpr int kColumns = 8;
   Half values[kColumns];
 };
 
+// The GEMM's K: the columns and the two extra ones, in whole matrix instructions.
 constexpr int half_columns(int columns) { return round_up(columns + 2, 16); }
 
-// Matrix units truncate as they add, so the bound allows a whole last place for each product.
+// Float16's unit roundoff, and a sixty-fourth more for the rounding of the frame before it.
+inline constexpr float kHalfRounding = 0x1.04p-11F;
+// Subnormal halves add up to 2^-25 to each coordinate's error, and 2^-21 to the fine part's.
+inline constexpr float kHalfFloorPerRootColumn = 0x1p-18F;
+// Keeps the coordinates, and a squared norm's coarse and fine parts, finite in float16.
+inline constexpr float kHalfRange = 0x1p15F;
+
+// Matrix units truncate as they accumulate, so the bound allows a whole epsilon for each product.
 inline FilterBound<float> half_bound(int columns) {
   const auto padded = static_cast<float>(half_columns(columns));
-  return FilterBound<float>::of((padded + 8) * Real<float>::kEpsilon, 0x1.04p-11F,
-                                0x1p-18F * sqrt(padded), 0x1p15F);
+  return FilterBound<float>::of((padded + kExtraRoundings) * Real<float>::kEpsilon, kHalfRounding,
+                                kHalfFloorPerRootColumn * sqrt(padded), kHalfRange);
 }
 
-// Rounds `points` to `blocks`, where Layout::block(point, block, blocks per point) is the place of
-// eight columns. Points out of range, and the padding up to `count`, become zeros.
+// Makes the copies of `points`, which are rows or centres, and measures their norms and residuals.
+// A team rounds one point. Layout::block(point, block, blocks per point) says where in `blocks`
+// eight columns go. Points that are out of range, and the padding up to `count`, get zero
+// coordinates and an infinite norm. Such a centre scores range^2, and such a row rules out nothing.
 template <class T, class Team = Solo, class Layout = void>
 struct RoundToHalves {
   Matrix points;
@@ -60,6 +77,8 @@ struct RoundToHalves {
  private:
   static constexpr float kCoarseUnit = 0x1p15F;
   static constexpr float kFineUnit = 0x1p4F;
+  // The float32 sum behind a residual makes it up to 0.4% too small.
+  static constexpr float kResidualSlack = 1.01F;
 
   SMALT_INLINE RowRounding round_point(i64 point) const {
     const auto columns = static_cast<int>(points.columns);
@@ -68,6 +87,7 @@ struct RoundToHalves {
     Wide<float> square{};
     float lost = 0;
     HalfBlock block{};
+    // Round the coordinates. The last block is held back, since it needs the norm.
     for (const int index : team_columns<Team>(length)) {
       float framed[HalfBlock::kColumns];
       with_usual_type<T>(points, [&](const Matrix& matrix) {
@@ -95,9 +115,11 @@ struct RoundToHalves {
     const float residual = sqrt(team_sum<Team>(lost));
     const float norm = sqrt(total);
     const bool real = point < points.rows && norm < range;
+    // Erase a point that turned out to be out of range.
     for (const int index : team_columns<Team>(real ? 0 : length - 1)) {
       blocks[Layout::block(point, index, length)] = HalfBlock{};
     }
+    // The member that holds the last block fills in the two extra columns.
     if (Team::rank() == (length - 1) % Team::kSize) {
       if (!real) block = {};
       const float constant = real ? total / 2 : range * range;
@@ -107,8 +129,9 @@ struct RoundToHalves {
           Half(is_row ? kFineUnit : (constant - coarse * kCoarseUnit) / kFineUnit);
       blocks[Layout::block(point, length - 1, length)] = block;
     }
-    // The residual also covers its own rounding, and the frame's.
-    return {real ? norm : infinity<float>(), 1.01F * residual + 2 * Real<float>::kEpsilon * norm};
+    // The second term covers the roundings before float16: of the frame, and from T to float.
+    return {real ? norm : infinity<float>(),
+            kResidualSlack * residual + 2 * Real<float>::kEpsilon * norm};
   }
 };
 

@@ -6,11 +6,14 @@
 
 namespace smalt::kmeans {
 
-// The squared distance from a row to the point whose coordinates are point(column), times
-// data.scale squared. Its relative error is below kDistanceError, however many columns there are.
+// Bounds the relative error of distance(), however many columns there are. It adds at most 16
+// squares in T before it goes on in Wide<T>, so no term meets more than 25 roundings of half an
+// epsilon.
 template <class T>
 inline constexpr T kDistanceError = 16 * Real<T>::kEpsilon;
 
+// The squared distance from a row to the point whose coordinates are point(column), times
+// data.scale squared.
 template <class Team, class T, class Point>
 SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
   constexpr int kBlock = 16;
@@ -102,7 +105,8 @@ struct Centres {
   }
 };
 
-// Candidates call visit(centre) for at least one centre below `count`, in any order, with repeats.
+// A set of candidates is any type with this for_each. It must visit at least one centre below
+// `count`, and may do so in any order and more than once.
 struct EveryCentre {
   template <class Visit>
   SMALT_INLINE void for_each(int count, const Visit& visit) const {
@@ -114,6 +118,7 @@ struct EveryCentre {
 template <class Team, class T, class Candidates>
 SMALT_INLINE int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
                          const Candidates& candidates) {
+  // Phase 1: measure in T. That decides, unless the two least distances are within their errors.
   int label = -1;
   T best = infinity<T>();
   T second = best;
@@ -128,6 +133,7 @@ SMALT_INLINE int nearest(const Data<T>& data, i64 row, const Centres<T>& centres
   const T limit = best * (1 + 2 * kDistanceError<T>)+underflow;
   if (second > limit) return label;
 
+  // Phase 2: measure the close candidates again in twice the precision.
   label = -1;
   Scaled<T> least{};
   candidates.for_each(centres.count, [&](int centre) {

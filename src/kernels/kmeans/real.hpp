@@ -64,12 +64,13 @@ SMALT_INLINE T times_power_of_two(T value, int exponent) {
   return value * power_of_two<T>(exponent / 2) * power_of_two<T>(exponent - exponent / 2);
 }
 
-// The unevaluated sum high + low: twice T's precision.
+// A double-word number: the unevaluated sum high + low, which has twice T's precision.
 template <class T>
 struct Wide {
   T high;
   T low;
 
+  // The TwoSum algorithm: a + b without error.
   static SMALT_INLINE Wide sum(T a, T b) {
     const T rounded = a + b;
     const T of_b = rounded - a;
@@ -103,6 +104,7 @@ struct Wide {
   }
 
  private:
+  // The Fast2Sum algorithm.
   static SMALT_INLINE Wide normalised(T large, T small) {
     const T rounded = large + small;
     return {rounded, small - (rounded - large)};

@@ -1,12 +1,19 @@
-// Drawing rows in proportion to a mass. A step of greedy k-means++ is DrawSeeds, then TrySeeds.
+// The kernels of greedy k-means++. A row's mass is its weight times its squared distance to the
+// nearest seed so far, and the sum of all masses is the potential. Each round is two kernels:
+//
+// 1. DrawSeeds keeps the last round's trial of least potential as a seed, then draws new trial rows
+//    in proportion to their masses.
+// 2. TrySeeds finds, in one pass over the rows, the masses that each of those trials would leave.
 #pragma once
 
 #include "kernels/kmeans/distances.hpp"
 
 namespace smalt::kmeans {
 
+// The distribution that rows are drawn from. Masses are stored only as totals by span: a draw finds
+// its span first, and then computes the masses of that span's rows.
 template <class T, class Arithmetic = Bounded<T>>
-struct Urn {
+struct RowDistribution {
   using Mass = typename Arithmetic::Mass;
   using Square = typename Arithmetic::Square;
 
@@ -26,16 +33,16 @@ template <class T, class Arithmetic = Bounded<T>>
 struct WeighSpans {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
 
-  Urn<T, Arithmetic> urn;
+  RowDistribution<T, Arithmetic> distribution;
 
   void operator()(Group& group) const {
-    for (const i64 span : group.tasks(urn.spans.count())) {
+    for (const i64 span : group.tasks(distribution.spans.count())) {
       typename Arithmetic::Mass mass{};
-      for (const i64 slot : group.each(urn.spans.size(span))) {
-        mass += urn.mass(urn.spans.first(span) + slot, Arithmetic::square_of(1));
+      for (const i64 slot : group.each(distribution.spans.size(span))) {
+        mass += distribution.mass(distribution.spans.first(span) + slot, Arithmetic::square_of(1));
       }
       mass = group.sum(mass);
-      if (group.rank() == 0) urn.masses[span] = mass;
+      if (group.rank() == 0) distribution.masses[span] = mass;
     }
   }
 };
@@ -47,21 +54,21 @@ struct TrySeeds {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
   static constexpr const char* kVariant = Tile::kVariant;
 
-  Urn<T> urn;
+  RowDistribution<T> distribution;
   Points<T> points;
   bool is_first;  // `closest` holds nothing yet.
   Tasks tasks;
 
   void operator()(Group& group) const {
-    Tile tile(group, urn.data);
+    Tile tile(group, distribution.data);
     const int rows = tile.rows();
     const View<T> squares = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> sums = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> closest = group.scratch<T>(rows);
     const View<T> weights = group.scratch<T>(rows);
-    for (const i64 span : group.tasks(urn.spans.count())) {
+    for (const i64 span : group.tasks(distribution.spans.count())) {
       if (!tasks.has(span)) continue;
-      const Spans tiles{urn.spans.size(span), rows};
+      const Spans tiles{distribution.spans.size(span), rows};
       for (int first = 0; first < points.count; first += kPointsPerBatch) {
         const int batch = min(kPointsPerBatch, points.count - first);
         const int first_trial = first == 0 ? 1 : 0;
@@ -69,14 +76,14 @@ struct TrySeeds {
           for (const int slot : group.each(rows)) sums[point * rows + slot] = 0;
         }
         for (i64 index = 0; index < tiles.count(); ++index) {
-          const i64 first_row = urn.spans.first(span) + tiles.first(index);
+          const i64 first_row = distribution.spans.first(span) + tiles.first(index);
           const auto count = static_cast<int>(tiles.size(index));
           fetch(group, first_row, closest.slice(0, count), weights, is_first && first == 0);
           tile.measure(first_row, count, points, first, squares);
           for (const int slot : group.each(first == 0 ? count : 0)) {
             const T nearer = min(T{closest[slot]}, T{squares[slot]});
             closest[slot] = nearer;
-            urn.closest[first_row + slot] = nearer;
+            distribution.closest[first_row + slot] = nearer;
           }
           for (int point = first_trial; point < batch; ++point) {
             for (const int slot : group.each(count)) {
@@ -89,7 +96,8 @@ struct TrySeeds {
           T own = 0;
           for (const int slot : group.each(rows)) own += T{sums[point * rows + slot]};
           const Wide<T> mass = group.sum(Wide<T>{own, 0});
-          if (group.rank() == 0) urn.masses[(first + point - 1) * urn.spans.count() + span] = mass;
+          if (group.rank() == 0)
+            distribution.masses[(first + point - 1) * distribution.spans.count() + span] = mass;
         }
       }
     }
@@ -100,8 +108,8 @@ struct TrySeeds {
                           bool fresh) const {
     const Range<int> slots = group.each(static_cast<int>(closest.size()));
     for (const int slot : slots)
-      closest[slot] = fresh ? infinity<T>() : T{urn.closest[first_row + slot]};
-    for (const int slot : slots) weights[slot] = urn.data.scaled_weight(first_row + slot);
+      closest[slot] = fresh ? infinity<T>() : T{distribution.closest[first_row + slot]};
+    for (const int slot : slots) weights[slot] = distribution.data.scaled_weight(first_row + slot);
   }
 };
 
@@ -110,38 +118,38 @@ template <class T>
 struct TrySeedsUnbounded {
   static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
 
-  Urn<T, Unbounded<T>> urn;
+  RowDistribution<T, Unbounded<T>> distribution;
   Points<T> points;
   bool is_first;
   Tasks tasks;
 
   void operator()(Group& group) const {
-    for (const i64 span : group.tasks(urn.spans.count())) {
+    for (const i64 span : group.tasks(distribution.spans.count())) {
       if (!tasks.has(span)) continue;
       for (int point = 0; point < points.count; ++point) {
         Scaled<T> mass{};
-        for (const i64 slot : group.each(urn.spans.size(span))) {
-          const i64 row = urn.spans.first(span) + slot;
+        for (const i64 slot : group.each(distribution.spans.size(span))) {
+          const i64 row = distribution.spans.first(span) + slot;
           const Scaled<T> square = nearer(row, point);
-          if (point == 0) urn.closest[row] = square;
-          mass += urn.mass(row, square);
+          if (point == 0) distribution.closest[row] = square;
+          mass += distribution.mass(row, square);
         }
         mass = group.sum(mass);
         if (point > 0 && group.rank() == 0)
-          urn.masses[(point - 1) * urn.spans.count() + span] = mass;
+          distribution.masses[(point - 1) * distribution.spans.count() + span] = mass;
       }
     }
   }
 
  private:
   SMALT_INLINE Scaled<T> nearer(i64 row, int point) const {
-    if (urn.data.weight(row) == 0) return {};
+    if (distribution.data.weight(row) == 0) return {};
     const View<const T> values = points.values;
     const i64 first = points.offset(point, 0);
     const Scaled<T> square = Unbounded<T>::template square<Solo>(
-        urn.data, row, [&](i64 column) -> T { return values[first + column * kQuad]; });
+        distribution.data, row, [&](i64 column) -> T { return values[first + column * kQuad]; });
     if (is_first && point == 0) return square;
-    const Scaled<T> closest = urn.closest[row];
+    const Scaled<T> closest = distribution.closest[row];
     return square < closest ? square : closest;
   }
 };
@@ -153,7 +161,7 @@ struct DrawSeeds {
   using Mass = typename Arithmetic::Mass;
   using Square = typename Arithmetic::Square;
 
-  Urn<T, Arithmetic> urn;
+  RowDistribution<T, Arithmetic> distribution;
   View<const i64> tried;  // If empty, `closest` is up to date, or absent.
   View<i64> kept;         // One value.
   View<const Wide<T>> uniforms;
@@ -161,12 +169,13 @@ struct DrawSeeds {
   Points<T> points;  // For TrySeeds, if any are wanted.
 
   void operator()(Group& group) const {
-    const i64 spans = urn.spans.count();
+    const i64 spans = distribution.spans.count();
     i64 best = 0;
     Mass total{};
     for (i64 trial = 0; trial < max(tried.size(), i64{1}); ++trial) {
       Mass mass{};
-      for (const i64 span : group.each(spans)) mass += load(urn.masses, trial * spans + span);
+      for (const i64 span : group.each(spans))
+        mass += load(distribution.masses, trial * spans + span);
       mass = group.sum(mass);
       if (trial != 0 && !(mass < total)) continue;
       best = trial;
@@ -176,8 +185,9 @@ struct DrawSeeds {
     if (seed >= 0 && group.index() == 0 && group.rank() == 0) kept[0] = i64{tried[best]};
 
     for (const i64 draw : group.tasks(uniforms.size())) {
-      const Place span = find(group, spans, Arithmetic::mass_of(uniforms[draw]) * total,
-                              [&](i64 index) { return load(urn.masses, best * spans + index); });
+      const Place span =
+          find(group, spans, Arithmetic::mass_of(uniforms[draw]) * total,
+               [&](i64 index) { return load(distribution.masses, best * spans + index); });
       const i64 row = span.index < 0 ? -1 : find_row(group, span, seed);
       if (group.rank() == 0) drawn[draw] = row;
       if (points.count == 0) continue;
@@ -221,25 +231,27 @@ struct DrawSeeds {
   }
 
   SMALT_INLINE i64 find_row(const Group& group, Place span, i64 seed) const {
-    const i64 first = urn.spans.first(span.index);
-    const auto point = [&](i64 column) { return element<T>(urn.data.rows, seed, column); };
+    const i64 first = distribution.spans.first(span.index);
+    const auto point = [&](i64 column) { return element<T>(distribution.data.rows, seed, column); };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
       Square factor = Arithmetic::square_of(1);
-      if (!urn.closest.empty()) factor = urn.closest[row];
+      if (!distribution.closest.empty()) factor = distribution.closest[row];
       if (seed >= 0) {
-        const Square square = Arithmetic::template square<Solo>(urn.data, row, point);
+        const Square square = Arithmetic::template square<Solo>(distribution.data, row, point);
         if (square < factor) factor = square;
       }
-      return urn.mass(row, factor);
+      return distribution.mass(row, factor);
     };
-    return first + max(find(group, urn.spans.size(span.index), span.remainder, mass).index, 0);
+    return first +
+           max(find(group, distribution.spans.size(span.index), span.remainder, mass).index, 0);
   }
 
   SMALT_INLINE void copy_point(const Group& group, i64 point, i64 row) const {
     for (const int column : group.each(points.columns)) {
       points.values[points.offset(point, column)] =
-          element<T>(urn.data.rows, row, column) * Arithmetic::point_scale(urn.data);
+          element<T>(distribution.data.rows, row, column) *
+          Arithmetic::point_scale(distribution.data);
     }
   }
 };

@@ -1,13 +1,21 @@
-// How a GPU's filter passes on the rows that it could not leave as they were.
+// How a GPU's filter hands rows to the exact search. It lists only the rows that have a surviving
+// centre other than their present one, and describes each one's survivors in a few words.
 #pragma once
 
 #include "kernels/kmeans/filter.hpp"
 
 namespace smalt::kmeans {
 
-// `Parts` threads share a row, and take turns at runs of `Slots` consecutive centres: centre
-// (run * Parts + part) * Slots + slot. Each tells in one word which slots and which of its runs
-// hold a survivor, and the candidates are all their combinations.
+// A superset of one row's surviving centres, in a fixed size.
+//
+// Think of the centres as a table with `Slots` columns, called slots, and call each of its lines a
+// run. `Parts` threads share the row and take the runs in turn, so centre = (run * Parts + part) *
+// Slots + slot. A filter keeps only the least score of each slot and of its best runs. A survivor's
+// slot and run both have a minimum within the threshold, so the candidates are where such slots and
+// such runs cross.
+//
+// Each part writes one word: a mask of slots in bits 0 to 15, and the names of two runs in the
+// upper bytes.
 template <int Slots, int Parts>
 struct Shortlist {
   static constexpr int kWords = 1 + Parts;
@@ -16,15 +24,17 @@ struct Shortlist {
   static constexpr u32 kNoRun = kRunNames;
   static constexpr u32 kEveryRun = kRunNames + 1;
 
-  View<const u32> words;  // The row, then the parts.
+  View<const u32> words;  // The row's index, then a word for each part.
 
   static constexpr u32 part_word(u32 slots, u32 first_run, u32 second_run) {
     return slots | first_run << 16 | second_run << 24;
   }
 
+  // Calls visit(centre) for each candidate below `count`.
   template <class Visit>
   SMALT_INLINE void for_each(int count, const Visit& visit) const {
-    // Empty choices are left out beforehand, so that a GPU's lanes come to their visits together.
+    // A choice is one run name of one part. Skipping the empty ones by a mask, not by a branch,
+    // keeps a warp's lanes converged at the calls of visit().
     for (u32 choices = filled_choices(); choices != 0; choices &= choices - 1) {
       const int choice = lowest_bit(choices);
       const int part = choice / 2;
@@ -41,8 +51,9 @@ struct Shortlist {
     }
   }
 
+  // Gives the row its exact label. A sole candidate needs no distance.
   template <class Team, class T>
-  SMALT_INLINE void settle(const Pass<T>& pass, Settler<T>& settler) const {
+  SMALT_INLINE void resolve(const Pass<T>& pass, LabelWriter<T>& writer) const {
     int candidates = 0;
     int label = 0;
     for_each(pass.centres.count, [&](int centre) {
@@ -50,7 +61,7 @@ struct Shortlist {
       label = centre;
     });
     if (candidates > 1) label = nearest<Team>(pass.data, words[0], pass.centres, *this);
-    settler.template assign<Team>(words[0], label);
+    writer.template assign<Team>(words[0], label);
   }
 
  private:
@@ -66,22 +77,24 @@ struct Shortlist {
     return choices;
   }
 
+  // The index of the lowest set bit, read from a float's exponent, which every back end can do.
   static SMALT_INLINE int lowest_bit(u32 bits) {
     const u32 word = bit_cast<u32>(static_cast<float>(bits & (0 - bits)));
     return static_cast<int>(word >> Real<float>::kFractionBits) - Real<float>::kBias;
   }
 };
 
-// Lists of shortlists. Each has one writer, which therefore needs no atomics.
+// Several lists of Shortlist entries. Each is appended to by one warp or group, so no atomics are
+// needed.
 struct Shortlists {
   View<u32> words;
   View<u32> lengths;
   i64 capacity;  // Of one list, in words.
 };
 
-// The exact re-check and the update of the sums, for the listed rows.
+// Runs after a filter. A team takes one listed row, finds its exact label, and updates the sums.
 template <class T, class Team = Solo, int Slots = 16, int Parts = 4>
-struct SettleShortlists {
+struct ResolveShortlists {
   using Entry = Shortlist<Slots, Parts>;
 
   Pass<T> pass;
@@ -89,19 +102,20 @@ struct SettleShortlists {
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
-    Settler<T> settler(group, pass);
-    // The turns go on from one list to the next, or the first teams would get every remainder.
+    LabelWriter<T> writer(group, pass);
+    // Teams take entries round-robin, and carry on from one list to the next. If they started
+    // afresh, the first teams would get the remainder of every list.
     i64 index = group.rank() / Team::kSize;
     for (const i64 list : group.tasks(lists.lengths.size())) {
       const i64 length = u32{lists.lengths[list]};
       for (; index < length; index += group.size() / Team::kSize) {
         const Entry entry{
             lists.words.slice(list * lists.capacity + index * Entry::kWords, Entry::kWords)};
-        entry.template settle<Team>(pass, settler);
+        entry.template resolve<Team>(pass, writer);
       }
       index -= length;
     }
-    settler.finish();
+    writer.finish();
   }
 };
 

@@ -50,6 +50,8 @@ struct Sums {
     return value.negative == weight.negative ? amount : -amount;
   }
 
+  // One column of a cluster's sums, as a floating-point number. A first sweep of the carries finds
+  // the sign, and a second the magnitude's digits.
   template <class T>
   SMALT_INLINE Scaled<T> total(i64 cluster, int column) const {
     const auto word = [&](int index) -> i64 {

@@ -21,7 +21,7 @@ struct GatherRows {
 };
 
 template <class T>
-struct ColumnFacts {
+struct ColumnStats {
   using Bits = typename Real<T>::Bits;
 
   Bits largest;  // Of magnitude_bits().
@@ -32,7 +32,7 @@ struct ColumnFacts {
   Wide<T> sum;
   Wide<T> squares;
 
-  SMALT_INLINE void include(const ColumnFacts& other) {
+  SMALT_INLINE void include(const ColumnStats& other) {
     largest = max(largest, other.largest);
     smallest_negated = max(smallest_negated, other.smallest_negated);
     lowest = min(lowest, other.lowest);
@@ -41,7 +41,7 @@ struct ColumnFacts {
   }
 };
 
-// Each span's rows are dealt to `lanes` lanes, and each lane of each column has its own facts:
+// Each span's rows are dealt to `lanes` lanes, and each lane of each column has its own stats:
 // neighbouring members then read neighbouring values, however few columns there are.
 template <class T>
 struct SurveyRows {
@@ -55,7 +55,7 @@ struct SurveyRows {
   View<const T> origin;
   T scale;
   View<const u8> counted;  // If present, the origin stands in for each row that has a zero here.
-  View<ColumnFacts<T>> partial;  // [span][lane][column]
+  View<ColumnStats<T>> partial;  // [span][lane][column]
   Tasks tasks;
 
   constexpr i64 slots() const { return lanes * rows.columns; }
@@ -94,20 +94,20 @@ struct SurveyRows {
   struct Block {
     i64 first;
     i64 end;
-    View<ColumnFacts<T>> facts;
+    View<ColumnStats<T>> stats;
     bool is_first;
   };
 
-  // The facts of `Width` slots over one block.
+  // The stats of `Width` slots over one block.
   template <int Width>
-  struct Tally {
-    typename ColumnFacts<T>::Bits largest[Width] = {};
-    typename ColumnFacts<T>::Bits smallest_negated[Width] = {};
+  struct BlockStats {
+    typename ColumnStats<T>::Bits largest[Width] = {};
+    typename ColumnStats<T>::Bits smallest_negated[Width] = {};
     T lowest[Width];
     T sum[Width] = {};
     T squares[Width] = {};
 
-    SMALT_INLINE Tally() {
+    SMALT_INLINE BlockStats() {
       for (T& value : lowest) value = 1;
     }
 
@@ -120,10 +120,10 @@ struct SurveyRows {
     }
 
     SMALT_INLINE void write(i64 i, const Block& block, i64 slot) const {
-      ColumnFacts<T> facts{
+      ColumnStats<T> stats{
           largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
-      if (!block.is_first) facts.include(block.facts[slot]);
-      block.facts[slot] = facts;
+      if (!block.is_first) stats.include(block.stats[slot]);
+      block.stats[slot] = stats;
     }
   };
 
@@ -137,15 +137,15 @@ struct SurveyRows {
     const i64 first = block.first + static_cast<u32>(slot) / columns;
     const u32 column = static_cast<u32>(slot) % columns;
     const T centre = origin[column];
-    Tally<1> tally;
+    BlockStats<1> running;
     for (int step = 0; step < kBlock; ++step) {
       // Beyond the end the last row stands in, so that no load waits for a branch.
       const i64 row = first + step * lanes;
       T value = element<T>(matrix, min(row, block.end - 1), column);
       if (LeavesRowsOut && counted[min(row, block.end - 1)] == 0) value = centre;
-      tally.add(0, value, row < block.end ? difference(value, centre / 2) : 0);
+      running.add(0, value, row < block.end ? difference(value, centre / 2) : 0);
     }
-    tally.write(0, block, slot);
+    running.write(0, block, slot);
   }
 
   // For a group of one, which takes `count` slots together so as to read memory in order.
@@ -160,7 +160,7 @@ struct SurveyRows {
     }
     const bool gapless = counted.empty() && is_usual<T>(matrix) &&
                          (lanes == 1 || matrix.row_stride == matrix.columns);
-    Tally<kSlotsPerTask> tally;
+    BlockStats<kSlotsPerTask> running;
     T staged[kSlotsPerTask];
     for (const i64 first :
          Range(block.first, min(block.first + kBlock * lanes, block.end), lanes)) {
@@ -173,9 +173,9 @@ struct SurveyRows {
       }
       const T* values =
           gapless ? matrix.values<const T>().data() + matrix.offset(first, slot) : staged;
-      for (i64 i = 0; i < real; ++i) tally.add(i, values[i], difference(values[i], centres[i]));
+      for (i64 i = 0; i < real; ++i) running.add(i, values[i], difference(values[i], centres[i]));
     }
-    for (i64 i = 0; i < count; ++i) tally.write(i, block, slot + i);
+    for (i64 i = 0; i < count; ++i) running.write(i, block, slot + i);
   }
 };
 
@@ -235,17 +235,17 @@ struct CountRows {
 
 // Folds `partial`, which is [part][column], into the fewer parts of `folded`.
 template <class T>
-struct FoldFacts {
+struct ReduceStats {
   static constexpr const char* kHeader = "kernels/kmeans/survey.hpp";
 
-  View<const ColumnFacts<T>> partial;
-  View<ColumnFacts<T>> folded;
+  View<const ColumnStats<T>> partial;
+  View<ColumnStats<T>> folded;
 
   void operator()(Group& group) const {
     for (const i64 item : group.items(folded.size())) {
-      ColumnFacts<T> facts{};
-      for (const i64 at : Range(item, partial.size(), folded.size())) facts.include(partial[at]);
-      folded[item] = facts;
+      ColumnStats<T> stats{};
+      for (const i64 at : Range(item, partial.size(), folded.size())) stats.include(partial[at]);
+      folded[item] = stats;
     }
   }
 };

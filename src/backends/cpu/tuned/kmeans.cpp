@@ -25,15 +25,15 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     kmeans::NativeSearch<T> whole = filter_.prepare(pass);
     if constexpr (is_same<Scorer, IntegerScorer>) round_centres(whole);
     slicer_.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
-      const Search part{whole.slice(first, count), job_.alarm};
+      const Search part{whole.slice(first, count), job_.nonfinite_flag};
       LaunchShape shape =
           kmeans::shape_for_tasks(job_.device(), ceil_div(count, Search::kRows),
                                   count * (pass.centres.values.size() / kLanes<T> + 8));
       shape.scratch_bytes = Search::scratch_bytes(pass.centres.columns, pass.centres.count);
       const i64 room =
           std::min(kMostGathered, job_.device().scratchpad_bytes - shape.scratch_bytes);
-      if (kmeans::settler_bytes(part.pass, shape.groups, room) > 0) {
-        shape.scratch_bytes += std::min(Mover<T>::scratch_bytes(part.pass), room);
+      if (kmeans::local_sums_bytes(part.pass, shape.groups, room) > 0) {
+        shape.scratch_bytes += std::min(SumsUpdater<T>::scratch_bytes(part.pass), room);
       }
       job_.queue.launch(part, shape);
     });
@@ -80,7 +80,7 @@ class TunedKMeans final : public kmeans::Tuned<T> {
     return std::make_unique<VectorAssigner<T, NativeScorer<T>>>(job);
   }
 
-  bool raises_alarm(const Job<T>& job) const override { return serves(job); }
+  bool flags_nonfinite(const Job<T>& job) const override { return serves(job); }
 
   Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
     const i64 bytes = PanelTile<T>::scratch_bytes(job.data.columns());

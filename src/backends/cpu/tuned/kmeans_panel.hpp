@@ -1,4 +1,5 @@
-// Rows turned on their side, so that each lane of a vector works on a row of its own.
+// Packing for the CPU's KMeans kernels. A panel is a few rows, transposed, so that each lane of a
+// vector works on a row of its own and no horizontal reduction is needed.
 #pragma once
 
 #include <utility>
@@ -13,8 +14,8 @@ SMALT_INLINE V vector_min(V a, V b) {
   return b < a ? b : a;
 }
 
-// Sets panel[column * count + lane] to (value - origin) * scale for `count` rows, which fill whole
-// vectors and do not decrease. `origin` may be null.
+// Sets panel[column * count + lane] to (value - origin) * scale for the `count` rows in `listed`.
+// They must fill whole vectors, and their indices must not decrease. `origin` may be null.
 template <class T>
 __attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, int count,
                                           const T* origin, T scale, T* panel) {
@@ -45,7 +46,8 @@ __attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, 
   }
 }
 
-// Rows are read in bursts, between which the processor's own prefetcher rests.
+// Prefetches a row into the L2 cache. Rows are read in bursts, a panel at a time, and the hardware
+// prefetcher does not run ahead between bursts.
 class RowPrefetcher {
  public:
   explicit RowPrefetcher(const Matrix& rows)
@@ -67,7 +69,7 @@ class RowPrefetcher {
   i64 bytes_;
 };
 
-// Stands in for kmeans::StagedTile.
+// The CPU's replacement for kmeans::StagedTile, in seeding and transform.
 template <class T>
 class PanelTile {
  public:
@@ -109,7 +111,8 @@ class PanelTile {
  private:
   static constexpr int kRows = 64;
   static constexpr int kVectors = kVectorRegisters / 8;
-  static constexpr int kBlock = 32;  // Columns summed apart, which keeps long sums accurate.
+  static constexpr int kBlock =
+      32;  // Columns in a partial sum. Short ones keep long rows accurate.
 
   SMALT_INLINE void measure_quad(const T* panel, View<const typename kmeans::Points<T>::Quad> quads,
                                  T* out) const {

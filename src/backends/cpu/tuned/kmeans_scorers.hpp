@@ -1,5 +1,6 @@
-// Two ways to score a panel of rows against a run of kCentres centres, by |c|^2 / 2 - x.c. Both
-// lower the least score of each slot of the runs, and give the run's own least.
+// Two GEMM microkernels. Each scores a panel of rows against a run of kCentres centres, by |c|^2 /
+// 2 - x.c, with one row in each vector lane. The accumulators stay in registers, and only their
+// minima are stored.
 #pragma once
 
 #include "backends/cpu/tuned/kmeans_panel.hpp"
@@ -7,6 +8,7 @@
 
 namespace smalt::cpu {
 
+// The register tile: kCentres x kVectors accumulators, which take three quarters of the registers.
 template <class T>
 struct ScorerShape {
   static constexpr int kVectors = 3;
@@ -14,6 +16,8 @@ struct ScorerShape {
   static constexpr int kCentres = kVectorRegisters / 4;
 
  protected:
+  // The epilogue. Lowers each slot's running minimum in `slots`, and stores this run's minimum in
+  // `run`. score(c, v) gives centre c's scores for vector v of the rows.
   template <class Score>
   static SMALT_INLINE void keep_minima(const Score& score, T* slots, T* run) {
     Vector<T> lowest[kVectors];
@@ -43,7 +47,7 @@ struct ScorerShape {
   }
 };
 
-// Multiplies in T.
+// Multiplies in T. Its error bound is FilterBound::native.
 template <class T>
 class NativeScorer : public ScorerShape<T> {
   using Shape = ScorerShape<T>;
@@ -52,14 +56,14 @@ class NativeScorer : public ScorerShape<T> {
   using Shape::kCentres, Shape::kVectors;
   static constexpr const char* kVariant = "vector";
 
-  // The values that a run takes.
+  // How many values a run of centres takes in kmeans::FrameCentres' layout.
   static constexpr i64 run_size(i64 columns) { return (columns + 1) * kCentres; }
 
   NativeScorer(T* panel, i64 columns, T* norms) : panel_(panel), columns_(columns) {
     Shape::find_norms(panel, columns, norms);
   }
 
-  // Kept apart, it has every register to itself.
+  // Not inlined, so that the accumulators have the registers to themselves.
   __attribute__((noinline)) void score(const T* centres, T* slots, T* run) const {
     const T* panel = panel_;
     const T* const constants = centres + columns_ * kCentres;
@@ -89,23 +93,28 @@ class NativeScorer : public ScorerShape<T> {
   i64 columns_;
 };
 
-// Multiplies 16-bit integers, twice as many at a time. Each row and each centre is scaled to a norm
-// of kNorm and rounded, so their products sum exactly within 32 bits. Two columns share a word.
+// Multiplies 16-bit integers, which a vector holds twice as many of. Each row and each centre is
+// quantised with a step of its own, which gives it a norm of kNorm steps. By the Cauchy-Schwarz
+// inequality a dot product then fits in 32 bits, so it is exact. Two columns share a 32-bit word.
 class IntegerScorer : public ScorerShape<float> {
  public:
   static constexpr const char* kVariant = "vector int16";
   static constexpr i64 kMostColumns = 1 << 14;  // Keeps a rounded norm below 2^15.
 
-  // The words, then each centre's step, then its half squared norm.
+  // A run has the centres' words, then each one's step, then half of each one's squared norm.
   static constexpr i64 run_size(i64 columns) { return (ceil_div(columns, 2) + 2) * kCentres; }
 
+  // Only the conversion of a dot product to a score is rounded, so `accumulation` does not grow
+  // with the columns. Each coordinate is off by at most half a step.
   static kmeans::FilterBound<float> bound(i64 columns) {
     constexpr float kEpsilon = kmeans::Real<float>::kEpsilon;
-    const float steps = sqrt(static_cast<float>(columns)) / 2;  // The most that a residual has.
-    const float rounding = 1.01F * steps / kNorm + 4 * kEpsilon;
-    auto bound = kmeans::FilterBound<float>::of(8 * kEpsilon, rounding, rounding * kLeastNorm,
-                                                kmeans::FilterBound<float>::native(columns).range);
-    bound.root += rounding;  // So that a row's reach allows for residuals this large.
+    const float steps = sqrt(static_cast<float>(columns)) / 2;  // The longest residual, in steps.
+    const float rounding = kStepSlack * steps / kNorm + kScalingEpsilons * kEpsilon;
+    auto bound =
+        kmeans::FilterBound<float>::of(kScoreEpsilons * kEpsilon, rounding, rounding * kLeastNorm,
+                                       kmeans::FilterBound<float>::native(columns).range);
+    // These residuals can be larger than the float16 ones that kNormGrowthFromRounding allows for.
+    bound.root_accumulation += rounding;
     return bound;
   }
 
@@ -159,9 +168,15 @@ class IntegerScorer : public ScorerShape<float> {
  private:
   static constexpr float kNorm = 32000;
   static constexpr float kLeastNorm = 0x1p-48F;  // A norm below this may have underflowed.
+  // A copy's norm can fall short of kNorm steps by 0.3%.
+  static constexpr float kStepSlack = 1.01F;
+  // Covers three roundings of each coordinate: in the frame, in the step, and in scaling by it.
+  static constexpr int kScalingEpsilons = 4;
+  // Covers the seven roundings of a score at most, and the threshold's own.
+  static constexpr int kScoreEpsilons = 8;
 
-  // For `Width` interleaved points. Replaces their norms by those of the copies, and gives the
-  // value of each one's integer step. What overflowed or was NaN gets a norm that is not finite.
+  // Quantises `Width` interleaved points. Replaces their norms by those of the copies, and gives
+  // each one's step. A point that overflowed or was NaN gets a norm that is not finite.
   template <int Width>
   static SMALT_INLINE void round(const float* from, i64 columns, float* to, float* norms,
                                  float* steps) {
@@ -198,6 +213,7 @@ class IntegerScorer : public ScorerShape<float> {
   i64 pairs_;  // At least two.
 };
 
+// Quantises the output of kmeans::FrameCentres for IntegerScorer.
 struct RoundCentres {
   static constexpr const char* kVariant = IntegerScorer::kVariant;
 

@@ -1,35 +1,42 @@
-// The search on tensor cores for centres that all fit in shared memory. Rows go straight from
-// global memory to registers, so warpgroups never wait for each other.
+// The tensor-core search for centres that all fit in shared memory. They are the GEMM's B operand,
+// and are loaded once. Rows are its A operand, and go straight from global memory to register
+// fragments, so after the prologue no warpgroup waits for another.
 #pragma once
 
-#include "backends/cuda/kernels/kmeans_sieve.hpp"
+#include "backends/cuda/kernels/kmeans_epilogue.hpp"
 
 namespace smalt::cuda {
 
-// The rows' copies lie in tiles of a warp's 16.
+// A persistent kernel: each warpgroup takes 64 rows at a time, in a grid-stride loop. `Columns` is
+// the padded K. The rows' copy is in TileLayout<16>, a tile for each warp.
 template <int Columns, int Centres, int CentreTiles>
 struct ResidentSearch : TensorArguments {
   SMALT_INLINE void operator()(Group& group) const {
     if (!kmeans::is_running(progress)) return;
+
+    // Prologue: copy all the centres to shared memory.
     const View<kmeans::HalfBlock> staged = group.scratch<kmeans::HalfBlock>(centres.size());
     for (const int at : group.each(CentreTiles * Centres * kBlocks)) staged[at] = centres[at];
     fence_async_proxy();
     group.barrier();
     const u32 first_tile = shared_address(staged.data());
 
-    Sieve<Centres, CentreTiles> sieve(*this);
+    FilterEpilogue<Centres, CentreTiles> epilogue(*this);
     const u32 end = row_tiles * u32{kRowsPerTile};
     const u32 step = gridDim.x * blockDim.x / 32 * kRowsPerWarp;
     const u32 own = warp_in_warpgroup() * kRowsPerWarp;
+    // The clamp keeps the prefetch that follows the last tile within bounds.
     const auto load = [&](u32 start) {
       const u32 row = min(start, end - kTileRows) + own;
-      return Loaded{values(row), sieve.facts(row)};
+      return Loaded{values(row), epilogue.inputs(row)};
     };
     u32 start = (blockIdx.x * (blockDim.x / kWarpgroupSize) + warpgroup_index()) * kTileRows;
+    // Main loop: prefetch the next rows into registers, then run the GEMM and the epilogue on
+    // these.
     for (Loaded next = load(start); start < end; start += step) {
       Loaded now = next;
       next = load(start + step);
-      sieve.sift(start + own, now.facts, [&](Accumulator<Centres>& scores, int tile) {
+      epilogue.filter_rows(start + own, now.inputs, [&](Accumulator<Centres>& scores, int tile) {
         fence_registers(now.values);
         wgmma_fence();
         warpgroup_gemm<Half, Columns, false>(scores, now.values,
@@ -40,7 +47,7 @@ struct ResidentSearch : TensorArguments {
         fence_registers(scores);
       });
     }
-    sieve.finish();
+    epilogue.finish();
   }
 
  private:
@@ -48,10 +55,11 @@ struct ResidentSearch : TensorArguments {
 
   struct Loaded {
     Fragment<Columns> values;
-    typename Sieve<Centres, CentreTiles>::RowFacts facts;
+    typename FilterEpilogue<Centres, CentreTiles>::RowInputs inputs;
   };
 
-  // Each 8 x 8 core is a word for each lane, and the cores lie in the order of the registers.
+  // Loads this warp's A fragments. Each 8 x 8 core matrix is one word for each lane, and they lie
+  // in the order of the registers, so every load is coalesced.
   SMALT_INLINE Fragment<Columns> values(u32 first_row) const {
     const u32* words = reinterpret_cast<const u32*>(rows.data() + i64{first_row} * kBlocks);
     Fragment<Columns> packed;

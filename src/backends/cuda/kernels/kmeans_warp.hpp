@@ -1,4 +1,4 @@
-// Pieces that the tuned KMeans kernels share.
+// Warp-level pieces that the tuned KMeans kernels share.
 #pragma once
 
 #include "backends/cuda/kernels/kmeans_arguments.hpp"
@@ -6,14 +6,14 @@
 
 namespace smalt::cuda {
 
-// A team of neighbouring lanes. See kmeans::Solo.
+// A team of `Size` neighbouring lanes that work on one row. See kmeans::Solo.
 template <int Size>
 struct Lanes {
   static constexpr int kSize = Size;
 
   static SMALT_INLINE int rank() { return threadIdx.x % Size; }
 
-  // `combine` must be commutative.
+  // A butterfly all-reduce. `combine` must be commutative, so that every lane gets the same bits.
   template <class Value, class Combine>
   static SMALT_INLINE Value reduce(Value value, Combine combine) {
     struct Words {
@@ -30,7 +30,9 @@ struct Lanes {
   }
 };
 
-// A kernel, compiled for rows of one type and width.
+// Wraps a kernel, and overwrites the rows' type and width in its arguments with constants. They are
+// the same values, but the compiler can then unroll the loops over columns and drop the switch on
+// the type.
 template <class Kernel, DType Type, int Columns>
 struct Specialised {
   Kernel kernel;
@@ -39,8 +41,8 @@ struct Specialised {
     Kernel known = kernel;
     if constexpr (requires { known.pass; }) {
       fix(known.pass.data.rows, known.pass.centres.columns);
-    } else if constexpr (requires { known.urn; }) {
-      fix(known.urn.data.rows, known.points.columns);
+    } else if constexpr (requires { known.distribution; }) {
+      fix(known.distribution.data.rows, known.points.columns);
     } else {
       fix(known.data.rows, known.centres.columns);
     }
@@ -61,7 +63,9 @@ SMALT_INLINE u32 slots_within(const T (&slots)[Slots], T limit) {
   SMALT_UNROLL
   for (int slot = Slots - 1; slot >= 0; --slot) {
     if constexpr (is_same<T, float>) {
-      // Shifting in a difference's sign spares the integer pipe. A float NaN comes out positive.
+      // The sign of limit - slot is the comparison. Shifting it in takes one instruction on the
+      // integer pipe, which is the busy one. A NaN difference has a clear sign, so its slot
+      // survives.
       beaten = __funnelshift_l(bit_cast<u32>(limit - slots[slot]), beaten, 1);
     } else {
       beaten = beaten << 1 | u32{slots[slot] > limit};
@@ -71,6 +75,6 @@ SMALT_INLINE u32 slots_within(const T (&slots)[Slots], T limit) {
 }
 
 // How many of a ballot's bits belong to lanes below `lane`.
-SMALT_INLINE int votes_before(u32 ballot, int lane) { return __popc(ballot & ((1U << lane) - 1)); }
+SMALT_INLINE int ballot_rank(u32 ballot, int lane) { return __popc(ballot & ((1U << lane) - 1)); }
 
 }  // namespace smalt::cuda

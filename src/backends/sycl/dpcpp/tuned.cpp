@@ -31,7 +31,7 @@ using TileKernels = KernelList<Probe<Lanes, Xmx>, MlpForward<Lanes, Xmx>, MlpBac
                                SplitMatMul<Lanes, Xmx>, Search<Lanes, Xmx>>;
 
 template <class T>
-using KMeansKernels = KernelList<RoundPoints<T>, Settle<T, kmeans::Solo>, Settle<T, SubGroup>>;
+using KMeansKernels = KernelList<RoundPoints<T>, Resolve<T, kmeans::Solo>, Resolve<T, SubGroup>>;
 
 [[maybe_unused]] const RegisterKernels<decltype(TileKernels<8, false>{} + TileKernels<8, true>{} +
                                                 TileKernels<16, false>{} + TileKernels<16, true>{} +

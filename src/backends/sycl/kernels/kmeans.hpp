@@ -1,5 +1,5 @@
-// The KMeans search: tiles score float16 copies, and rows that are in doubt or have changed cluster
-// go on a list for kmeans::SettleShortlists.
+// The KMeans filter. A GEMM scores float16 copies into local memory, and its epilogue lists the
+// rows that have a surviving centre other than their present one, for kmeans::ResolveShortlists.
 #pragma once
 
 #include "backends/sycl/kernels/product.hpp"
@@ -26,7 +26,7 @@ using RoundPoints = kmeans::RoundToHalves<T, kmeans::Solo, PointLayout>;
 struct SubGroup;
 
 template <class T, class Team>
-using Settle = kmeans::SettleShortlists<T, Team, kStrip, 1>;
+using Resolve = kmeans::ResolveShortlists<T, Team, kStrip, 1>;
 
 // Makes the rounded centres a right operand.
 struct PairCentres {
@@ -70,12 +70,13 @@ struct SearchArguments {
   kmeans::Shortlists lists;  // One for each group.
 };
 
-// The centres that one row's scores so far cannot rule out, and perhaps more.
-class Survivors {
+// Collects a superset of one row's surviving centres as the runs of scores go by. The threshold
+// falls with the best score, and what was collected is dropped once the old best is beyond it.
+class ShortlistBuilder {
  public:
   // `threshold` is the filter's, for a best score.
   template <class Threshold>
-  SMALT_INLINE void see(int run, const float* scores, const Threshold& threshold) {
+  SMALT_INLINE void add_run(int run, const float* scores, const Threshold& threshold) {
     float least = scores[0];
     SMALT_UNROLL
     for (int slot = 1; slot < kStrip; ++slot) least = min(least, scores[slot]);
@@ -96,7 +97,7 @@ class Survivors {
            slots_ == 1U << label % kStrip;
   }
 
-  SMALT_INLINE u32 word() const {
+  SMALT_INLINE u32 shortlist_word() const {
     if (runs_ > 2) return Shortlist::part_word(slots_, Shortlist::kEveryRun, Shortlist::kNoRun);
     return Shortlist::part_word(slots_, first_run_ % Shortlist::kRunNames,
                                 runs_ == 2 ? last_run_ % Shortlist::kRunNames : Shortlist::kNoRun);
@@ -120,33 +121,33 @@ struct Search : SearchArguments, TileKernel<Lanes, Xmx> {
     i64 listed = 0;
     for (const i64 tile : group.tasks(roundings.size() / kRows)) {
       const i64 row = tile * kRows + group.rank();
-      const Survivors survivors = score(group, tile, roundings[row], scores);
-      const int open = row < labels.size() && !survivors.is_only(labels[row]) ? 1 : 0;
-      u32* const entry = entries + (listed + group.exclusive_sum(open)) * Shortlist::kWords;
-      listed += group.sum(open);
-      if (open != 0) {
+      const ShortlistBuilder survivors = score(group, tile, roundings[row], scores);
+      const int is_listed = row < labels.size() && !survivors.is_only(labels[row]) ? 1 : 0;
+      u32* const entry = entries + (listed + group.exclusive_sum(is_listed)) * Shortlist::kWords;
+      listed += group.sum(is_listed);
+      if (is_listed != 0) {
         entry[0] = static_cast<u32>(row);
-        entry[1] = survivors.word();
+        entry[1] = survivors.shortlist_word();
       }
     }
     if (group.rank() == 0) lists.lengths[group.index()] = static_cast<u32>(listed);
   }
 
  private:
-  SMALT_INLINE Survivors score(const Group& group, i64 tile, kmeans::RowRounding rounding,
-                               Strips<float> scores) const {
+  SMALT_INLINE ShortlistBuilder score(const Group& group, i64 tile, kmeans::RowRounding rounding,
+                                      Strips<float> scores) const {
     const auto threshold = [&](float best) {
       return bound.threshold(best, rounding.norm, rounding.residual, {extremes[0], extremes[1]});
     };
     const Strips<u16> left{&rows[tile * kRows * depth], kRows};
-    Survivors survivors;
+    ShortlistBuilder survivors;
     for (int first = 0; first < clusters; first += kCentres) {
       const int columns = min(round_up(clusters - first, kStrip), kCentres);
       multiply<Lanes, Xmx, Space::global>(
           group, {DType::float16, left, {&centres[i64{first} * depth], depth}}, kRows, columns,
           scores);
       for (int column = 0; column < columns; column += kStrip) {
-        survivors.see((first + column) / kStrip, scores.at(group.rank(), column), threshold);
+        survivors.add_run((first + column) / kStrip, scores.at(group.rank(), column), threshold);
       }
       group.barrier();
     }

@@ -1,5 +1,7 @@
-// Moving rows between clusters' fixed-point sums, in vectors of doubles. The words are the same as
-// Sums::share gives, and a double adds a million of them exactly.
+// The CPU's update of the clusters' fixed-point sums. It cuts each value into the same 32-bit words
+// as kmeans::Sums::share does, but with vector operations on doubles. A double adds 2^20 such words
+// exactly, so a thread accumulates that many moves in a table of its own before it adds the table
+// to the shared sums.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +14,15 @@
 namespace smalt::cpu {
 
 template <class T>
-class Mover {
+class SumsUpdater {
  public:
   static i64 scratch_bytes(const kmeans::Pass<T>& pass) {
     const i64 lines = i64{pass.centres.count + 1} * pass.sums.depth + 1 + kBatch;
     return lines * pitch_of(pass) * i64{sizeof(double)} + Group::kScratchAlignment;
   }
 
-  // It needs each product of a value and a weight to fit a double, and the room.
+  // Whether each product of a value and a weight is exact in a double, and the table fits in the
+  // scratchpad.
   static bool serves(const Group& group, const kmeans::Pass<T>& pass) {
     constexpr int kMostExponent = 700;
     const i32* bottoms = pass.sums.bottoms.data();
@@ -30,7 +33,7 @@ class Mover {
                        [](i32 bottom) { return abs(bottom) < kMostExponent; });
   }
 
-  Mover(Group& group, const kmeans::Pass<T>& pass)
+  SumsUpdater(Group& group, const kmeans::Pass<T>& pass)
       : group_(group), pass_(pass), pitch_(pitch_of(pass)), depth_(pass.sums.depth) {
     const i64 size = (scratch_bytes(pass) - Group::kScratchAlignment) / i64{sizeof(double)};
     scales_ = group.scratch<double>(size).data();
@@ -68,7 +71,8 @@ class Mover {
     return round_up(pass.data.rows.columns + 1, kLanes<double>);
   }
 
-  // Rows are staged some time before they are read in vectors, which would otherwise stall.
+  // Stages a whole batch before it adds any row. A vector load straight after the scalar stores of
+  // the same values would stall, since stores cannot be forwarded to it.
   __attribute__((noinline)) void add_waiting() {
     for (int i = 0; i < count_; ++i) stage(waiting_[i].row, staged_ + i * pitch_);
     for (int i = 0; i < count_; ++i) add(staged_ + i * pitch_, waiting_[i].from, waiting_[i].to);
@@ -87,6 +91,7 @@ class Mover {
     to[data.rows.columns] = weight;
   }
 
+  // Peels the words off each product, from the highest down, and moves them between two clusters.
   SMALT_INLINE void add(const double* products, i64 from, i64 to) const {
     const i64 pitch = pitch_;
     const int depth = depth_;
@@ -104,6 +109,7 @@ class Mover {
     }
   }
 
+  // Adds this thread's table to the shared sums, and clears it.
   void publish() {
     const kmeans::Sums& sums = pass_.sums;
     const i64 columns = sums.bottoms.size();
@@ -120,54 +126,56 @@ class Mover {
   const kmeans::Pass<T>& pass_;
   i64 pitch_;
   int depth_;
-  double* scales_;  // Bring a column's highest word before the point.
+  double* scales_;  // For each column, makes the highest word a value's integer part.
   double* staged_;
-  double* words_;  // [cluster][word][column], from cluster -1 on.
+  double* words_;  // [cluster][word][column], with a dummy cluster -1 before the start.
   Move waiting_[kBatch];
   int count_ = 0;
   i64 moves_ = 0;
 };
 
-// A Settler that leaves the sums to a Mover where it can.
+// A LabelWriter that leaves the sums to a SumsUpdater where it can.
 template <class T>
-class Relabeller {
+class VectorLabelWriter {
  public:
-  Relabeller(Group& group, const kmeans::Pass<T>& pass)
-      : mover_(Mover<T>::serves(group, pass) ? std::optional<Mover<T>>(std::in_place, group, pass)
-                                             : std::nullopt),
-        pass_(mover_ ? kmeans::Pass<T>{pass.data, pass.centres, pass.labels, {}, pass.progress}
-                     : pass),
-        settler_(group, pass_) {}
+  VectorLabelWriter(Group& group, const kmeans::Pass<T>& pass)
+      : updater_(SumsUpdater<T>::serves(group, pass)
+                     ? std::optional<SumsUpdater<T>>(std::in_place, group, pass)
+                     : std::nullopt),
+        pass_(updater_ ? kmeans::Pass<T>{pass.data, pass.centres, pass.labels, {}, pass.progress}
+                       : pass),
+        writer_(group, pass_) {}
 
-  // If so, the caller may write them itself.
-  bool needs_only_labels() const { return has_changed_ && !mover_ && pass_.sums.words.empty(); }
+  // True once there are no sums to update and a change has been recorded. The caller may then store
+  // labels itself.
+  bool needs_only_labels() const { return has_changed_ && !updater_ && pass_.sums.words.empty(); }
 
   SMALT_INLINE void assign(i64 row, int label) {
     const int previous = pass_.labels[row];
     if (previous == label) return;
-    if (mover_) mover_->move(row, previous, label);
+    if (updater_) updater_->move(row, previous, label);
     if (has_changed_ && pass_.sums.words.empty()) {
       pass_.labels[row] = label;
     } else {
-      settle(row, label);
+      write(row, label);
     }
   }
 
   void finish() {
-    if (mover_) mover_->finish();
-    settler_.finish();
+    if (updater_) updater_->finish();
+    writer_.finish();
   }
 
  private:
-  __attribute__((noinline)) void settle(i64 row, int label) {
-    settler_.template assign<kmeans::Solo>(row, label);
-    has_changed_ = settler_.has_changed();
+  __attribute__((noinline)) void write(i64 row, int label) {
+    writer_.template assign<kmeans::Solo>(row, label);
+    has_changed_ = writer_.has_changed();
   }
 
-  std::optional<Mover<T>> mover_;
+  std::optional<SumsUpdater<T>> updater_;
   kmeans::Pass<T> pass_;
-  kmeans::Settler<T> settler_;
-  bool has_changed_ = false;  // The Settler then knows so.
+  kmeans::LabelWriter<T> writer_;
+  bool has_changed_ = false;  // Whether writer_ has recorded that a label changed.
 };
 
 }  // namespace smalt::cpu
