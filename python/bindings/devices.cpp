@@ -5,7 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "backends/sycl/kernels/bridge.hpp"
+#include "backends/sycl/runtime/bridge.hpp"
 #include "bindings.hpp"
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/backend/environment.hpp"

@@ -10,9 +10,9 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
-#include "kmeans/budget.hpp"
 #include "kmeans/checks.hpp"
-#include "kmeans/remote.hpp"
+#include "kmeans/split/budget.hpp"
+#include "kmeans/split/remote.hpp"
 
 namespace smalt::python {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <limits>
 
-#include "kmeans/dataset.hpp"
+#include "kmeans/resident/dataset.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {

@@ -1,10 +1,10 @@
 #include "smalt/kmeans.hpp"
 
-#include "kmeans/budget.hpp"
+#include "kmeans/algorithm/fit.hpp"
 #include "kmeans/checks.hpp"
-#include "kmeans/fit.hpp"
-#include "kmeans/part.hpp"
-#include "kmeans/split.hpp"
+#include "kmeans/split/budget.hpp"
+#include "kmeans/split/part.hpp"
+#include "kmeans/split/split.hpp"
 
 namespace smalt {
 namespace {

@@ -1,8 +1,8 @@
 // An encoding, and the MLP that it feeds if there is one.
 #pragma once
 
-#include "nn/mlp.hpp"
-#include "runtime/rehearsal.hpp"
+#include "nn/mlp/mlp.hpp"
+#include "runtime/jit/rehearsal.hpp"
 
 namespace smalt::nn {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "nn/network.hpp"
-#include "nn/optimizer.hpp"
+#include "nn/optim/optimizer.hpp"
 #include "nn/stall_watch.hpp"
 #include "runtime/fork_safety.hpp"
 #include "smalt/model.hpp"

@@ -1,4 +1,4 @@
-#include "runtime/files.hpp"
+#include "smalt/frontend/files.hpp"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/rehearsal.hpp"
+#include "runtime/jit/rehearsal.hpp"
 #include "runtime/state.hpp"
 #include "runtime/trace.hpp"
 #include "smalt/error.hpp"

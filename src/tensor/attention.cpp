@@ -1,6 +1,6 @@
 // Checks fused attention, which only back ends implement.
+#include "smalt/backend/tuned_tensors.hpp"
 #include "tensor/planning.hpp"
-#include "tensor/tuned.hpp"
 
 namespace smalt::tensor {
 namespace {

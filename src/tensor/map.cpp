@@ -1,6 +1,6 @@
 // Plans elementwise functions, reductions and optimizer steps.
+#include "smalt/backend/tuned_tensors.hpp"
 #include "tensor/planning.hpp"
-#include "tensor/tuned.hpp"
 
 namespace smalt::tensor {
 namespace {

@@ -1,8 +1,7 @@
 // Matrix products, and convolutions as products with the image's patches.
-#include "nn/product.hpp"
-
+#include "linalg/gemm.hpp"
+#include "smalt/backend/tuned_tensors.hpp"
 #include "tensor/planning.hpp"
-#include "tensor/tuned.hpp"
 
 namespace smalt::tensor {
 namespace {

@@ -1,4 +1,4 @@
-#include "backends/cuda/kmeans_plan.hpp"
+#include "backends/cuda/kmeans/planner.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

@@ -1,8 +1,8 @@
 // The fused MLP is compiled for its loss, so a loss that only a config selects needs a trial.
 #include <array>
 
-#include "backends/cuda/mlp_planner.hpp"
-#include "backends/cuda/networks.hpp"
+#include "backends/cuda/mlp/networks.hpp"
+#include "backends/cuda/mlp/planner.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

@@ -1,10 +1,10 @@
 // The networks' tuned kernels compile for every GPU, and the planner keeps them within its limits.
 #include <set>
 
-#include "backends/cuda/grids.hpp"
-#include "backends/cuda/memo.hpp"
-#include "backends/cuda/mlp_planner.hpp"
-#include "backends/cuda/networks.hpp"
+#include "backends/cuda/grid/grids.hpp"
+#include "backends/cuda/mlp/networks.hpp"
+#include "backends/cuda/mlp/planner.hpp"
+#include "backends/cuda/runtime/memo.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <regex>
 
-#include "backends/cuda/compiler.hpp"
-#include "backends/cuda/gpu.hpp"
+#include "backends/cuda/runtime/compiler.hpp"
+#include "backends/cuda/runtime/gpu.hpp"
 #include "support.hpp"
 
 namespace smalt::testing {

@@ -1,5 +1,5 @@
 // Specialised tensor kernels compile for every GPU, and keep their runs in registers.
-#include "backends/cuda/tensors.hpp"
+#include "backends/cuda/tensor/tensors.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

@@ -3,8 +3,8 @@
 #include <array>
 #include <cmath>
 
-#include "kmeans/remote.hpp"
-#include "kmeans/wire.hpp"
+#include "kmeans/split/remote.hpp"
+#include "kmeans/split/wire.hpp"
 #include "smalt/error.hpp"
 #include "support.hpp"
 

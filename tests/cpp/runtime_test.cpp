@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "kernels/nn/step.hpp"
-#include "runtime/rehearsal.hpp"
+#include "runtime/jit/rehearsal.hpp"
 #include "smalt/array.hpp"
 #include "smalt/backend/backend.hpp"
 #include "smalt/error.hpp"

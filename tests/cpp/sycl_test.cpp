@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "backends/sycl/diagnosis.hpp"
-#include "backends/sycl/matrix_unit.hpp"
+#include "backends/sycl/linalg/matrix_unit.hpp"
+#include "backends/sycl/runtime/diagnosis.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::intel {
@@ -64,7 +64,7 @@ TEST(Diagnosis, TellsAnOlderRuntimeFromAMissingOne) {
 Kernel fake_probe(const char* condition) {
   return Kernel({.name = "Fake",
                  .type = "Fake",
-                 .source = concat(R"(#include "backends/sycl/kernels/probe.hpp"
+                 .source = concat(R"(#include "backends/sycl/linalg/probe.hpp"
       struct Fake : smalt::intel::ProbeArguments {
         void operator()(smalt::Group&) const {
           if ()",

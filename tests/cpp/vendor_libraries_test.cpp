@@ -1,7 +1,7 @@
 // What Smalt declares of cuBLASLt and cuDNN is what NVIDIA's headers declare.
 #include <gtest/gtest.h>
 
-#include "backends/cuda/vendor.hpp"
+#include "backends/cuda/vendor/vendor.hpp"
 
 // Both libraries' headers need the runtime's, of which the crt folder is a separate package.
 #if __has_include(<cuda_runtime_api.h>) && __has_include(<crt/host_defines.h>)

@@ -133,7 +133,7 @@ class EmuDevice final : public backend::Device, public Emulator {
                                 {.device = "emu",
                                  .flags = {"-O0", "-g", "-fstack-clash-protection"},
                                  .target_header = SMALT_TARGET_HEADER},
-                                "backends/emu/kernels/entry.hpp", "smalt::emu::run_tile");
+                                "backends/emu/entry.hpp", "smalt::emu::run_tile");
   }
 
   void* extension(std::string_view interface) override {

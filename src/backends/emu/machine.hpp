@@ -4,7 +4,7 @@
 #include <exception>
 #include <vector>
 
-#include "backends/emu/kernels/entry.hpp"
+#include "backends/emu/entry.hpp"
 #include "backends/emu/report.hpp"
 #include "backends/emu/scheduler.hpp"
 #include "backends/emu/sites.hpp"

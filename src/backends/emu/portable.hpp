@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "backends/emu/kernels/entry.hpp"
+#include "backends/emu/entry.hpp"
 
 namespace smalt::emu {
 

@@ -1,10 +1,10 @@
 // The networks' portable kernels.
 #pragma once
 
+#include "kernels/linalg/gemm.hpp"
 #include "kernels/nn/elementwise.hpp"
 #include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid.hpp"
-#include "kernels/nn/matmul.hpp"
 #include "kernels/nn/mlp_float32.hpp"
 #include "kernels/nn/optimizers.hpp"
 #include "smalt/kernel/list.hpp"

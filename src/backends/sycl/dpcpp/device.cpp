@@ -4,7 +4,7 @@
 
 #include "backends/sycl/dpcpp/describe.hpp"
 #include "backends/sycl/dpcpp/queue.hpp"
-#include "backends/sycl/kernels/bridge.hpp"
+#include "backends/sycl/runtime/bridge.hpp"
 
 namespace smalt::intel {
 namespace {

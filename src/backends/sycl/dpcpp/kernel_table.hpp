@@ -4,7 +4,7 @@
 
 #define SMALT_TARGET_HEADER "smalt/kernel/target/sycl.hpp"
 
-#include "backends/sycl/kernels/entry.hpp"
+#include "backends/sycl/runtime/entry.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/kernel/list.hpp"
 

@@ -1,10 +1,10 @@
 // The tuned kernels, for both sub-group sizes and both implementations of Tile.
 #include "backends/sycl/dpcpp/kernel_table.hpp"
-#include "backends/sycl/kernels/kmeans.hpp"
-#include "backends/sycl/kernels/matmul.hpp"
-#include "backends/sycl/kernels/mlp.hpp"
-#include "backends/sycl/kernels/probe.hpp"
-#include "backends/sycl/kernels/tile.hpp"
+#include "backends/sycl/kmeans/search.hpp"
+#include "backends/sycl/linalg/gemm.hpp"
+#include "backends/sycl/linalg/probe.hpp"
+#include "backends/sycl/linalg/tile.hpp"
+#include "backends/sycl/mlp/fused.hpp"
 
 namespace smalt::intel {
 

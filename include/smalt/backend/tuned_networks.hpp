@@ -1,0 +1,62 @@
+// What a back end may implement to make networks faster. It may decline any call, having launched
+// nothing, and the portable kernels then do the work.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "kernels/linalg/gemm.hpp"
+#include "kernels/nn/encodings.hpp"
+#include "kernels/nn/grid_cell.hpp"
+#include "kernels/nn/mlp.hpp"
+#include "smalt/backend/workspace.hpp"
+
+namespace smalt::nn {
+
+// Sums over parts of the rows; see MlpShape::partial_stride.
+struct Partials {
+  View<float> values;
+  int count = 0;
+};
+
+// One MLP on one device. Any thread may call it. Passes have 1 to 2^30 rows, and parameters that
+// are aligned to 16 bytes.
+class FusedMlp {
+ public:
+  virtual ~FusedMlp() = default;
+  virtual bool forward(Workspace& workspace, const MlpPass& pass) = 0;
+  // Takes the partials from the workspace, if `sum_gradients`.
+  virtual std::optional<Partials> backward(Workspace& workspace, MlpPass pass,
+                                           bool sum_gradients) = 0;
+};
+
+enum class GridTask : u8 { forward, input_gradient, table_gradient };
+
+class TunedNetworks {
+ public:
+  static constexpr const char* kName = "smalt::nn::TunedNetworks";
+
+  virtual ~TunedNetworks() = default;
+
+  virtual std::unique_ptr<FusedMlp> plan_mlp(Device device, const MlpShape& shape) = 0;
+
+  // The operands may be rounded to float16's precision, though not its range, if `precision` has
+  // 16 bits.
+  virtual bool multiply(Workspace& /*workspace*/, const Product& /*product*/, DType /*precision*/) {
+    return false;
+  }
+
+  // The table's gradient may be summed in any order, unless the device's groups have one member.
+  // `levels` is the host's copy of the pass's.
+  virtual bool run_grid(Workspace& /*workspace*/, GridTask /*task*/, const GridPass& /*pass*/,
+                        int /*order*/, std::span<const GridLevel> /*levels*/) {
+    return false;
+  }
+
+  // The portable kernel suits a column-major result, and this one a row-major.
+  virtual bool encodes_rows(const ScalarFeatures& /*features*/) const { return false; }
+  virtual void encode_rows(Workspace& /*workspace*/, const Encode<ScalarFeatures, 0>& /*task*/) {}
+};
+
+}  // namespace smalt::nn

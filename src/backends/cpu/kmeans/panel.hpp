@@ -1,0 +1,149 @@
+// Packing for the CPU's KMeans kernels. A panel is a few rows, transposed, so that each lane of a
+// vector works on a row of its own and no horizontal reduction is needed.
+#pragma once
+
+#include <utility>
+
+#include "backends/cpu/simd/transpose.hpp"
+#include "kernels/kmeans/distances.hpp"
+
+namespace smalt::cpu {
+
+template <class V>
+SMALT_INLINE V vector_min(V a, V b) {
+  return b < a ? b : a;
+}
+
+// Sets panel[column * count + lane] to (value - origin) * scale for the `count` rows in `listed`.
+// They must fill whole vectors, and their indices must not decrease. `origin` may be null.
+template <class T>
+__attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, int count,
+                                          const T* origin, T scale, T* panel) {
+  constexpr int kStep = kStripColumns<T>;
+  // A strip may read on into the following rows, but not beyond the last.
+  const i64 readable =
+      kmeans::is_usual<T>(rows) ? rows.extent() - rows.offset(listed[count - 1], 0) : 0;
+  const i64 in_strips = min(rows.columns, readable / kStep * kStep);
+  for (int lane = 0; lane < count; lane += kLanes<T>, listed += kLanes<T>, panel += kLanes<T>) {
+    const auto put = [=](i64 column, Vector<T> values) {
+      store<T>(panel + column * count, (origin ? values - origin[column] : values) * scale);
+    };
+    for (i64 column = 0; column < in_strips; column += kStep) {
+      const T* const first = static_cast<const T*>(rows.data) + column;
+      Strip<T> strip;
+      load_strip<T>([&](int i) { return first + listed[i] * rows.row_stride; }, strip);
+      SMALT_UNROLL
+      for (int i = 0; i < kStep; ++i) {
+        if (column + i < in_strips) put(column + i, strip[i]);
+      }
+    }
+    for (i64 column = in_strips; column < rows.columns; ++column) {
+      Vector<T> values{};
+      SMALT_UNROLL
+      for (int i = 0; i < kLanes<T>; ++i) values[i] = kmeans::element<T>(rows, listed[i], column);
+      put(column, values);
+    }
+  }
+}
+
+// Prefetches a row into the L2 cache. Rows are read in bursts, a panel at a time, and the hardware
+// prefetcher does not run ahead between bursts.
+class RowPrefetcher {
+ public:
+  explicit RowPrefetcher(const Matrix& rows)
+      : start_(static_cast<const u8*>(rows.data)),
+        stride_(rows.row_stride * size_of(rows.dtype)),
+        bytes_(rows.column_stride == 1 ? rows.columns * size_of(rows.dtype) : 1) {}
+
+  SMALT_INLINE void operator()(i64 row) const {
+    constexpr i64 kLineBytes = 64;
+    const u8* const first = start_ + row * stride_;
+    __builtin_prefetch(first, 0, 2);
+    for (i64 at = kLineBytes; at < bytes_; at += kLineBytes) __builtin_prefetch(first + at, 0, 2);
+    __builtin_prefetch(first + bytes_ - 1, 0, 2);
+  }
+
+ private:
+  const u8* start_;
+  i64 stride_;
+  i64 bytes_;
+};
+
+// The CPU's replacement for kmeans::StagedTile, in seeding and transform.
+template <class T>
+class PanelTile {
+ public:
+  static constexpr const char* kVariant = "vector";
+
+  static constexpr i64 scratch_bytes(i64 columns) {
+    return (columns + kmeans::kKernelValuesPerRow) * kRows * i64{sizeof(T)};
+  }
+
+  PanelTile(Group& group, const kmeans::Data<T>& data)
+      : data_(data),
+        prefetch_(data.rows),
+        panel_(group.scratch<T>(data.rows.columns * kRows).data()) {}
+
+  static constexpr int rows() { return kRows; }
+
+  void measure(i64 first_row, int count, const kmeans::Points<T>& points, int first_point,
+               View<T> out) {
+    const i64 last = data_.rows.rows - 1;
+    const bool is_new = std::exchange(held_row_, first_row) != first_row;
+    if (is_new) {
+      i32 listed[kRows];
+      for (int lane = 0; lane < kRows; ++lane) listed[lane] = min(lane, count - 1);
+      load_panel<T>(data_.rows.row_range(first_row, last + 1 - first_row), listed, kRows, nullptr,
+                    data_.scale, panel_);
+    }
+    const int batch = min(kmeans::kPointsPerBatch, points.count - first_point);
+    for (int lane = 0; lane < kRows; lane += kVectors * kLanes<T>) {
+      const i64 ahead = first_row + kRows + lane;
+      for (i64 row = ahead; is_new && row < min(ahead + kVectors * kLanes<T>, last); ++row) {
+        prefetch_(row);
+      }
+      for (int point = 0; point < batch; point += kmeans::kQuad) {
+        measure_quad(panel_ + lane, points.quad(first_point + point), &out[point * kRows + lane]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRows = 64;
+  static constexpr int kVectors = kVectorRegisters / 8;
+  static constexpr int kBlock =
+      32;  // Columns in a partial sum. Short ones keep long rows accurate.
+
+  SMALT_INLINE void measure_quad(const T* panel, View<const typename kmeans::Points<T>::Quad> quads,
+                                 T* out) const {
+    for (int first = 0; first < data_.columns(); first += kBlock) {
+      Vector<T> sums[kmeans::kQuad][kVectors] = {};
+      for (i64 column = first; column < min(first + kBlock, data_.columns()); ++column) {
+        SMALT_UNROLL
+        for (int point = 0; point < kmeans::kQuad; ++point) {
+          SMALT_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const Vector<T> difference =
+                load(panel + column * kRows + v * kLanes<T>) - quads[column].values[point];
+            sums[point][v] = multiply_add(difference, difference, sums[point][v]);
+          }
+        }
+      }
+      SMALT_UNROLL
+      for (int point = 0; point < kmeans::kQuad; ++point) {
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          T* total = out + point * kRows + v * kLanes<T>;
+          store<T>(total, first == 0 ? sums[point][v] : load(total) + sums[point][v]);
+        }
+      }
+    }
+  }
+
+  const kmeans::Data<T>& data_;
+  RowPrefetcher prefetch_;
+  T* panel_;
+  i64 held_row_ = -1;
+};
+
+}  // namespace smalt::cpu

@@ -1,0 +1,235 @@
+// Two GEMM microkernels. Each scores a panel of rows against a run of kCentres centres, by |c|^2 /
+// 2 - x.c, with one row in each vector lane. The accumulators stay in registers, and only their
+// minima are stored.
+#pragma once
+
+#include "backends/cpu/kmeans/panel.hpp"
+#include "kernels/kmeans/filter.hpp"
+
+namespace smalt::cpu {
+
+// The register tile: kCentres x kVectors accumulators, which take three quarters of the registers.
+template <class T>
+struct ScorerShape {
+  static constexpr int kVectors = 3;
+  static constexpr int kRows = kVectors * kLanes<T>;
+  static constexpr int kCentres = kVectorRegisters / 4;
+
+ protected:
+  // The epilogue. Lowers each slot's running minimum in `slots`, and stores this run's minimum in
+  // `run`. score(c, v) gives centre c's scores for vector v of the rows.
+  template <class Score>
+  static SMALT_INLINE void keep_minima(const Score& score, T* slots, T* run) {
+    Vector<T> lowest[kVectors];
+    SMALT_UNROLL
+    for (int c = 0; c < kCentres; ++c) {
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v, slots += kLanes<T>) {
+        const Vector<T> found = score(c, v);
+        store<T>(slots, vector_min(found, load(slots)));
+        lowest[v] = c == 0 ? found : vector_min(lowest[v], found);
+      }
+    }
+    SMALT_UNROLL
+    for (int v = 0; v < kVectors; ++v) store<T>(run + v * kLanes<T>, lowest[v]);
+  }
+
+  static SMALT_INLINE void find_norms(const T* panel, i64 columns, T* norms) {
+    Vector<T> squares[kVectors] = {};
+    for (i64 column = 0; column < columns; ++column) {
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) {
+        squares[v] = multiply_add(load(panel), load(panel), squares[v]);
+      }
+    }
+    for (int v = 0; v < kVectors; ++v) store<T>(norms + v * kLanes<T>, squares[v]);
+    for (int lane = 0; lane < kRows; ++lane) norms[lane] = sqrt(norms[lane]);
+  }
+};
+
+// Multiplies in T. Its error bound is FilterBound::native.
+template <class T>
+class NativeScorer : public ScorerShape<T> {
+  using Shape = ScorerShape<T>;
+
+ public:
+  using Shape::kCentres, Shape::kVectors;
+  static constexpr const char* kVariant = "vector";
+
+  // How many values a run of centres takes in kmeans::FrameCentres' layout.
+  static constexpr i64 run_size(i64 columns) { return (columns + 1) * kCentres; }
+
+  NativeScorer(T* panel, i64 columns, T* norms) : panel_(panel), columns_(columns) {
+    Shape::find_norms(panel, columns, norms);
+  }
+
+  // Not inlined, so that the accumulators have the registers to themselves.
+  __attribute__((noinline)) void score(const T* centres, T* slots, T* run) const {
+    const T* panel = panel_;
+    const T* const constants = centres + columns_ * kCentres;
+    Vector<T> sums[kCentres][kVectors];
+    SMALT_UNROLL
+    for (int c = 0; c < kCentres; ++c) {
+      SMALT_UNROLL
+      for (Vector<T>& sum : sums[c]) sum = broadcast(constants[c]);
+    }
+    do {
+      Vector<T> values[kVectors];
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) values[v] = load(panel);
+      SMALT_UNROLL
+      for (int c = 0; c < kCentres; ++c, ++centres) {
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          sums[c][v] = multiply_add(values[v], broadcast(*centres), sums[c][v]);
+        }
+      }
+    } while (centres != constants);
+    Shape::keep_minima([&](int c, int v) { return sums[c][v]; }, slots, run);
+  }
+
+ private:
+  const T* panel_;
+  i64 columns_;
+};
+
+// Multiplies 16-bit integers, which a vector holds twice as many of. Each row and each centre is
+// quantised with a step of its own, which gives it a norm of kNorm steps. By the Cauchy-Schwarz
+// inequality a dot product then fits in 32 bits, so it is exact. Two columns share a 32-bit word.
+class IntegerScorer : public ScorerShape<float> {
+ public:
+  static constexpr const char* kVariant = "vector int16";
+  static constexpr i64 kMostColumns = 1 << 14;  // Keeps a rounded norm below 2^15.
+
+  // A run has the centres' words, then each one's step, then half of each one's squared norm.
+  static constexpr i64 run_size(i64 columns) { return (ceil_div(columns, 2) + 2) * kCentres; }
+
+  // Only the conversion of a dot product to a score is rounded, so `accumulation` does not grow
+  // with the columns. Each coordinate is off by at most half a step.
+  static kmeans::FilterBound<float> bound(i64 columns) {
+    constexpr float kEpsilon = kmeans::Real<float>::kEpsilon;
+    const float steps = sqrt(static_cast<float>(columns)) / 2;  // The longest residual, in steps.
+    const float rounding = kStepSlack * steps / kNorm + kScalingEpsilons * kEpsilon;
+    auto bound =
+        kmeans::FilterBound<float>::of(kScoreEpsilons * kEpsilon, rounding, rounding * kLeastNorm,
+                                       kmeans::FilterBound<float>::native(columns).range);
+    // These residuals can be larger than the float16 ones that kNormGrowthFromRounding allows for.
+    bound.root_accumulation += rounding;
+    return bound;
+  }
+
+  // Converts a run from NativeScorer's form.
+  static void round_run(const float* from, i64 columns, float* to) {
+    const float* const halves = from + columns * kCentres;
+    float* const steps = to + ceil_div(columns, 2) * kCentres;
+    float norms[kCentres];
+    for (int c = 0; c < kCentres; ++c) norms[c] = sqrt(2 * halves[c]);
+    round<kCentres>(from, columns, to, norms, steps);
+    for (int c = 0; c < kCentres; ++c) {
+      // Padding is all zeros, and keeps its score.
+      steps[kCentres + c] = norms[c] == 0 && halves[c] > 1 ? halves[c] : norms[c] * norms[c] / 2;
+    }
+  }
+
+  // Rounds the panel in place.
+  IntegerScorer(float* panel, i64 columns, float* norms)
+      : words_(panel), pairs_(ceil_div(columns, 2)) {
+    find_norms(panel, columns, norms);
+    round<kRows>(panel, columns, panel, norms, steps_);
+  }
+
+  __attribute__((noinline)) void score(const float* centres, float* slots, float* run) const {
+    const float* words = words_;
+    const float* const steps = centres + pairs_ * kCentres;
+    Vector<i32> sums[kCentres][kVectors];
+    const auto add_pair = [&](bool is_first) __attribute__((always_inline)) {
+      SMALT_UNROLL
+      for (int c = 0; c < kCentres; ++c, ++centres) {
+        const Vector<i32> centre = broadcast(bit_cast<i32>(*centres));
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const auto rows = bit_cast<Vector<i32>>(load(words + v * kLanes<float>));
+          sums[c][v] = is_first ? multiply_halves(centre, rows)
+                                : add_products_of_halves(sums[c][v], centre, rows);
+        }
+      }
+      words += kRows;
+    };
+    add_pair(true);
+    do add_pair(false);
+    while (centres != steps);
+    const auto finish = [&](int c, int v) __attribute__((always_inline)) {
+      return multiply_add(__builtin_convertvector(sums[c][v], Vector<float>) * steps[c],
+                          load(steps_ + v * kLanes<float>), broadcast(steps[kCentres + c]));
+    };
+    keep_minima(finish, slots, run);
+  }
+
+ private:
+  static constexpr float kNorm = 32000;
+  static constexpr float kLeastNorm = 0x1p-48F;  // A norm below this may have underflowed.
+  // A copy's norm can fall short of kNorm steps by 0.3%.
+  static constexpr float kStepSlack = 1.01F;
+  // Covers three roundings of each coordinate: in the frame, in the step, and in scaling by it.
+  static constexpr int kScalingEpsilons = 4;
+  // Covers the seven roundings of a score at most, and the threshold's own.
+  static constexpr int kScoreEpsilons = 8;
+
+  // Quantises `Width` interleaved points. Replaces their norms by those of the copies, and gives
+  // each one's step. A point that overflowed or was NaN gets a norm that is not finite.
+  template <int Width>
+  static SMALT_INLINE void round(const float* from, i64 columns, float* to, float* norms,
+                                 float* steps) {
+    constexpr float kRounder = 0x1.8p23F;  // A sum with it has the integer in its low bits.
+    float factors[Width];
+    u32 squares[Width] = {};
+    for (int i = 0; i < Width; ++i) factors[i] = kNorm / max(norms[i], kLeastNorm);
+    for (i64 column = 0; column < columns; column += 2, from += 2 * Width, to += Width) {
+      const float* const next = column + 1 < columns ? from + Width : kZeros;
+      u32 words[Width];
+      SMALT_VECTORISE
+      for (int i = 0; i < Width; ++i) {
+        const auto whole = [&](float value) {
+          return bit_cast<u32>(smalt::multiply_add(value, factors[i], kRounder)) -
+                 bit_cast<u32>(kRounder);
+        };
+        const u32 low = whole(from[i]);
+        const u32 high = whole(next[i]);
+        squares[i] += low * low + high * high;
+        words[i] = (low & 0xffffU) | high << 16;
+      }
+      std::memcpy(to, words, sizeof words);
+    }
+    for (int i = 0; i < Width; ++i) {
+      steps[i] = 1 / factors[i];
+      norms[i] = sqrt(static_cast<float>(static_cast<i32>(squares[i]))) * steps[i];
+    }
+  }
+
+  static constexpr float kZeros[kRows] = {};
+
+  alignas(kVectorBytes) float steps_[kRows];
+  const float* words_;
+  i64 pairs_;  // At least two.
+};
+
+// Quantises the output of kmeans::FrameCentres for IntegerScorer.
+struct RoundCentres {
+  static constexpr const char* kVariant = IntegerScorer::kVariant;
+
+  View<const i32> progress;
+  i64 columns;
+  View<const float> framed;
+  View<float> rounded;
+
+  void operator()(Group& group) const {
+    if (!kmeans::is_running(progress)) return;
+    const i64 size = IntegerScorer::run_size(columns);
+    for (const i64 run : group.items(rounded.size() / size)) {
+      IntegerScorer::round_run(&framed[run * NativeScorer<float>::run_size(columns)], columns,
+                               &rounded[run * size]);
+    }
+  }
+};
+
+}  // namespace smalt::cpu

@@ -1,0 +1,122 @@
+// Plans and launches the CPU's fused MLP, GEMM and grid kernels.
+#include "backends/cpu/grid/blocked.hpp"
+#include "backends/cpu/linalg/tiled_gemm.hpp"
+#include "backends/cpu/mlp/fused.hpp"
+#include "backends/cpu/runtime/kernel_table.hpp"
+#include "smalt/backend/tuned_networks.hpp"
+
+namespace smalt::cpu {
+namespace {
+
+#ifdef __AVX512BF16__
+const RegisterKernels<KernelList<FusedMlp<true>>> kPairedKernel;
+#endif
+
+template <bool Pairs>
+class CpuMlp final : public nn::FusedMlp {
+ public:
+  explicit CpuMlp(const nn::MlpShape& shape) : shape_(shape) {}
+
+  bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
+    constexpr i64 kTaskRows = 4 * kBlockRows;
+    return launch(workspace, pass, kTaskRows, false);
+  }
+
+  // The rows of a partial depend on no thread count, so neither does the gradient.
+  std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
+                                       bool sum_gradients) override {
+    constexpr i64 kRowsWorthAPartial = 512;
+    constexpr i64 kMostPartials = 128;
+    constexpr i64 kMostPartialFloats = 16 << 20;
+    const i64 most = clamp(kMostPartialFloats / shape_.partial_stride(), i64{1}, kMostPartials);
+    const i64 task_rows =
+        max(round_up(ceil_div(pass.input.rows, most), kBlockRows), kRowsWorthAPartial);
+    const i64 count = ceil_div(pass.input.rows, task_rows);
+    if (sum_gradients) pass.partials = workspace.take<float>(count * shape_.partial_stride());
+    if (!launch(workspace, pass, task_rows, true)) return std::nullopt;
+    return nn::Partials{pass.partials, static_cast<int>(count)};
+  }
+
+ private:
+  using Kernel = cpu::FusedMlp<Pairs>;
+
+  // A launch has ended when it returns, so the host can decide whether to redo it in float32.
+  bool launch(nn::Workspace& workspace, const nn::MlpPass& pass, i64 task_rows,
+              bool backward) const {
+    const i64 scratch_bytes = Kernel::scratch_floats(shape_, backward) * i64{sizeof(float)};
+    if (scratch_bytes > workspace.device().scratchpad_bytes) return false;
+    const i64 size = padded_offset(shape_, shape_.layers());
+    float* forward = workspace.take<float>(size).data();
+    float* reverse = workspace.take<float>(backward ? size : 0).data();
+    u32 strayed = 0;
+    const auto run = [&](const nn::MlpShape& shape, bool again) {
+      workspace.queue().launch(
+          PackWeights{shape, Pairs, pass.parameters.data(), {forward, reverse}},
+          shape_for_items(workspace.device(), size, 2));
+      workspace.queue().launch(
+          Kernel{shape, pass, {forward, reverse}, task_rows, {&strayed, 1}, again},
+          {ceil_div(pass.input.rows, task_rows), 1, scratch_bytes});
+    };
+    run(shape_, false);
+    if (strayed != 0) {
+      nn::MlpShape exact = shape_;
+      exact.precision = DType::float32;
+      run(exact, true);
+    }
+    return true;
+  }
+
+  nn::MlpShape shape_;
+};
+
+class CpuNetworks final : public nn::TunedNetworks {
+ public:
+  std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
+    if (shape.precision == DType::bfloat16 && device.info().architecture == "avx512bf16") {
+      return std::make_unique<CpuMlp<kHasPairs>>(shape);
+    }
+    return std::make_unique<CpuMlp<false>>(shape);
+  }
+
+  // The splits of full depth are one batch, and a shorter last one is another.
+  bool multiply(nn::Workspace& workspace, const nn::Product& product,
+                DType /*precision*/) override {
+    const i64 depth = product.left.columns;
+    if (depth == 0 || product.result.extent() == 0 || (product.splits > 1 && !product.accumulate))
+      return false;
+    for (i64 done = 0; done < depth;) {
+      const i64 part = min(product.split_depth(), depth - done);
+      const Matrices result{product.result_of(done / product.split_depth()), product.split_stride};
+      TiledProduct kernel{
+          .result = result,
+          .left = {product.left.column_range(done, part), part * product.left.column_stride},
+          .right = {product.right.row_range(done, part), part * product.right.row_stride},
+          .addend = product.accumulate ? result : Matrices{},
+          .batch = (depth - done) / part};
+      kernel.launch(workspace.queue());
+      done += kernel.batch * part;
+    }
+    return true;
+  }
+
+  bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,
+                std::span<const nn::GridLevel> /*levels*/) override {
+    const bool scatter = task == nn::GridTask::table_gradient;
+    if (order > 0 || (scatter && pass.stochastic) || !GridBlock::serves(pass)) return false;
+    BlockedGrid kernel{pass, task};
+    // One thread takes all of a level, so the order of its sums is fixed.
+    if (scatter) kernel.pass.work.block_rows = pass.work.rows;
+    if (task == nn::GridTask::forward) {  // The fewer threads read a level, the better.
+      const int parts = ceil_div(4 * workspace.device().compute_units, pass.work.slices);
+      kernel.pass.work.block_rows *= ceil_div(pass.work.blocks(), parts);
+    }
+    workspace.queue().launch(kernel, {kernel.tasks()});
+    return true;
+  }
+};
+
+const RegisterKernels<KernelList<PackWeights, FusedMlp<false>, BlockedGrid>> kKernels;
+const backend::RegisterExtension<nn::TunedNetworks, CpuNetworks> kExtension;
+
+}  // namespace
+}  // namespace smalt::cpu

@@ -1,0 +1,37 @@
+// The CPU's tensor kernels: the portable ones, and a blocked matrix product.
+#include "backends/cpu/linalg/tiled_gemm.hpp"
+#include "backends/cpu/runtime/kernel_table.hpp"
+#include "kernels/tensor/list.hpp"
+#include "smalt/backend/tuned_tensors.hpp"
+
+namespace smalt::cpu {
+namespace {
+
+Matrices matrices_of(const tensor::Tensor& batch) {
+  return {
+      {batch.data, batch.sizes[1], batch.sizes[2], batch.strides[1], batch.strides[2], batch.dtype},
+      batch.strides[0]};
+}
+
+class CpuTensors final : public tensor::TunedTensors {
+ public:
+  bool multiply(const Queue& queue, const tensor::Product& product) override {
+    const tensor::Tensor& result = product.result;
+    if (tensor::compute_type(result.dtype) != DType::float32) return false;
+    TiledProduct kernel{.result = matrices_of(result),
+                        .left = matrices_of(product.left),
+                        .right = matrices_of(product.right),
+                        .addend = product.addend ? matrices_of(*product.addend) : Matrices{},
+                        .batch = result.sizes[0],
+                        .alpha = static_cast<float>(product.alpha),
+                        .beta = static_cast<float>(product.beta)};
+    kernel.launch(queue);
+    return true;
+  }
+};
+
+const RegisterKernels<decltype(tensor::Kernels{} + KernelList<TiledProduct>{})> kKernels;
+const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
+
+}  // namespace
+}  // namespace smalt::cpu

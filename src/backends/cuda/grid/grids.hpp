@@ -1,0 +1,29 @@
+// Chooses and launches the grid encoding's tuned kernels.
+#pragma once
+
+#include "backends/cuda/grid/form.cuh"
+#include "smalt/backend/tuned_networks.hpp"
+
+namespace smalt::cuda {
+
+struct GridKernel {
+  enum class Role : u8 {
+    all_levels,
+    coarse_levels,  // In shared memory.
+    fine_levels,    // While the coarse ones run.
+  };
+
+  nn::GridTask task;
+  GridForm form;
+  Role role = Role::all_levels;
+  bool level_by_level = false;
+
+  // The tuned kernel if there is one, else the portable one fixed to this grid.
+  KernelSource source() const;
+};
+
+// As nn::TunedNetworks::run_grid.
+bool run_tuned_grid(const Queue& queue, nn::GridTask task, nn::GridPass pass, int order,
+                    std::span<const nn::GridLevel> levels);
+
+}  // namespace smalt::cuda

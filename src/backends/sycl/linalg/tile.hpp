@@ -1,0 +1,124 @@
+// The two implementations of Tile. Nothing else in the tuned kernels differs between them.
+#pragma once
+
+#include "backends/sycl/linalg/product.hpp"
+
+namespace smalt::intel {
+
+struct TileBase {
+  static sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
+  // Unlike rank / Lanes, the compiler knows this to be the same in every lane.
+  static int sub_group() { return static_cast<int>(lanes().get_group_linear_id()); }
+};
+
+template <int Lanes, Space Left, Space Right>
+class Tile<Lanes, true, Left, Right> : public TileBase {
+ public:
+  SMALT_INLINE Tile() {
+    for_parts([](Sums& part, int /*offset*/) { joint_matrix_fill(lanes(), part, 0.F); });
+  }
+
+  SMALT_INLINE void add(DType precision, u16* left, u16* right) {
+    if (precision == DType::float16) {
+      add_as<sycl::half>(left, right);
+    } else {
+      add_as<sycl::ext::oneapi::bfloat16>(left, right);
+    }
+  }
+
+  SMALT_INLINE void store(float* sums) {
+    for_parts([&](Sums& part, int offset) {
+      joint_matrix_store(lanes(), part, pointer<float, Space::scratch>(sums + offset), kPitch,
+                         Layout::row_major);
+    });
+  }
+
+ private:
+  static constexpr int kRows = kTileRows / 4;  // Of one instruction.
+  // The block loads of GPUs with 16 lanes want rows of global memory at least 64 bytes apart, so
+  // there an instruction takes every other row.
+  static constexpr bool kAlternate = Lanes == 16 && Left == Space::global;
+  static constexpr int kPitch = kAlternate ? 2 * kStrip : kStrip;
+
+  using Layout = sycl::ext::oneapi::experimental::matrix::layout;
+  using Use = sycl::ext::oneapi::experimental::matrix::use;
+  template <class T, Use Role, int Rows, int Columns, Layout Order>
+  using Joint = sycl::ext::oneapi::experimental::matrix::joint_matrix<sycl::sub_group, T, Role,
+                                                                      Rows, Columns, Order>;
+  using Sums = Joint<float, Use::accumulator, kRows, Lanes, Layout::dynamic>;
+
+  template <class T, Space Where>
+  static SMALT_INLINE auto pointer(void* address) {
+    using enum sycl::access::address_space;
+    constexpr auto kSpace = Where == Space::global ? global_space : local_space;
+    return sycl::ext::oneapi::experimental::static_address_cast<kSpace>(static_cast<T*>(address));
+  }
+
+  // An array of them would be kept in memory.
+  template <class Visit>
+  SMALT_INLINE void for_parts(const Visit& visit) {
+    constexpr int kNext = kAlternate ? kStrip : kRows * kStrip;
+    constexpr int kHalf = 2 * kRows * kStrip;
+    visit(first_, 0);
+    visit(second_, kNext);
+    visit(third_, kHalf);
+    visit(fourth_, kHalf + kNext);
+  }
+
+  template <class T>
+  SMALT_INLINE void add_as(u16* left, u16* right) {
+    Joint<T, Use::b, kStrip, Lanes, Layout::ext_intel_packed> b;
+    joint_matrix_load(lanes(), b, pointer<T, Right>(right), 2 * kStrip);
+    for_parts([&](Sums& part, int offset) {
+      Joint<T, Use::a, kRows, kStrip, Layout::row_major> a;
+      joint_matrix_load(lanes(), a, pointer<T, Left>(left + offset), kPitch);
+      joint_matrix_mad(lanes(), part, a, b, part);
+    });
+  }
+
+  Sums first_, second_, third_, fourth_;
+};
+
+// A lane keeps one column of the sums and of the right operand, and lends the others its columns
+// of the left one.
+template <int Lanes, Space Left, Space Right>
+class Tile<Lanes, false, Left, Right> : public TileBase {
+ public:
+  SMALT_INLINE void add(DType precision, const u16* left, const u16* right) {
+    SMALT_UNROLL
+    for (int first = 0; first < kStrip; first += Lanes) {
+      float factors[Lanes];
+      SMALT_UNROLL
+      for (int k = 0; k < Lanes; k += 2) {
+        const u32 pair = reinterpret_cast<const u32*>(right + (first + k) * kStrip)[lane()];
+        factors[k] = widen(precision, static_cast<u16>(pair));
+        factors[k + 1] = widen(precision, static_cast<u16>(pair >> 16));
+      }
+      SMALT_UNROLL
+      for (int row = 0; row < kTileRows; ++row) {
+        const float own = widen(precision, left[row * kStrip + first + lane()]);
+        SMALT_UNROLL
+        for (int k = 0; k < Lanes; ++k) {
+          sums_[row] = fma(sycl::group_broadcast(lanes(), own, k), factors[k], sums_[row]);
+        }
+      }
+    }
+  }
+
+  SMALT_INLINE void store(float* sums) const {
+    SMALT_UNROLL
+    for (int row = 0; row < kTileRows; ++row) sums[row * kStrip + lane()] = sums_[row];
+  }
+
+ private:
+  static int lane() { return static_cast<int>(lanes().get_local_linear_id()); }
+
+  static SMALT_INLINE float widen(DType precision, u16 bits) {
+    return precision == DType::float16 ? static_cast<float>(bit_cast<Half>(bits))
+                                       : static_cast<float>(bit_cast<BFloat16>(bits));
+  }
+
+  float sums_[kTileRows] = {};
+};
+
+}  // namespace smalt::intel

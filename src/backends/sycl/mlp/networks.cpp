@@ -1,0 +1,112 @@
+// Plans and launches the fused MLP and the matrix product.
+#include "backends/sycl/linalg/gemm.hpp"
+#include "backends/sycl/linalg/matrix_unit.hpp"
+#include "backends/sycl/mlp/fused.hpp"
+#include "nn/mlp/redo.hpp"
+#include "smalt/backend/registry.hpp"
+#include "smalt/backend/tuned_networks.hpp"
+
+namespace smalt::intel {
+namespace {
+
+class TiledMlp final : public nn::FusedMlp {
+ public:
+  TiledMlp(MatrixUnit unit, const MlpArguments& plan) : unit_(unit), plan_(plan) {}
+
+  bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
+    constexpr int kGroupsPerCore = 8;
+    const MlpArguments arguments = prepare(workspace, pass, false);
+    launch(workspace, unit_.kernel<MlpForward>(), arguments,
+           std::min<i64>(blocks(pass), workspace.device().compute_units * kGroupsPerCore));
+    return true;
+  }
+
+  // As many groups as run at once, since each has sums and a block's values to keep in cache.
+  std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
+                                       bool sum_gradients) override {
+    constexpr int kGroupsPerCore = 2;
+    constexpr i64 kMostFloats = 32 << 20;
+    const nn::MlpShape& shape = plan_.shape;
+    const i64 kept = i64{shape.layers()} * plan_.block_size();
+    const i64 groups =
+        std::min({blocks(pass), i64{workspace.device().compute_units} * kGroupsPerCore,
+                  ceil_div(kMostFloats, shape.partial_stride() + kept)});
+    if (sum_gradients) pass.partials = workspace.take<float>(groups * shape.partial_stride());
+    MlpArguments arguments = prepare(workspace, pass, true);
+    if (sum_gradients) {
+      arguments.inputs = workspace.take<u16>(groups * kept);
+      arguments.transposed =
+          workspace.take<u16>(groups * plan_.transposed_rows() * plan_.block_rows());
+    }
+    if (plan_.keeps_slopes(0) || plan_.keeps_slopes(shape.hidden_layers)) {
+      arguments.slopes = workspace.take<float>(groups * kept);
+    }
+    if (plan_.is_rectified(0)) arguments.masks = workspace.take<u8>(groups * kept / Patch::kSize);
+    launch(workspace, unit_.kernel<MlpBackward>(), arguments, groups);
+    return nn::Partials{pass.partials, static_cast<int>(groups)};
+  }
+
+ private:
+  i64 blocks(const nn::MlpPass& pass) const {
+    return ceil_div(pass.input.rows, plan_.block_rows());
+  }
+
+  MlpArguments prepare(nn::Workspace& workspace, const nn::MlpPass& pass, bool backward) const {
+    MlpArguments arguments = plan_;
+    arguments.pass = pass;
+    const i64 size = i64{plan_.shape.layers()} * layer_size(plan_.shape);
+    arguments.forward_weights = workspace.take<u16>(size);
+    arguments.backward_weights = workspace.take<u16>(backward ? size : 0);
+    workspace.launch_items(PackWeights{plan_.shape, pass.parameters, arguments.forward_weights,
+                                       arguments.backward_weights},
+                           layer_size(plan_.shape));
+    return arguments;
+  }
+
+  void launch(nn::Workspace& workspace, const Kernel& kernel, MlpArguments arguments,
+              i64 groups) const {
+    arguments.strayed = workspace.take<u32>(groups);
+    workspace.queue().launch(
+        kernel, arguments, {groups, MlpArguments::kSubGroups * unit_.lanes, plan_.scratch_bytes()});
+    if (plan_.shape.precision != DType::float16) return;
+    nn::redo_strays(workspace, {plan_.shape, arguments.pass, arguments.strayed}, groups);
+  }
+
+  MatrixUnit unit_;
+  MlpArguments plan_;
+};
+
+class TiledNetworks final : public nn::TunedNetworks {
+ public:
+  // The tallest block that fits, since each block adds its whole gradient to memory.
+  std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
+    constexpr int kMostRowBits = 7;
+    if (shape.precision == DType::float32 ||
+        nn::Float32Mlp::row_bytes(shape, true) > device.info().scratchpad_bytes) {
+      return nullptr;
+    }
+    for (MlpArguments plan{shape, {}, kMostRowBits}; plan.block_rows() >= kTileRows;
+         --plan.row_bits) {
+      if (plan.scratch_bytes() > device.info().scratchpad_bytes) continue;
+      return std::make_unique<TiledMlp>(MatrixUnit::of(device), plan);
+    }
+    return nullptr;
+  }
+
+  bool multiply(nn::Workspace& workspace, const nn::Product& product, DType precision) override {
+    if (precision == DType::float32) return false;
+    const MatrixUnit unit = MatrixUnit::of(workspace.queue().device());
+    // Without XMX, three products are slower than one. The CPU device is there to test them.
+    if (!unit.xmx && workspace.device().kind == DeviceKind::gpu) return false;
+    const MatMulArguments arguments{product};
+    workspace.queue().launch(
+        unit.kernel<SplitMatMul>(), arguments,
+        {arguments.tasks(), MatMulArguments::kGroupSize, MatMulArguments::kScratchBytes});
+    return true;
+  }
+};
+
+const backend::RegisterExtension<nn::TunedNetworks, TiledNetworks> kExtension;
+
+}  // namespace
+}  // namespace smalt::intel

@@ -1,0 +1,230 @@
+#include "kmeans/algorithm/survey.hpp"
+
+#include <numeric>
+
+#include "smalt/error.hpp"
+
+namespace smalt::kmeans {
+namespace {
+
+// Every value of a column is a multiple of 2^bottom, and of magnitude below 2^top.
+struct BitRange {
+  int bottom = 0;
+  int top = 0;
+};
+
+template <class T>
+BitRange bit_range(const ColumnStats<T>& stats) {
+  if (stats.largest == 0) return {};
+  return {to_binary(bit_cast<T>(0 - stats.smallest_negated)).exponent,
+          std::ilogb(bit_cast<T>(stats.largest)) + 1};
+}
+
+// Of all the columns together.
+template <class T>
+ColumnStats<T> joined(std::span<const ColumnStats<T>> columns) {
+  ColumnStats<T> all{};
+  for (const ColumnStats<T>& column : columns) all.include(column);
+  return all;
+}
+
+// Of a survey's stats, which end with the weights'.
+template <class T>
+T largest_value(const std::vector<ColumnStats<T>>& stats) {
+  return bit_cast<T>(joined<T>({stats.data(), stats.size() - 1}).largest);
+}
+
+std::vector<i64> evenly_spread(i64 rows) {
+  std::vector<i64> sample(std::min(kSampleRows, rows));
+  for (i64 i = 0; i < std::ssize(sample); ++i) sample[i] = i * rows / std::ssize(sample);
+  return sample;
+}
+
+// Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
+// and either few or so large that their squares overflow float32.
+constexpr int kGap = 24;
+constexpr int kHuge = 63;
+
+// The lowest size class of such rows, or zero.
+template <class T>
+int class_beyond_gap(const std::vector<i64>& counts) {
+  const i64 rows = std::reduce(counts.begin() + 1, counts.end());
+  i64 below = 0;
+  for (int size = 1, last = 0; size < std::ssize(counts); ++size) {
+    if (counts[size] == 0) continue;
+    const bool is_huge = size - 1 - Real<T>::kBias >= kHuge;
+    if (below > 0 && size - last > kGap && (2 * below > rows || is_huge)) return size;
+    below += counts[size];
+    last = size;
+  }
+  return 0;
+}
+
+template <class T>
+Moments moments_of(const std::vector<ColumnStats<T>>& stats, const SurveyOptions<T>& survey_options,
+                   i64 rows) {
+  const Total unit = 2 / Total{survey_options.scale};
+  const auto count = static_cast<Total>(rows);
+  Moments moments;
+  for (std::size_t column = 0; column < survey_options.origin.size(); ++column) {
+    const Total offset = to_total(stats[column].sum) / count;
+    const Total variance = to_total(stats[column].squares) / count - offset * offset;
+    moments.mean.push_back(static_cast<double>(survey_options.origin[column] + offset * unit));
+    moments.mean_variance += std::max<Total>(variance, 0) * unit * unit;
+  }
+  moments.mean_variance /= static_cast<Total>(survey_options.origin.size());
+  return moments;
+}
+
+template <class T>
+void require_finite(std::span<const ColumnStats<T>> stats, const char* what, DType dtype) {
+  for (std::size_t column = 0; column < stats.size(); ++column) {
+    const T largest = bit_cast<T>(stats[column].largest);
+    if (is_finite(largest)) continue;
+    throw std::invalid_argument(concat(
+        "Input ", what, " contains ",
+        std::isnan(largest) ? "NaN"
+                            : concat("infinity or a value too large for dtype('", dtype, "')"),
+        ". KMeans needs finite values: drop or replace those",
+        stats.size() > 1 ? concat(" in column ", column, ".") : "."));
+  }
+}
+
+}  // namespace
+
+template <class T>
+SampleStats<T>::SampleStats(Source<T>& source)
+    : SampleStats(source, evenly_spread(source.problem().rows)) {}
+
+template <class T>
+SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample)
+    : origin(source.problem().columns) {
+  const i64 columns = source.problem().columns;
+  const i64 count = std::ssize(sample);
+  std::vector<T> rows = source.gather(sample).to_host();
+  std::vector<T> sizes(count);
+  for (i64 row = 0; row < count; ++row) {
+    for (T& value : std::span(rows).subspan(row * columns, columns)) {
+      if (!is_finite(value)) value = 0;  // The survey will report it.
+      sizes[row] = std::max(sizes[row], std::abs(value));
+    }
+  }
+  largest = std::ranges::max(sizes);
+  std::erase(sizes, 0);
+  if (2 * std::ssize(sizes) > kSampleRows) least_size = std::ranges::min(sizes);
+
+  std::vector<T> values(count);
+  std::vector<Total> squares(count);
+  for (i64 column = 0; column < columns; ++column) {
+    for (i64 row = 0; row < count; ++row) values[row] = rows[row * columns + column];
+    std::ranges::nth_element(values, values.begin() + count / 2);
+    origin[column] = values[count / 2];
+    for (i64 row = 0; row < count; ++row) {
+      const Total offset = Total{rows[row * columns + column]} - origin[column];
+      squares[row] += offset * offset;
+    }
+  }
+  // It takes in seven rows of eight, but none that would crowd the nearer half into a point.
+  std::ranges::sort(squares);
+  const Total most = std::ldexp(squares[count / 2], 2 * kGap);
+  i64 at = count * 7 / 8;
+  while (most > 0 && squares[at] > most) --at;
+  radius = std::sqrt(squares[at]);
+}
+
+template <class T>
+Survey<T>::Survey(Source<T>& source, T reach)
+    : weighted_(source.problem().weighted),
+      near_(source),
+      stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
+  require_finite<T>(columns(), "X", source.problem().dtype);
+  require_finite<T>({&stats_.back(), 1}, "sample_weight", dtype_of<T>);
+  const T largest = largest_value(stats_);
+  units_.origin = near_.origin;
+  units_.bulk_scale = near_.bulk_scale(largest);
+  units_.scale = scale_for<T>(std::max(largest, reach), kTop<T>);
+  units_.weight_scale = scale_for<T>(bit_cast<T>(stats_.back().largest), 0);
+  const int least_square = 2 * (bit_range(joined(columns())).bottom + std::ilogb(units_.scale));
+  const int least_weight = bit_range(stats_.back()).bottom + std::ilogb(units_.weight_scale);
+  units_.is_wide = std::min(least_square, 0) + least_weight <= -Real<T>::kBias;
+  units_.has_weightless = stats_.back().lowest <= 0;
+  source.use(units_);
+}
+
+template <class T>
+void Survey<T>::glance(Source<T>& source, T reach) {
+  const SampleStats<T> near(source);
+  const T largest = std::max(near.largest, reach);
+  source.use({near.origin, near.bulk_scale(largest), scale_for<T>(largest, kTop<T>)});
+}
+
+template <class T>
+void Survey<T>::require_weight() const {
+  if (!weighted_ || stats_.back().largest != 0) return;
+  throw std::invalid_argument("Sample weights must contain at least one non-zero number.");
+}
+
+template <class T>
+bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
+  ColumnStats<T> all = joined(columns());
+  for (const T value : points) all.include({magnitude_bits(value), 0 - magnitude_bits(value)});
+  const BitRange range = bit_range(all);
+  const int shift = std::ilogb(units_.bulk_scale);
+  return range.top + shift <= kTop<T> && 2 * (range.bottom + shift) > -Real<T>::kBias;
+}
+
+template <class T>
+Moments Survey<T>::moments(Source<T>& source) const {
+  SampleStats<T> near = near_;
+  SurveyOptions<T> survey_options{near.origin, near.bulk_scale(near.largest)};
+  std::vector<ColumnStats<T>> stats = stats_;
+  i64 rows = source.problem().rows;
+  const auto count_below = [&](int ceiling) {
+    const RowCounts row_counts = source.row_counts(ceiling);
+    rows = std::reduce(row_counts.counts.begin(), row_counts.counts.end());
+    near = SampleStats<T>(source, row_counts.examples);
+    survey_options = {near.origin, near.bulk_scale(near.largest), ceiling};
+    stats = source.survey(survey_options);
+  };
+  if (units_.has_weightless) count_below(0);
+  if (const Total largest = largest_value(stats);
+      largest > std::ldexp(Total{near.least_size}, kGap) ||
+      largest >= std::ldexp(Total{1}, kHuge)) {
+    const int ceiling = class_beyond_gap<T>(source.row_counts(kSizeClasses<T>).counts);
+    if (ceiling > 0) count_below(ceiling);
+  }
+
+  // The sample's scale nearly always serves, which saves a pass.
+  Moments moments = moments_of(stats, survey_options, rows);
+  if (std::isfinite(moments.mean_variance) && near.radius > 0) return moments;
+  survey_options.scale = scale_for<T>(largest_value(stats), kTop<T>);
+  return moments_of(source.survey(survey_options), survey_options, rows);
+}
+
+// Deep enough to hold every product exactly.
+template <class T>
+SumsFormat Survey<T>::sums_format() const {
+  const BitRange weight = bit_range(stats_.back());
+  std::vector<BitRange> products;
+  for (const ColumnStats<T>& column : columns()) {
+    const BitRange value = bit_range(column);
+    products.push_back({value.bottom + weight.bottom, value.top + weight.top});
+  }
+  products.push_back(weighted_ ? weight : BitRange{0, 1});
+  int depth = 1;
+  for (const BitRange& range : products) {
+    depth = std::max(ceil_div(range.top - range.bottom, Sums::kWordBits), depth);
+  }
+  SumsFormat format{{}, depth};
+  for (const BitRange& range : products) {
+    format.bottoms.push_back(range.top - depth * Sums::kWordBits);
+  }
+  return format;
+}
+
+template struct SampleStats<float>;
+template struct SampleStats<double>;
+template class Survey<float>;
+template class Survey<double>;
+
+}  // namespace smalt::kmeans

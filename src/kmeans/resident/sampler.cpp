@@ -1,0 +1,120 @@
+#include "kmeans/resident/sampler.hpp"
+
+namespace smalt::kmeans {
+namespace {
+
+template <class T>
+Buffer<Wide<T>> widened(const Queue& queue, std::span<const double> numbers) {
+  std::vector<Wide<T>> split(numbers.size());
+  std::ranges::transform(numbers, split.begin(), [](double number) {
+    const auto high = static_cast<T>(number);
+    return Wide<T>{high, static_cast<T>(number - high)};
+  });
+  return {queue, split};
+}
+
+}  // namespace
+
+template <class T, class Arithmetic>
+Sampler<T, Arithmetic>::Sampler(const Dataset<T>& dataset, i64 trials)
+    : dataset_(dataset),
+      try_seeds_(kIsBounded ? dataset.substitute(Step::try_seeds) : Substitute{}),
+      draw_seeds_(kIsBounded ? dataset.substitute(Step::draw_seeds) : Substitute{}),
+      masses_(dataset.queue(), trials * dataset.spans().count()) {}
+
+template <class T, class Arithmetic>
+RowDistribution<T, Arithmetic> Sampler<T, Arithmetic>::distribution() const {
+  return {dataset_.data(Arithmetic{}), dataset_.spans(), masses_.view(), closest_.view(),
+          held_.view()};
+}
+
+template <class T, class Arithmetic>
+const Buffer<typename Arithmetic::Square>& Sampler<T, Arithmetic>::closest() {
+  if (closest_.size() == 0) closest_ = Buffer<Square>(dataset_.queue(), dataset_.rows());
+  return closest_;
+}
+
+template <class T, class Arithmetic>
+void Sampler<T, Arithmetic>::weigh(std::span<const i64> held) {
+  if (!held.empty()) held_ = Buffer<u8>::zeros(dataset_.queue(), dataset_.rows());
+  for (const i64 row : held) dataset_.queue().fill(held_.data() + row, 1, 1);
+  dataset_.launch(WeighSpans<T, Arithmetic>{distribution()}, dataset_.spans().count(),
+                  dataset_.rows());
+}
+
+template <class T, class Arithmetic>
+void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
+  closest();
+  using Try = std::conditional_t<kIsBounded, TrySeeds<T>, TrySeedsUnbounded<T>>;
+  dataset_.launch(Try{distribution(), points, is_first}, dataset_.spans().count(),
+                  dataset_.rows() * dataset_.columns(), try_seeds_);
+}
+
+template <class T, class Arithmetic>
+std::vector<i64> Sampler<T, Arithmetic>::draw(std::span<const double> uniforms) const {
+  const Buffer<Wide<T>> numbers = widened<T>(dataset_.queue(), uniforms);
+  const Buffer<i64> drawn(dataset_.queue(), numbers.size());
+  draw({}, {}, numbers.view(), drawn.view(), {});
+  return drawn.to_host();
+}
+
+template <class T, class Arithmetic>
+void Sampler<T, Arithmetic>::draw(View<const i64> tried, View<i64> kept,
+                                  View<const Wide<T>> uniforms, View<i64> drawn,
+                                  const Points<T>& points) const {
+  const i64 draws = std::max<i64>(uniforms.size(), 1);
+  dataset_.launch(DrawSeeds<T, Arithmetic>{distribution(), tried, kept, uniforms, drawn, points},
+                  draws, draws * dataset_.spans().length * (dataset_.columns() + 8), draw_seeds_);
+}
+
+template <class T, class Arithmetic>
+std::vector<Total> Sampler<T, Arithmetic>::totals(i64 trials) const {
+  const i64 spans = dataset_.spans().count();
+  std::vector<typename Arithmetic::Mass> masses(trials * spans);
+  dataset_.queue().download(masses.data(), masses_.data(),
+                            std::ssize(std::as_bytes(std::span(masses))));
+  std::vector<Total> totals(trials);
+  for (i64 at = 0; at < std::ssize(masses); ++at) totals[at / spans] += to_total(masses[at]);
+  return totals;
+}
+
+template <class T, class Arithmetic>
+DeviceGreedySeeding<T, Arithmetic>::DeviceGreedySeeding(const Dataset<T>& dataset,
+                                                        std::span<const double> uniforms,
+                                                        i64 trials)
+    : columns_(dataset.columns()),
+      sampler_(dataset, trials),
+      uniforms_(widened<T>(dataset.queue(), uniforms)),
+      candidates_(dataset.queue(), 2 * trials),
+      seeds_(dataset.queue(), dataset.job().clusters),
+      coordinates_(Buffer<T>::zeros(dataset.queue(), round_up(trials + 1, kQuad) * columns_)) {
+  sampler_.weigh({});
+}
+
+template <class T, class Arithmetic>
+void DeviceGreedySeeding<T, Arithmetic>::round(i64 count) {
+  const View<i64> drawn = candidates_.view().slice(rounds_ % 2 * candidates_.size() / 2, count);
+  const Points<T> points{coordinates_.view(), static_cast<int>(count) + 1, columns_};
+  sampler_.draw(tried_, last_seed(), uniforms_.view().slice(used_, count), drawn, points);
+  sampler_.try_seeds(points, rounds_ == 0);
+  tried_ = drawn;
+  used_ += count;
+  ++rounds_;
+}
+
+template <class T, class Arithmetic>
+std::vector<i64> DeviceGreedySeeding<T, Arithmetic>::seeds() {
+  sampler_.draw(tried_, last_seed(), {}, {}, {});
+  return seeds_.to_host();
+}
+
+template class Sampler<float, Bounded<float>>;
+template class Sampler<float, Unbounded<float>>;
+template class Sampler<double, Bounded<double>>;
+template class Sampler<double, Unbounded<double>>;
+template class DeviceGreedySeeding<float, Bounded<float>>;
+template class DeviceGreedySeeding<float, Unbounded<float>>;
+template class DeviceGreedySeeding<double, Bounded<double>>;
+template class DeviceGreedySeeding<double, Unbounded<double>>;
+
+}  // namespace smalt::kmeans

@@ -1,0 +1,80 @@
+// Drawing a Dataset's rows in proportion to their masses.
+#pragma once
+
+#include "kernels/kmeans/seeding.hpp"
+#include "kmeans/resident/dataset.hpp"
+
+namespace smalt::kmeans {
+
+// Row-major points, as Points::values.
+template <class T>
+Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points, T scale) {
+  const Points<T> layout{
+      {}, static_cast<int>(points.size() / dataset.columns()), dataset.columns()};
+  std::vector<T> packed(i64{round_up(layout.count, kQuad)} * layout.columns);
+  for (i64 at = 0; at < std::ssize(points); ++at) {
+    packed[layout.offset(at / layout.columns, at % layout.columns)] = points[at] * scale;
+  }
+  return {dataset.queue(), packed};
+}
+
+// Launches the kernels of seeding.hpp on one RowDistribution.
+template <class T, class Arithmetic>
+class Sampler {
+ public:
+  using Square = typename Arithmetic::Square;
+
+  Sampler(const Dataset<T>& dataset, i64 trials);
+
+  // Gives the first trial the masses of the weights alone.
+  void weigh(std::span<const i64> held);
+  void try_seeds(const Points<T>& points, bool is_first);
+  // By the first trial's masses.
+  std::vector<i64> draw(std::span<const double> uniforms) const;
+  // The same for the best trial, without waiting. See DrawSeeds.
+  void draw(View<const i64> tried, View<i64> kept, View<const Wide<T>> uniforms, View<i64> drawn,
+            const Points<T>& points) const;
+
+  // The whole mass of each of the first trials.
+  std::vector<Total> totals(i64 trials) const;
+  // Once this has been asked for, masses include it.
+  const Buffer<Square>& closest();
+
+ private:
+  static constexpr bool kIsBounded = is_same<Arithmetic, Bounded<T>>;
+
+  RowDistribution<T, Arithmetic> distribution() const;
+
+  const Dataset<T>& dataset_;
+  Substitute try_seeds_;
+  Substitute draw_seeds_;
+  Buffer<typename Arithmetic::Mass> masses_;
+  Buffer<Square> closest_;
+  Buffer<u8> held_;
+};
+
+// The device picks each round's winner, so the host need not wait for it.
+template <class T, class Arithmetic>
+class DeviceGreedySeeding final : public GreedySeeding {
+ public:
+  DeviceGreedySeeding(const Dataset<T>& dataset, std::span<const double> uniforms, i64 trials);
+
+  void round(i64 count) override;
+  Total potential() override { return std::ranges::min(sampler_.totals(tried_.size())); }
+  std::vector<i64> seeds() override;
+
+ private:
+  View<i64> last_seed() const { return seeds_.view().slice(std::max<i64>(rounds_ - 1, 0), 1); }
+
+  int columns_;
+  Sampler<T, Arithmetic> sampler_;
+  Buffer<Wide<T>> uniforms_;
+  Buffer<i64> candidates_;  // Of even rounds, then of odd ones.
+  Buffer<i64> seeds_;
+  Buffer<T> coordinates_;
+  View<i64> tried_;
+  i64 rounds_ = 0;
+  i64 used_ = 0;
+};
+
+}  // namespace smalt::kmeans

@@ -1,0 +1,134 @@
+#include "kmeans/split/budget.hpp"
+
+#include <cctype>
+#include <charconv>
+
+#include "smalt/backend/environment.hpp"
+
+namespace smalt::kmeans {
+namespace {
+
+constexpr const char* kVariable = "SMALT_KMEANS_MEMORY";
+constexpr i64 kFewestRows = 256;
+
+i64 parse_bytes(const std::string& text) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  std::string unit;
+  for (const unsigned char c : std::string_view(stop, end)) {
+    if (c != ' ') unit += static_cast<char>(std::toupper(c));
+  }
+  int shift = 0;
+  for (const std::string prefix : {"", "K", "M", "G", "T"}) {
+    const bool named = unit == prefix || unit == prefix + "B" || unit == prefix + "IB";
+    const double bytes = std::ldexp(number, shift);
+    if (error == std::errc{} && named && bytes >= 1 && bytes < 0x1p60)
+      return static_cast<i64>(bytes);
+    shift += 10;
+  }
+  throw std::invalid_argument(
+      concat(kVariable, " is '", text, "'; set it to a size such as 512M or 8G, or unset it"));
+}
+
+i64 row_bytes(const ArrayRef& array) { return array.matrix.columns * size_of(array.matrix.dtype); }
+
+// The allocator rounds a block up by an eighth at most, and by little once it is large.
+i64 with_rounding(i64 bytes) { return bytes + std::min<i64>(bytes / 8, 32 << 20); }
+
+}  // namespace
+
+i64 memory_budget(Device device) {
+  const auto text = backend::environment(kVariable);
+  return text ? parse_bytes(*text) : device.available_memory() / 16 * 15;
+}
+
+bool has_room(Device device, i64 bytes) {
+  const auto text = backend::environment(kVariable);
+  if (text && device.memory().in_use + bytes > parse_bytes(*text)) return false;
+  return bytes <= device.available_memory() / 16 * 15;
+}
+
+Footprint::Footprint(const DeviceInfo& device, const Input& input, const Demands& demands) {
+  constexpr i64 kSmallBlocks = 16 << 10;
+  constexpr i64 kTablesOfCentres = 8;
+  constexpr i64 kWordsPerRow = 10;
+  constexpr i64 kTile = 256;  // Matrix units pad rows and centres to this many.
+  const i64 trials = demands.trials;
+  const i64 value = size_of(demands.work);
+  const i64 width = input.rows.matrix.columns + 1;
+  const bool tiled = device.kind != DeviceKind::emulator && !device.uses_host_memory;
+  const i64 half_row = tiled ? 2 * (width + 16) : 0;
+  // A split fit has the sums, and one chunk's change to them.
+  const i64 cluster =
+      width * (i64{2} * demands.depth * i64{sizeof(i64)} + kTablesOfCentres * value) +
+      (2 * trials + 8) * value;
+  // The survey and the seeding keep a few numbers for every 256 rows or more.
+  work_per_row = kWordsPerRow * 4 + half_row + ceil_div(width * value, 32) + ceil_div(trials, 16);
+  work_per_row += demands.result_bytes + (demands.is_wide ? 3 * value : 0);
+  fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
+  // More than any device has, without overflow.
+  fixed += std::min(cluster, (i64{1} << 56) / demands.clusters) * demands.clusters;
+  if (device.uses_host_memory) return;
+  if (!input.rows.queue) copy_per_row += row_bytes(input.rows);
+  if (input.weights && !input.weights->queue) copy_per_row += row_bytes(*input.weights);
+}
+
+ChunkPlan::ChunkPlan(Device device, Input input, const Demands& demands)
+    : device_(device),
+      input_(std::move(input)),
+      demands_(demands),
+      chunks_{input_.rows.matrix.rows, input_.rows.matrix.rows} {
+  plan();
+}
+
+bool ChunkPlan::provide_for(int depth, bool is_wide) {
+  const Demands before = demands_;
+  const i64 length = chunks_.length;
+  demands_.depth = std::max(demands_.depth, depth);
+  demands_.is_wide = demands_.is_wide || is_wide;
+  if (demands_ != before) plan();
+  return chunks_.length != length;
+}
+
+// Chunks never grow, or a failed allocation might be tried again.
+void ChunkPlan::plan() {
+  constexpr i64 kWorthAsking = 16 << 20;  // Small calls are quicker than finding what is free.
+  const Footprint footprint(device_.info(), input_, demands_);
+  const bool is_set = backend::environment(kVariable).has_value();
+  const i64 whole = with_rounding(footprint.bytes(chunks_.rows));
+  if (!is_set && whole < kWorthAsking) return;
+  if (!budget_) budget_ = memory_budget(device_);
+  const i64 budget = *budget_;
+  if (whole <= budget) return;
+
+  const i64 per_row = 2 * footprint.copy_per_row + footprint.work_per_row;
+  const i64 most = (budget / 9 * 8 - footprint.fixed) / per_row;
+  const i64 fewest = std::min(kFewestRows, chunks_.rows);
+  // The bound is generous, so without a setting the allocator has the last word.
+  if (most >= fewest) return cut(std::min(most, chunks_.length));
+  if (!is_set) return;
+  throw OutOfMemory(
+      concat(kVariable, " allows ", budget >> 10, "K, but these clusters and columns need ",
+             ceil_div(ceil_div(footprint.fixed + fewest * per_row, 8) * 9, 1024), "K; raise it"));
+}
+
+bool ChunkPlan::shrink() {
+  if (chunks_.length <= kFewestRows) return false;
+  // Streaming holds two chunks, so halving the whole would gain nothing.
+  cut(chunks_.length / (chunks_.count() == 1 ? 4 : 2));
+  return true;
+}
+
+void ChunkPlan::cut(i64 most_rows) {
+  // Enough to hide a chunk's launches, and little enough that a pass soon overlaps its copies.
+  constexpr i64 kLargestChunk = 256 << 20;
+  const i64 rows = chunks_.rows;
+  const i64 most =
+      std::max(std::min(kLargestChunk / row_bytes(input_.rows), most_rows), kFewestRows);
+  const i64 span = span_length(device_.info(), rows);
+  const i64 unit = span <= most ? span : 1;
+  chunks_.length = round_up(ceil_div(rows, ceil_div(rows, most / unit * unit)), unit);
+}
+
+}  // namespace smalt::kmeans

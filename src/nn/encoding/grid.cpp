@@ -1,0 +1,149 @@
+// The grid encoding's parameters and launches.
+#include "kernels/nn/grid.hpp"
+
+#include <bit>
+
+#include "nn/encoding/grid_layout.hpp"
+#include "smalt/backend/tuned_networks.hpp"
+#include "smalt/error.hpp"
+
+namespace smalt::nn {
+namespace {
+
+class Grid final : public Encoding {
+ public:
+  Grid(Device device, GridLayout layout)
+      : layout_(std::move(layout)),
+        levels_(device.queue(), layout_.levels),
+        tuned_(device.tuned<TunedNetworks>()) {
+    device.queue().synchronize();  // Any queue may read the levels from now on.
+  }
+
+  int width() const override { return static_cast<int>(layout_.levels.size()) * layout_.features; }
+  int alignment() const override { return layout_.features; }
+  bool is_bounded() const override { return true; }
+  Spoiled spoiled_features() const override { return Spoiled::all; }
+  i64 parameter_count() const override { return layout_.entries() * layout_.features; }
+  bool indexing_is_ambiguous() const override { return layout_.indexing_is_ambiguous; }
+
+  // The draws go in the order in which tiny-cuda-nn's GPU threads take them.
+  void initialize(Pcg32& random, std::span<float> parameters) const override {
+    constexpr float kRange = 1e-4F;
+    const i64 count = std::ssize(parameters);
+    const i64 threads = round_up(ceil_div(count, 4), 128);
+    Pcg32 draws = random;
+    for (i64 thread = 0; thread < threads; ++thread) {
+      for (i64 index = thread; index < 4 * threads; index += threads) {
+        const float value = std::fma(draws.uniform(), 2 * kRange, -kRange);
+        if (index < count) parameters[index] = value;
+      }
+    }
+    random.skip(count);
+  }
+
+  std::vector<ParameterBlock> parameter_blocks() const override {
+    std::vector<ParameterBlock> blocks;
+    blocks.reserve(layout_.levels.size());
+    for (const GridLevel& level : layout_.levels) {
+      blocks.push_back({concat("levels.", blocks.size()), level.first_entry * layout_.features,
+                        level.entries, layout_.features});
+    }
+    return blocks;
+  }
+
+  void forward(Workspace& workspace, const Inputs& inputs, const Planes& output,
+               int columns) const override {
+    fill_columns(workspace, output, width(), columns - width(), 0);
+    const GridPass pass = make_pass(workspace, inputs, output, {});
+    if (run_tuned(workspace, GridTask::forward, pass, inputs.order)) return;
+    launch<GridForward>(workspace, inputs.order, {pass.work.tasks()}, pass);
+  }
+
+  void backward(Workspace& workspace, const Inputs& inputs, const Planes& output_gradient,
+                int /*columns*/, const Gradients& gradients) const override {
+    const GridPass pass = make_pass(workspace, inputs, output_gradient, gradients);
+    if (gradients.input.data != nullptr &&
+        !run_tuned(workspace, GridTask::input_gradient, pass, inputs.order)) {
+      const i64 cost = i64{width()} << layout_.dims;
+      launch<GridInputGradient>(workspace, inputs.order,
+                                shape_for_items(workspace.device(), inputs.rows(), 4 * cost), pass);
+    }
+    if (!gradients.parameters.empty())
+      scatter(workspace, pass, inputs.order, gradients.deterministic);
+  }
+
+ private:
+  GridPass make_pass(const Workspace& workspace, const Inputs& inputs, const Planes& output,
+                     const Gradients& gradients) const {
+    return {slice_rows(workspace.device(), static_cast<int>(levels_.size()), inputs.rows()),
+            levels_.view(),
+            layout_.dims,
+            layout_.features,
+            layout_.interpolation,
+            inputs.x,
+            inputs.parameters,
+            output,
+            gradients.input,
+            gradients.parameters,
+            layout_.stochastic,
+            inputs.first_row,
+            inputs.batch,
+            gradients.status};
+  }
+
+  void scatter(Workspace& workspace, GridPass pass, int order, bool deterministic) const {
+    if (workspace.device().max_group_size == 1) {  // Repeatable as it is.
+      if (run_tuned(workspace, GridTask::table_gradient, pass, order)) return;
+      pass.work.block_rows = pass.work.rows;
+      return launch<GridScatter>(workspace, order, {pass.work.tasks()}, pass, Scatter::exclusive);
+    }
+    if (!deterministic) {
+      if (run_tuned(workspace, GridTask::table_gradient, pass, order)) return;
+      return launch<GridScatter>(workspace, order, {pass.work.tasks()}, pass, Scatter::atomic);
+    }
+    Workspace temporary = workspace.nested();
+    const FixedPointSums fixed{
+        temporary.zeros<u32>(1), temporary.zeros<i64>(parameter_count()),
+        static_cast<int>(std::bit_width(static_cast<u32>(pass.work.rows))) + layout_.dims};
+    for (const Scatter mode : {Scatter::measure, Scatter::fixed_point}) {
+      launch<GridScatter>(temporary, order, {pass.work.tasks()}, pass, mode, fixed);
+    }
+    temporary.launch_items(AddFixedPointSums{fixed, pass.table_gradient}, parameter_count());
+  }
+
+  // Kernels for a fixed number of features load each entry whole.
+  static bool entries_are_aligned(const GridPass& pass) {
+    return reinterpret_cast<std::uintptr_t>(pass.table.plane[0].data()) %
+               std::min(4 * pass.features, 16) ==
+           0;
+  }
+
+  bool run_tuned(Workspace& workspace, GridTask task, const GridPass& pass, int order) const {
+    return tuned_ != nullptr && entries_are_aligned(pass) &&
+           tuned_->run_grid(workspace, task, pass, order, layout_.levels);
+  }
+
+  template <template <int, int, int> class Kernel, class... Rest>
+  static void launch(const Workspace& workspace, int order, LaunchShape shape, const GridPass& pass,
+                     const Rest&... rest) {
+    const Queue& queue = workspace.queue();
+    if (order == 0 && pass.features == 2 && entries_are_aligned(pass)) {
+      if (pass.dims == 2) return queue.launch(Kernel<0, 2, 2>{pass, rest...}, shape);
+      if (pass.dims == 3) return queue.launch(Kernel<0, 3, 2>{pass, rest...}, shape);
+    }
+    with_order(order, [&]<int Order> { queue.launch(Kernel<Order, 0, 0>{pass, rest...}, shape); });
+  }
+
+  GridLayout layout_;
+  Buffer<GridLevel> levels_;
+  TunedNetworks* tuned_;
+};
+
+}  // namespace
+
+std::unique_ptr<Encoding> make_grid(Device device, const Config& config, int inputs,
+                                    GridType type) {
+  return std::make_unique<Grid>(device, GridLayout(config, inputs, type));
+}
+
+}  // namespace smalt::nn
