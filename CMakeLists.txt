@@ -4,6 +4,7 @@ project(smalt VERSION 0.1.0 LANGUAGES CXX)
 option(SMALT_PYTHON "Build the Python module" OFF)
 option(SMALT_TESTS "Build the C++ tests and examples" OFF)
 option(SMALT_FUZZ "Build the fuzzers, which needs clang" OFF)
+option(SMALT_UNITY "Compile each folder of host code as one unit, which halves a clean build" ON)
 option(SMALT_WERROR "Make compiler warnings errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,7 +20,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 
 if(SMALT_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+                                               ${SKBUILD_SABI_COMPONENT})
   # Build requirements that came as Python packages, wherever pip has put them.
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c "import sys; print(*filter(None, sys.path), sep=';', end='')"

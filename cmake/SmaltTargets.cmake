@@ -19,3 +19,20 @@ function(smalt_add_module name)
                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/smalt)
   install(TARGETS ${name} LIBRARY DESTINATION lib/smalt)
 endfunction()
+
+# Most of a small file's time goes on the standard library's headers, so the sources of a folder are
+# compiled together. Their private names must therefore differ.
+function(smalt_unite_folders target)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(REPLACE ${PROJECT_SOURCE_DIR}/ "" folder "${folder}")
+    string(MAKE_C_IDENTIFIER "${folder}" group)
+    if(group)
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    endif()
+  endforeach()
+  # GCC takes the included sources for headers, where a private type in a class would be a fault.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SMALT_UNITY} UNITY_BUILD_MODE GROUP)
+endfunction()

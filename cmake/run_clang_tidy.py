@@ -1,58 +1,72 @@
-"""Runs clang-tidy on every source file of a build folder, once each, in parallel."""
+"""Runs clang-tidy on every translation unit of a build folder, in parallel.
 
+A unit that passed is not checked again until its command, a file that it reads, the configuration
+or clang-tidy changes.
+"""
+
+import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from smalt._torch_shim import compile_flags
-
+ROOT = Path(__file__).resolve().parents[1]
 _GCC_ONLY = re.compile(r" -f(vect-cost-model|version-loops)\S*")
 
 
-def shim_command(root: Path, folder: Path) -> dict[str, object]:
-    """The PyTorch shim is compiled on first import, as one unit, and so is in no build folder."""
-    sources, unit = sorted(root.glob("python/smalt/torch/_shim/*.cpp")), folder / "shim.cpp"
-    unit.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in sources))
-    arguments = ["c++", f"-I{root}/include", f"-I{root}/src", *compile_flags(), "-c", str(unit)]
-    return {"directory": str(folder), "file": str(unit), "arguments": arguments}
+def units_of(build: Path) -> dict[str, dict[str, str]]:
+    """Ours, by file. Those that are compiled for several instruction sets count for the widest."""
+    units = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        file = Path(entry["file"])
+        is_fetched = {"site-packages", "_deps"} & set(file.parts) or "nanobind" in entry["output"]
+        if file.is_relative_to(ROOT) and not is_fetched and file.name != "embedded_headers.cpp":
+            units[entry["file"]] = entry
+    return units
+
+
+def fingerprint(unit: dict[str, str], tool: bytes) -> str:
+    words = shlex.split(unit["command"])
+    listing = [*words[: words.index("-o")], "-E", unit["file"], "-C"]  # NOLINT is a comment.
+    text = subprocess.run(listing, cwd=unit["directory"], capture_output=True, check=True).stdout
+    return hashlib.sha256(tool + unit["command"].encode() + text).hexdigest()
 
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
-    root = Path(__file__).resolve().parents[1]
-    # Files that are compiled for several instruction sets are checked for the last, the widest.
-    commands = {
-        entry["file"]: entry
-        for entry in json.loads((build / "compile_commands.json").read_text())
-        if Path(entry["file"]).is_relative_to(root)
-        and Path(entry["file"]).relative_to(root).parts[0] not in (".venv", "build")
-    }
-    for entry in commands.values():
-        entry["command"] = _GCC_ONLY.sub("", entry["command"])
+    units, passed = units_of(build), build / "tidy"
+    passed.mkdir(exist_ok=True)
+    config = ROOT / ".clang-tidy"
+    tool = subprocess.check_output(["clang-tidy", "--version"]) + config.read_bytes()
     with tempfile.TemporaryDirectory() as database:
-        shim = shim_command(root, Path(database))
-        commands = {shim["file"]: shim} | commands
-        Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
+        for_clang = [u | {"command": _GCC_ONLY.sub("", u["command"])} for u in units.values()]
+        Path(database, "compile_commands.json").write_text(json.dumps(for_clang))
 
         def passes(file: str) -> bool:
-            command = ["clang-tidy", "--quiet", "--extra-arg=-w", "-p", database, file]
-            if file == shim["file"]:  # That check mistakes PyTorch's Tensor for ours.
-                command.append(f"--config-file={root}/.clang-tidy")
+            stamp = passed / fingerprint(units[file], tool)
+            if stamp.exists():
+                return True
+            command = ["clang-tidy", "--quiet", "--extra-arg=-w", f"--config-file={config}"]
+            if "smalt_torch" in units[file]["output"]:  # It mistakes PyTorch's Tensor for ours.
                 command.append("--checks=-bugprone-forward-declaration-namespace")
-            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            result = subprocess.run(
+                [*command, "-p", database, file], capture_output=True, text=True, check=False
+            )
             if result.returncode:
                 print(result.stdout, result.stderr, flush=True)
+            else:
+                stamp.touch()
             return result.returncode == 0
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            failures = list(pool.map(passes, commands)).count(False)
-    print(f"clang-tidy: {failures} of {len(commands)} files have findings")
-    return int(failures > 0 or not commands)
+            failures = list(pool.map(passes, units)).count(False)
+    print(f"clang-tidy: {failures} of {len(units)} translation units have findings")
+    return int(failures > 0 or not units)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ find_package(Threads REQUIRED)
 # Back ends that compile at run time get these from the library, not from the disk.
 file(GLOB_RECURSE kernel_headers CONFIGURE_DEPENDS
      ${PROJECT_SOURCE_DIR}/include/smalt/kernel/*.hpp kernels/*.hpp)
-file(GLOB backend_kernel_headers CONFIGURE_DEPENDS backends/*/kernels/*.hpp)
+# SYCL's are there for the digest, by which a module that was built earlier is known to be stale.
+file(GLOB_RECURSE backend_kernel_headers CONFIGURE_DEPENDS backends/cuda/*.cuh backends/sycl/*.hpp
+     backends/cpu/entry.hpp backends/emu/entry.hpp)
 list(APPEND kernel_headers ${backend_kernel_headers} ${PROJECT_SOURCE_DIR}/include/smalt/kernel.hpp)
 set(embed ${PROJECT_SOURCE_DIR}/cmake/EmbedHeaders.cmake)
 add_custom_command(
@@ -15,8 +17,9 @@ add_custom_command(
   COMMENT "Embedding the kernel headers"
   VERBATIM)
 
-file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp nn/*.cpp kmeans/*.cpp tensor/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp linalg/*.cpp nn/*.cpp kmeans/*.cpp tensor/*.cpp)
 add_library(smalt SHARED ${sources} embedded_headers.cpp)
+smalt_unite_folders(smalt)
 add_library(smalt::smalt ALIAS smalt)
 target_compile_features(smalt PUBLIC cxx_std_20)
 # The host code only plans and launches; -O3 would double its compile time for nothing.
@@ -27,9 +30,11 @@ target_link_libraries(smalt PRIVATE smalt_internal NlohmannJson::NlohmannJson Th
                                     ${CMAKE_DL_LIBS})
 set_target_properties(smalt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-# The PyTorch device's shim is compiled against these where it is first imported.
+# The PyTorch shim and outside back ends are compiled against these.
 install(FILES tensor/operators.hpp tensor/runtime.hpp tensor/tensor.hpp
         DESTINATION include/smalt/portable/tensor)
+
+add_subdirectory(torch)
 
 file(GLOB backends CONFIGURE_DEPENDS backends/*/CMakeLists.txt)
 foreach(backend IN LISTS backends)

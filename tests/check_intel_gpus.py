@@ -19,7 +19,7 @@ from smalt._oneapi import built_release, record_path
 
 # Each family's name for ocloc, and the sub-group size of its XMX units.
 FAMILIES = {"DG2": ("acm-g10", 8), "PVC": ("pvc", 16), "BMG": ("bmg-g21", 16)}
-XMX_KERNELS = {"Probe", "MlpForward", "MlpBackward", "SplitMatMul", "Search"}
+XMX_KERNELS = {"Probe", "MlpForward", "MlpBackward", "SplitGemm", "Search"}
 
 
 @dataclass

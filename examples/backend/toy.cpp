@@ -6,6 +6,7 @@
 #include <smalt/backend/immediate_queue.hpp>
 #include <smalt/backend/registry.hpp>
 #include <smalt/backend/threads.hpp>
+#include <smalt/backend/tuned_gemm.hpp>
 
 namespace {
 
@@ -52,10 +53,43 @@ class ToyQueue final : public backend::ImmediateQueue {
   }
 };
 
+// A tuned kernel is an ordinary one that knows its device. Here a group is one thread, so this one
+// takes a row of the result at a time, and needs no scratchpad.
+struct RowGemm {
+  static constexpr const char* kVariant = "toy rows";
+
+  linalg::Gemm product;
+
+  void operator()(Group& group) const {
+    const auto& [left, right, result, accumulate, splits, split_stride] = product;
+    for (const i64 row : group.items(result.rows)) {
+      for (i64 column = 0; column < result.columns; ++column) {
+        float sum = 0;
+        for (i64 k = 0; k < left.columns; ++k) {
+          sum = multiply_add(left.load(row, k), right.load(k, column), sum);
+        }
+        result.store(row, column, accumulate ? result.load(row, column) + sum : sum);
+      }
+    }
+  }
+};
+
+// It may decline any call, and the portable kernel then does the work.
+class ToyGemm final : public linalg::TunedGemm {
+ public:
+  bool multiply(const Queue& queue, const linalg::Gemm& product, DType /*precision*/) override {
+    if (product.splits > 1) return false;
+    queue.launch(RowGemm{product}, shape_for_items(queue.device().info(), product.result.rows));
+    return true;
+  }
+};
+
+const backend::RegisterExtension<linalg::TunedGemm, ToyGemm> kGemm;
+
 class ToyDevice final : public backend::Device {
  public:
   ToyDevice() {
-    PortableKernels::for_each(
+    decltype(PortableKernels{} + KernelList<RowGemm>{})::for_each(
         [this]<class Kernel> { kernels_.add(type_name(typeid(Kernel)), run_group<Kernel>); });
   }
 
@@ -74,6 +108,10 @@ class ToyDevice final : public backend::Device {
   void* load(const KernelSource& kernel) override {
     const Entry built_in = kernels_.find(kernel.type);
     return reinterpret_cast<void*>(built_in != nullptr ? built_in : compile(kernel));
+  }
+
+  void* extension(std::string_view interface) override {
+    return backend::extensions().find(interface);
   }
 
  private:

@@ -3,7 +3,12 @@ unset(nanobind_DIR CACHE)  # pip builds in a new environment each time.
 find_package(nanobind CONFIG REQUIRED HINTS ${hints})
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN smalt ${sources})
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN smalt ${sources})
+smalt_unite_folders(_core)
+get_target_property(nanobind_library _core LINK_LIBRARIES)
+list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
+set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ${SMALT_UNITY}
+                                                     UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(_core PRIVATE smalt smalt_internal)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
 install(TARGETS _core LIBRARY DESTINATION .)

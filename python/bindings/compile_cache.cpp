@@ -13,7 +13,7 @@ namespace {
 
 using namespace nb::literals;
 
-const Bindings kBindings([](nb::module_& module) {
+const Bindings kCompileCacheBindings([](nb::module_& module) {
   module.def(
       "compile_cached",
       [](const std::string& key, const nb::typed<nb::callable, nb::bytes()>& compile) {

@@ -5,8 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "backends/sycl/runtime/bridge.hpp"
 #include "bindings.hpp"
+#include "smalt/backend/backend.hpp"
 #include "smalt/backend/compile_cache.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
@@ -32,8 +32,7 @@ std::string_view kind_of(const Device& device) {
 
 std::optional<Device> device_of_sycl_queue(std::uintptr_t queue) {
   for (const Device& device : devices()) {
-    const auto* hardware = device.extension<intel::Hardware>();
-    if (hardware != nullptr && hardware->matches_queue(queue)) return device;
+    if (device.name().starts_with("sycl") && device.backend().owns_stream(queue)) return device;
   }
   return std::nullopt;
 }

@@ -108,7 +108,7 @@ Array from_capsule(const nb::capsule& capsule, bool writable, const std::optiona
   return packed_copy(array);
 }
 
-const Bindings kBindings([](nb::module_& module) {
+const Bindings kDlpackBindings([](nb::module_& module) {
   module.def("borrow_capsule", from_capsule, "capsule"_a, "writable"_a, "device"_a.none(),
              nb::sig("def borrow_capsule(capsule: object, writable: bool, "
                      "device: Device | None) -> Array"));

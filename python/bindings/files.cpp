@@ -8,7 +8,7 @@ namespace {
 using namespace nb::literals;
 using detail::FileReplacement;
 
-const Bindings kBindings([](nb::module_& module) {
+const Bindings kFilesBindings([](nb::module_& module) {
   nb::class_<FileReplacement>(module, "FileReplacement")
       .def(
           "__init__",

@@ -158,7 +158,7 @@ void launch(const CustomKernel& kernel, const Device& device, const nb::bytes& a
   kernel.launch(device, std::move(copy), arrays, groups, group_size, scratch_bytes);
 }
 
-const Bindings kBindings([](nb::module_& module) {
+const Bindings kKernelBindings([](nb::module_& module) {
   module.def(
       "may_read_other_files",
       [](const std::string& source, const Headers& headers) {

@@ -214,7 +214,7 @@ void bind(nb::module_& module) {
           "rows"_a, "weights"_a.none(), ReleaseGil());
 }
 
-const Bindings kBindings(bind);
+const Bindings kKmeansBindings(bind);
 
 }  // namespace
 }  // namespace smalt::python

@@ -4,6 +4,7 @@
 
 #include "bindings.hpp"
 #include "smalt/error.hpp"
+#include "smalt/model.hpp"
 
 namespace smalt::python {
 namespace {
@@ -27,6 +28,8 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
     std::rethrow_exception(exception);
   } catch (const TypeError& error) {
     raise(PyExc_TypeError, error);
+  } catch (const FloatingPointError& error) {
+    raise(PyExc_FloatingPointError, error);
   } catch (const std::invalid_argument& error) {
     raise(PyExc_ValueError, error);
   } catch (const std::filesystem::filesystem_error& error) {

@@ -40,16 +40,7 @@ std::optional<DType> parse_precision(std::string_view name) {
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-void translate(const std::exception_ptr& exception, void* /*payload*/) {
-  try {
-    std::rethrow_exception(exception);
-  } catch (const FloatingPointError& error) {
-    PyErr_SetString(PyExc_FloatingPointError, error.what());
-  }
-}
-
 void bind_model(nb::module_& module) {
-  nb::register_exception_translator(translate);
   module.def("standard_json", standard_json, "text"_a, "what"_a);
 
   nb::class_<PendingLoss>(module, "PendingLoss", "The loss of a step; float() waits for it.")

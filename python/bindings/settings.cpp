@@ -15,7 +15,7 @@ void bind_setting(nb::module_& module, const char* name) {
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
-const Bindings kBindings([](nb::module_& module) {
+const Bindings kSettingsBindings([](nb::module_& module) {
   bind_setting<bool>(module, "Switch");
   bind_setting<int>(module, "Count");
   nb::class_<TextSetting>(module, "Text")

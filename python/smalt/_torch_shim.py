@@ -18,7 +18,7 @@ from smalt._devices import devices, resolve_device
 _OLDEST_PYTORCH = "2.11.0.dev0"  # PyTorch's version string compares as a version.
 _PREFIX = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-SOURCES = _PREFIX / "torch" / "_shim"
+SOURCES = _PREFIX / "include/smalt/portable/torch_shim"
 _INCLUDES = (_PREFIX / "include", _PREFIX / "include/smalt/portable")
 
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "kernels/kmeans/list.hpp"
+#include "kernels/linalg/list.hpp"
 #include "kernels/nn/list.hpp"
 #include "kernels/tensor/list.hpp"
 
 namespace smalt {
 
-using PortableKernels = decltype(nn::Kernels{} + kmeans::Kernels{} + tensor::Kernels{});
+using PortableKernels =
+    decltype(linalg::Kernels{} + nn::Kernels{} + kmeans::Kernels{} + tensor::Kernels{});
 
 }  // namespace smalt

@@ -13,7 +13,7 @@ namespace {
 namespace fs = std::filesystem;
 using Folders = std::vector<fs::path>;
 
-std::ifstream open(const fs::path& path) {
+std::ifstream open_text(const fs::path& path) {
   std::ifstream file;
   file.imbue(std::locale::classic());
   file.open(path);
@@ -22,7 +22,7 @@ std::ifstream open(const fs::path& path) {
 
 // Absent for "max" and -1, which mean no limit.
 std::optional<i64> read_limit(const fs::path& path, int position = 0) {
-  std::ifstream file = open(path);
+  std::ifstream file = open_text(path);
   i64 value = 0;
   for (int index = 0; index <= position; ++index) file >> value;
   return file && value > 0 ? std::optional(value) : std::nullopt;
@@ -34,7 +34,7 @@ bool lists(const std::string& commas, const std::string& name) {
 
 // The folders from the mount point down to `group`. Version 2's controller is the empty name.
 Folders folders_of(const fs::path& root, const std::string& controller, const fs::path& group) {
-  std::ifstream mounts = open(root / "proc/self/mountinfo");
+  std::ifstream mounts = open_text(root / "proc/self/mountinfo");
   for (std::string line; std::getline(mounts, line);) {
     // ID PARENT DEVICE ROOT MOUNT_POINT OPTIONS... - TYPE SOURCE SUPER_OPTIONS
     std::istringstream words(line);
@@ -75,7 +75,7 @@ std::optional<i64> memory_limit(const fs::path& folder) {
 }  // namespace
 
 std::optional<i64> read_field(const fs::path& path, std::string_view key) {
-  std::ifstream file = open(path);
+  std::ifstream file = open_text(path);
   std::string name;
   for (i64 value = 0; file >> name >> value;
        file.ignore(std::numeric_limits<std::streamsize>::max(), '\n')) {
@@ -85,7 +85,7 @@ std::optional<i64> read_field(const fs::path& path, std::string_view key) {
 }
 
 Cgroups::Cgroups(const fs::path& root) {
-  std::ifstream groups = open(root / "proc/self/cgroup");
+  std::ifstream groups = open_text(root / "proc/self/cgroup");
   std::string number;
   std::string controllers;
   std::string group;

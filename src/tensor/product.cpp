@@ -1,4 +1,4 @@
-// Matrix products, and convolutions as products with the image's patches.
+// Matrix products, and convolutions as products with the image's patches (im2col).
 #include "linalg/gemm.hpp"
 #include "smalt/backend/tuned_tensors.hpp"
 #include "tensor/planning.hpp"
@@ -35,10 +35,9 @@ void multiply_portably(const Queue& queue, const Tensor& sums, const Product& pr
   };
   const Tensor left = widened(product.left);
   const Tensor right = widened(product.right);
-  nn::Workspace workspace(queue);
   for (i64 b = 0; b < sums.sizes[0]; ++b) {
-    nn::multiply(workspace, queue.device().tuned<nn::TunedNetworks>(),
-                 {matrix_of(left, b), matrix_of(right, b), matrix_of(sums, b)}, product.left.dtype);
+    linalg::multiply(queue, {matrix_of(left, b), matrix_of(right, b), matrix_of(sums, b)},
+                     product.left.dtype);
   }
 }
 

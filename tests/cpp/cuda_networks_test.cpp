@@ -2,6 +2,7 @@
 #include <set>
 
 #include "backends/cuda/grid/grids.hpp"
+#include "backends/cuda/linalg/gemm.hpp"
 #include "backends/cuda/mlp/networks.hpp"
 #include "backends/cuda/mlp/planner.hpp"
 #include "backends/cuda/runtime/memo.hpp"
@@ -171,7 +172,7 @@ TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   const nn::ScalarFeatures blob{nn::ScalarFeatures::Kind::one_blob, 64};
   EXPECT_EQ(spilled_bytes(compile(cuda::encode_source(blob, DType::float16, true))), 0);
   if (gpu().capability >= 80) {
-    EXPECT_EQ(spilled_bytes(compile(cuda::matmul_source(true, false))), 0);
+    EXPECT_EQ(spilled_bytes(compile(cuda::gemm_source(true, false))), 0);
   }
 }
 

@@ -68,6 +68,8 @@ class SMALT_API Device {
   // Zero names the default queue.
   virtual std::unique_ptr<Queue> adopt_queue(std::uintptr_t native_stream) = 0;
 
+  // For APIs whose streams say which device they are on. The handle must be of this API.
+  virtual bool owns_stream(std::uintptr_t /*native_stream*/) const { return false; }
   // Whether the handle means another stream on each thread.
   virtual bool is_per_thread(std::uintptr_t /*native_stream*/) const { return false; }
   // The calling thread is the runtime's own, and will poll events whatever the program is doing.

@@ -6,7 +6,6 @@
 #include <optional>
 #include <span>
 
-#include "kernels/linalg/gemm.hpp"
 #include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid_cell.hpp"
 #include "kernels/nn/mlp.hpp"
@@ -40,12 +39,6 @@ class TunedNetworks {
   virtual ~TunedNetworks() = default;
 
   virtual std::unique_ptr<FusedMlp> plan_mlp(Device device, const MlpShape& shape) = 0;
-
-  // The operands may be rounded to float16's precision, though not its range, if `precision` has
-  // 16 bits.
-  virtual bool multiply(Workspace& /*workspace*/, const Product& /*product*/, DType /*precision*/) {
-    return false;
-  }
 
   // The table's gradient may be summed in any order, unless the device's groups have one member.
   // `levels` is the host's copy of the pass's.

@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 from torch.utils import backend_registration
 
+from smalt import _core
 from smalt._core import Device
 from smalt._torch_shim import shim_image
 
@@ -38,7 +39,7 @@ def register(chosen: list[Device], module: ModuleType) -> None:
             f"PyTorch has room for one added device, and {taken!r} has taken it; "
             "use smalt.torch in a process of its own"
         )
-    shim = _load(shim_image())
+    shim = ctypes.CDLL(_core.image_path(shim_image()))
     for schema in _SCHEMAS:
         _library.define(schema)
     backend_registration.rename_privateuse1_backend("smalt")
@@ -56,14 +57,6 @@ def register(chosen: list[Device], module: ModuleType) -> None:
     torch.backends.mha.set_fastpath_enabled(False)
     _watch_native_devices()
     atexit.register(_drain_autograd, os.getpid(), len(chosen))
-
-
-def _load(image: bytes) -> ctypes.CDLL:
-    """From memory, since every folder may forbid execution. The open file is the library's name."""
-    descriptor = os.memfd_create("smalt-torch")
-    with open(descriptor, "wb", closefd=False) as file:
-        file.write(image)
-    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
 def _watch_native_devices() -> None:

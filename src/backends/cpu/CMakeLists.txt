@@ -1,8 +1,10 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 smalt_add_module(smalt_backend_cpu ${sources})
+smalt_unite_folders(smalt_backend_cpu)
 
-# Everything in tuned/ is compiled once for each instruction set.
-file(GLOB kernel_sources CONFIGURE_DEPENDS tuned/*.cpp)
+# Everything else is compiled once for each instruction set.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cpp)
+list(REMOVE_ITEM kernel_sources ${sources})
 set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
     "The instruction sets to build; naming only this machine's shortens a development build")
 function(add_kernel_library name)
@@ -19,7 +21,7 @@ endfunction()
 set(light -O2 -funswitch-loops -fversion-loops-for-strides -fvect-cost-model=dynamic
           --param=vect-epilogues-nomask=0)
 set_source_files_properties(
-  tuned/tables.cpp tuned/tensors.cpp
+  tables.cpp tensor/tensors.cpp
   PROPERTIES COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
 
 add_kernel_library(generic)

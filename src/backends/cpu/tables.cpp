@@ -2,10 +2,12 @@
 // for tensors are in tensors.cpp, so that the two files compile side by side.
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "kernels/kmeans/list.hpp"
+#include "kernels/linalg/list.hpp"
 #include "kernels/nn/list.hpp"
 
 namespace {
-const smalt::cpu::RegisterKernels<decltype(smalt::nn::Kernels{} + smalt::kmeans::Kernels{})>
+const smalt::cpu::RegisterKernels<decltype(smalt::linalg::Kernels{} + smalt::nn::Kernels{} +
+                                           smalt::kmeans::Kernels{})>
     kPortable;
 }
 

@@ -1,13 +1,13 @@
-// A float32 matrix product over any strides.
+// A float32 general matrix multiplication (GEMM) over any strides.
 #pragma once
 
 #include "smalt/kernel.hpp"
 
-namespace smalt::nn {
+namespace smalt::linalg {
 
 // result = left * right, or +=. The summed dimension can be split into equal parts, whose results
 // lie `split_stride` values apart.
-struct Product {
+struct Gemm {
   Matrix left;
   Matrix right;
   Matrix result;
@@ -24,12 +24,12 @@ struct Product {
 };
 
 // A group takes a square tile of the result, and each member a patch of it.
-struct MatMul {
+struct PortableGemm {
   static constexpr const char* kHeader = "kernels/linalg/gemm.hpp";
   static constexpr int kPatch = target::Member::kSerial ? 32 : 4;
   static constexpr i64 kScratchBytes = 16 << 10;
 
-  Product product;
+  Gemm product;
 
   void operator()(Group& group) const {
     const i64 room = group.scratch_capacity<Run>();
@@ -114,4 +114,4 @@ struct MatMul {
   }
 };
 
-}  // namespace smalt::nn
+}  // namespace smalt::linalg

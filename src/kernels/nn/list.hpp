@@ -1,7 +1,6 @@
 // The networks' portable kernels.
 #pragma once
 
-#include "kernels/linalg/gemm.hpp"
 #include "kernels/nn/elementwise.hpp"
 #include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid.hpp"
@@ -27,7 +26,7 @@ using JetKernels =
 // Nearly every grid has two or three dimensions and two features.
 using Kernels = decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} +
                          GridKernels<0, 2, 2>{} + GridKernels<0, 3, 2>{} +
-                         KernelList<MatMul, RedoInFloat32, MapColumns, SpoilRows, EvaluateLoss,
+                         KernelList<RedoInFloat32, MapColumns, SpoilRows, EvaluateLoss,
                                     AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
                                     SumSquares, NovogradStep, WrapperStep>{});
 

@@ -14,9 +14,8 @@ namespace {
 
 class Layerwise {
  public:
-  Layerwise(Workspace& workspace, TunedNetworks* tuned, const MlpShape& shape, const MlpCall& call)
+  Layerwise(Workspace& workspace, const MlpShape& shape, const MlpCall& call)
       : workspace_(workspace),
-        tuned_(tuned),
         shape_(shape),
         call_(call),
         planes_(1 << call.inputs.order),
@@ -101,8 +100,8 @@ class Layerwise {
   }
   Matrix ones(i64 rows) const { return {one_.data, rows, 1, 0, 0}; }
 
-  void multiply(const Product& product, DType precision) const {
-    nn::multiply(workspace_, tuned_, product, precision);
+  void multiply(const linalg::Gemm& product, DType precision) const {
+    linalg::multiply(workspace_.queue(), product, precision);
   }
 
   // result = left x the layer's matrix, which is transposed on the way forward.
@@ -219,7 +218,6 @@ class Layerwise {
   }
 
   Workspace& workspace_;
-  TunedNetworks* tuned_;
   const MlpShape& shape_;
   const MlpCall& call_;
   int planes_;
@@ -230,14 +228,12 @@ class Layerwise {
 
 }  // namespace
 
-void forward_layerwise(Workspace& workspace, TunedNetworks* tuned, const MlpShape& shape,
-                       const MlpCall& call) {
-  Layerwise(workspace, tuned, shape, call).forward();
+void forward_layerwise(Workspace& workspace, const MlpShape& shape, const MlpCall& call) {
+  Layerwise(workspace, shape, call).forward();
 }
 
-Partials backward_layerwise(Workspace& workspace, TunedNetworks* tuned, const MlpShape& shape,
-                            const MlpCall& call) {
-  return Layerwise(workspace, tuned, shape, call).backward();
+Partials backward_layerwise(Workspace& workspace, const MlpShape& shape, const MlpCall& call) {
+  return Layerwise(workspace, shape, call).backward();
 }
 
 }  // namespace smalt::nn

@@ -103,8 +103,7 @@ std::optional<MlpPass> Mlp::fused_pass(Workspace& workspace, const MlpCall& call
 void Mlp::forward(Workspace& workspace, const MlpCall& call) const {
   Workspace temporary = workspace.nested();
   const auto pass = fused_pass(temporary, call);
-  if (!pass || !fused_->forward(temporary, *pass))
-    forward_layerwise(temporary, tuned_, shape_, call);
+  if (!pass || !fused_->forward(temporary, *pass)) forward_layerwise(temporary, shape_, call);
 }
 
 void Mlp::backward(Workspace& workspace, const MlpCall& call) const {
@@ -113,7 +112,7 @@ void Mlp::backward(Workspace& workspace, const MlpCall& call) const {
   if (const auto pass = fused_pass(temporary, call)) {
     partials = fused_->backward(temporary, *pass, !call.gradient.empty());
   }
-  if (!partials) partials = backward_layerwise(temporary, tuned_, shape_, call);
+  if (!partials) partials = backward_layerwise(temporary, shape_, call);
   if (call.gradient.empty()) return;
 
   const Objective& objective = call.objective;

@@ -49,9 +49,7 @@ class Mlp {
 };
 
 // The portable MLP, for any shape and any order of derivative.
-void forward_layerwise(Workspace& workspace, TunedNetworks* tuned, const MlpShape& shape,
-                       const MlpCall& call);
-Partials backward_layerwise(Workspace& workspace, TunedNetworks* tuned, const MlpShape& shape,
-                            const MlpCall& call);
+void forward_layerwise(Workspace& workspace, const MlpShape& shape, const MlpCall& call);
+Partials backward_layerwise(Workspace& workspace, const MlpShape& shape, const MlpCall& call);
 
 }  // namespace smalt::nn

@@ -60,7 +60,7 @@ def test_tracing_shows_each_launch_and_its_variant():
     assert "cpu: cpu::FusedMlp<" in tuned
     assert "nn::AdamStep [portable]" in tuned
     portable = run(sys.executable, "-c", TRAIN, SMALT_TRACE="1", SMALT_PORTABLE="1").stderr
-    assert "nn::MatMul [portable]" in portable
+    assert "linalg::PortableGemm [portable]" in portable
     assert "[fused" not in portable
 
 

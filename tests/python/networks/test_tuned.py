@@ -30,7 +30,7 @@ def assert_fused(report, backend):
         variants = {"cuda": ("wgmma", "mma.sync"), "sycl": ("xmx", "sub-group")}[backend]
         assert launches(report, "MlpForward", variants) == 1, report
         assert launches(report, "MlpBackward", variants) == 1, report
-    assert not [k.name for k in report.kernels if "Activate" in k.name or "MatMul" in k.name]
+    assert not [k.name for k in report.kernels if "Activate" in k.name or "Gemm" in k.name]
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])

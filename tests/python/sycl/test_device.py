@@ -67,7 +67,7 @@ def test_tiles_run_the_mlp_the_product_and_the_search():
     assert tiled >= {"intel::MlpForward", "intel::MlpBackward", "intel::Search"}
     device = resolve_device("sycl")
     if device.kind == "cpu" or "XMX" in dict(smalt._core.device_details(device))["matrix units"]:
-        assert "intel::SplitMatMul" in tiled
+        assert "intel::SplitGemm" in tiled
 
 
 def test_fit_image_gives_the_cpu_s_picture(tmp_path, capsys):

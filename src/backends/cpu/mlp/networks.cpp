@@ -1,6 +1,5 @@
 // Plans and launches the CPU's fused MLP, GEMM and grid kernels.
 #include "backends/cpu/grid/blocked.hpp"
-#include "backends/cpu/linalg/tiled_gemm.hpp"
 #include "backends/cpu/mlp/fused.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "smalt/backend/tuned_networks.hpp"
@@ -76,27 +75,6 @@ class CpuNetworks final : public nn::TunedNetworks {
       return std::make_unique<CpuMlp<kHasPairs>>(shape);
     }
     return std::make_unique<CpuMlp<false>>(shape);
-  }
-
-  // The splits of full depth are one batch, and a shorter last one is another.
-  bool multiply(nn::Workspace& workspace, const nn::Product& product,
-                DType /*precision*/) override {
-    const i64 depth = product.left.columns;
-    if (depth == 0 || product.result.extent() == 0 || (product.splits > 1 && !product.accumulate))
-      return false;
-    for (i64 done = 0; done < depth;) {
-      const i64 part = min(product.split_depth(), depth - done);
-      const Matrices result{product.result_of(done / product.split_depth()), product.split_stride};
-      TiledProduct kernel{
-          .result = result,
-          .left = {product.left.column_range(done, part), part * product.left.column_stride},
-          .right = {product.right.row_range(done, part), part * product.right.row_stride},
-          .addend = product.accumulate ? result : Matrices{},
-          .batch = (depth - done) / part};
-      kernel.launch(workspace.queue());
-      done += kernel.batch * part;
-    }
-    return true;
   }
 
   bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,

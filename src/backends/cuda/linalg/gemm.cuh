@@ -11,13 +11,13 @@ namespace smalt::cuda {
 // down and four across. An operand is K-major if its memory runs along the summed dimension. No
 // extent reaches 2^31.
 template <bool LeftKMajor, bool RightKMajor>
-struct TensorMatMul {
+struct Tf32Gemm {
   static constexpr int kTile = 128;
   static constexpr int kDepth = 16;
   static constexpr int kThreads = 256;
   static constexpr int kPanelSize = kTile * (kDepth + 4);
 
-  nn::Product product;
+  linalg::Gemm product;
 
   // A kTile x kDepth part of an operand, on its way through registers to shared memory. The padding
   // puts the 32 words of a fragment in different banks.

@@ -24,15 +24,6 @@ KernelSource encode_source(const nn::ScalarFeatures& features, DType dtype, bool
           .group_size = 128};
 }
 
-KernelSource matmul_source(bool left_k_major, bool right_k_major) {
-  return {.name = "nn::MatMul",
-          .variant = "tf32",
-          .type = concat("smalt::cuda::TensorMatMul<", left_k_major, ", ", right_k_major, ">"),
-          .source = "#include \"backends/cuda/linalg/gemm.cuh\"\n",
-          .group_size = kNetworkBlockSize,
-          .groups_per_unit = 2};
-}
-
 namespace {
 
 // A field that is added to the struct does not compile here until it is part of the key.
@@ -167,21 +158,6 @@ class CudaNetworks final : public nn::TunedNetworks {
     return std::make_unique<CudaMlp>(device, shape);
   }
 
-  bool multiply(nn::Workspace& workspace, const nn::Product& product, DType precision) override {
-    constexpr i64 kTile = 128;
-    constexpr i64 kSharedBytes = 4 * kTile * 20 * sizeof(float);
-    if (precision == DType::float32 || Gpu::of(workspace.device()).capability < 80) return false;
-    const bool left = product.left.column_stride == 1;
-    const bool right = product.right.row_stride == 1;
-    const Kernel* kernel =
-        gemms_.get({left, right}, [&] { return &shared_kernel(matmul_source(left, right)); });
-    const i64 tiles =
-        ceil_div(product.result.rows, kTile) * ceil_div(product.result.columns, kTile);
-    workspace.queue().launch(*kernel, product,
-                             {tiles * product.splits, kNetworkBlockSize, kSharedBytes});
-    return true;
-  }
-
   bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,
                 std::span<const nn::GridLevel> levels) override {
     return run_tuned_grid(workspace.queue(), task, pass, order, levels);
@@ -211,7 +187,6 @@ class CudaNetworks final : public nn::TunedNetworks {
 
  private:
   Memo<std::tuple<nn::ScalarFeatures::Kind, int, DType, bool>, const Kernel*> encodings_;
-  Memo<std::pair<bool, bool>, const Kernel*> gemms_;
 };
 
 const backend::RegisterExtension<nn::TunedNetworks, CudaNetworks> kRegistration;

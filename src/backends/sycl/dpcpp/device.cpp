@@ -84,7 +84,7 @@ class SyclDevice final : public backend::Device, public Hardware {
   std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t native_stream) override {
     if (native_stream == 0) return create_queue();
     const auto& queue = *reinterpret_cast<const sycl::queue*>(native_stream);
-    if (!matches_queue(native_stream) || !queue.is_in_order()) {
+    if (!owns_stream(native_stream) || !queue.is_in_order()) {
       throw std::invalid_argument(concat(info().name, " needs an in-order SYCL queue on that ",
                                          "device, in its platform's default context"));
     }
@@ -108,7 +108,7 @@ class SyclDevice final : public backend::Device, public Hardware {
 
   int xmx_lanes() const override { return description_.xmx_lanes; }
 
-  bool matches_queue(std::uintptr_t queue) const override {
+  bool owns_stream(std::uintptr_t queue) const override {
     const auto& other = *reinterpret_cast<const sycl::queue*>(queue);
     return other.get_device() == device_ && other.get_context() == context_;
   }

@@ -28,7 +28,7 @@ namespace {
 
 template <int Lanes, bool Xmx>
 using TileKernels = KernelList<Probe<Lanes, Xmx>, MlpForward<Lanes, Xmx>, MlpBackward<Lanes, Xmx>,
-                               SplitMatMul<Lanes, Xmx>, Search<Lanes, Xmx>>;
+                               SplitGemm<Lanes, Xmx>, Search<Lanes, Xmx>>;
 
 template <class T>
 using KMeansKernels = KernelList<RoundPoints<T>, Resolve<T, kmeans::Solo>, Resolve<T, SubGroup>>;

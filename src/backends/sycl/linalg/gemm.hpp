@@ -8,14 +8,14 @@
 namespace smalt::intel {
 
 // A group takes a square of the result, and each sub-group one tile of it.
-struct MatMulArguments {
+struct GemmArguments {
   static constexpr int kSide = 64;
   static constexpr int kDepth = 32;
   static constexpr int kPanel = kSide * kDepth;
   static constexpr int kGroupSize = kSide / kTileRows * kSide;
   static constexpr i64 kScratchBytes = 4 * kPanel * sizeof(u16);
 
-  nn::Product product;
+  linalg::Gemm product;
 
   constexpr i64 down() const { return ceil_div(product.result.rows, kSide); }
   constexpr i64 across() const { return ceil_div(product.result.columns, kSide); }
@@ -23,7 +23,7 @@ struct MatMulArguments {
 };
 
 template <int Lanes, bool Xmx>
-struct SplitMatMul : MatMulArguments, TileKernel<Lanes, Xmx> {
+struct SplitGemm : GemmArguments, TileKernel<Lanes, Xmx> {
   using Own = Tile<Lanes, Xmx, Space::scratch, Space::scratch>;
 
   void operator()(Group& group) const {

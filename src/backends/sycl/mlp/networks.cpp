@@ -1,5 +1,4 @@
-// Plans and launches the fused MLP and the matrix product.
-#include "backends/sycl/linalg/gemm.hpp"
+// Plans and launches the fused MLP.
 #include "backends/sycl/linalg/matrix_unit.hpp"
 #include "backends/sycl/mlp/fused.hpp"
 #include "nn/mlp/redo.hpp"
@@ -91,18 +90,6 @@ class TiledNetworks final : public nn::TunedNetworks {
       return std::make_unique<TiledMlp>(MatrixUnit::of(device), plan);
     }
     return nullptr;
-  }
-
-  bool multiply(nn::Workspace& workspace, const nn::Product& product, DType precision) override {
-    if (precision == DType::float32) return false;
-    const MatrixUnit unit = MatrixUnit::of(workspace.queue().device());
-    // Without XMX, three products are slower than one. The CPU device is there to test them.
-    if (!unit.xmx && workspace.device().kind == DeviceKind::gpu) return false;
-    const MatMulArguments arguments{product};
-    workspace.queue().launch(
-        unit.kernel<SplitMatMul>(), arguments,
-        {arguments.tasks(), MatMulArguments::kGroupSize, MatMulArguments::kScratchBytes});
-    return true;
   }
 };
 

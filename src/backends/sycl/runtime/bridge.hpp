@@ -15,8 +15,6 @@ class Hardware {
   virtual ~Hardware() = default;
   // The sub-group size at which XMX units multiply float16 and bfloat16 tiles, or zero.
   virtual int xmx_lanes() const = 0;
-  // Whether the sycl::queue at this address has the same device and context.
-  virtual bool matches_queue(std::uintptr_t queue) const = 0;
 };
 
 // What the module gives to `void smalt_sycl_devices(const Services&, backend::Discovery*)`.
