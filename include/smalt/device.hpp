@@ -80,7 +80,7 @@ class SMALT_API Device {
   Interface* extension() const {
     return static_cast<Interface*>(find_extension(Interface::kName));
   }
-  // The same for tuned kernels, which SMALT_PORTABLE=1 hides.
+  // The same for tuned kernels, which settings().portable hides.
   template <class Interface>
   Interface* tuned() const {
     return portable_only() ? nullptr : extension<Interface>();

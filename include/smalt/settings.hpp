@@ -9,28 +9,35 @@
 
 namespace smalt {
 
-// A switch or a count, cheap enough to read on every call. Its environment variable is read when it
-// is first needed.
+// A switch or a count. Until it is given a value, its environment variable decides.
 template <class T>
 class SMALT_API Setting {
  public:
-  explicit constexpr Setting(T (*initial)()) : initial_(initial) {}
+  // One that a hot path asks for reads its variable once, when it is first needed.
+  enum class Read : bool { once, each_time };
+
+  explicit constexpr Setting(T (*from_environment)(), Read read = Read::once)
+      : from_environment_(from_environment), read_(read) {}
 
   T get() const {
-    long value = value_.load(std::memory_order_relaxed);
-    if (value == kUnread) {
-      const long initial = initial_();
-      if (value_.compare_exchange_strong(value, initial)) value = initial;
-    }
-    return static_cast<T>(value);
+    if (const std::optional<T> value = given()) return *value;
+    if (read_ == Read::each_time) return from_environment_();
+    if (default_ == kNone) default_ = from_environment_();
+    return static_cast<T>(default_);
   }
-  void set(T value) { value_ = value; }
+  std::optional<T> given() const {
+    const long value = given_;
+    return value == kNone ? std::nullopt : std::optional(static_cast<T>(value));
+  }
+  void set(std::optional<T> value) { given_ = value ? long{*value} : kNone; }
 
  private:
-  static constexpr long kUnread = -1;
+  static constexpr long kNone = -1;
 
-  T (*initial_)();
-  mutable std::atomic<long> value_ = kUnread;
+  T (*from_environment_)();
+  Read read_;
+  std::atomic<long> given_ = kNone;
+  mutable std::atomic<long> default_ = kNone;
 };
 
 // Text, which is empty if it is not set. Until it is given a value, its variable is read at each
@@ -50,9 +57,14 @@ class SMALT_API TextSetting {
 };
 
 struct Settings {
-  Setting<bool> tcnn_float16;  // Modules return float16, as tinycudann's do.
-  Setting<int> num_threads;    // Of the CPU.
-  TextSetting cache_dir;       // Of compiled kernels.
+  Setting<bool> strict;         // A fallback to scikit-learn or to PyTorch's CPU is an error.
+  Setting<bool> portable;       // The portable kernels run in place of the tuned ones.
+  Setting<bool> trace;          // Each launch is printed.
+  Setting<bool> cuda_mma_sync;  // Hopper runs the kernels of the other GPUs.
+  Setting<bool> tcnn_float16;   // Modules return float16, as tinycudann's do.
+  Setting<int> num_threads;     // Of the CPU.
+  TextSetting cache_dir;        // Of compiled kernels.
+  TextSetting kmeans_memory;    // The most that a KMeans call takes of a device, such as "8G".
 };
 
 // Any thread may read and change them.

@@ -10,7 +10,10 @@ namespace {
 
 template <class T>
 void bind_setting(nb::module_& module, const char* name) {
-  nb::class_<Setting<T>>(module, name).def("get", &Setting<T>::get).def("set", &Setting<T>::set);
+  nb::class_<Setting<T>>(module, name)
+      .def("get", &Setting<T>::get)
+      .def("given", &Setting<T>::given)
+      .def("set", &Setting<T>::set, nb::arg("value").none());
 }
 
 nb::bytes to_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
@@ -33,6 +36,11 @@ const Bindings kSettingsBindings([](nb::module_& module) {
           },
           nb::arg("value").none());
   nb::class_<Settings>(module, "Settings")
+      .def_ro("strict", &Settings::strict)
+      .def_ro("portable", &Settings::portable)
+      .def_ro("trace", &Settings::trace)
+      .def_ro("cuda_mma_sync", &Settings::cuda_mma_sync)
+      .def_ro("kmeans_memory", &Settings::kmeans_memory)
       .def_ro("tcnn_float16", &Settings::tcnn_float16)
       .def_ro("num_threads", &Settings::num_threads)
       .def_ro("cache_dir", &Settings::cache_dir);

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from smalt import _core
-from smalt._arrays import borrow, empty_of_kind, finish
 from smalt._config import Config, config_bytes, whole_number
 from smalt._core import Array, Device, PendingLoss
 from smalt._devices import resolve_device
+from smalt._interop import borrow, empty_of_kind, finish
 from smalt._read_only import read_only_array, read_only_config, read_only_params
 from smalt._snapshots import read_snapshot, split_snapshot
 

@@ -34,10 +34,6 @@ class _Setting(Generic[_Value, _Given]):
         """`value` as the core takes it."""
         raise NotImplementedError
 
-    def saved(self) -> Any:
-        """What puts the core's setting back as it is now."""
-        return self.native.get()
-
 
 class _Switch(_Setting[bool, bool]):
     def checked(self, value: bool) -> bool:
@@ -55,9 +51,6 @@ class _Text(_Setting[str | None, _Given]):
     def __get__(self, instance: object, owner: type | None = None) -> str | None:
         return os.fsdecode(self.native.get()) or None
 
-    def saved(self) -> Any:
-        return self.native.given()
-
 
 class _Folder(_Text[str | os.PathLike[str] | None]):
     def checked(self, value: str | os.PathLike[str] | None) -> bytes | None:
@@ -66,14 +59,26 @@ class _Folder(_Text[str | os.PathLike[str] | None]):
         return None if value is None else os.fsencode(os.path.abspath(value))
 
 
+class _Size(_Text[int | str | None]):
+    def checked(self, value: int | str | None) -> bytes | None:
+        if isinstance(value, str):
+            return value.encode()  # The call that needs it reads it, as it does the variable.
+        return None if value is None else b"%d" % whole_number(value, self.name, 1, 2**60 - 1)
+
+
 class Settings:
     """The settings of the whole process. Each starts from its `SMALT_*` environment variable."""
 
     __slots__ = ()
 
+    strict = _Switch("Whether a fallback to scikit-learn or to PyTorch's CPU is an error.")
+    portable = _Switch("Whether the portable kernels run in place of the tuned ones.")
+    trace = _Switch("Whether each launch is printed, with its variant and shape.")
+    cuda_mma_sync = _Switch("Whether Hopper runs the kernels of the other NVIDIA GPUs.")
     tcnn_float16 = _Switch("Whether `smalt.tcnn` modules return float16, as tinycudann's do.")
     num_threads = _Threads("How many threads work on the CPU.")
     cache_dir = _Folder("Where compiled kernels are kept. None is the user's cache folder.")
+    kmeans_memory = _Size('The most device memory for a KMeans call, in bytes or as "8G".')
 
     def override(self, **values: Any) -> AbstractContextManager[None]:
         """Changes settings, for every thread, until the `with` block ends."""
@@ -91,7 +96,7 @@ def _write(values: dict[str, Any]) -> None:
 
 
 _ALL = {name: value for name, value in vars(Settings).items() if isinstance(value, _Setting)}
-_overrides = Overrides(lambda name: _ALL[name].saved(), _write)
+_overrides = Overrides(lambda name: _ALL[name].native.given(), _write)
 settings = Settings()
 
 

@@ -4,7 +4,7 @@
 
 #include "runtime/discovery.hpp"
 #include "runtime/state.hpp"
-#include "smalt/backend/environment.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt {
 namespace {
@@ -75,6 +75,6 @@ void* Device::find_extension(std::string_view interface) const {
   return backend().extension(interface);
 }
 
-bool Device::portable_only() { return backend::environment_flag("SMALT_PORTABLE"); }
+bool Device::portable_only() { return settings().portable.get(); }
 
 }  // namespace smalt

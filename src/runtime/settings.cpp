@@ -49,9 +49,15 @@ void TextSetting::set(std::optional<std::string> value) {
 
 Settings& settings() {
   static auto* const all = new Settings{
+      .strict = Setting<bool>([] { return environment_flag("SMALT_STRICT"); },
+                              Setting<bool>::Read::each_time),
+      .portable = Setting<bool>([] { return environment_flag("SMALT_PORTABLE"); }),
+      .trace = Setting<bool>([] { return environment_flag("SMALT_TRACE"); }),
+      .cuda_mma_sync = Setting<bool>([] { return environment_flag("SMALT_CUDA_MMA_SYNC"); }),
       .tcnn_float16 = Setting<bool>([] { return environment_flag("SMALT_TCNN_FLOAT16"); }),
       .num_threads = Setting<int>(initial_threads),
-      .cache_dir = TextSetting("SMALT_CACHE_DIR")};
+      .cache_dir = TextSetting("SMALT_CACHE_DIR"),
+      .kmeans_memory = TextSetting("SMALT_KMEANS_MEMORY")};
   return *all;
 }
 

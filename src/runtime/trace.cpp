@@ -3,13 +3,12 @@
 #include <cstdio>
 
 #include "runtime/profile.hpp"
-#include "smalt/backend/environment.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::detail {
 
 void launch_traced(const Queue& queue, const backend::Launch& launch) {
-  static const bool printing = backend::environment_flag("SMALT_TRACE");
-  if (printing) {
+  if (settings().trace.get()) {
     std::fprintf(stderr, "smalt: %s: %s [%s] groups=%ld size=%d scratch=%ld\n",
                  queue.device().name().c_str(), launch.kernel.name.c_str(),
                  launch.kernel.variant.c_str(), launch.shape.groups, launch.shape.group_size,

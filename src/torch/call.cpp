@@ -7,7 +7,7 @@
 #include <chrono>
 #include <set>
 
-#include "smalt/backend/environment.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -268,7 +268,7 @@ torch::Library& library(const char* space, c10::DispatchKey key) {
 
 void announce_fallback(const std::string& name) {
   TORCH_CHECK_NOT_IMPLEMENTED(
-      !backend::environment_flag("SMALT_STRICT"), name,
+      !settings().strict.get(), name,
       " has no native kernel for these arguments on the smalt device, and "
       "SMALT_STRICT forbids running it on the CPU; call it on .cpu() tensors");
   static std::mutex mutex;

@@ -37,7 +37,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(params=["tuned", "portable"])
 def variant(request, monkeypatch):
     """Runs a test on the kernels that the planner picks, then on the portable ones."""
-    monkeypatch.setenv("SMALT_PORTABLE", "1" if request.param == "portable" else "0")
+    portable = request.param == "portable"
+    monkeypatch.setattr(smalt.settings, "portable", portable)
+    monkeypatch.setenv("SMALT_PORTABLE", str(portable))  # For child processes.
     return request.param
 
 

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import smalt
-from smalt._arrays import to_device, to_numpy
+from smalt._interop import to_device, to_numpy
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 vincr = smalt.load_kernel(EXAMPLES / "vincr.hpp")

@@ -299,7 +299,7 @@ def test_permutations_and_draws_without_replacement(device):
 
 
 def test_the_portable_kernels_stand_in_for_the_tuned_ones(device, monkeypatch):
-    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    monkeypatch.setattr("smalt.settings.portable", True)
     with smalt.profile() as report:
         assert_matches(lambda a, b: (a @ b).tanh().sum(0), device, values(33, 35), values(35, 37))
     assert {kernel.variant for kernel in report.kernels} == {"portable"}

@@ -4,10 +4,11 @@ import json
 import sys
 import time
 
-from smalt._arrays import to_device
 from smalt._bench import compile_seconds, networks
+from smalt._bench._problems import PROBLEMS
 from smalt._core import compile_stats
 from smalt._devices import resolve_device
+from smalt._interop import to_device
 from smalt._model import Model
 
 _CHECKED_ROWS = 1024
@@ -16,7 +17,7 @@ _CHECKED_ROWS = 1024
 def first_call(name: str, device_name: str) -> dict[str, float]:
     start = time.perf_counter()
     device = resolve_device(device_name)
-    problem = networks.PROBLEMS[name]
+    problem = PROBLEMS[name]
     to_device(networks.random_batch(problem, 1, 0)[0], device)  # A GPU starts when it is used.
     starting = time.perf_counter() - start
     x, y = networks.random_batch(problem, min(problem.rows_on(device), 1 << 18), 0)

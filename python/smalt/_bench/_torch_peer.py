@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from smalt._bench import median_seconds
-from smalt._bench.networks import Problem
+from smalt._bench._problems import Problem
 from smalt._core import Device
 
 _BATCHES = 4

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smalt import _arrays
+from smalt import _interop
 from smalt._bench import (
     PATIENCE_SECONDS,
     Notes,
@@ -72,7 +72,7 @@ def mixture(rows: int, columns: int) -> Floats:
 
 
 def _resident(array: NDArray[Any], device: Device) -> Any:
-    return array if device.kind == "cpu" else _arrays.to_device(array, device)
+    return array if device.kind == "cpu" else _interop.to_device(array, device)
 
 
 def describe(X: NDArray[Any], clusters: int) -> str:

@@ -7,18 +7,17 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from smalt import _core
-from smalt._arrays import borrow
+from smalt import _core, settings
 from smalt._bench import ROUNDS, Notes, Result, seconds_of
 from smalt._bench.kmeans import mixture
 from smalt._core import Device
+from smalt._interop import borrow
 from smalt._model import Model
 
 _CONFIG = {
@@ -143,21 +142,11 @@ def _fit(
         initial_centres=lambda: start.astype(np.float64),
     )
     labels = np.empty(len(X), np.int32)
-    with memory_budget(budget):
+    with settings.override(kmeans_memory=budget):
         done = model.fit(borrow(X, "X"), None, borrow(labels, "labels")).iterations
     if done != iterations:
         raise RuntimeError(f"a fit stopped after {done} of {iterations} iterations")
     return labels
-
-
-@contextmanager
-def memory_budget(budget: int | None) -> Iterator[None]:
-    previous = os.environ.get("SMALT_KMEANS_MEMORY", "")
-    os.environ["SMALT_KMEANS_MEMORY"] = str(budget or "")
-    try:
-        yield
-    finally:
-        os.environ["SMALT_KMEANS_MEMORY"] = previous
 
 
 class _HeapStats(ctypes.Structure):

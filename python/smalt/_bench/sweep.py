@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from smalt._bench import Notes, Result, Workload, kmeans, networks
+from smalt._bench._problems import PROBLEMS
 from smalt._core import Device
 
 _GPU_FLOPS_A_BYTE, _CPU_FLOPS_A_BYTE = 270, 20
@@ -44,7 +45,7 @@ class _Network:
 
     def measure(self, device: Device) -> Iterator[tuple[Result, _Work]]:
         sizes = {name: getattr(self, name) for name in ("inputs", "outputs", "width", "depth")}
-        problem = replace(networks.PROBLEMS["mlp64"], **sizes)
+        problem = replace(PROBLEMS["mlp64"], **sizes)
         rows = self.rows[device.kind != "gpu"]
         rows = 128 + rows % 2 if device.kind == "emulator" else rows
         first = self.inputs * self.width

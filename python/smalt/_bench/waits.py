@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from smalt import _core
-from smalt._arrays import borrow, to_device
+from smalt import _core, settings
 from smalt._bench import (
     ROUNDS,
     Notes,
@@ -26,9 +25,10 @@ from smalt._bench import (
     networks,
     seconds_of,
 )
-from smalt._bench.scale import memory_budget
+from smalt._bench._problems import PROBLEMS, Problem
 from smalt._core import Array, Device
 from smalt._devices import use_device
+from smalt._interop import borrow, to_device
 from smalt._model import Model
 
 _TIME_IMPORTS = """
@@ -128,14 +128,14 @@ def _calls(device: Device, _peers: bool) -> Iterator[Result]:
 
 def _step_memory(device: Device, _peers: bool) -> Iterator[Result]:
     """The most device memory that a new model and its steps take, besides the caller's arrays."""
-    problem = networks.PROBLEMS["mlp64"]
+    problem = PROBLEMS["mlp64"]
     most = problem.rows_on(device)
     x, y = networks.random_batch(problem, most, 0)
     for rows in (most // 2, most):
         yield _measure_steps(problem, x[:rows], y[:rows], device)
 
 
-def _measure_steps(problem: networks.Problem, host_x: Any, host_y: Any, device: Device) -> Result:
+def _measure_steps(problem: Problem, host_x: Any, host_y: Any, device: Device) -> Result:
     precision = Model(problem.inputs, problem.outputs, problem.config, device).precision
     x, y = networks.in_precision(host_x, precision, device), to_device(host_y, device)
     device.synchronize()
@@ -190,7 +190,7 @@ def streamed_pass(X: Any, clusters: int, budget: int, device: Device) -> Result:
     from smalt.sklearn import KMeans
 
     def fit(rows: Any, iterations: int) -> Any:
-        with use_device(device), memory_budget(budget):
+        with use_device(device), settings.override(kmeans_memory=budget):
             return kmeans.estimator_fit(KMeans, rows, X[:clusters], iterations)
 
     resident = to_device(X, device)

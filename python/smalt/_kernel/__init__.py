@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from smalt import _core
-from smalt._arrays import borrow
 from smalt._core import Array
 from smalt._devices import resolve_device
+from smalt._interop import borrow
 from smalt._kernel.arguments import lay_out, scalar_bytes
 from smalt._kernel.signature import SPELLINGS, Member, Signature, read_signature
 from smalt._kernel.source import Source, line_directive

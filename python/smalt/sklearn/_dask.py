@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import validate_data
 
 import smalt
-from smalt import _arrays, _core, _devices
+from smalt import _core, _devices, _interop
 from smalt.sklearn._dask_blocks import blocks_of, checked
 from smalt.sklearn._inputs import (
     Rows,
@@ -181,7 +181,7 @@ class _Block:
             rows = Rows(self._values)
             weights = None
             if self._weights is not None:
-                weights = _arrays.borrow(self._weights, "sample_weight")
+                weights = _interop.borrow(self._weights, "sample_weight")
                 rows.work = weights.dtype
             device = rows.prepare_fit(self._clusters)
         return _core.RemoteBlock.create(device, rows.array, weights, self._first)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
-from smalt import _arrays, _core
+from smalt import _core, _interop
 from smalt._core import Array, Device
 from smalt._devices import device_was_chosen, resolve_device
 
@@ -33,7 +33,7 @@ class Rows:
         self.like = X if is_on_device(X) else None  # Results are of its kind, or else NumPy's.
         if is_on_device(X):
             self.values = _as_reals(X)
-            self.array = _arrays.borrow(self.values, "X")
+            self.array = _interop.borrow(self.values, "X")
             check_shape(self.array.shape)
             if estimator is not None:
                 shape_alone = np.broadcast_to(0.0, self.array.shape)
@@ -45,7 +45,7 @@ class Rows:
                 if estimator is None
                 else validate_data(estimator, X, reset=reset, **_CHECKS)
             )
-            self.array = _arrays.borrow(self.values, "X")
+            self.array = _interop.borrow(self.values, "X")
         self.count, self.columns = self.array.shape
         self.dtype = "float64" if self.array.dtype == "float64" else "float32"
         self.work = self.dtype  # Weights and centres can widen it.
@@ -69,15 +69,15 @@ class Rows:
         ):
             with suppress(MemoryError):
                 self.values = np.ascontiguousarray(self.values)
-            self.array = _arrays.borrow(self.values, "X")
+            self.array = _interop.borrow(self.values, "X")
         return device
 
     def minus(self, point: NDArray[Any]) -> Any:
         if self.array.device is None:
             return self.values - point
-        copy = _arrays.empty_of_kind(self.values, point.shape, self.dtype)
-        _arrays.borrow(copy, "the mean").copy_from(_arrays.borrow(point, "the mean"))
-        return self.values - _arrays.finish(self.values, copy)
+        copy = _interop.empty_of_kind(self.values, point.shape, self.dtype)
+        _interop.borrow(copy, "the mean").copy_from(_interop.borrow(point, "the mean"))
+        return self.values - _interop.finish(self.values, copy)
 
     def predict(self, centres: NDArray[Any]) -> Any:
         return self._answer(self.model(centres).predict, [self.count], "int32")
@@ -110,23 +110,23 @@ class Rows:
         if centres.dtype == np.float64:
             self.work = "float64"
         model = _core.KMeans(self.device(len(centres)))
-        model.set_centres(_arrays.borrow(centres, "cluster_centers_"))
+        model.set_centres(_interop.borrow(centres, "cluster_centers_"))
         return model
 
     def _in_work_type(self, weights: Any) -> Array:
         if self.work == "float32" and outranges_float32(weights):
             self.work = "float64"
-        return _arrays.borrow(_as_type(weights, self.work), "sample_weight")
+        return _interop.borrow(_as_type(weights, self.work), "sample_weight")
 
     def _answer(self, fill: Callable[[Array, Array], None], shape: list[int], dtype: str) -> Any:
-        result = _arrays.empty_of_kind(self.like, shape, dtype)
-        fill(self.array, _arrays.borrow(result, "the result"))
-        return _arrays.finish(self.like, result)
+        result = _interop.empty_of_kind(self.like, shape, dtype)
+        fill(self.array, _interop.borrow(result, "the result"))
+        return _interop.finish(self.like, result)
 
 
 def centres_of(model: _core.KMeans, shape: tuple[int, int], dtype: str) -> NDArray[Any]:
     centres = np.empty(shape, dtype)
-    model.copy_centres(_arrays.borrow(centres, "the centres"))
+    model.copy_centres(_interop.borrow(centres, "the centres"))
     return centres
 
 
@@ -150,7 +150,7 @@ def is_on_device(array: Any) -> bool:
     if isinstance(array, Array):
         return array.device is not None
     if is_tensor(array):
-        return not array.is_cpu and _arrays.is_reachable(array)
+        return not array.is_cpu and _interop.is_reachable(array)
     return hasattr(array, "__dlpack_device__") and array.__dlpack_device__()[0] not in _DLPACK_HOST
 
 
@@ -169,7 +169,7 @@ def to_host(array: Any) -> Any:
         return array
     if hasattr(array, "asnumpy"):  # dpnp
         return array.asnumpy()
-    return array.get() if hasattr(array, "get") else _arrays.to_numpy(_arrays.borrow(array, "X"))
+    return array.get() if hasattr(array, "get") else _interop.to_numpy(_interop.borrow(array, "X"))
 
 
 def centres_array(centres: Any, name: str, dtype: Any = _CHECKS["dtype"]) -> NDArray[Any]:

@@ -15,7 +15,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
 from sklearn.utils.validation import check_is_fitted
 
-from smalt import _arrays, _core
+from smalt import _core, _interop
 from smalt.sklearn import _stock
 from smalt.sklearn._dask import DaskRows, can_stay_on_workers
 from smalt.sklearn._inputs import Rows, centres_array, centres_of, is_dask, is_tensor, to_host
@@ -127,13 +127,13 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
     else:
         weights, labels = rows.weights(sample_weight), np.empty(rows.count, np.int32)
         model = create(rows.prepare_fit(clusters))
-        result = model.fit(rows.array, weights, _arrays.borrow(labels, "labels"))
+        result = model.fit(rows.array, weights, _interop.borrow(labels, "labels"))
     centres = centres_of(model, (clusters, rows.columns), rows.work).astype(rows.dtype, copy=False)
     estimator.inertia_ = result.inertia
     if rows.work != rows.dtype:  # The results must belong to the centres as they are stored.
         estimator.inertia_ = -rows.score(centres, sample_weight)
         if isinstance(rows, Rows):
-            rows.model(centres).predict(rows.array, _arrays.borrow(labels, "labels"))
+            rows.model(centres).predict(rows.array, _interop.borrow(labels, "labels"))
     estimator.cluster_centers_ = centres
     estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
     estimator.n_iter_ = result.iterations

@@ -1,7 +1,6 @@
 """scikit-learn's own code, as it was before any patch, and the way back to it."""
 
 import logging
-import os
 import sys
 from functools import cache
 from typing import Any
@@ -10,6 +9,8 @@ import numpy as np
 from scipy.sparse import issparse
 from sklearn.cluster import _kmeans
 from sklearn.cluster._kmeans import KMeans, kmeans_plusplus
+
+from smalt import settings
 
 __all__ = ["METHODS", "KMeans", "kmeans_plusplus", "takes_over"]
 
@@ -76,7 +77,7 @@ def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
         reason = "KMeans.cluster_centers_ is sparse or not finite"
     else:
         return False
-    if os.environ.get("SMALT_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    if settings.strict:
         raise RuntimeError(
             f"{reason}, so {operation} needs scikit-learn's code, and SMALT_STRICT forbids that; "
             "unset it to allow this"

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from smalt import _core
-from smalt._arrays import borrow, device_of_tensor
 from smalt._core import Array
+from smalt._interop import borrow, device_of_tensor
 
 Direction: TypeAlias = tuple[Tensor | None, Tensor | None]
 

@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from smalt._arrays import xpu_device
 from smalt._devices import device_was_chosen, resolve_device
+from smalt._interop import xpu_device
 from smalt.tcnn._operators import is_compiling
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from smalt import _core
-from smalt._arrays import is_reachable
 from smalt._config import Config, whole_number
+from smalt._interop import is_reachable
 from smalt._model import MAX_SEED
 from smalt.tcnn import _C, _indexing
 from smalt.tcnn._autograd import gradients

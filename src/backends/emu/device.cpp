@@ -7,10 +7,10 @@
 #include "backends/emu/portable.hpp"
 #include "backends/emu/settings.hpp"
 #include "runtime/fork_safety.hpp"
-#include "smalt/backend/environment.hpp"
 #include "smalt/backend/host.hpp"
 #include "smalt/backend/host_compiler.hpp"
 #include "smalt/backend/immediate_queue.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::emu {
 namespace {
@@ -39,14 +39,13 @@ class EmuQueue final : public backend::ImmediateQueue {
   explicit EmuQueue(Chip& chip) : chip_(chip) {}
 
   void launch(const backend::Launch& launch) override {
-    static const bool tracing = backend::environment_flag("SMALT_TRACE");
     const std::scoped_lock turn(chip_.launching);
     if (chip_.launching.is_reentered()) {
       throw std::runtime_error("emu cannot launch a kernel from a signal's handler during another");
     }
     check_interrupt();
     std::unique_lock lock(chip_.mutex);
-    if (tracing) {
+    if (smalt::settings().trace.get()) {
       std::fprintf(stderr, "smalt: emu: launching %dx%d tiles in each of %ld groups\n",
                    chip_.settings.columns, chip_.settings.rows, launch.shape.groups);
     }

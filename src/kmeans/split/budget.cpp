@@ -3,13 +3,18 @@
 #include <cctype>
 #include <charconv>
 
-#include "smalt/backend/environment.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::kmeans {
 namespace {
 
 constexpr const char* kVariable = "SMALT_KMEANS_MEMORY";
 constexpr i64 kFewestRows = 256;
+
+std::optional<std::string> chosen_budget() {
+  std::string text = settings().kmeans_memory.get();
+  return text.empty() ? std::nullopt : std::optional(std::move(text));
+}
 
 i64 parse_bytes(const std::string& text) {
   double number = 0;
@@ -39,12 +44,12 @@ i64 with_rounding(i64 bytes) { return bytes + std::min<i64>(bytes / 8, 32 << 20)
 }  // namespace
 
 i64 memory_budget(Device device) {
-  const auto text = backend::environment(kVariable);
+  const auto text = chosen_budget();
   return text ? parse_bytes(*text) : device.available_memory() / 16 * 15;
 }
 
 bool has_room(Device device, i64 bytes) {
-  const auto text = backend::environment(kVariable);
+  const auto text = chosen_budget();
   if (text && device.memory().in_use + bytes > parse_bytes(*text)) return false;
   return bytes <= device.available_memory() / 16 * 15;
 }
@@ -95,7 +100,7 @@ bool ChunkPlan::provide_for(int depth, bool is_wide) {
 void ChunkPlan::plan() {
   constexpr i64 kWorthAsking = 16 << 20;  // Small calls are quicker than finding what is free.
   const Footprint footprint(device_.info(), input_, demands_);
-  const bool is_set = backend::environment(kVariable).has_value();
+  const bool is_set = chosen_budget().has_value();
   const i64 whole = with_rounding(footprint.bytes(chunks_.rows));
   if (!is_set && whole < kWorthAsking) return;
   if (!budget_) budget_ = memory_budget(device_);

@@ -5,7 +5,7 @@ import pytest
 
 import smalt
 from kmeans.support import assert_exact, blobs
-from smalt import _arrays, _core
+from smalt import _core, _interop
 from smalt.sklearn import KMeans, kmeans_plusplus
 
 torch = pytest.importorskip("torch")
@@ -17,12 +17,12 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch s
 def test_16_bit_rows_equal_their_float32_values(on_device, dtype, columns):
     narrow = torch.from_numpy(blobs(150, columns, np.float32)).to(getattr(torch, dtype))
     rows = _core.Array.empty(_core.find_device(on_device), narrow.shape, dtype)
-    rows.copy_from(_arrays.borrow(narrow, "X"))
+    rows.copy_from(_interop.borrow(narrow, "X"))
     ours, expected = (
         KMeans(4, max_iter=4, random_state=0).fit(X) for X in (rows, narrow.float().numpy())
     )
     np.testing.assert_array_equal(ours.cluster_centers_, expected.cluster_centers_, strict=True)
-    np.testing.assert_array_equal(_arrays.to_numpy(ours.predict(rows)), expected.labels_)
+    np.testing.assert_array_equal(_interop.to_numpy(ours.predict(rows)), expected.labels_)
 
 
 def test_a_host_tensor_is_answered_with_a_tensor():

@@ -132,7 +132,7 @@ def test_tuned_and_portable_kernels_give_the_same_bits(
     weights = np.random.default_rng(0).uniform(0.5, 2, len(X)).astype(dtype)
     fits = []
     for portable in "01":
-        monkeypatch.setenv("SMALT_PORTABLE", portable)
+        monkeypatch.setattr("smalt.settings.portable", portable == "1")
         fits.append(KMeans(clusters, init=X[:clusters], max_iter=4).fit(X, sample_weight=weights))
     tuned, portable = fits
     np.testing.assert_array_equal(tuned.labels_, portable.labels_)
@@ -150,7 +150,7 @@ def test_more_rows_than_a_gpu_takes_at_once(device, monkeypatch, columns, cluste
     model = KMeans(len(init), init=init, max_iter=2)
     labels = model.fit(X).labels_
     assert_exact(X[-500:], model.cluster_centers_, labels[-500:])
-    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    monkeypatch.setattr("smalt.settings.portable", True)
     np.testing.assert_array_equal(model.fit(X).labels_, labels)
 
 
@@ -162,7 +162,7 @@ def test_rows_skipped_in_a_long_fit_keep_exact_labels(device, monkeypatch, dtype
     model = KMeans(20, init=init, max_iter=sized(device, 60, 3), tol=0)
     labels, centres = model.fit(X).labels_, model.cluster_centers_
     assert_exact(X, centres, labels)
-    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    monkeypatch.setattr("smalt.settings.portable", True)
     np.testing.assert_array_equal(model.fit(X).cluster_centers_, centres)
 
 
@@ -193,7 +193,7 @@ def test_a_filter_of_rounded_copies_keeps_a_long_fit_exact(device, monkeypatch, 
     model = KMeans(clusters, init=init, max_iter=sized(device, 25, 3), tol=0)
     labels, centres = model.fit(X).labels_, model.cluster_centers_
     assert_exact(X, centres, labels)
-    monkeypatch.setenv("SMALT_PORTABLE", "1")
+    monkeypatch.setattr("smalt.settings.portable", True)
     np.testing.assert_array_equal(model.fit(X).cluster_centers_, centres)
 
 

@@ -42,7 +42,7 @@ def test_the_filter_runs(device, monkeypatch, dtype, columns, clusters):
     X = blobs(1000, columns, dtype)
     model = KMeans(clusters, init=X[:clusters], max_iter=2)
     for portable in "01":
-        monkeypatch.setenv("SMALT_PORTABLE", portable)
+        monkeypatch.setattr("smalt.settings.portable", portable == "1")
         for call in (model.fit, model.predict, model.score):
             names = [kernel.name for kernel in kernels_of(lambda call=call: call(X))]
             assert any(word in name for name in names) == (portable == "0")
@@ -52,7 +52,7 @@ def test_the_filter_runs(device, monkeypatch, dtype, columns, clusters):
 def test_a_cpu_scores_integers_and_seeds_in_vectors(device, monkeypatch):
     if device != "cpu" or _core.find_device(device).architecture == "generic":
         pytest.skip("these are the kernels of a CPU with wide vectors")
-    monkeypatch.setenv("SMALT_PORTABLE", "0")
+    monkeypatch.setattr("smalt.settings.portable", False)
     X = blobs(1000, 64, np.float32)
     kernels = kernels_of(lambda: KMeans(200, max_iter=1, random_state=0).fit_transform(X))
     for word, variant in (
@@ -68,7 +68,7 @@ def test_a_pass_in_slices_gives_exact_labels(device, monkeypatch, columns):
     word, found = filter_for(device, columns), _core.find_device(device)
     if word is None:
         pytest.skip(f"{device} has no filter for {columns} columns")
-    monkeypatch.setenv("SMALT_PORTABLE", "0")
+    monkeypatch.setattr("smalt.settings.portable", False)
     first_slice = {"DirectSearch": 2**31, "TensorSearch": 2**33, "FilterAndAssign": 2**32}
     products = found.compute_units * first_slice.get(word, 2**28) * 1.3
     clusters = 2**14 if found.kind == "gpu" else 2**11

@@ -19,7 +19,7 @@ from kmeans.support import (
     sized,
     start_with_empty_clusters,
 )
-from smalt import _arrays, _core
+from smalt import _core, _interop
 from smalt.sklearn import KMeans, kmeans_plusplus
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -110,7 +110,7 @@ def test_any_layout_streams(device, layout, tmp_path):
         "memmap": lambda: np.load(tmp_path / "X.npy", mmap_mode="r"),
         "column-major": lambda: np.asfortranarray(X),
         "strided": lambda: np.repeat(X, 2, axis=1)[:, ::2],
-        "on the device": lambda: _arrays.to_device(X, _core.find_device(device)),
+        "on the device": lambda: _interop.to_device(X, _core.find_device(device)),
     }[layout]()
     model = KMeans(3, init=start_with_empty_clusters(X, 3), max_iter=3)
     found = streamed(device, lambda: KMeans(**model.get_params()).fit(given))

@@ -8,8 +8,8 @@ import torch
 import smalt
 from networks import reference
 from smalt import _core
-from smalt._arrays import to_device, to_numpy
 from smalt._config import config_bytes
+from smalt._interop import to_device, to_numpy
 
 DATA = Path(__file__).parents[2] / "data"
 

@@ -10,7 +10,7 @@ from smalt._devices import resolve_device
 
 @pytest.fixture
 def backend(device, monkeypatch):
-    monkeypatch.setenv("SMALT_PORTABLE", "0")
+    monkeypatch.setattr("smalt.settings.portable", False)
     found = resolve_device(device)
     name = found.name.partition(":")[0]
     if name == "emu" or (name == "cuda" and int(found.architecture[3:]) < 80):

@@ -14,7 +14,7 @@ import smalt
 from kmeans.support import run_python
 from networks.support import config, grid, mlp, uniform
 from smalt import _core
-from smalt._arrays import to_numpy
+from smalt._interop import to_numpy
 from test_load_kernel import vincr
 
 SMALL = config(mlp(16, 1), grid(2))

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import smalt
 from kmeans.support import run_python
 from networks.support import config, mlp, uniform
-from smalt._arrays import borrow
+from smalt._interop import borrow
 from test_load_kernel import vincr, vvadd
 
 IDENTITY = config(mlp(16, 1), {"otype": "Identity"})

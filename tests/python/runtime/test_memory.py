@@ -46,7 +46,7 @@ def test_a_dead_model_leaves_at_most_the_allowance(caching):
 
 RESIDENT = """
 import numpy as np, smalt
-from smalt._arrays import to_device
+from smalt._interop import to_device
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
 source, before = np.ones(3 << 20, np.uint8), resident()

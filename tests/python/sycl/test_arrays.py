@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import smalt
 from kmeans.support import assert_exact, blobs
 from networks.support import config, error, mlp, uniform
-from smalt import _arrays, _oneapi
+from smalt import _interop, _oneapi
 from smalt.sklearn import KMeans
 from sycl.support import compiler, needs_sycl
 from tcnn.support import check_loss, eikonal, make, rand
@@ -64,6 +64,8 @@ class Queue:
 class UsmArray:
     """A view of `base`, as dpnp describes it."""
 
+    __sycl_usm_array_interface__ = None
+
     def __init__(self, queue, base, view):
         self.sycl_queue, self.flags = queue, SimpleNamespace(writable=True)
         self.__sycl_usm_array_interface__ = {
@@ -92,7 +94,7 @@ def test_a_model_reads_and_writes_strided_usm_arrays(other):
     queue = Queue(other)
     x, y = queue.shared(uniform(50, 8)), queue.shared(np.zeros((3, 50), np.float32))
     rows = UsmArray(queue, x, x[5:, 1::2])
-    model = smalt.Model(4, 3, config(mlp(16, 1)), _arrays.borrow(rows, "x").device)
+    model = smalt.Model(4, 3, config(mlp(16, 1)), _interop.borrow(rows, "x").device)
     model(rows, out=UsmArray(queue, y, y.T[5:]))
     assert_array_equal(y.T[5:], model(x[5:, 1::2]))
     assert not y[:, :5].any()
@@ -125,10 +127,10 @@ def stream(other, monkeypatch):
     monkeypatch.setattr(torch.version, "xpu", number)
     monkeypatch.setattr(torch.xpu, "init", lambda: None)
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda index: queue, raising=False)
-    _arrays.xpu_device.cache_clear()
+    _interop.xpu_device.cache_clear()
     yield queue
     other.wait_for(queue)
-    _arrays.xpu_device.cache_clear()
+    _interop.xpu_device.cache_clear()
     Xpu.made = ()
 
 
@@ -146,7 +148,7 @@ def test_modules_run_on_the_current_stream_with_pytorch_s_memory(other, stream):
     function.forward(x, params, (), torch.float32)  # Compiling it would outlast the slow copy.
     other.wait_for(stream)
     x.zero_()
-    device = _arrays.xpu_device(0)
+    device = _interop.xpu_device(0)
     smalt._core.reset_peak_memory(device)
     before = smalt._core.memory_stats(device).in_use
     other.slow_copy(stream, x.data_ptr(), late.data_ptr(), x.numel())
@@ -199,5 +201,5 @@ def test_real_dpnp_arrays():
         labels = model.predict(view(X))
         assert isinstance(labels, dpnp.ndarray)
         assert_exact(view(host + 1), model.cluster_centers_, dpnp.asnumpy(labels))
-    network = smalt.Model(20, 2, config(mlp(16, 1)), _arrays.borrow(X, "X").device)
+    network = smalt.Model(20, 2, config(mlp(16, 1)), _interop.borrow(X, "X").device)
     assert_allclose(dpnp.asnumpy(network(X)), network(host + 1), rtol=1e-6)

@@ -3,9 +3,9 @@
 
 #include <string>
 
-#include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
 #include "smalt/launch.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::cuda {
 
@@ -22,12 +22,10 @@ struct Gpu {
             device.scratchpad_bytes};
   }
 
-  // SMALT_CUDA_MMA_SYNC=1 makes Hopper run the kernels of the other GPUs.
   MatrixUnit matrix_unit() const {
     if (capability < 80) return MatrixUnit::none;
-    return capability == 90 && !backend::environment_flag("SMALT_CUDA_MMA_SYNC")
-               ? MatrixUnit::wgmma
-               : MatrixUnit::mma_sync;
+    return capability == 90 && !settings().cuda_mma_sync.get() ? MatrixUnit::wgmma
+                                                               : MatrixUnit::mma_sync;
   }
 };
 
