@@ -131,7 +131,8 @@ void Allocator::free(const QueueState* queue, void* block, i64 bytes) noexcept {
     }
     kept = true;
     idle_bytes_ += size;
-    while (idle_bytes_ > most_idle) evict(idle_.begin(), evicted);
+    const i64 room = std::min(most_idle, reserve_limit(in_use_) - in_use_ - surplus_);
+    while (!idle_.empty() && idle_bytes_ > room) evict(idle_.begin(), evicted);
   });
   if (!kept) device_.free(block);
 }

@@ -97,7 +97,7 @@ TEST_F(ImitatedGpu, StreamsThatAreNeverSeenAgainHoldLittle) {
   for (std::uintptr_t stream = 100; stream < 1100; ++stream) {
     const Buffer<u8> scratch(device_.adopt_queue(stream), 20 * kMiB);
   }
-  EXPECT_LE(device_.memory().cached, (256 + 20) * kMiB);
+  EXPECT_LE(device_.memory().cached, 256 * kMiB);
   EXPECT_LE(gpu_.streams, 160);
   EXPECT_EQ(device_.adopt_queue(7), kept);
 }

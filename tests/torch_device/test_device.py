@@ -350,6 +350,8 @@ def test_a_process_exits_cleanly_straight_after_a_backward_pass():
 
 def test_importing_after_a_backward_pass_warns_and_works():
     script = """if True:
+        import os
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A GPU's thread in autograd would serve us too.
         import torch
         torch.ones(1, requires_grad=True).sum().backward()
         import smalt.torch
