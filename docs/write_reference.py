@@ -19,7 +19,8 @@ this page from the docstrings. `smalt.torch` has the functions of `torch.cuda`, 
 
 def prose(text: str | None) -> str:
     """Indented sections, such as "Args:", become lists."""
-    text = re.sub(r"^    (\*{0,2}\w+): ", r"- `\1`: ", inspect.cleandoc(text or ""), flags=re.M)
+    text = re.sub(r"\A\w*\(self.*", "", text or "")  # nanobind's signature.
+    text = re.sub(r"^    (\*{0,2}\w+): ", r"- `\1`: ", inspect.cleandoc(text), flags=re.M)
     return re.sub(r"^ {8}", "  ", text, flags=re.M).replace(":\n- ", ":\n\n- ")
 
 
@@ -52,7 +53,10 @@ def entry(name: str, value: Any) -> Iterator[str]:
     yield f"### `{name}`"
     owner = value if inspect.isclass(value) else None if callable(value) else type(value)
     function = value.__init__ if inspect.isclass(value) else value
-    if inspect.isfunction(function) and function.__module__.startswith("smalt"):
+    is_ours = inspect.isfunction(function) and function.__module__.startswith("smalt")
+    if is_ours and "'_" not in signature(
+        function
+    ):  # Users do not call one that takes private types.
         yield f"    {name}{signature(function)}"
     yield prose((owner or value).__doc__)
     yield from members(owner) if owner else ()

@@ -29,6 +29,11 @@ def test_python_samples_run(page, tmp_path):
     run_python("-c", "import smalt\n" + "\n".join(samples(page, "python")), cwd=tmp_path)
 
 
+def test_the_reference_is_that_of_the_docstrings():
+    written = run_python(ROOT / "docs" / "write_reference.py")
+    assert written == (ROOT / "docs" / "reference.md").read_text(), "run: make reference"
+
+
 @pages_with("cpp")
 def test_cpp_samples_run(page, tmp_path):
     package, program = Path(smalt.__path__[0]), tmp_path / "sample"
