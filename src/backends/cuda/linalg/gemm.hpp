@@ -7,7 +7,7 @@ namespace smalt::cuda {
 
 inline constexpr int kGemmBlockSize = 256;
 
-// The arguments say whether each operand's memory runs along the summed dimension.
-KernelSource gemm_source(bool left_along_sum, bool right_along_sum);
+// An operand is K-major if its memory runs along the summed dimension.
+KernelSource gemm_source(bool left_k_major, bool right_k_major);
 
 }  // namespace smalt::cuda
