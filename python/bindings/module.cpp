@@ -15,9 +15,9 @@ std::vector<void (*)(nb::module_&)>& registered() {
 }
 
 // A message may quote a path or a user's file, which need not be UTF-8.
-nb::str to_text(std::string_view message) {
+nb::str to_text(const std::string& message) {
   return nb::steal<nb::str>(
-      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "backslashreplace"));
+      PyUnicode_DecodeUTF8(message.c_str(), std::ssize(message), "backslashreplace"));
 }
 
 void translate(const std::exception_ptr& exception, void* /*payload*/) {

@@ -2,6 +2,7 @@
 
 #include "cuda_support.hpp"
 #include "kernels/all.hpp"
+#include "smalt/backend/threads.hpp"
 #include "smalt/interrupt.hpp"
 
 namespace smalt::testing {
@@ -11,8 +12,11 @@ using PortableOnCuda = CompileTest;
 SMALT_FOR_EVERY_GPU(PortableOnCuda);
 
 TEST_P(PortableOnCuda, EveryKernelCompiles) {
-  PortableKernels::for_each(
-      []<class Kernel> { EXPECT_FALSE(compile(kernel_of<Kernel>().source()).cubin.empty()); });
+  std::vector<const Kernel*> kernels;
+  PortableKernels::for_each([&]<class Arguments> { kernels.push_back(&kernel_of<Arguments>()); });
+  backend::parallel_for(std::ssize(kernels), [&](i64 index) {
+    EXPECT_FALSE(compile(kernels[index]->source()).cubin.empty());
+  });
 }
 
 TEST_P(PortableOnCuda, TheWholeLanguageCompiles) {

@@ -39,7 +39,7 @@ def register(chosen: list[Device], module: ModuleType) -> None:
             f"PyTorch has room for one added device, and {taken!r} has taken it; "
             "use smalt.torch in a process of its own"
         )
-    shim = ctypes.CDLL(_core.image_path(shim_image()))
+    shim = ctypes.CDLL(str(_core.image_path(shim_image())))
     for schema in _SCHEMAS:
         _library.define(schema)
     backend_registration.rename_privateuse1_backend("smalt")
