@@ -80,9 +80,9 @@ def test_a_parent_is_relative_to_its_own_file(tmp_path):
     folder.mkdir()
     write_configs(
         folder,
-        shared_base=config(mlp(16, 1), grid(), "Huber", optimizer) | {"rgb_network": mlp()},
-        shared_small={"parent": "base.json", "encoding": {"n_levels": 2}, "loss": None},
-        mine_child={"parent": "../shared/small.json", "optimizer": {"nested": {"beta1": 0}}},
+        common_base=config(mlp(16, 1), grid(), "Huber", optimizer) | {"rgb_network": mlp()},
+        common_small={"parent": "base.json", "encoding": {"n_levels": 2}, "loss": None},
+        mine_child={"parent": "../common/small.json", "optimizer": {"nested": {"beta1": 0}}},
     )
     optimizer["nested"]["beta1"] = 0
     expected = cpu_model(config(mlp(16, 1), grid(2), "RelativeL2", optimizer)).config
