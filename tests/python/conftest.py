@@ -57,9 +57,10 @@ def pytest_runtest_call(item):
     """
     try:
         return (yield)
-    except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+    except (ValueError, TypeError, RuntimeError, AssertionError, pytest.fail.Exception) as error:
         device = getattr(item, "funcargs", {}).get("device")
-        refused = "has no float64" in str(error) and asks_for_float64(item)
+        # pytest.warns replaces the refusal with a failure of its own.
+        refused = "has no float64" in f"{error} {error.__context__}" and asks_for_float64(item)
         if refused and device and not resolve_device(device).has_float64:
             pytest.skip(f"{device} has no float64")
         raise

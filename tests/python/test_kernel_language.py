@@ -119,6 +119,7 @@ def test_math(dtype):
     assert_allclose(out[7:], expected, rtol=4 * np.finfo(dtype).eps)
 
 
+@pytest.mark.float64
 def test_scalars_of_every_width_arrive():
     out = np.zeros(8)
     kernel("Scalars")(np.True_, 0.1, -128, 0.1, out, 0.1, 2**32 - 1, np.int64(-(2**40)), 0.1)

@@ -5,6 +5,7 @@ import warnings
 from unittest import mock
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sklearn.exceptions import ConvergenceWarning
@@ -76,6 +77,7 @@ def test_a_model_ignores_strides(device, inputs, outputs, rows, arrange_x, arran
     assert error(model.gradients(arrange_x(x), arrange_y(y)), model.gradients(x, y)) < 1e-6
 
 
+@pytest.mark.float64
 @seeded
 @given(
     st.integers(1, 1500),
