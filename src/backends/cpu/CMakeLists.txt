@@ -21,7 +21,7 @@ endfunction()
 set(light -O2 -funswitch-loops -fversion-loops-for-strides -fvect-cost-model=dynamic
           --param=vect-epilogues-nomask=0)
 set_source_files_properties(
-  tables.cpp tensor/tensors.cpp
+  tables.cpp kmeans/portable.cpp tensor/tensors.cpp
   PROPERTIES COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
 
 add_kernel_library(generic)

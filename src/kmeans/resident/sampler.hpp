@@ -1,7 +1,7 @@
 // Drawing a Dataset's rows in proportion to their masses.
 #pragma once
 
-#include "kernels/kmeans/seeding.hpp"
+#include "kernels/kmeans/seeding/rounds.hpp"
 #include "kmeans/resident/dataset.hpp"
 
 namespace smalt::kmeans {

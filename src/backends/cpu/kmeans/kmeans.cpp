@@ -1,7 +1,7 @@
 // Offers the CPU's tuned KMeans kernels.
 #include "backends/cpu/kmeans/assign.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
-#include "kernels/kmeans/seeding.hpp"
+#include "kernels/kmeans/seeding/rounds.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
 
 namespace smalt::cpu {

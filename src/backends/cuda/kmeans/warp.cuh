@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kmeans/arguments.cuh"
-#include "kernels/kmeans/seeding.hpp"
+#include "kernels/kmeans/seeding/rounds.hpp"
 
 namespace smalt::cuda {
 

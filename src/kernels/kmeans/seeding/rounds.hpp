@@ -31,7 +31,7 @@ struct RowDistribution {
 // The masses for a draw by weight alone.
 template <class T, class Arithmetic = Bounded<T>>
 struct WeighSpans {
-  static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
+  static constexpr const char* kHeader = "kernels/kmeans/seeding/rounds.hpp";
 
   RowDistribution<T, Arithmetic> distribution;
 
@@ -51,7 +51,7 @@ struct WeighSpans {
 // the rows would have if it became the next.
 template <class T, class Tile = StagedTile<T>>
 struct TrySeeds {
-  static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
+  static constexpr const char* kHeader = "kernels/kmeans/seeding/rounds.hpp";
   static constexpr const char* kVariant = Tile::kVariant;
 
   RowDistribution<T> distribution;
@@ -116,7 +116,7 @@ struct TrySeeds {
 // TrySeeds without tiles, for the other arithmetic.
 template <class T>
 struct TrySeedsUnbounded {
-  static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
+  static constexpr const char* kHeader = "kernels/kmeans/seeding/rounds.hpp";
 
   RowDistribution<T, Unbounded<T>> distribution;
   Points<T> points;
@@ -157,7 +157,7 @@ struct TrySeedsUnbounded {
 // Keeps the best of the rows last tried, then draws a row for each random number.
 template <class T, class Arithmetic = Bounded<T>>
 struct DrawSeeds {
-  static constexpr const char* kHeader = "kernels/kmeans/seeding.hpp";
+  static constexpr const char* kHeader = "kernels/kmeans/seeding/rounds.hpp";
   using Mass = typename Arithmetic::Mass;
   using Square = typename Arithmetic::Square;
 

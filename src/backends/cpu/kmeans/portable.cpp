@@ -1,0 +1,6 @@
+#include "backends/cpu/runtime/kernel_table.hpp"
+#include "kernels/kmeans/list.hpp"
+
+namespace {
+const smalt::cpu::RegisterKernels<smalt::kmeans::Kernels> kPortable;
+}
