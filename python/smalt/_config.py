@@ -100,8 +100,8 @@ def _plain(value: Any, what: str, depth: int) -> Any:
     """What JSON cannot hold becomes text, an error only under a key that the core reads."""
     if depth > MAX_DEPTH:
         raise ValueError(f"the {what} is nested more than {MAX_DEPTH} deep")
-    if getattr(value, "ndim", None) == 0:  # NumPy's and PyTorch's scalars.
-        value = value.item()
+    if hasattr(value, "ndim") and math.prod(value.shape) <= _MAX_BYTES:  # Arrays and their scalars.
+        value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): _plain(item, what, depth + 1) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):

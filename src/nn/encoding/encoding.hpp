@@ -13,6 +13,7 @@
 namespace smalt::nn {
 
 inline constexpr int kMaxColumns = 1 << 16;
+inline constexpr int kMaxLevels = 128;
 inline constexpr i64 kMaxParameters = i64{1} << 33;
 
 // Some rows of a batch, as jets of one order.
@@ -22,12 +23,20 @@ struct Inputs {
   ParameterPlanes parameters;
   i64 first_row = 0;
   i64 batch = 0;
+  int max_level = kMaxLevels;  // A grid uses this many of its levels, and the rest give zeros.
+  // Goes with float16 features. Where one is infinite, and only there, this float32 matrix of the
+  // same shape has its value: a grid writes it, and the MLP's float32 pass reads it.
+  Matrix overflow;
 
   i64 rows() const { return x.plane[0].rows; }
   int highest_plane() const { return (1 << order) - 1; }
 
   Inputs row_range(i64 first, i64 count) const {
-    return {order, x.row_range(first, count), parameters, first_row + first, batch};
+    Inputs part = *this;
+    part.x = x.row_range(first, count);
+    part.first_row += first;
+    if (overflow.data != nullptr) part.overflow = overflow.row_range(first, count);
+    return part;
   }
 };
 

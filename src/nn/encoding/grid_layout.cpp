@@ -11,8 +11,6 @@
 namespace smalt::nn {
 namespace {
 
-constexpr int kMaxLevels = 128;
-
 enum class Hash : u8 { coherent_prime, prime, reversed_prime, base_convert, random };
 
 int read_level_count(const Config& config, int features) {

@@ -48,6 +48,12 @@ bool looks_like(std::string_view written, std::string_view known) {
   return a.size() <= b.size() + allowed && edit_distance(a, b) <= allowed;
 }
 
+bool is_whole(const Json& value, i64 lowest, i64 highest) {
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  return number == std::floor(number) && number >= static_cast<double>(lowest) &&
+         number <= static_cast<double>(highest);
+}
+
 }  // namespace
 
 struct Config::Node {
@@ -138,12 +144,10 @@ std::vector<Config> Config::list(const std::string& key) const {
 i64 Config::integer(const std::string& key, i64 fallback, i64 lowest, i64 highest) const {
   i64 result = fallback;
   if (const Json* value = node_->find(key)) {
-    const double number = value->is_number() ? value->get<double>() : NAN;
-    if (number != std::floor(number) || number < static_cast<double>(lowest) ||
-        number > static_cast<double>(highest)) {
+    if (!is_whole(*value, lowest, highest)) {
       reject(key, concat("give a whole number from ", lowest, " to ", highest));
     }
-    result = static_cast<i64>(number);
+    result = static_cast<i64>(value->get<double>());
   }
   node_->recorded[key] = result;
   return result;
@@ -175,6 +179,43 @@ bool Config::flag(const std::string& key, bool fallback) const {
     result = *value == true || *value == 1;
   }
   node_->recorded[key] = result;
+  return result;
+}
+
+bool Config::is_list(const std::string& key) const {
+  const Json* value = node_->find(key);
+  return value != nullptr && value->is_array();
+}
+
+std::vector<i64> Config::integers(const std::string& key, i64 lowest, i64 highest) const {
+  const Json* values = node_->find(key);
+  if (values == nullptr) return {};
+  const auto fits = [&](const Json& value) { return is_whole(value, lowest, highest); };
+  if (!values->is_array() || !std::ranges::all_of(*values, fits)) {
+    reject(key, concat("give a list of whole numbers from ", lowest, " to ", highest));
+  }
+  auto result = values->get<std::vector<i64>>();
+  node_->recorded[key] = result;
+  return result;
+}
+
+std::vector<std::vector<double>> Config::points(const std::string& key, int dims) const {
+  const Json* values = node_->find(key);
+  if (values == nullptr) return {};
+  const auto is_point = [&](const Json& value) {
+    return value.is_number() || (value.is_array() && std::ssize(value) == dims &&
+                                 std::ranges::all_of(value, &Json::is_number));
+  };
+  if (!values->is_array() || !std::ranges::all_of(*values, is_point)) {
+    reject(key, concat("give a list whose items are each a finite number, or a list of ", dims,
+                       " with one for each input"));
+  }
+  std::vector<std::vector<double>> result;
+  for (const Json& value : *values) {
+    result.push_back(value.is_number() ? std::vector(dims, value.get<double>())
+                                       : value.get<std::vector<double>>());
+  }
+  node_->recorded[key] = *values;
   return result;
 }
 

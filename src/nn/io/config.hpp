@@ -47,6 +47,12 @@ class Config {
   float real(const std::string& key, float fallback, Bounds bounds = {}) const;
   bool flag(const std::string& key, bool fallback) const;
 
+  bool is_list(const std::string& key) const;
+  // A list of whole numbers. If it is absent, it is empty and nothing is recorded.
+  std::vector<i64> integers(const std::string& key, i64 lowest, i64 highest) const;
+  // The same for a list of points with `dims` coordinates. One number stands for them all.
+  std::vector<std::vector<double>> points(const std::string& key, int dims) const;
+
   template <class T>
   struct Option {
     std::string_view name;

@@ -19,10 +19,13 @@ std::string_view home_of(std::string_view key) {
     return std::ranges::count(keys, key) > 0;
   };
   if (among({"n_levels", "n_features_per_level", "log2_hashmap_size", "base_resolution",
-             "per_level_scale", "n_frequencies", "n_bins"})) {
+             "per_level_scale", "level_resolutions", "input_bounds", "n_frequencies", "n_bins"})) {
     return "encoding";
   }
-  if (among({"n_neurons", "n_hidden_layers", "activation", "output_activation"})) return "network";
+  if (among({"n_neurons", "n_hidden_layers", "activation", "output_activation", "skip_connections",
+             "sine_frequency"})) {
+    return "network";
+  }
   return among({"learning_rate", "beta1", "beta2", "l2_reg"}) ? "optimizer" : "";
 }
 
