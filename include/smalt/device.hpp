@@ -22,11 +22,26 @@ struct DeviceState;
 
 enum class DeviceKind : u8 { cpu, gpu, emulator };
 
+// How a device is kept busy. Host logic plans by these, and never by the device's kind. They change
+// speed and the order of sums, but any values give right results. The defaults suit a CPU.
+struct Throughput {
+  int groups_per_unit = 4;   // In a launch that loops over its items. A few even out slow units.
+  int members_per_unit = 1;  // That must be running to hide a compute unit's latencies.
+  i64 least_group_work = 1 << 15;  // Simple operations that repay starting a group.
+  i64 chunk_values = 2 << 20;      // Intermediate values to make at once.
+  bool runs_behind_host = false;   // Launches pile up, and waiting for one idles the device.
+  bool has_quick_atomics = false;  // Of floats, in device memory.
+
+  bool needs_many_members() const { return members_per_unit > 1; }
+
+  static constexpr Throughput of_a_gpu() { return {32, 2048, 0, 64 << 20, true, true}; }
+};
+
 struct DeviceInfo {
-  std::string name;          // "cpu", "cuda:0"
-  std::string description;   // "NVIDIA H100 80GB HBM3"
-  std::string architecture;  // "avx512", "sm_90"
-  DeviceKind kind = DeviceKind::cpu;
+  std::string name;                   // "cpu", "cuda:0"
+  std::string description;            // "NVIDIA H100 80GB HBM3"
+  std::string architecture;           // "avx512", "sm_90"
+  DeviceKind kind = DeviceKind::cpu;  // For people, and for "auto".
   i64 memory_bytes = 0;
   int compute_units = 1;  // Threads or multiprocessors.
   // A launch's group size is brought within these.
@@ -36,6 +51,8 @@ struct DeviceInfo {
   bool has_float64 = true;
   bool uses_host_memory = false;             // Kernels can use any host pointer in place.
   DType fastest_precision = DType::float32;  // Of matrix products.
+  bool finds_races = false;
+  Throughput throughput;
   std::vector<std::pair<std::string, std::string>> details;  // Shown by `smalt devices`.
 };
 

@@ -101,7 +101,7 @@ class CustomKernel {
     const DeviceInfo& info = device.info();
     LaunchShape shape = shape_for_items(info, longest);
     // Even a small test should show up races between groups.
-    if (info.kind == DeviceKind::emulator) {
+    if (info.finds_races) {
       shape.groups = std::max<i64>(shape.groups, info.compute_units);
     }
     queue.launch_bytes(

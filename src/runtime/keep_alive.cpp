@@ -76,7 +76,8 @@ class Sweeper {
 
 void KeptAlive::add(std::shared_ptr<void> owner) {
   // Only the sweeper would mark the last of them, and it may not touch a stream that can die.
-  const bool shares = queue_.is_lasting && queue_.device.backend->info().kind == DeviceKind::gpu;
+  const bool shares =
+      queue_.is_lasting && queue_.device.backend->info().throughput.runs_behind_host;
   Owners owners;
   {
     const auto now = Clock::now();
@@ -95,7 +96,7 @@ void KeptAlive::add(std::shared_ptr<void> owner) {
 void KeptAlive::mark(Owners owners) {
   std::shared_ptr<backend::Event> until = queue_.backend->record(false);
   // A GPU has hardly ever finished what it was just given.
-  if (queue_.device.backend->info().kind != DeviceKind::gpu && until->done()) return;
+  if (!queue_.device.backend->info().throughput.runs_behind_host && until->done()) return;
   {
     const std::scoped_lock lock(queue_.device.mutex);
     held_.push_back({std::move(until), std::move(owners)});

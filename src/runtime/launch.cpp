@@ -12,16 +12,11 @@
 namespace smalt {
 
 LaunchShape shape_for_items(const DeviceInfo& device, i64 count, i64 cost) {
-  constexpr i64 kWorkWorthAThread = 1 << 15;
-  constexpr i64 kGroupsPerThread = 4;  // Evens out threads that the system interrupts.
-  constexpr i64 kGroupsPerGpuUnit = 32;
   LaunchShape shape;
   const i64 members = std::clamp(shape.group_size, device.min_group_size, device.max_group_size);
-  const bool gpu = device.kind == DeviceKind::gpu;
-  const i64 items_per_group =
-      device.kind == DeviceKind::cpu ? std::max(members, kWorkWorthAThread / cost) : members;
+  const i64 items_per_group = std::max(members, device.throughput.least_group_work / cost);
   shape.groups = std::min(ceil_div(count, items_per_group),
-                          device.compute_units * (gpu ? kGroupsPerGpuUnit : kGroupsPerThread));
+                          i64{device.compute_units} * device.throughput.groups_per_unit);
   return shape;
 }
 

@@ -81,9 +81,9 @@ void scatter(const Queue& queue, const Tensor& indexed, const Tensor& plain, con
              std::optional<Fold> fold) {
   check(indexed, plain, indices);
   if (plain.count() == 0) return;
-  const DeviceKind kind = queue.device().info().kind;
+  const Throughput& throughput = queue.device().info().throughput;
   if (!fold) {
-    const bool ordered = indices.deterministic || kind != DeviceKind::gpu;
+    const bool ordered = indices.deterministic || !throughput.needs_many_members();
     return transfer(queue, indexed, plain, indices, Transfer::assign, {}, ordered);
   }
   const DType type = compute_type(plain.dtype);
@@ -92,7 +92,7 @@ void scatter(const Queue& queue, const Tensor& indexed, const Tensor& plain, con
     return tensor.dtype == type ? tensor : densely(queue, tensor, type);
   };
   const Tensor wide = widened(indexed);
-  const bool atomic = fold == Fold::sum && !indices.deterministic && kind != DeviceKind::cpu;
+  const bool atomic = fold == Fold::sum && !indices.deterministic && throughput.has_quick_atomics;
   transfer(queue, wide, widened(plain), indices, atomic ? Transfer::add_atomically : Transfer::fold,
            *fold, !atomic);
   if (wide.data != indexed.data) copy(queue, indexed, wide);

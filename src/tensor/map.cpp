@@ -106,12 +106,12 @@ LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements) {
 i64 count_splits(const Queue& queue, const Walk& walk, int run, bool along, int group_size) {
   constexpr i64 kLongestSum = 256;
   constexpr i64 kShortestSum = 8;
-  constexpr i64 kMembersPerUnit = 2048;
   const DeviceInfo& device = queue.device().info();
   const i64 steps = along ? ceil_div(walk.runs(run), group_size) : walk.far_count;
   const i64 members = along ? walk.far_count * group_size : walk.runs(run);
-  const i64 filling =
-      device.kind == DeviceKind::gpu ? device.compute_units * kMembersPerUnit / members : 1;
+  const i64 filling = device.throughput.needs_many_members()
+                          ? i64{device.compute_units} * device.throughput.members_per_unit / members
+                          : 1;
   return std::max(ceil_div(steps, kLongestSum), std::min(filling, steps / kShortestSum));
 }
 

@@ -19,7 +19,7 @@ void require_type(const Queue& queue, DType type);
 // Whether a group is one CPU thread. Launches use this only to choose their shape.
 inline bool is_serial(const Queue& queue) {
   const DeviceInfo& device = queue.device().info();
-  return device.kind == DeviceKind::cpu && device.max_group_size == 1;
+  return !device.finds_races && device.max_group_size == 1;
 }
 
 template <class Kernel>

@@ -52,7 +52,10 @@ class Gpu final : public backend::Device {
     Gpu* gpu;
   };
 
-  DeviceInfo info_{.name = "imitation", .kind = DeviceKind::gpu, .memory_bytes = i64{80} << 30};
+  DeviceInfo info_{.name = "imitation",
+                   .kind = DeviceKind::gpu,
+                   .memory_bytes = i64{80} << 30,
+                   .throughput = Throughput::of_a_gpu()};
 };
 
 class ImitatedGpu : public ::testing::Test {

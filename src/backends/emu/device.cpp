@@ -99,6 +99,9 @@ class EmuDevice final : public backend::Device, public Emulator {
     info_.name = "emu";
     info_.description = "Manycore emulator";
     info_.kind = DeviceKind::emulator;
+    info_.finds_races = true;
+    // Small tests should reach several groups, and the paths that a GPU takes.
+    info_.throughput = {.least_group_work = 0, .has_quick_atomics = true};
     info_.memory_bytes = memory_bytes;
     info_.compute_units = kComputeUnits;
     apply(settings_from_environment());

@@ -31,7 +31,7 @@ class Rehearsals {
   template <class Work, class Sequel>
   void run(const Queue& queue, int kind, const Work& work, const Sequel& sequel) const {
     const u32 bit = 1U << kind;
-    if (queue.device().info().kind == DeviceKind::gpu && (seen_.load() & bit) == 0) {
+    if (queue.device().info().throughput.runs_behind_host && (seen_.load() & bit) == 0) {
       seen_ |= bit;
       rehearse(queue, [&] {
         work();

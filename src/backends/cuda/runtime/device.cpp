@@ -41,6 +41,7 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
     info_.description = product.data();
     info_.architecture = concat("sm_", capability_of(device));
     info_.kind = DeviceKind::gpu;
+    info_.throughput = Throughput::of_a_gpu();
     info_.memory_bytes = static_cast<i64>(memory);
     info_.compute_units = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
     info_.min_group_size = kWarp;

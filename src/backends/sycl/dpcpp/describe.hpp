@@ -127,7 +127,10 @@ inline Description describe(const sycl::device& device, int number, const std::s
                           target::Member::kCollectiveBytes;
   info.has_float64 = device.has(sycl::aspect::fp64);
   if (device.is_cpu()) imitate_gpu(result);
-  info.fastest_precision = info.kind == DeviceKind::gpu ? DType::float16 : DType::float32;
+  if (info.kind == DeviceKind::gpu) {
+    info.fastest_precision = DType::float16;
+    info.throughput = Throughput::of_a_gpu();
+  }
 
   std::string sizes;
   for (const std::size_t size : device.get_info<query::sub_group_sizes>()) {
