@@ -66,7 +66,7 @@ inline void require_labels(const ArrayRef& labels, i64 rows, Device device) {
 // Returns the type of the work.
 inline DType require_input(Device device, const Input& input, bool float64) {
   const Matrix& rows = input.rows.matrix;
-  require_real(rows, "X", DType::float64);
+  if (rows.dtype != DType::uint8) require_real(rows, "X", DType::float64);
   require_size(rows.rows, rows.columns);
   require_usable(input.rows, "X", device);
   if (input.weights) {

@@ -3,7 +3,6 @@
 import importlib.util
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,17 +16,18 @@ from smalt._bench import (
     Notes,
     Result,
     Workload,
+    _datasets,
     compile_seconds,
     count_text,
     median_seconds,
     median_within,
     seconds_of,
 )
+from smalt._bench._datasets import Floats
 from smalt._core import Device
 from smalt._devices import use_device
 from smalt._profile import profile
 
-Floats = NDArray[np.float32]
 # Runs so many iterations from the first rows, and returns the centres.
 Fit = Callable[[int], Any]
 
@@ -57,18 +57,8 @@ SHAPES = {
 
 
 def mixture(rows: int, columns: int) -> Floats:
-    """Each row is one of 256 standard-normal centres, plus standard-normal noise."""
-    centres = np.random.default_rng(0).standard_normal((256, columns), np.float32)
-    X = np.empty((rows, columns), np.float32)
-
-    def fill(seed: int, part: Floats) -> None:
-        rng = np.random.default_rng(seed)
-        rng.standard_normal(dtype=np.float32, out=part)
-        part += centres[rng.integers(len(centres), size=len(part))]
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(fill, range(1, 65), np.array_split(X, 64)))
-    return X
+    """The rows on which single iterations are timed."""
+    return _datasets.mixture(rows, columns, centres=256)
 
 
 def _resident(array: NDArray[Any], device: Device) -> Any:

@@ -1,5 +1,6 @@
 // The caller's rows and weights, as kernels see them. T is the job's arithmetic, float or double;
-// the arrays may be stored more narrowly.
+// the arrays may be stored more narrowly, as float32, float16, bfloat16 or uint8. Widening is
+// exact, and no result depends on how the values are stored.
 #pragma once
 
 #include "kernels/kmeans/real.hpp"
@@ -13,6 +14,8 @@ SMALT_INLINE T element(const Matrix& matrix, i64 row, i64 column) {
       return matrix.values<const double>()[matrix.offset(row, column)];
     }
   }
+  if (matrix.dtype == DType::uint8)
+    return u8{matrix.values<const u8>()[matrix.offset(row, column)]};
   return matrix.load(row, column);
 }
 
@@ -42,6 +45,30 @@ template <class T, class Body>
 SMALT_INLINE void with_usual_type(const Matrix& matrix, const Body& body) {
   if (is_usual<T>(matrix)) return body(as_usual<T>(matrix));
   body(matrix);
+}
+
+// For a CPU: widens `count` values that follow each other in a row, or in rows without gaps.
+template <class T>
+void widen(const Matrix& matrix, i64 row, i64 first, i64 count, T* __restrict to) {
+  const auto widen_from = [&](auto type) {
+    const auto* from = static_cast<const decltype(type)*>(matrix.data) + matrix.offset(row, first);
+    if (matrix.column_stride == 1) {
+      for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i]);
+    } else {
+      for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i * matrix.column_stride]);
+    }
+  };
+  if (matrix.dtype == DType::uint8) return widen_from(u8{});
+  if (matrix.dtype == dtype_of<T>) return widen_from(T{});
+  with_float_type(matrix.dtype, widen_from);
+}
+
+// The same values, where they lie if the matrix is usual, and else in `buffer`.
+template <class T>
+SMALT_INLINE const T* row_values(const Matrix& matrix, i64 row, i64 first, i64 count, T* buffer) {
+  if (is_usual<T>(matrix)) return static_cast<const T*>(matrix.data) + matrix.offset(row, first);
+  widen(matrix, row, first, count, buffer);
+  return buffer;
 }
 
 template <class T>

@@ -17,20 +17,26 @@ inline constexpr T kDistanceError = 16 * Real<T>::kEpsilon;
 template <class Team, class T, class Point>
 SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
   constexpr int kBlock = 16;
-  const auto add_square = [&](const Matrix& rows, i64 column, T sum) {
-    const T difference = element<T>(rows, row, column) * data.scale - point(column) * data.scale;
+  const auto add_square = [&](T value, i64 column, T sum) {
+    const T difference = value * data.scale - point(column) * data.scale;
     return multiply_add(difference, difference, sum);
+  };
+  const auto add_column = [&](int column, T sum) {
+    return add_square(element<T>(data.rows, row, column), column, sum);
   };
   Wide<T> total{};
   int done = 0;
   if constexpr (kVectorWidth > 1) {
-    const int vectors = is_usual<T>(data.rows) ? data.columns() / kVectorWidth : 0;
-    for (int first = 0; first < vectors; first += kBlock) {
+    const int whole = data.columns() / kVectorWidth * kVectorWidth;
+    for (int first = 0; first < whole; first += kBlock * kVectorWidth) {
+      const int count = min(kBlock * kVectorWidth, whole - first);
+      T buffer[kBlock * kVectorWidth];
+      const T* values = row_values(data.rows, row, first, count, buffer);
       T sums[kVectorWidth] = {};
-      for (i64 vector = first; vector < min(first + kBlock, vectors); ++vector) {
+      for (i64 at = 0; at < count; at += kVectorWidth) {
         SMALT_VECTORISE
         for (int i = 0; i < kVectorWidth; ++i) {
-          sums[i] = add_square(as_usual<T>(data.rows), vector * kVectorWidth + i, sums[i]);
+          sums[i] = add_square(values[at + i], first + at + i, sums[i]);
         }
       }
       SMALT_UNROLL
@@ -39,22 +45,22 @@ SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
       }
       total += sums[0];
     }
-    done = vectors * kVectorWidth;
+    done = whole;
   }
   // Every member takes the same whole steps, so that their loads can all be in flight at once.
   for (; done + kBlock * Team::kSize <= data.columns(); done += kBlock * Team::kSize) {
     T block = 0;
     SMALT_UNROLL
     for (int step = 0; step < kBlock; ++step) {
-      block = add_square(data.rows, done + step * Team::kSize + Team::rank(), block);
+      block = add_column(done + step * Team::kSize + Team::rank(), block);
     }
     total += block;
   }
   T rest = 0;
   for (; done + Team::kSize <= data.columns(); done += Team::kSize) {
-    rest = add_square(data.rows, done + Team::rank(), rest);
+    rest = add_column(done + Team::rank(), rest);
   }
-  if (done + Team::rank() < data.columns()) rest = add_square(data.rows, done + Team::rank(), rest);
+  if (done + Team::rank() < data.columns()) rest = add_column(done + Team::rank(), rest);
   const T sum = team_sum<Team>(total.high + rest);
   return is_finite(sum) ? sum : infinity<T>();  // Compensation turns an overflow into NaN.
 }

@@ -158,8 +158,8 @@ struct SurveyRows {
     for (i64 i = 0, column = slot; i < count; ++i, column = following(column)) {
       centres[i] = origin[column] / 2;
     }
-    const bool gapless = counted.empty() && is_usual<T>(matrix) &&
-                         (lanes == 1 || matrix.row_stride == matrix.columns);
+    const bool gapless = counted.empty() &&
+                         (lanes == 1 || matrix.row_stride == matrix.columns * matrix.column_stride);
     BlockStats<kSlotsPerTask> running;
     T staged[kSlotsPerTask];
     for (const i64 first :
@@ -171,8 +171,7 @@ struct SurveyRows {
         column = following(column);
         row += column == 0 ? 1 : 0;
       }
-      const T* values =
-          gapless ? matrix.values<const T>().data() + matrix.offset(first, slot) : staged;
+      const T* values = gapless ? row_values(matrix, first, slot, real, staged) : staged;
       for (i64 i = 0; i < real; ++i) running.add(i, values[i], difference(values[i], centres[i]));
     }
     for (i64 i = 0; i < count; ++i) running.write(i, block, slot + i);

@@ -20,6 +20,8 @@ template <class T>
 __attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, int count,
                                           const T* origin, T scale, T* panel) {
   constexpr int kStep = kStripColumns<T>;
+  constexpr i64 kFewestWidened = 16;
+  constexpr i64 kMostWidened = 128;
   // A strip may read on into the following rows, but not beyond the last.
   const i64 readable =
       kmeans::is_usual<T>(rows) ? rows.extent() - rows.offset(listed[count - 1], 0) : 0;
@@ -37,7 +39,21 @@ __attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, 
         if (column + i < in_strips) put(column + i, strip[i]);
       }
     }
-    for (i64 column = in_strips; column < rows.columns; ++column) {
+    // Rows that are stored more narrowly are widened first, a piece at a time.
+    i64 done = in_strips;
+    while (rows.column_stride == 1 && rows.columns - done >= kFewestWidened) {
+      const i64 width = min(kMostWidened, (rows.columns - done) / kStep * kStep);
+      T pieces[kLanes<T>][kMostWidened];
+      for (int i = 0; i < kLanes<T>; ++i) kmeans::widen(rows, listed[i], done, width, pieces[i]);
+      for (i64 column = 0; column < width; column += kStep) {
+        Strip<T> strip;
+        load_strip<T>([&](int i) { return &pieces[i][column]; }, strip);
+        SMALT_UNROLL
+        for (int i = 0; i < kStep; ++i) put(done + column + i, strip[i]);
+      }
+      done += width;
+    }
+    for (i64 column = done; column < rows.columns; ++column) {
       Vector<T> values{};
       SMALT_UNROLL
       for (int i = 0; i < kLanes<T>; ++i) values[i] = kmeans::element<T>(rows, listed[i], column);

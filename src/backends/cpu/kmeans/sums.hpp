@@ -83,11 +83,15 @@ class SumsUpdater {
   SMALT_INLINE void stage(i64 row, double* __restrict to) const {
     const kmeans::Data<T>& data = pass_.data;
     const double weight = data.weighted() ? kmeans::element<T>(data.weights, row, 0) : 1;
-    kmeans::with_usual_type<T>(data.rows, [&](const Matrix rows) {
+    if (kmeans::is_usual<T>(data.rows)) {
+      const Matrix rows = kmeans::as_usual<T>(data.rows);
       for (i64 column = 0; column < rows.columns; ++column) {
         to[column] = kmeans::element<T>(rows, row, column) * weight;
       }
-    });
+    } else {
+      kmeans::widen(data.rows, row, 0, data.rows.columns, to);
+      for (i64 column = 0; column < data.rows.columns; ++column) to[column] *= weight;
+    }
     to[data.rows.columns] = weight;
   }
 
