@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "smalt/array.hpp"
+#include "smalt/metric.hpp"
 
 namespace smalt {
 
@@ -16,10 +17,17 @@ struct KMeansOptions {
   i64 clusters = 8;
   Seeding seeding = Seeding::kmeans_plus_plus;
   i64 local_trials = 0;  // Of k-means++; zero means 2 + ln(clusters).
+  // Whether float32 k-means++ pools its candidates; by default, if the problem is large. See
+  // docs/internals/seeding.md.
+  std::optional<bool> pooled;
   i64 starts = 1;
   i64 max_iterations = 300;
   double tolerance = 1e-4;  // Of the centres' squared shift, relative to the mean variance.
   u32 seed = 0;             // Gives the numbers of numpy.random.RandomState(seed).
+  // For `cosine`, distances, inertia and tolerance are those of the rows scaled to unit length. The
+  // centres have unit length too: given ones are scaled, and must not be all zeros.
+  Metric metric = Metric::euclidean;
+  bool float64 = false;  // Works in float64 even on narrower rows, which are read as they are.
 
   // All of these are optional, run on the calling thread, and may throw to end the call.
   // Replaces seeding: gives a start's centres, row by row.
@@ -28,6 +36,9 @@ struct KMeansOptions {
   std::function<void(std::span<double>)> random;
   // Hears of every iteration, at the price of waiting for each.
   std::function<void(const std::string& line)> log;
+  // Hears now and then how many of a start's most iterations are done. The two are equal at its
+  // end.
+  std::function<void(i64 done, i64 most)> progress;
   // Called many times a second during long work.
   std::function<void()> poll;
   // Hears, before the first start, the mean of the rows whose variance scales the tolerance.

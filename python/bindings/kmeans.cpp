@@ -10,25 +10,13 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
-#include "kmeans/checks.hpp"
-#include "kmeans/split/budget.hpp"
-#include "kmeans/split/remote.hpp"
+#include "callbacks.hpp"
+#include "smalt/frontend/kmeans.hpp"
 
 namespace smalt::python {
 namespace {
 
 using namespace nb::literals;
-using Doubles = nb::ndarray<const double, nb::c_contig, nb::device::cpu>;
-template <class... Arguments>
-using Callback = std::optional<nb::typed<nb::callable, nb::object(Arguments...)>>;
-
-template <class... Arguments>
-std::vector<double> call_for_doubles(const nb::callable& function, Arguments... arguments) {
-  const WithGil gil;
-  const auto values = nb::cast<Doubles>(function(arguments...));
-  return {values.data(), values.data() + values.size()};
-}
-
 struct Estimator : KMeans {
   Estimator(KMeansOptions given, const Device& device)
       : KMeans(given, device), options(std::move(given)) {}
@@ -37,43 +25,36 @@ struct Estimator : KMeans {
 };
 
 void construct(Estimator* self, const Device& device, i64 clusters, bool random_seeding,
-               i64 local_trials, i64 starts, i64 max_iterations, double tolerance, u32 seed,
+               i64 local_trials, std::optional<bool> pooled, i64 starts, i64 max_iterations,
+               double tolerance, u32 seed, Metric metric, bool float64,
                const Callback<>& initial_centres, const Callback<std::size_t>& random,
-               const Callback<std::string>& log, const Callback<std::vector<double>>& mean) {
+               const Callback<std::string>& log, const Callback<i64, i64>& progress,
+               const Callback<>& poll, const Callback<std::vector<double>>& mean) {
   using Seeding = KMeansOptions::Seeding;
   KMeansOptions options{.clusters = clusters,
                         .seeding = random_seeding ? Seeding::random : Seeding::kmeans_plus_plus,
                         .local_trials = local_trials,
+                        .pooled = pooled,
                         .starts = starts,
                         .max_iterations = max_iterations,
                         .tolerance = tolerance,
-                        .seed = seed};
+                        .seed = seed,
+                        .metric = metric,
+                        .float64 = float64,
+                        .log = listener(log),
+                        .progress = listener(progress),
+                        .poll = listener(poll),
+                        .mean = listener(mean)};
   if (initial_centres) {
-    options.initial_centres = [function = *initial_centres] { return call_for_doubles(function); };
+    options.initial_centres = [function = *initial_centres] { return call_for<double>(function); };
   }
   if (random) {
     options.random = [function = *random](std::span<double> out) {
-      const std::vector<double> numbers = call_for_doubles(function, out.size());
+      const std::vector<double> numbers = call_for<double>(function, out.size());
       std::copy_n(numbers.begin(), std::min(numbers.size(), out.size()), out.begin());
     };
   }
-  if (log) {
-    options.log = [function = *log](const std::string& line) {
-      const WithGil gil;
-      function(line);
-    };
-  }
-  if (mean) {
-    options.mean = [function = *mean](const std::vector<double>& values) {
-      const WithGil gil;
-      function(values);
-    };
-  }
   new (self) Estimator(std::move(options), device);
-}
-
-KMeans::OptionalArray weights_of(const Array* weights) {
-  return weights ? std::optional(weights->column("sample_weight")) : std::nullopt;
 }
 
 // Fills a row-major host array of the work's type.
@@ -109,11 +90,15 @@ void bind_remote(nb::module_& module) {
   nb::class_<RemoteBlock>(module, "RemoteBlock")
       .def_static(
           "create",
-          [](const Device& device, const Array& rows, const Array* weights, i64 first_row) {
-            return RemoteBlock::create(device, {rows.matrix("X"), weights_of(weights)}, first_row);
+          [](const Device& device, const Array& rows, const Array* weights, i64 first_row,
+             Metric metric, bool float64) {
+            return RemoteBlock::create(
+                device,
+                {rows.matrix("X"), optional_column(weights, "sample_weight"), metric, float64},
+                first_row);
           },
-          "device"_a, "rows"_a, "weights"_a.none(), "first_row"_a, nb::keep_alive<0, 2>(),
-          nb::keep_alive<0, 3>())
+          "device"_a, "rows"_a, "weights"_a.none(), "first_row"_a, "metric"_a, "float64"_a,
+          nb::keep_alive<0, 2>(), nb::keep_alive<0, 3>())
       .def(
           "answer",
           [](RemoteBlock& block, const nb::bytes& request) {
@@ -137,16 +122,12 @@ void bind_remote(nb::module_& module) {
 }
 
 void bind(nb::module_& module) {
+  nb::enum_<Metric>(module, "Metric")
+      .value("euclidean", Metric::euclidean)
+      .value("cosine", Metric::cosine);
   bind_remote(module);
+  module.def("check_kmeans_size", kmeans::require_feasible, "rows"_a, "columns"_a, "clusters"_a);
   module.def("kmeans_budget", kmeans::memory_budget, "device"_a);
-  module.def(
-      "check_kmeans_size",
-      [](i64 rows, i64 columns, i64 clusters) {
-        kmeans::require_size(rows, columns);
-        kmeans::require_enough_rows(rows, clusters);
-        kmeans::require_within("n_clusters", clusters, 1, kmeans::kMostClusters);
-      },
-      "rows"_a, "columns"_a, "clusters"_a);
 
   nb::class_<KMeansFit>(module, "KMeansFit")
       .def_ro("inertia", &KMeansFit::inertia)
@@ -158,14 +139,16 @@ void bind(nb::module_& module) {
   nb::class_<Estimator>(module, "KMeans")
       .def("__init__", construct, "device"_a, nb::kw_only(), "clusters"_a = defaults.clusters,
            "random_seeding"_a = false, "local_trials"_a = defaults.local_trials,
-           "starts"_a = defaults.starts, "max_iterations"_a = defaults.max_iterations,
-           "tolerance"_a = defaults.tolerance, "seed"_a = defaults.seed,
+           "pooled"_a = nb::none(), "starts"_a = defaults.starts,
+           "max_iterations"_a = defaults.max_iterations, "tolerance"_a = defaults.tolerance,
+           "seed"_a = defaults.seed, "metric"_a = defaults.metric, "float64"_a = false,
            "initial_centres"_a = nb::none(), "random"_a = nb::none(), "log"_a = nb::none(),
-           "mean"_a = nb::none())
+           "progress"_a = nb::none(), "poll"_a = nb::none(), "mean"_a = nb::none())
       .def(
           "fit",
           [](Estimator& model, const Array& rows, const Array* weights, const Array& labels) {
-            return model.fit(rows.matrix("X"), weights_of(weights), labels.column("labels"));
+            return model.fit(rows.matrix("X"), optional_column(weights, "sample_weight"),
+                             labels.column("labels"));
           },
           "rows"_a, "weights"_a.none(), "labels"_a, ReleaseGil())
       .def(
@@ -184,7 +167,7 @@ void bind(nb::module_& module) {
       .def(
           "seed",
           [](Estimator& model, const Array& rows, const Array* weights) {
-            return model.seed(rows.matrix("X"), weights_of(weights));
+            return model.seed(rows.matrix("X"), optional_column(weights, "sample_weight"));
           },
           "rows"_a, "weights"_a.none(), ReleaseGil())
       .def(
@@ -209,7 +192,7 @@ void bind(nb::module_& module) {
       .def(
           "score",
           [](const Estimator& model, const Array& rows, const Array* weights) {
-            return model.score(rows.matrix("X"), weights_of(weights));
+            return model.score(rows.matrix("X"), optional_column(weights, "sample_weight"));
           },
           "rows"_a, "weights"_a.none(), ReleaseGil());
 }

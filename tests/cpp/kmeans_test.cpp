@@ -3,9 +3,9 @@
 #include <array>
 #include <cmath>
 
-#include "kmeans/split/remote.hpp"
 #include "kmeans/split/wire.hpp"
 #include "smalt/error.hpp"
+#include "smalt/frontend/kmeans.hpp"
 #include "support.hpp"
 
 namespace smalt::testing {

@@ -31,6 +31,8 @@ class Assigner {
  public:
   virtual ~Assigner() = default;
   virtual void assign(const Pass<T>& pass) = 0;
+  // The rows have been overwritten, and the next pass finds them all in no cluster.
+  virtual void reload() {}
 };
 
 // The portable kernels of these names can be replaced by ones that take the same arguments.

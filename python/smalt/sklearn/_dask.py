@@ -8,7 +8,7 @@ compute it again after losing a worker, as it would any other result.
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,7 @@ from smalt.sklearn._inputs import (
     check_shape,
     is_dask,
     is_dask_frame,
+    metric_of,
     outranges_float32,
 )
 
@@ -53,7 +54,7 @@ class DaskRows:
             raise ValueError(f"X has dtype {X.dtype}; give a Dask array of real numbers")
         check_limits(X.shape, clusters)
         self.dtype = self.work = "float32" if X.dtype == np.float32 else "float64"
-        X = checked(X, self.dtype, "X")
+        X = checked(X, X.dtype.name if X.dtype in (np.float16, np.uint8) else self.dtype, "X")
         check_shape(list(X.shape))
         if estimator is not None:
             described = np.broadcast_to(0.0, X.shape) if names is None else names
@@ -61,7 +62,8 @@ class DaskRows:
         self.count, self.columns = X.shape
         self.chunks = X.chunks[0]
         self.values = X.rechunk((self.chunks, -1))
-        self._place = _Place()
+        self.metric = metric_of(estimator)
+        self._place = _Place(self.metric, self.dtype)
 
     def remote(self, sample_weight: Any, clusters: int) -> _core.RemoteRows:
         """Computes the blocks, which the cluster holds for as long as the result lives."""
@@ -145,24 +147,24 @@ class DaskRows:
 
 
 class _Place:
-    """Carries the caller's `use_device` to a worker, which otherwise chooses for itself."""
+    """Tells a worker how to treat its rows. Without `use_device`, it chooses its own device."""
 
-    def __init__(self) -> None:
+    def __init__(self, metric: _core.Metric, dtype: str) -> None:
+        self.metric, self.dtype = metric.name, dtype
         self.device = _devices._selected.get()
         self.version = smalt.__version__
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
+    def rows(self, block: Any) -> Iterator[Rows]:
         if self.version != smalt.__version__:
             raise RuntimeError(
                 f"a Dask worker has Smalt {smalt.__version__} and the client {self.version}; "
                 "install the same version on both"
             )
-        if self.device == "auto":
-            yield
-        else:
-            with smalt.use_device(self.device):
-                yield
+        rows = Rows(block)
+        rows.metric, rows.dtype, rows.work = _core.Metric[self.metric], self.dtype, self.dtype
+        with nullcontext() if self.device == "auto" else smalt.use_device(self.device):
+            yield rows
 
 
 class _Block:
@@ -177,14 +179,15 @@ class _Block:
 
     @cached_property
     def _native(self) -> _core.RemoteBlock:
-        with self._place.entered():
-            rows = Rows(self._values)
+        with self._place.rows(self._values) as rows:
             weights = None
             if self._weights is not None:
                 weights = _interop.borrow(self._weights, "sample_weight")
                 rows.work = weights.dtype
             device = rows.prepare_fit(self._clusters)
-        return _core.RemoteBlock.create(device, rows.array, weights, self._first)
+        return _core.RemoteBlock.create(
+            device, rows.array, weights, self._first, rows.metric, rows.work == "float64"
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Block, (self._values, self._weights, self._first, self._clusters, self._place)
@@ -213,11 +216,11 @@ def _answer(block: Any, centres: NDArray[Any], method: str, place: _Place) -> An
     if len(block) == 0 and method == "predict":
         return np.empty_like(block, np.int32, shape=0)
     if len(block) == 0:
-        return np.empty_like(block, np.result_type(block, centres), shape=(0, len(centres)))
-    with place.entered():
-        return getattr(Rows(block), method)(centres)
+        return np.empty_like(block, np.result_type(place.dtype, centres), shape=(0, len(centres)))
+    with place.rows(block) as rows:
+        return getattr(rows, method)(centres)
 
 
 def _score(block: Any, weights: Any, centres: NDArray[Any], place: _Place) -> float:
-    with place.entered():
-        return Rows(block).score(centres, weights) if weights is None or weights.any() else 0.0
+    with place.rows(block) as rows:
+        return rows.score(centres, weights) if weights is None or weights.any() else 0.0

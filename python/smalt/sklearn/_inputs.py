@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
 from smalt import _core, _interop
-from smalt._core import Array, Device
+from smalt._core import Array, Device, Metric
 from smalt._devices import device_was_chosen, resolve_device
 
-_REALS = ("float16", "bfloat16", "float32", "float64")
+_STORED = ("uint8", "float16", "bfloat16", "float32", "float64")  # The core reads these in place.
 _DLPACK_HOST = (1, 3)
 
 # The core looks for NaN and infinity during a pass that it makes anyway.
-_CHECKS: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}
+_CHECKS: dict[str, Any] = {
+    "dtype": [np.float64, np.float32, np.float16, np.uint8],
+    "ensure_all_finite": False,
+}
 
 # Below this many products in one pass, a CPU is done before a GPU has started.
 _WORTH_A_GPU = 1 << 30
@@ -31,8 +34,9 @@ class Rows:
     ) -> None:
         check_limits(getattr(X, "shape", ()), clusters)
         self.like = X if is_on_device(X) else None  # Results are of its kind, or else NumPy's.
-        if is_on_device(X):
-            self.values = _as_reals(X)
+        self.metric = metric_of(estimator)
+        if is_on_device(X) or _is_bfloat16(X):
+            self.values = X if _dtype_name(X) in _STORED else _as_type(X, "float64")
             self.array = _interop.borrow(self.values, "X")
             check_shape(self.array.shape)
             if estimator is not None:
@@ -47,7 +51,9 @@ class Rows:
             )
             self.array = _interop.borrow(self.values, "X")
         self.count, self.columns = self.array.shape
-        self.dtype = "float64" if self.array.dtype == "float64" else "float32"
+        # scikit-learn widens float16 and uint8 to float64. On a GPU, float16 is chosen for speed.
+        narrow = ("float32", "bfloat16", "float16" if self.array.device else "")
+        self.dtype = "float32" if self.array.dtype in narrow else "float64"
         self.work = self.dtype  # Weights and centres can widen it.
 
     def device(self, clusters: int) -> Device:
@@ -63,7 +69,7 @@ class Rows:
         # A fit reads single rows often enough to repay the copy, if there is room for it.
         if (
             device.kind == "cpu"
-            and self.array.device is None
+            and isinstance(self.values, np.ndarray)
             and self.values.strides[1] != self.values.itemsize
             and self.values.nbytes <= _core.kmeans_budget(device) // 2
         ):
@@ -74,7 +80,7 @@ class Rows:
 
     def minus(self, point: NDArray[Any]) -> Any:
         if self.array.device is None:
-            return self.values - point
+            return to_host(self.values) - point
         copy = _interop.empty_of_kind(self.values, point.shape, self.dtype)
         _interop.borrow(copy, "the mean").copy_from(_interop.borrow(point, "the mean"))
         return self.values - _interop.finish(self.values, copy)
@@ -109,7 +115,9 @@ class Rows:
     def model(self, centres: NDArray[Any]) -> _core.KMeans:
         if centres.dtype == np.float64:
             self.work = "float64"
-        model = _core.KMeans(self.device(len(centres)))
+        model = _core.KMeans(
+            self.device(len(centres)), metric=self.metric, float64=self.work == "float64"
+        )
         model.set_centres(_interop.borrow(centres, "cluster_centers_"))
         return model
 
@@ -122,6 +130,10 @@ class Rows:
         result = _interop.empty_of_kind(self.like, shape, dtype)
         fill(self.array, _interop.borrow(result, "the result"))
         return _interop.finish(self.like, result)
+
+
+def metric_of(estimator: Any) -> Metric:
+    return getattr(estimator, "_metric", Metric.euclidean)
 
 
 def centres_of(model: _core.KMeans, shape: tuple[int, int], dtype: str) -> NDArray[Any]:
@@ -172,7 +184,7 @@ def to_host(array: Any) -> Any:
     return array.get() if hasattr(array, "get") else _interop.to_numpy(_interop.borrow(array, "X"))
 
 
-def centres_array(centres: Any, name: str, dtype: Any = _CHECKS["dtype"]) -> NDArray[Any]:
+def centres_array(centres: Any, name: str, dtype: Any = (np.float64, np.float32)) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):  # The check's quick sum may add opposite infinities.
         checked: NDArray[Any] = check_array(to_host(centres), dtype=dtype, input_name=name)
     return checked
@@ -182,8 +194,10 @@ def _dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
 
 
-def _as_reals(array: Any) -> Any:
-    return array if _dtype_name(array) in _REALS else _as_type(array, "float64")
+def _is_bfloat16(array: Any) -> bool:
+    """scikit-learn's checks do not know this type."""
+    is_plain = isinstance(array, np.ndarray) or (is_tensor(array) and array.is_cpu)
+    return is_plain and array.dtype.itemsize == 2 and _dtype_name(array) == "bfloat16"
 
 
 def _as_type(array: Any, dtype: str) -> Any:

@@ -1,4 +1,4 @@
-"""The estimator. `patch` lends its methods to scikit-learn's class, so `self` may be either."""
+"""KMeans and SphericalKMeans. `patch` lends `fit` to scikit-learn's class, so `self` may be one."""
 
 import sys
 import warnings
@@ -12,18 +12,22 @@ from numpy.typing import NDArray
 from sklearn.base import _fit_context
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
-from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
-from sklearn.utils.validation import check_is_fitted
 
 from smalt import _core, _interop
 from smalt.sklearn import _stock
-from smalt.sklearn._dask import DaskRows, can_stay_on_workers
-from smalt.sklearn._inputs import Rows, centres_array, centres_of, is_dask, is_tensor, to_host
+from smalt.sklearn._dask import DaskRows
+from smalt.sklearn._estimator import (
+    Estimator,
+    adopt_centres,
+    initial_centres,
+    rows_for,
+    unchanged_on_failure,
+)
+from smalt.sklearn._inputs import Rows, centres_of, to_host
+from smalt.sklearn._progress import reporting
 
-_PICKLE_FORMAT = 1
 
-
-class KMeans(_stock.KMeans):  # type: ignore[misc]
+class KMeans(Estimator, _stock.KMeans):  # type: ignore[misc]
     """K-means clustering with exact labels, on a CPU or a GPU.
 
     The parameters, attributes and methods are those of `sklearn.cluster.KMeans`. X may also be a
@@ -35,70 +39,77 @@ class KMeans(_stock.KMeans):  # type: ignore[misc]
         """Computes the clustering. If that fails or is interrupted, the estimator is unchanged."""
         if _stock.takes_over("KMeans.fit", X, self):
             _stock.METHODS["fit"](self, to_host(X), y, to_host(sample_weight))
-            return self
-        before = dict(vars(self))
-        try:
-            distinct = _fit(self, X, sample_weight)
-        except BaseException:
-            self.__dict__ = before
-            raise
-        if distinct < self.n_clusters:
-            warnings.warn(
-                f"Number of distinct clusters ({distinct}) found smaller than n_clusters "
-                f"({self.n_clusters}). Possibly due to duplicate points in X.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        else:
+            _fit_or_keep(self, X, sample_weight)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Computes the clustering, and returns each row's distance to every centre."""
-        fitted = self.fit(X, sample_weight=sample_weight)
-        if _stock.takes_over("KMeans.fit_transform", X, fitted):
-            return fitted._transform(to_host(X))
-        rows, centres = _fitted(fitted, X)
-        return rows.transform(centres)
 
-    def predict(self, X: Any) -> Any:
-        """The index of each row's nearest centre."""
-        if _stock.takes_over("KMeans.predict", X, self):
-            return _stock.METHODS["predict"](self, to_host(X))
-        rows, centres = _fitted(self, X)
-        return rows.predict(centres)
+class SphericalKMeans(Estimator):
+    """K-means by cosine similarity, for embeddings and other rows whose length means nothing.
 
-    def transform(self, X: Any) -> Any:
-        """Each row's Euclidean distance to every centre."""
-        if _stock.takes_over("KMeans.transform", X, self):
-            check_is_fitted(self)
-            return self._transform(self._check_test_data(to_host(X)))
-        rows, centres = _fitted(self, X)
-        return rows.transform(centres)
+    It is `KMeans` on the rows scaled to unit length, with centres of unit length. So `transform`
+    gives sqrt(2 - 2 cos), and `inertia_` is the weighted sum of 2 - 2 cos. A row of zeros gets
+    label 0 and has no other effect. The parameters are those of `KMeans`; X must be dense.
+    """
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the weighted sum of the rows' squared distances to their nearest centres."""
-        if _stock.takes_over("KMeans.score", X, self):
-            return float(_stock.METHODS["score"](self, to_host(X), y, to_host(sample_weight)))
-        rows, centres = _fitted(self, X)
-        return rows.score(centres, sample_weight)
+    _metric = _core.Metric.cosine
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = {**super().__getstate__(), "_smalt_format": _PICKLE_FORMAT}
-        if is_dask(state.get("labels_")):
-            del state["labels_"]  # Its graph holds all of X, or needs the cluster.
-        return state
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: Any = None,
+    ) -> None:
+        super().__init__(
+            n_clusters,
+            init=init,
+            n_init=n_init,
+            max_iter=max_iter,
+            tol=tol,
+            verbose=verbose,
+            random_state=random_state,
+        )
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (found := state.pop("_smalt_format", _PICKLE_FORMAT)) > _PICKLE_FORMAT:
-            raise ValueError(f"this KMeans was pickled in format {found}; upgrade Smalt to load it")
-        super().__setstate__(state)
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> "SphericalKMeans":
+        """Computes the clustering. If that fails or is interrupted, the estimator is unchanged."""
+        _stock.refuse_sparse(X, self)
+        _fit_or_keep(self, X, sample_weight)
+        return self
+
+    def _check_params_vs_input(self, X: Any) -> None:
+        super()._check_params_vs_input(X, default_n_init=10)
+
+    def _warn_mkl_vcomp(self, n_active_threads: int) -> None:
+        """Abstract in the base class, which warns of a leak in a BLAS that Smalt does not use."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = False
+        return tags
+
+
+def _fit_or_keep(estimator: Any, X: Any, sample_weight: Any) -> None:
+    with unchanged_on_failure(estimator), reporting(estimator, "iteration") as listeners:
+        distinct = _fit(estimator, X, sample_weight, listeners)
+    if distinct < estimator.n_clusters:
+        warnings.warn(
+            f"Number of distinct clusters ({distinct}) found smaller than n_clusters "
+            f"({estimator.n_clusters}). Possibly due to duplicate points in X.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
 
 
 @_fit_context(prefer_skip_nested_validation=True)  # type: ignore[untyped-decorator]
-def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
+def _fit(estimator: Any, X: Any, sample_weight: Any, listeners: dict[str, Any]) -> int:
     """Returns the number of distinct labels."""
     clusters = int(estimator.n_clusters)
-    rows = _rows(estimator, X, reset=True, clusters=clusters)
+    rows = rows_for(estimator, X, reset=True, clusters=clusters)
     # It reads the number of rows, and some releases make a slow pass for the tolerance.
     estimator._check_params_vs_input(np.zeros((min(rows.count, clusters), 1)))
     init, seed = None, estimator.random_state
@@ -116,9 +127,11 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
         starts=min(int(estimator._n_init), sys.maxsize),
         max_iterations=min(int(estimator.max_iter), sys.maxsize),
         tolerance=float(estimator.tol),
+        metric=rows.metric,
+        float64=rows.work == "float64",
         initial_centres=init,
         mean=init.centre_on if init and callable(estimator.init) else None,
-        log=print if estimator.verbose else None,
+        **listeners,
         **numbers,
     )
     if isinstance(rows, DaskRows):
@@ -134,13 +147,10 @@ def _fit(estimator: Any, X: Any, sample_weight: Any) -> int:
         estimator.inertia_ = -rows.score(centres, sample_weight)
         if isinstance(rows, Rows):
             rows.model(centres).predict(rows.array, _interop.borrow(labels, "labels"))
-    estimator.cluster_centers_ = centres
+    adopt_centres(estimator, centres)
     estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
     estimator.n_iter_ = result.iterations
-    # scikit-learn's own methods read these.
     estimator._tol = result.shift_threshold
-    estimator._n_features_out = clusters
-    estimator._n_threads = _openmp_effective_n_threads()
     return result.distinct_labels
 
 
@@ -149,11 +159,14 @@ class _Init:
 
     def __init__(self, estimator: Any, rows: Rows | DaskRows, random_state: Any) -> None:
         self._estimator, self._rows, self._random_state = estimator, rows, random_state
-        self._given = None if callable(estimator.init) else self._checked(estimator.init)
+        is_array = not callable(estimator.init)
+        self._given = initial_centres(estimator, estimator.init, rows) if is_array else None
 
     def centre_on(self, mean: Sequence[float]) -> None:
-        """As in scikit-learn, a callable works in centred coordinates."""
+        """As in scikit-learn, a callable works in centred coordinates, unless angles matter."""
         self._mean = np.array(mean, self._rows.dtype)
+        if self._rows.metric == _core.Metric.cosine:
+            self._mean[:] = 0
         self._centred = self._rows.minus(self._mean)
 
     def __call__(self) -> NDArray[np.float64]:
@@ -161,26 +174,4 @@ class _Init:
             return self._given
         init, clusters = self._estimator.init, self._estimator.n_clusters
         centres = init(self._centred, clusters, random_state=self._random_state)
-        return self._checked(centres) + self._mean.astype(np.float64)
-
-    def _checked(self, centres: Any) -> NDArray[np.float64]:
-        centres = centres_array(centres, "init", self._rows.dtype)
-        self._estimator._validate_center_shape(np.empty((0, self._rows.columns)), centres)
-        return np.array(centres, np.float64, order="C")
-
-
-def _rows(estimator: Any, X: Any, *, reset: bool = False, clusters: int = 1) -> Rows | DaskRows:
-    # Code written for scikit-learn's class expects NumPy's arrays for host tensors and Dask's.
-    ours = isinstance(estimator, KMeans)
-    if ours and can_stay_on_workers(X):
-        return DaskRows(X, estimator, reset=reset, clusters=clusters)
-    rows = Rows(X, estimator, reset=reset, clusters=clusters)
-    if ours and is_tensor(X):
-        rows.like = X
-    return rows
-
-
-def _fitted(estimator: Any, X: Any) -> tuple[Rows | DaskRows, NDArray[Any]]:
-    """Users assign to `cluster_centers_`, so every call reads it anew."""
-    check_is_fitted(estimator)
-    return _rows(estimator, X), centres_array(estimator.cluster_centers_, "cluster_centers_")
+        return initial_centres(self._estimator, centres, self._rows) + self._mean.astype(np.float64)

@@ -24,7 +24,7 @@ def patch() -> None:
     """
     for name in _stock.METHODS:
         _replaced.setdefault(name, vars(_stock.KMeans).get(name))
-        setattr(_stock.KMeans, name, vars(KMeans)[name])
+        setattr(_stock.KMeans, name, getattr(KMeans, name))
     _bind_function(kmeans_plusplus)
 
 

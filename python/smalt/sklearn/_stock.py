@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.cluster import _kmeans
-from sklearn.cluster._kmeans import KMeans, kmeans_plusplus
+from sklearn.cluster._kmeans import KMeans, _BaseKMeans, kmeans_plusplus
 
 from smalt import settings
 
-__all__ = ["METHODS", "KMeans", "kmeans_plusplus", "takes_over"]
+__all__ = ["METHODS", "Base", "KMeans", "kmeans_plusplus", "refuse_sparse", "takes_over"]
+
+Base = _BaseKMeans
 
 METHODS = {
     name: getattr(KMeans, name)
@@ -66,6 +68,9 @@ _ORIGINALS = {name: _original(name) for names in _HOOKS.values() for name in nam
 
 def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
     """Whether scikit-learn must do this work. Says why once, or raises under SMALT_STRICT."""
+    if estimator is not None and not isinstance(estimator, KMeans):  # It has no counterpart.
+        refuse_sparse(X, estimator)
+        return False
     replaced = [
         name for name in _HOOKS[operation] if _hook(estimator, name) is not _ORIGINALS[name]
     ]
@@ -84,6 +89,14 @@ def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
         )
     _log_once(reason)
     return True
+
+
+def refuse_sparse(X: Any, estimator: Any) -> None:
+    if _is_sparse(X):
+        raise TypeError(
+            f"{type(estimator).__name__} does not take sparse data; pass X.toarray(), or reduce "
+            "its columns first with TruncatedSVD"
+        )
 
 
 @cache

@@ -2,6 +2,7 @@
 
 #include "kernels/kmeans/batch/list.hpp"
 #include "kernels/kmeans/codebook/list.hpp"
+#include "kernels/kmeans/cosine/list.hpp"
 #include "kernels/kmeans/lloyd/list.hpp"
 #include "kernels/kmeans/minibatch/list.hpp"
 #include "kernels/kmeans/seeding/list.hpp"
@@ -11,7 +12,7 @@ namespace smalt::kmeans {
 
 template <class T>
 using KernelsOf = decltype(SeedingKernels<T>{} + LloydKernels<T>{} + BatchKernels<T>{} +
-                           CodebookKernels<T>{} + MiniBatchKernels<T>{});
+                           CodebookKernels<T>{} + CosineKernels<T>{} + MiniBatchKernels<T>{});
 
 using Kernels = decltype(KernelsOf<float>{} + KernelsOf<double>{});
 

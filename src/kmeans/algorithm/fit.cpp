@@ -8,6 +8,11 @@ namespace smalt::kmeans {
 template <class T>
 Fit<T>::Fit(const Survey<T>& survey, const KMeansOptions& options)
     : survey_(survey), options_(options), seeder_(survey, options) {
+  if (options.metric == Metric::cosine && !survey.has_weight()) {
+    throw std::invalid_argument(
+        "every row of X is all zeros or has zero weight; the cosine metric needs one that is "
+        "neither");
+  }
   survey.require_weight();
 }
 
@@ -22,6 +27,7 @@ Buffer<T> Fit<T>::initial_centres(Source<T>& source) {
     }
     given_.assign(given.begin(), given.end());
     largest_of(given_);
+    if (options_.metric == Metric::cosine) scale_centres<T>(given_, source.problem().columns);
   }
   return {source.queue(), given_};
 }

@@ -4,6 +4,7 @@
 #include <iomanip>
 #include <limits>
 
+#include "kernels/kmeans/cosine/project.hpp"
 #include "kmeans/algorithm/pacer.hpp"
 #include "smalt/error.hpp"
 
@@ -47,6 +48,7 @@ Solution<T> Lloyd<T>::run(Buffer<T> centres) {
   bool relocated = false;
   while (progress[kState] == kRunning && progress[kIterations] < limit) {
     const i64 first = progress[kIterations];
+    if (options_.progress) options_.progress(first, limit);
     for (const i64 iteration : Range<i64>(first, std::min(first + pacer.next_batch(), limit), 1)) {
       labelling_.assign(pass(iteration).centres, pass(iteration).sums);
       update(iteration, -1);
@@ -63,6 +65,7 @@ Solution<T> Lloyd<T>::run(Buffer<T> centres) {
   }
 
   const i64 iterations = progress[kIterations];
+  if (options_.progress) options_.progress(iterations, iterations);
   // With the same labels and no relocation, the last update changed nothing.
   if (progress[kState] != kSameLabels || relocated) {
     resume();
@@ -85,10 +88,15 @@ template <class T>
 void Lloyd<T>::update(i64 iteration, int heaviest) const {
   LaunchShape shape = shape_for_tasks(source_.device(), options_.clusters, 32 * words_.size());
   shape.group_size = std::min(source_.problem().columns, shape.group_size);
-  shape.groups = source_.device().kind == DeviceKind::gpu ? options_.clusters : shape.groups;
-  source_.queue().launch(UpdateCentres<T>{pass(iteration), centres_[(iteration + 1) % 2].view(),
-                                          updates_.view(), shift_scale_, heaviest},
+  if (source_.device().throughput.needs_many_members()) shape.groups = options_.clusters;
+  const Pass<T> last = pass(iteration);
+  const View<T> next = centres_[(iteration + 1) % 2].view();
+  source_.queue().launch(UpdateCentres<T>{last, next, updates_.view(), shift_scale_, heaviest},
                          shape);
+  if (options_.metric != Metric::cosine) return;
+  shape.scratch_bytes = ProjectCentres<T>::kScratchBytes;
+  source_.queue().launch(
+      ProjectCentres<T>{last.centres, next, updates_.view(), last.progress, shift_scale_}, shape);
 }
 
 template <class T>

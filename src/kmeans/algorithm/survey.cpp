@@ -160,7 +160,7 @@ void Survey<T>::glance(Source<T>& source, T reach) {
 
 template <class T>
 void Survey<T>::require_weight() const {
-  if (!weighted_ || stats_.back().largest != 0) return;
+  if (has_weight()) return;
   throw std::invalid_argument("Sample weights must contain at least one non-zero number.");
 }
 

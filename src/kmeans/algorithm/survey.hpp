@@ -45,6 +45,7 @@ class Survey {
   // For any source of the same rows.
   const Units<T>& units() const { return units_; }
   bool has_negative_weight() const { return stats_.back().lowest < 0; }
+  bool has_weight() const { return !weighted_ || stats_.back().largest != 0; }
   // Throws if every weight is zero.
   void require_weight() const;
   // Whether the squared distances from the rows to these points are all in range at the bulk scale.

@@ -17,8 +17,9 @@ ArrayRef transposed(const ArrayRef& array) { return {array.matrix.transposed(), 
 
 Problem problem_of(const Input& input, int clusters) {
   const Matrix& rows = input.rows.matrix;
-  return {rows.rows, static_cast<int>(rows.columns), clusters, rows.dtype,
-          input.weights.has_value()};
+  const bool is_cosine = input.metric == Metric::cosine;
+  return {rows.rows, static_cast<int>(rows.columns), clusters,
+          is_cosine ? input.work() : rows.dtype, is_cosine || input.weights.has_value()};
 }
 
 i64 span_length(const DeviceInfo& device, i64 rows) {
@@ -47,6 +48,31 @@ std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, std::span<co
 }
 
 template <class T>
+std::vector<T> read_rows(const Queue& queue, const Input& input, std::span<const i64> rows) {
+  std::vector<T> values = read_rows<T>(queue, input.rows, rows);
+  if (input.metric == Metric::cosine) scale_to_unit_length<T>(values, input.rows.matrix.columns);
+  return values;
+}
+
+template <class T>
+std::vector<T> read_weights(const Queue& queue, const Input& input, std::span<const i64> rows) {
+  constexpr i64 kValuesPerRead = 1 << 12;
+  std::vector<T> weights;
+  if (input.weights) weights = read_rows<T>(queue, *input.weights, rows);
+  if (input.metric != Metric::cosine) return weights;
+  weights.resize(rows.size(), 1);
+  const i64 columns = input.rows.matrix.columns;
+  const Spans reads{std::ssize(rows), std::max(ceil_div(kValuesPerRead, columns), kSampleRows)};
+  for (i64 read = 0; read < reads.count(); ++read) {
+    auto values =
+        read_rows<T>(queue, input.rows, rows.subspan(reads.first(read), reads.size(read)));
+    for (const i64 at : scale_to_unit_length<T>(values, columns))
+      weights[reads.first(read) + at] = 0;
+  }
+  return weights;
+}
+
+template <class T>
 Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input, int clusters,
                     const std::function<void()>& poll, i64 span)
     : Source<T>(queue, problem_of(input, clusters), poll),
@@ -62,6 +88,11 @@ Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input,
   if (input.weights) {
     job_.data.weights =
         weights_.emplace(StagedArray::input(copier, *input.weights, "sample_weight")).matrix();
+  }
+  if (input.metric == Metric::cosine) {
+    const UnitRows<T>& unit = unit_rows_.emplace(copier, job_.data);
+    job_.data = {unit.rows(), unit.weights(), 1, 1};
+    input_ = {{unit.rows(), queue}, ArrayRef{unit.weights(), queue}};
   }
 }
 
@@ -109,8 +140,8 @@ std::vector<ColumnStats<T>> Dataset<T>::survey(const SurveyOptions<T>& survey_op
   if (counted.size() > 0) count_rows(survey_options.ceiling, counted.view());
   std::vector<ColumnStats<T>> stats =
       stats_of(job_.data.rows, origin.view(), survey_options.scale, counted.view());
-  stats.push_back(weights_ ? stats_of(job_.data.weights, origin.view(), 0, {})[0]
-                           : ColumnStats<T>{});
+  stats.push_back(job_.data.weighted() ? stats_of(job_.data.weights, origin.view(), 0, {})[0]
+                                       : ColumnStats<T>{});
   return stats;
 }
 
@@ -177,6 +208,10 @@ std::unique_ptr<Labelling<T>> Dataset<T>::labelling() {
 
 template std::vector<float> read_rows(const Queue&, const ArrayRef&, std::span<const i64>);
 template std::vector<double> read_rows(const Queue&, const ArrayRef&, std::span<const i64>);
+template std::vector<float> read_rows(const Queue&, const Input&, std::span<const i64>);
+template std::vector<double> read_rows(const Queue&, const Input&, std::span<const i64>);
+template std::vector<float> read_weights(const Queue&, const Input&, std::span<const i64>);
+template std::vector<double> read_weights(const Queue&, const Input&, std::span<const i64>);
 template class Dataset<float>;
 template class Dataset<double>;
 

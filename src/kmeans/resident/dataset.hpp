@@ -4,21 +4,10 @@
 #include <optional>
 
 #include "kmeans/algorithm/source.hpp"
+#include "kmeans/resident/unit_rows.hpp"
+#include "smalt/frontend/kmeans.hpp"
 
 namespace smalt::kmeans {
-
-// The caller's arrays.
-struct Input {
-  ArrayRef rows;
-  std::optional<ArrayRef> weights;
-
-  Input slice(i64 first, i64 count) const {
-    Input part = *this;
-    part.rows.matrix = rows.matrix.row_range(first, count);
-    if (part.weights) part.weights->matrix = part.weights->matrix.row_range(first, count);
-    return part;
-  }
-};
 
 Problem problem_of(const Input& input, int clusters);
 
@@ -28,6 +17,11 @@ i64 span_length(const DeviceInfo& device, i64 rows);
 // Reads rows of a host array where they lie, since a few do not repay an upload of all.
 template <class T>
 std::vector<T> read_rows(const Queue& queue, const ArrayRef& array, std::span<const i64> rows);
+// The same, as the metric sees them. There are no weights unless the problem is weighted.
+template <class T>
+std::vector<T> read_rows(const Queue& queue, const Input& input, std::span<const i64> rows);
+template <class T>
+std::vector<T> read_weights(const Queue& queue, const Input& input, std::span<const i64> rows);
 
 template <class T>
 class Dataset final : public Source<T> {
@@ -53,7 +47,9 @@ class Dataset final : public Source<T> {
   i64 rows() const { return job_.data.rows.rows; }
   int columns() const { return job_.data.columns(); }
   Spans spans() const { return {rows(), span_}; }
+  // For the cosine metric, this and job() have the unit rows in place of the caller's.
   const Input& input() const { return input_; }
+  const std::optional<UnitRows<T>>& unit_rows() const { return unit_rows_; }
   const Units<T>& units() const { return units_; }
 
   // With the scale that an arithmetic wants.
@@ -103,6 +99,7 @@ class Dataset final : public Source<T> {
   Units<T> units_;
   StagedArray rows_;
   std::optional<StagedArray> weights_;
+  std::optional<UnitRows<T>> unit_rows_;
   Job<T> job_;
   Buffer<T> origin_;
   Buffer<i32> nonfinite_flag_;

@@ -44,6 +44,7 @@ void DeviceLabelling<T>::assign(const Centres<T>& centres, const Sums& sums) {
     assigner_ = std::make_unique<ExhaustiveAssigner<T>>(dataset_.job(), kernel_of<Assign<T>>());
   }
   assigner_->assign(pass(centres, sums));
+  if (const auto& unit = dataset_.unit_rows()) unit->mend_labels(dataset_.queue(), labels_.view());
 }
 
 template <class T>

@@ -22,6 +22,11 @@ class DeviceLabelling final : public Labelling<T> {
   i64 distinct_kept() override;
   void deliver_kept(const ArrayRef& to) override;
 
+  // See Assigner::reload.
+  void reload() {
+    if (assigner_) assigner_->reload();
+  }
+
   const Buffer<i32>& labels() const { return labels_; }
 
  private:
@@ -79,10 +84,10 @@ void add_label_pairs(LabelMapping& mapping, const Queue& queue, const Input& inp
   std::vector<i64> rows;
   for (i64 read = 0; read < reads.count(); ++read) {
     std::vector<T> weights;
-    if (input.weights && units.has_weightless) {
+    if (units.has_weightless) {
       rows.resize(reads.size(read));
       std::iota(rows.begin(), rows.end(), first + reads.first(read));
-      weights = read_rows<T>(queue, *input.weights, rows);
+      weights = read_weights<T>(queue, input, rows);
     }
     for (i64 slot = 0, at = reads.first(read); slot < reads.size(read); ++slot, ++at) {
       if (weights.empty() || weights[slot] != 0) mapping.add({ours[at], theirs[at]});

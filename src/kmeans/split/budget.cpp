@@ -74,6 +74,7 @@ Footprint::Footprint(const DeviceInfo& device, const Input& input, const Demands
   fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
   // More than any device has, without overflow.
   fixed += std::min(cluster, (i64{1} << 56) / demands.clusters) * demands.clusters;
+  if (input.metric == Metric::cosine) copy_per_row += width * value + 1;
   if (device.uses_host_memory) return;
   if (!input.rows.queue) copy_per_row += row_bytes(input.rows);
   if (input.weights && !input.weights->queue) copy_per_row += row_bytes(*input.weights);

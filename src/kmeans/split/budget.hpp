@@ -6,9 +6,6 @@
 
 namespace smalt::kmeans {
 
-// SMALT_KMEANS_MEMORY in bytes, or else most of what the device has free.
-SMALT_API i64 memory_budget(Device device);
-
 // Whether so many bytes more than Smalt now uses would be within the budget.
 bool has_room(Device device, i64 bytes);
 
@@ -32,7 +29,7 @@ struct Footprint {
   i64 bytes(i64 rows) const { return fixed + rows * (copy_per_row + work_per_row); }
 
   i64 fixed = 0;
-  i64 copy_per_row = 0;  // Of the caller's arrays, where the device cannot use them in place.
+  i64 copy_per_row = 0;  // Of arrays that the device cannot use in place, and of unit rows.
   i64 work_per_row = 0;
 };
 

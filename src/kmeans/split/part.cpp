@@ -151,11 +151,9 @@ Reply<T> Part<T>::fetch(std::vector<FoundRow<T>> rows) {
   std::vector<i64> own;
   own.reserve(rows.size());
   for (const FoundRow<T>& found : rows) own.push_back(found.row - first_row_);
-  if (input_.weights) {
-    const std::vector<T> weights = read_rows<T>(queue_, *input_.weights, own);
-    for (std::size_t i = 0; i < rows.size(); ++i) rows[i].weight = weights[i];
-  }
-  return {.found = std::move(rows), .values = read_rows<T>(queue_, input_.rows, own)};
+  const std::vector<T> weights = read_weights<T>(queue_, input_, own);
+  for (std::size_t i = 0; i < weights.size(); ++i) rows[i].weight = weights[i];
+  return {.found = std::move(rows), .values = read_rows<T>(queue_, input_, own)};
 }
 
 template <class T>

@@ -1,5 +1,3 @@
-#include "kmeans/split/remote.hpp"
-
 #include <mutex>
 #include <numeric>
 
@@ -8,6 +6,7 @@
 #include "kmeans/split/part.hpp"
 #include "kmeans/split/split.hpp"
 #include "kmeans/split/wire.hpp"
+#include "smalt/frontend/kmeans.hpp"
 
 namespace smalt::kmeans {
 namespace {
@@ -23,7 +22,7 @@ class RemoteParts final : public Parts<T> {
 
   std::vector<i64> sizes() const override { return rows_.sizes; }
   Reply<T> ask(const Request<T>& request, const std::vector<i64>& parts) override {
-    const Heading heading{rows_.columns, dtype_of<T>, rows_.weighted};
+    const Heading heading{rows_.columns, dtype_of<T>, problem_.weighted};
     const std::string answer = rows_.ask(encode(heading, request), parts);
     std::string_view bytes = answer;
     require_of_message(decode_heading(bytes) == heading, "is about other rows");
@@ -53,7 +52,7 @@ auto coordinate(const RemoteRows& rows, const KMeansOptions& options, KMeans& mo
   const Device cpu("cpu");
   const TrimOnExit trim(cpu);
   const Problem problem{count, static_cast<int>(rows.columns), static_cast<int>(options.clusters),
-                        rows.dtype, rows.weighted};
+                        rows.dtype, rows.weighted || options.metric == Metric::cosine};
   return with_type(rows.dtype, [&]<class T>(T /*type*/) {
     SplitDataset<T> source(cpu.queue(), problem, std::make_unique<RemoteParts<T>>(rows, problem),
                            options.poll);
@@ -74,7 +73,7 @@ class Block final : public RemoteBlock {
         queue_(queue),
         input_(input),
         first_row_(first_row),
-        heading_{input.rows.matrix.columns, dtype_of<T>, input.weights.has_value()},
+        heading_{input.rows.matrix.columns, dtype_of<T>, problem_of(input, 1).weighted},
         whole_(queue, queue, input, first_row) {}
 
   std::string answer(std::string_view bytes) override {
@@ -183,7 +182,7 @@ std::string merge_replies(const std::vector<std::string>& replies) {
 
 std::unique_ptr<RemoteBlock> RemoteBlock::create(Device device, const Input& input, i64 first_row) {
   require_within("a block's first row", first_row, 0, kMostRows);
-  return with_type(require_input(device, input, false),
+  return with_type(require_input(device, input, input.float64),
                    [&]<class T>(T /*type*/) -> std::unique_ptr<RemoteBlock> {
                      return std::make_unique<Block<T>>(input.rows.queue.value_or(device.queue()),
                                                        input, first_row);

@@ -4,11 +4,13 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from smalt import _core
 from smalt.sklearn import KMeans
 
 LABEL_TOLERANCE = {np.dtype(np.float32): 2e-6, np.dtype(np.float64): 1e-13}
@@ -70,6 +72,17 @@ def least_budget(call):
     ):
         call()
     return int(re.search(r"need (\d+)K", str(refusal.value))[1]) << 10
+
+
+@contextmanager
+def within(budget, device):
+    """Sets the budget, and checks that the device's memory stayed within it."""
+    found = _core.find_device(device)
+    _core.reset_peak_memory(found)
+    before = _core.memory_stats(found).in_use
+    with mock.patch.dict(os.environ, SMALT_KMEANS_MEMORY=str(budget)):
+        yield
+    assert _core.memory_stats(found).peak_in_use - before <= budget
 
 
 def with_centres(centres):

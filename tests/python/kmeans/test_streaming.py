@@ -1,8 +1,5 @@
 """Rows beyond the memory budget give the answer of rows that fit."""
 
-import os
-from contextlib import contextmanager
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,22 +15,12 @@ from kmeans.support import (
     run_python,
     sized,
     start_with_empty_clusters,
+    within,
 )
 from smalt import _core, _interop
 from smalt.sklearn import KMeans, kmeans_plusplus
 
 pytestmark = pytest.mark.usefixtures("on_device")
-
-
-@contextmanager
-def within(budget, device):
-    """Sets the budget, and checks that the device's memory stayed within it."""
-    found = _core.find_device(device)
-    _core.reset_peak_memory(found)
-    before = _core.memory_stats(found).in_use
-    with mock.patch.dict(os.environ, SMALT_KMEANS_MEMORY=str(budget)):
-        yield
-    assert _core.memory_stats(found).peak_in_use - before <= budget
 
 
 def streamed(device, call):

@@ -70,6 +70,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   TensorAssigner(const Job<T>& job, TensorPlan plan)
       : job_(job),
         plan_(std::move(plan)),
+        round_rows_(shared_kernel(plan_.round_rows)),
         round_centres_(shared_kernel(plan_.round_centres)),
         search_(shared_kernel(plan_.search)),
         resolve_(shared_kernel(plan_.resolve)),
@@ -86,15 +87,19 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         entries_(job.queue, round_up(warp_tiles(), lengths_.size()) *
                                 TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords),
         slicer_(kmeans::row_slicer(job, i64{1} << 37)) {
-    job.queue.launch(shared_kernel(plan_.round_rows),
-                     kmeans::RoundToHalves<T>{job.data.rows,
-                                              roundings_.size(),
-                                              job.frame,
-                                              bound_.range,
-                                              rows_.view(),
-                                              roundings_.view(),
-                                              {}},
-                     shape_for_items(job.device(), 4 * roundings_.size()));
+    reload();
+  }
+
+  void reload() override {
+    job_.queue.launch(round_rows_,
+                      kmeans::RoundToHalves<T>{job_.data.rows,
+                                               roundings_.size(),
+                                               job_.frame,
+                                               bound_.range,
+                                               rows_.view(),
+                                               roundings_.view(),
+                                               {}},
+                      shape_for_items(job_.device(), 4 * roundings_.size()));
   }
 
   void assign(const Pass<T>& pass) override {
@@ -139,6 +144,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
 
   const Job<T>& job_;
   TensorPlan plan_;
+  const Kernel& round_rows_;
   const Kernel& round_centres_;
   const Kernel& search_;
   const Kernel& resolve_;

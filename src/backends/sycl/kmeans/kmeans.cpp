@@ -29,9 +29,13 @@ class TiledAssigner final : public kmeans::Assigner<T> {
         lengths_(job.queue, std::min<i64>(tiles_, job.device().compute_units * kGroupsPerCore)),
         entries_(job.queue, round_up(tiles_, lengths_.size()) * kRows * Shortlist::kWords),
         slicer_(kmeans::row_slicer(job, i64{1} << 32)) {
-    job.queue.launch(RoundPoints<T>{job.data.rows, roundings_.size(), job.frame, bound_.range,
-                                    rows_.view(), roundings_.view()},
-                     shape_for_items(job.device(), roundings_.size(), depth_));
+    reload();
+  }
+
+  void reload() override {
+    job_.queue.launch(RoundPoints<T>{job_.data.rows, roundings_.size(), job_.frame, bound_.range,
+                                     rows_.view(), roundings_.view()},
+                      shape_for_items(job_.device(), roundings_.size(), depth_));
   }
 
   void assign(const Pass<T>& pass) override {

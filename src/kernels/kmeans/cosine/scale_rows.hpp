@@ -1,0 +1,126 @@
+// Scaling a whole matrix of rows to unit length.
+#pragma once
+
+#include "kernels/kmeans/cosine/unit_scale.hpp"
+
+namespace smalt::kmeans {
+
+// A row of zeros would be almost equally near every centre, which is the worst case for a search.
+// So a stand-in of unit length takes its place. Its signs follow no short pattern, so that no
+// structure in the centres makes them tie.
+template <class T>
+SMALT_INLINE T stand_in(i64 column, i64 columns) {
+  constexpr u32 kGoldenRatio = 0x9e3779b9U;
+  const T size = 1 / sqrt(static_cast<T>(columns));
+  return static_cast<u32>(column) * kGoldenRatio >> 31 == 0 ? size : -size;
+}
+
+// Writes every row at unit length, or else its stand-in.
+template <class T>
+struct ScaleRows {
+  static constexpr const char* kHeader = "kernels/kmeans/cosine/scale_rows.hpp";
+  static constexpr int kGroupSize = 128;
+  static constexpr i64 kScratchBytes = kGroupSize * 3 * sizeof(T);
+
+  Matrix rows;
+  View<T> scaled;    // Row-major.
+  View<u8> is_zero;  // For each row.
+
+  // How many members share a row where groups have several.
+  static constexpr int lanes_for(i64 columns) {
+    int lanes = 1;
+    while (lanes < kUnitLanes && lanes < columns) lanes *= 2;
+    return lanes;
+  }
+
+  void operator()(Group& group) const {
+    with_usual_type<T>(rows, [&](const Matrix& matrix) {
+      if (target::Member::kSerial || group.size() < kUnitLanes) return a_row_each(group, matrix);
+      a_lane_each(group, matrix);
+    });
+  }
+
+ private:
+  SMALT_INLINE void a_row_each(const Group& group, const Matrix& matrix) const {
+    const auto columns = static_cast<int>(matrix.columns);
+    for (const i64 row : group.items(matrix.rows)) {
+      const auto value = [&](i64 column) { return element<T>(matrix, row, column); };
+      write(matrix, row, UnitScale<T>::of(columns, value), 0, 1);
+    }
+  }
+
+  SMALT_INLINE void a_lane_each(Group& group, const Matrix& matrix) const {
+    const auto columns = static_cast<int>(matrix.columns);
+    const int lanes = lanes_for(columns);
+    const int lane = group.rank() % lanes;
+    const int leader = group.rank() - lane;
+    const View<T> largests = group.scratch<T>(group.size());
+    const View<Wide<T>> sums = group.scratch<Wide<T>>(group.size());
+    const Spans tiles{matrix.rows, group.size() / lanes};
+    for (const i64 tile : group.tasks(tiles.count())) {
+      const i64 row = tiles.first(tile) + group.rank() / lanes;
+      const bool has_row = group.rank() / lanes < tiles.size(tile);
+      const Range<int> own(lane, has_row ? columns : 0, lanes);
+
+      typename Real<T>::Bits bits = 0;
+      for (const int column : own)
+        bits = max(bits, magnitude_bits(element<T>(matrix, row, column)));
+      largests[group.rank()] = bit_cast<T>(bits);
+      group.barrier();
+
+      T largest = 0;
+      for (int other = 0; has_row && other < lanes; ++other)
+        largest = max(largest, T{largests[leader + other]});
+      const T prescale = UnitScale<T>::prescale_for(largest);
+      Wide<T> sum{};
+      for (const int column : own)
+        sum += UnitScale<T>::square(element<T>(matrix, row, column) * prescale);
+      sums[group.rank()] = sum;
+      group.barrier();
+
+      if (!has_row) continue;
+      const auto lane_sum = [&](int other) -> Wide<T> { return sums[leader + other]; };
+      write(matrix, row, UnitScale<T>::from_lanes(columns, prescale, lane_sum), lane, lanes);
+    }
+  }
+
+  SMALT_INLINE void write(const Matrix& matrix, i64 row, UnitScale<T> scale, int first,
+                          int step) const {
+    const View<T> to = scaled.slice(row * matrix.columns, matrix.columns);
+    const Range<i64> own(first, matrix.columns, step);
+    if (first == 0) is_zero[row] = scale.is_zero() ? 1 : 0;
+    if (scale.is_zero()) {
+      for (const i64 column : own) to[column] = stand_in<T>(column, matrix.columns);
+    } else {
+      for (const i64 column : own) to[column] = scale(element<T>(matrix, row, column));
+    }
+  }
+};
+
+// Gives rows of zeros what their stand-ins cannot: no weight, label 0, and a distance of 1 to every
+// centre. Any of the three outputs may be empty.
+template <class T>
+struct MarkZeroRows {
+  static constexpr const char* kHeader = "kernels/kmeans/cosine/scale_rows.hpp";
+
+  View<const u8> is_zero;
+  Data<T> data;  // For its weights.
+  View<T> weights;
+  View<i32> labels;
+  Matrix distances;  // Of T.
+
+  void operator()(Group& group) const {
+    for (const i64 row : group.items(is_zero.size())) {
+      const bool has_direction = is_zero[row] == 0;
+      // A product, so that a weight that is not finite is still found out.
+      if (!weights.empty()) weights[row] = data.weight(row) * (has_direction ? T{1} : T{0});
+      if (has_direction) continue;
+      if (!labels.empty()) labels[row] = 0;
+      for (i64 centre = 0; centre < distances.columns; ++centre) {
+        distances.values<T>()[distances.offset(row, centre)] = 1;
+      }
+    }
+  }
+};
+
+}  // namespace smalt::kmeans
