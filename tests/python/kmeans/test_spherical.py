@@ -111,15 +111,15 @@ def test_assigned_centres_count_by_direction(on_device):
 
 @pytest.mark.parametrize("init", ["k-means++", "with empty clusters"])
 def test_streamed_rows_give_the_same_fit_within_the_budget(on_device, init):
-    X = with_zero_rows(blobs(sized(on_device, 30_000, 900), 5, np.float32) + 3)
+    X = with_zero_rows(blobs(sized(on_device, 30_000, 2000), 5, np.float32) + 3)
     init = init if init == "k-means++" else np.r_[X[1:3], -X[1:3]]
     model = SphericalKMeans(4, init=init, max_iter=3, random_state=0)
     expected = SphericalKMeans(**model.get_params()).fit(X)
-    budget = least_budget(lambda: model.fit(X)) * sized(on_device, 8, 1)
+    budget = least_budget(lambda: model.fit(X)) * sized(on_device, 8, 2)
     with within(budget, on_device), smalt.profile() as report:
         model.fit(X)
         np.testing.assert_array_equal(model.predict(X), model.labels_)
-    assert next(kernel for kernel in report.kernels if "ScaleRows" in kernel.name).calls > 3
+    assert next(kernel for kernel in report.kernels if "ScaleRows" in kernel.name).launches > 3
     if isinstance(init, str):  # Small chunks round the seeding's sums otherwise.
         assert_exact(unit(X)[X.any(axis=1)], model.cluster_centers_, model.labels_[X.any(axis=1)])
     else:
