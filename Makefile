@@ -9,6 +9,11 @@ PIP := $(BIN)/python -m pip install $(PIP_OPTIONS) --no-warn-conflicts
 PYTEST_OPTIONS := -q -n $(JOBS) --dist=worksteal
 PYTEST := pytest $(PYTEST_OPTIONS)
 export PATH := $(BIN):$(PATH)
+# Packages are installed without bytecode, since few of their modules are used. Those that are must
+# keep theirs, or each of the tests' many processes would take four times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+# The tests' workers fill the cores, so idle threads must not spin.
+export OMP_WAIT_POLICY := passive
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 
 SOURCES := pyproject.toml CMakeLists.txt \
@@ -22,7 +27,7 @@ CUDA_MAJOR = $(shell $(BIN)/python -c "import ctypes as c; v = c.c_int(); \
 EXTRAS = sklearn$(addprefix $(COMMA)cuda,$(filter 12 13,$(CUDA_MAJOR)))
 COMMA := ,
 
-.PHONY: demo test lint format reference clean
+.PHONY: demo test test-cpp test-python lint format reference clean
 
 demo: .venv/installed
 	mkdir -p demo
@@ -30,11 +35,17 @@ demo: .venv/installed
 	  "$$(python -c 'from sklearn.datasets import images; print(images.__path__[0])')/china.jpg"
 	python examples/quantize_colors.py demo/quantized.png
 
-# A SYCL module from an earlier `make test-sycl` is kept up to date. The PyTorch shim is built once,
-# beside the C++ tests, and not by each of pytest's workers.
+# A SYCL module from an earlier `make test-sycl` is kept up to date.
 test: .venv/installed .venv/test-tools $(wildcard .venv/sycl)
-	smalt build-torch & cmake --build $(BUILD) --target smalt_all_tests && wait $$!
-	ctest --test-dir $(BUILD) --output-on-failure -j $(JOBS)
+	$(MAKE) --no-print-directory -j 2 test-cpp test-python
+
+test-cpp: .venv/installed .venv/test-tools
+	cmake --build $(BUILD) --target smalt_all_tests
+	ctest --test-dir $(BUILD) --output-on-failure
+
+# The PyTorch shim is built first, or each of pytest's workers would build it.
+test-python: .venv/installed .venv/test-tools
+	smalt build-torch
 	$(PYTEST)
 	$(PYTEST) tests/torch_device
 

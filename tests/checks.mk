@@ -1,8 +1,10 @@
 # The checks beyond `make test` and `make lint`. The Makefile includes this.
-.PHONY: test-all test-emulator test-sycl check-xmx test-oldest test-newest test-sanitizers \
-        test-threads test-aarch64 fuzz test-backend test-packaging
+.PHONY: test-all test-slow test-gpus test-emulator test-sycl check-xmx test-oldest test-newest \
+        test-sanitizers test-threads test-aarch64 fuzz test-backend test-packaging
 
 TILES ?= 3x2
+SYCL_CASES ?= --variations=1
+SYCL_TORCH_CASES ?= -m 'generic and quick'
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 120
 SITE_PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
@@ -10,28 +12,40 @@ TESTED_TARGETS := smalt_tests smalt_backend_cpu smalt_cpu_generic smalt_backend_
 CONFIGURE = cmake -G Ninja --log-level=ERROR -DSMALT_PYTHON_PATH=$(SITE_PACKAGES)
 
 # What .ci/run leaves out, for its time.
-test-all: TILES = 1x1 16x8
-test-all: test-emulator test-threads test-backend test-packaging test-aarch64
+test-all: TILES = 1x1 4x4 16x8
+test-all: SYCL_CASES = --slow
+test-all: SYCL_TORCH_CASES = -m generic
+test-all: test-slow test-gpus test-emulator test-sycl test-threads test-backend test-packaging \
+          test-aarch64
 
-# The device-generic tests on other emulated chips than the default.
+test-slow: .venv/installed .venv/test-tools
+	$(PYTEST) --slow -m 'slow and not sycl'
+
+# Every CUDA kernel for every generation of GPU that the installed NVRTC knows.
+test-gpus: .venv/installed .venv/test-tools
+	cmake --build $(BUILD) --target smalt_cuda_compile_tests
+	$(BUILD)/bin/smalt_cuda_compile_tests --gtest_brief=1
+
+# The device-generic tests on the emulator. A chip of an odd size finds the most.
 test-emulator: .venv/installed .venv/test-tools
+	smalt build-torch
 	for tiles in $(TILES); do for tests in tests/python tests/torch_device; do \
 	  SMALT_EMU_TILES=$$tiles $(PYTEST) -m generic --device=emu $$tests || exit; \
 	done; done
 
 # Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. Much of the time
 # goes on compiling kernels, so the workers share what they compile.
+test-sycl: export SYCL_CACHE_PERSISTENT = 1
+test-sycl: export SYCL_CACHE_DIR = $(CURDIR)/build/sycl-cache
 test-sycl: .venv/sycl .venv/test-tools
 	smalt build-torch
-	for tests in tests/python tests/torch_device; do \
-	  SYCL_CACHE_PERSISTENT=1 SYCL_CACHE_DIR=$(CURDIR)/build/sycl-cache \
-	  $(PYTEST) --dist=loadfile -m 'generic or sycl' --device=sycl $$tests || exit; \
-	done
+	$(PYTEST) --dist=loadfile --device=sycl -m 'generic or sycl' $(SYCL_CASES)
+	$(PYTEST) --dist=loadfile --device=sycl $(SYCL_TORCH_CASES) tests/torch_device
 
 check-xmx: .venv/sycl
 	python tests/check_intel_gpus.py
 
-.venv/sycl: .venv/installed
+.venv/sycl: $(filter include/% src/kernels/% src/backends/%,$(SOURCES)) | .venv/installed
 	smalt install-sycl
 	touch $@
 

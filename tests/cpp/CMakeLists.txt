@@ -18,13 +18,13 @@ add_custom_target(smalt_all_tests)
 function(add_test_program name)
   add_executable(${name} EXCLUDE_FROM_ALL ${ARGN})
   add_dependencies(smalt_all_tests ${name})
-  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O0>)
   target_link_libraries(${name} PRIVATE smalt smalt_internal GTest::gtest_main)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-  add_test(NAME ${name} COMMAND ${name})
 endfunction()
 
 add_test_program(smalt_tests ${tests})
+add_test(NAME smalt_tests COMMAND smalt_tests)
 target_compile_definitions(smalt_tests PRIVATE SMALT_FUZZ_CORPUS="${PROJECT_SOURCE_DIR}/tests/fuzz/corpus")
 target_link_libraries(smalt_tests PRIVATE smalt_sycl)
 
@@ -42,6 +42,9 @@ set_property(SOURCE vendor_libraries_test.cpp PROPERTY COMPILE_OPTIONS ${vendor_
 
 if(TARGET smalt_cuda)
   add_test_program(smalt_cuda_compile_tests ${cuda_tests})
+  # Hopper's kernels, and the tuned ones of the other GPUs as Ampere gets them.
+  add_test(NAME smalt_cuda_compile_tests COMMAND smalt_cuda_compile_tests
+           --gtest_filter=-*/sm61:*/sm75:*/sm120:*EveryKernelCompiles/sm80)
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)
   target_compile_definitions(smalt_cuda_compile_tests PRIVATE SMALT_SITE_PACKAGES="${Python_SITELIB}")
 endif()

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <filesystem>
-#include <regex>
 
 #include "backends/cuda/runtime/compiler.hpp"
 #include "backends/cuda/runtime/gpu.hpp"
@@ -39,11 +38,12 @@ class CompileTest : public ::testing::TestWithParam<cuda::Gpu> {
   }
 
   static int spilled_bytes(const cuda::Compiled& compiled) {
-    std::smatch found;
-    if (!std::regex_search(compiled.log, found, std::regex(R"((\d+) bytes spill stores)"))) {
-      throw std::runtime_error("the compiler reported no spill count:\n" + compiled.log);
+    const std::string& log = compiled.log;
+    const std::size_t end = log.find(" bytes spill stores");
+    if (end == std::string::npos) {
+      throw std::runtime_error("the compiler reported no spill count:\n" + log);
     }
-    return std::stoi(found[1]);
+    return std::stoi(log.substr(log.rfind(' ', end - 1)));
   }
 
   static cuda::Compiler compiler(const cuda::Gpu& gpu) {

@@ -15,12 +15,12 @@ namespace {
 namespace fs = std::filesystem;
 
 testing::AssertionResult says(const std::string& text, const char* part) {
-  return text.find(part) != std::string::npos ? testing::AssertionSuccess()
-                                              : testing::AssertionFailure() << text;
+  return text.find(part) != std::string::npos ? ::testing::AssertionSuccess()
+                                              : ::testing::AssertionFailure() << text;
 }
 
 TEST(Diagnosis, FindsTheRenderNodesOfIntelGpus) {
-  const fs::path root = fs::path(testing::TempDir()) / concat("smalt-drm-", getpid());
+  const fs::path root = fs::path(::testing::TempDir()) / concat("smalt-drm-", getpid());
   const auto add = [&](const char* node, const char* slot, const char* vendor, bool passed_in) {
     const fs::path card = root / "sys/devices" / slot;
     for (const fs::path& folder : {card, root / "sys/class/drm" / node, root / "dev/dri"}) {

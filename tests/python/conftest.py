@@ -1,4 +1,4 @@
-"""Options and fixtures that all the tests share."""
+"""Fixtures that the tests of the package share."""
 
 import pytest
 
@@ -6,32 +6,18 @@ import smalt
 from smalt._devices import resolve_device
 
 
-def pytest_addoption(parser):
-    parser.addoption("--device", action="append", help="test this device; default: every one")
-    parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
-
-
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs once on each, and gets its name."""
     if "device" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("device")
-        found = map(resolve_device, chosen) if chosen else smalt.devices()
-        metafunc.parametrize("device", [device.name for device in found])
+        metafunc.parametrize("device", metafunc.config.option.device)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     # The emulator has only the portable kernels, so the other variant would repeat them.
     repeats = {"device": "emu", "variant": "tuned"}.items()
     items[:] = [
         i for i in items if not (hasattr(i, "callspec") and repeats <= i.callspec.params.items())
     ]
-    for item in items:
-        if "device" in getattr(item, "fixturenames", ()):
-            item.add_marker("generic")
-    if not config.getoption("huge"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
 @pytest.fixture(params=["tuned", "portable"])

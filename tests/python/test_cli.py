@@ -44,7 +44,9 @@ def test_bench(capsys):
     assert "unknown workload 'mlp65'; choose from" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", [d.name for d in smalt.devices() if d.kind != "emulator"])
+@pytest.mark.parametrize(
+    "name", [d.name for d in smalt.devices() if d.name == "cpu" or d.kind == "gpu"]
+)
 def test_a_photograph_reaches_33_5_decibels_in_300_steps(name, tmp_path, capsys):
     assert fit(CHINA, tmp_path / "out.png", "--steps", "300", "--device", name) == 0
     drawn, true = (np.asarray(Image.open(path), float) for path in (tmp_path / "out.png", CHINA))

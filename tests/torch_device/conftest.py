@@ -21,26 +21,11 @@ with mock.patch("smalt._torch_shim.choose_devices", return_value=DEVICES):
     importlib.import_module("smalt.torch")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--device", action="append", help="test this device; default: every one")
-    parser.addoption("--huge", action="store_true", help="also run the tests marked huge")
-
-
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs once on each, and gets it as "smalt:N"."""
     if "device" in metafunc.fixturenames:
-        names = [resolve_device(name).name for name in metafunc.config.getoption("device") or NAMES]
+        names = metafunc.config.option.device
         metafunc.parametrize("device", [f"smalt:{NAMES.index(name)}" for name in names], ids=names)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if "device" in item.fixturenames:
-            item.add_marker("generic")
-    if not config.getoption("huge"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("huge")])
-        items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
 def pytest_runtest_setup(item):

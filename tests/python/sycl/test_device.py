@@ -70,6 +70,7 @@ def test_tiles_run_the_mlp_the_product_and_the_search():
         assert "intel::SplitGemm" in tiled
 
 
+@pytest.mark.slow
 def test_fit_image_gives_the_cpu_s_picture(tmp_path, capsys):
     Image.open(Path(images.__path__[0]) / "china.jpg").resize((160, 107)).save(tmp_path / "in.png")
     quality, drawn = {}, {}
