@@ -34,6 +34,11 @@ struct ModelOptions {
   bool deterministic = false;
 };
 
+enum class SavedState : u8 {
+  all,           // Training resumes exactly.
+  weights_only,  // Those of inference. The loaded model's optimizer starts afresh.
+};
+
 // The loss of a step that may still be running.
 class SMALT_API PendingLoss {
  public:
@@ -88,12 +93,17 @@ class SMALT_API Model {
   // What inference uses: the optimizer's average if it keeps one, and otherwise params().
   std::vector<float> inference_params() const;
 
+  // Each grid uses this many of its levels, in training and inference. The finer ones give zeros
+  // and have a gradient of zero. Without a value, all are used.
+  std::optional<int> max_level() const;
+  void set_max_level(std::optional<int> levels);
+
   i64 steps() const;
   i64 skipped_steps() const;
 
-  // A safetensors file with the config and all the optimizer's state. Whatever happens, `path`
-  // holds either its old contents or the whole model.
-  void save(const std::filesystem::path& path) const;
+  // A safetensors file with the config and max_level() too. Whatever happens, `path` holds either
+  // its old contents or the whole model.
+  void save(const std::filesystem::path& path, SavedState saved = SavedState::all) const;
   // The precision is the saved model's, unless one is given.
   static Model load(const std::filesystem::path& path, const std::string& device = "auto",
                     std::optional<DType> precision = std::nullopt);

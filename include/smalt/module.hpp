@@ -50,6 +50,19 @@ struct ModuleCall {
   std::span<const Direction> directions;
   const ScratchAllocator* allocator = nullptr;  // By default, the queue's cache.
   bool deterministic = false;                   // Makes a grid's gradient repeatable.
+  // Each grid uses this many of its levels, and the finer ones give zeros. By default, all.
+  std::optional<int> max_level;
+  // An ensemble has several members. `parameters`, their directions and their gradient then hold
+  // one vector after another, and the members take equal runs of the rows, in order.
+  i64 members = 1;
+};
+
+// A function's derivatives along each axis of its input. In `first` and `second`, column
+// `output * inputs + axis` belongs to that output and that axis. Any of the three may be absent.
+struct AxisDerivatives {
+  Matrix value;
+  Matrix first;   // The Jacobian.
+  Matrix second;  // The diagonal of each output's Hessian.
 };
 
 // Any thread may call a Module.
@@ -65,10 +78,15 @@ class SMALT_API Module {
   int n_input_dims() const;
   int n_output_dims() const;
   i64 n_params() const;
+  // Of the grid that has most, or zero without a grid.
+  int n_levels() const;
   std::vector<ParameterBlock> parameter_blocks() const;
   std::vector<float> initial_params(u64 seed) const;
   // The configs as JSON, with every default filled in.
   const std::string& hyperparams() const { return hyperparams_; }
+  // JSON with what the encoding's config works out to, for exporters: each part's columns and
+  // parameters, and each level's scales and hash. Its form may change between versions.
+  std::string encoding_layout() const;
   // Whether loading parameters from elsewhere deserves kGridIndexingWarning.
   bool grid_indexing_is_ambiguous() const;
 
@@ -76,6 +94,11 @@ class SMALT_API Module {
   // Overwrites whichever of the two gradients are not empty. The input's is row-major.
   void backward(const ModuleCall& call, const Matrix& output_gradient, View<float> input_gradient,
                 View<float> parameter_gradient) const;
+
+  // The same two for the outputs and their derivatives together. The call must have no directions.
+  void derivatives(const ModuleCall& call, const AxisDerivatives& results) const;
+  void derivatives_backward(const ModuleCall& call, const AxisDerivatives& result_gradients,
+                            View<float> input_gradient, View<float> parameter_gradient) const;
 
  private:
   std::shared_ptr<nn::Network> network_;

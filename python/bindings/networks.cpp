@@ -69,6 +69,8 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("device", &Model::device)
       .def_prop_ro("precision", [](const Model& model) { return name_of(model.precision()); })
       .def_prop_ro("config", &Model::config)
+      .def("max_level", &Model::max_level, ReleaseGil())
+      .def("set_max_level", &Model::set_max_level, "levels"_a.none(), ReleaseGil())
       .def("steps", &Model::steps, ReleaseGil())
       .def("skipped_steps", &Model::skipped_steps, ReleaseGil())
       .def(
@@ -100,10 +102,10 @@ void bind_model(nb::module_& module) {
              model.set_params({values.data(), values.size()});
            })
       .def("save",
-           [](const Model& model, const nb::bytes& path) {
+           [](const Model& model, const nb::bytes& path, bool weights_only) {
              const std::string_view name = view_of(path);
              const WithoutGil released;
-             model.save(name);
+             model.save(name, weights_only ? SavedState::weights_only : SavedState::all);
            })
       .def_static("load",
                   [](const nb::bytes& path, const Device& device, std::string_view precision) {
@@ -153,12 +155,47 @@ View<float> floats_or_absent(const Array* array) {
 
 using Directions = std::vector<std::tuple<std::optional<Array>, std::optional<Array>>>;
 
-// A ModuleCall with what it points to. The arrays' library orders their memory by stream, and
-// `allocate`, if not None, returns (owner, address) from it.
+// The value and its derivatives, in order. Those past the end are absent.
+using AxisArrays = std::vector<std::optional<Array>>;
+
+AxisDerivatives matrices_of(const AxisArrays& arrays) {
+  const auto at = [&](std::size_t order) {
+    return matrix_or_absent(order < arrays.size() && arrays[order] ? &*arrays[order] : nullptr);
+  };
+  return {at(0), at(1), at(2)};
+}
+
+// Scratch memory from the arrays' library: `allocate` returns (owner, address). That call takes as
+// long as a launch, so small blocks are kept and used again, by later passes or members.
+class ForeignScratch {
+ public:
+  explicit ForeignScratch(nb::handle allocate) : allocate_(allocate) {}
+
+  std::shared_ptr<void> operator()(i64 bytes) {
+    constexpr i64 kLargestKept = 4 << 20;
+    for (const auto& [size, block] : kept_) {
+      if (size == bytes && block.use_count() == 1) return block;
+    }
+    const WithGil gil;
+    const nb::object owner = allocate_(bytes);
+    std::shared_ptr<void> block(share(owner),
+                                reinterpret_cast<void*>(nb::cast<std::uintptr_t>(owner[1])));
+    if (bytes <= kLargestKept) kept_.emplace_back(bytes, block);
+    return block;
+  }
+
+ private:
+  nb::handle allocate_;
+  std::vector<std::pair<i64, std::shared_ptr<void>>> kept_;
+};
+
+// A ModuleCall with what it points to. The arrays' library orders their memory by stream.
+// Parameters with two dimensions are an ensemble's.
 class BoundCall {
  public:
   BoundCall(const Device& device, const Array& x, const Array& parameters,
-            const Directions& directions, const nb::handle& allocate, bool deterministic)
+            const Directions& directions, const nb::handle& allocate, bool deterministic,
+            std::optional<int> max_level)
       : call_{x.queue.value_or(device.queue()), x.matrix("the input").matrix,
               floats_or_absent(&parameters)} {
     for (const auto& [input, varied] : directions) {
@@ -167,13 +204,10 @@ class BoundCall {
     }
     call_.directions = directions_;
     call_.deterministic = deterministic;
+    call_.max_level = max_level;
+    if (parameters.shape.size() == 2) call_.members = parameters.shape[0];
     if (allocate.is_none()) return;
-    allocator_ = [allocate](i64 bytes) {
-      const WithGil gil;
-      const nb::object block = allocate(bytes);
-      return std::shared_ptr<void>(share(block),
-                                   reinterpret_cast<void*>(nb::cast<std::uintptr_t>(block[1])));
-    };
+    allocator_ = ForeignScratch(allocate);
     call_.allocator = &allocator_;
   }
 
@@ -200,8 +234,10 @@ void bind_module(nb::module_& module) {
       .def_prop_ro("n_input_dims", &Module::n_input_dims)
       .def_prop_ro("n_output_dims", &Module::n_output_dims)
       .def_prop_ro("n_params", &Module::n_params)
+      .def_prop_ro("n_levels", &Module::n_levels)
       .def_prop_ro("hyperparams", &Module::hyperparams)
       .def_prop_ro("grid_indexing_is_ambiguous", &Module::grid_indexing_is_ambiguous)
+      .def("encoding_layout", &Module::encoding_layout)
       .def("parameter_blocks",
            [](const Module& self) {
              std::vector<std::tuple<std::string, i64, i64, i64>> blocks;
@@ -217,27 +253,54 @@ void bind_module(nb::module_& module) {
       .def(
           "forward",
           [](const Module& self, const Array& x, const Array& parameters, const Array& output,
-             const Directions& directions, nb::handle allocate) {
-            const BoundCall bound(self.device(), x, parameters, directions, allocate, false);
+             const Directions& directions, nb::handle allocate, std::optional<int> max_level) {
+            const BoundCall bound(self.device(), x, parameters, directions, allocate, false,
+                                  max_level);
             const WithoutGil released;
             self.forward(bound.call(), matrix_or_absent(&output));
           },
           "x"_a, "parameters"_a, "output"_a, "directions"_a = nb::tuple(),
-          "allocate"_a = nb::none())
+          "allocate"_a = nb::none(), "max_level"_a = nb::none())
       .def(
           "backward",
           [](const Module& self, const Array& x, const Array& parameters, const Array& upstream,
              const Array* input_gradient, const Array* parameter_gradient,
-             const Directions& directions, nb::handle allocate, bool deterministic) {
-            const BoundCall bound(self.device(), x, parameters, directions, allocate,
-                                  deterministic);
+             const Directions& directions, nb::handle allocate, bool deterministic,
+             std::optional<int> max_level) {
+            const BoundCall bound(self.device(), x, parameters, directions, allocate, deterministic,
+                                  max_level);
             const WithoutGil released;
             self.backward(bound.call(), matrix_or_absent(&upstream),
                           floats_or_absent(input_gradient), floats_or_absent(parameter_gradient));
           },
           "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
           "parameter_gradient"_a.none(), "directions"_a = nb::tuple(), "allocate"_a = nb::none(),
-          "deterministic"_a = false);
+          "deterministic"_a = false, "max_level"_a = nb::none())
+      .def(
+          "derivatives",
+          [](const Module& self, const Array& x, const Array& parameters, const AxisArrays& results,
+             nb::handle allocate, std::optional<int> max_level) {
+            const BoundCall bound(self.device(), x, parameters, {}, allocate, false, max_level);
+            const WithoutGil released;
+            self.derivatives(bound.call(), matrices_of(results));
+          },
+          "x"_a, "parameters"_a, "results"_a, "allocate"_a = nb::none(), "max_level"_a = nb::none())
+      .def(
+          "derivatives_backward",
+          [](const Module& self, const Array& x, const Array& parameters,
+             const AxisArrays& upstream, const Array* input_gradient,
+             const Array* parameter_gradient, nb::handle allocate, bool deterministic,
+             std::optional<int> max_level) {
+            const BoundCall bound(self.device(), x, parameters, {}, allocate, deterministic,
+                                  max_level);
+            const WithoutGil released;
+            self.derivatives_backward(bound.call(), matrices_of(upstream),
+                                      floats_or_absent(input_gradient),
+                                      floats_or_absent(parameter_gradient));
+          },
+          "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
+          "parameter_gradient"_a.none(), "allocate"_a = nb::none(), "deterministic"_a = false,
+          "max_level"_a = nb::none());
 }
 
 const Bindings kModel(bind_model);

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from types import MemberDescriptorType
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,9 @@ from smalt._devices import resolve_device
 from smalt._interop import borrow, empty_of_kind, finish
 from smalt._read_only import read_only_array, read_only_config, read_only_params
 from smalt._snapshots import read_snapshot, split_snapshot
+
+if TYPE_CHECKING:
+    import torch
 
 Precision = Literal["auto", "float16", "bfloat16", "float32"]
 
@@ -114,6 +117,15 @@ class Model:
         return read_only_array(self._native.inference_params())
 
     @property
+    def max_level(self) -> int | None:
+        """How many of each grid's levels are used, or None for all. The finer ones give zeros."""
+        return self._native.max_level()
+
+    @max_level.setter
+    def max_level(self, levels: int | None) -> None:
+        self._native.set_max_level(checked_max_level(levels))
+
+    @property
     def n_params(self) -> int:
         return self._native.n_params
 
@@ -150,9 +162,15 @@ class Model:
         """How many steps were skipped because their loss or gradient was not finite."""
         return self._native.skipped_steps()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a safetensors file, atomically, from which training resumes exactly."""
-        self._native.save(os.fsencode(path))
+    def save(self, path: str | os.PathLike[str], *, weights_only: bool = False) -> None:
+        """Writes a safetensors file, atomically, from which training resumes exactly.
+
+        Args:
+            path: The file.
+            weights_only: Keeps `inference_params` without the optimizer's state. The loaded model
+                gives the same outputs, and its optimizer starts afresh.
+        """
+        self._native.save(os.fsencode(path), bool(weights_only))
 
     @classmethod
     def load(
@@ -167,6 +185,12 @@ class Model:
             os.fsencode(path), resolve_device(device), _checked(precision)
         )
         return model
+
+    def to_torch(self) -> "torch.nn.Module":
+        """What `model(x)` computes, in plain float32 PyTorch on the CPU. It needs no Smalt."""
+        from smalt.tcnn._export import copy_of_model
+
+        return copy_of_model(self)
 
     def import_tcnn(self, snapshot: Mapping[str, Any] | str | os.PathLike[str]) -> None:
         """Takes the weights and Adam's state from tiny-cuda-nn's `Trainer::serialize`.
@@ -214,6 +238,10 @@ class Model:
             f"<smalt.Model {self.n_input_dims} -> {self.n_output_dims}, {self.n_params} parameters,"
             f" {self.precision} on {self.device}>"
         )
+
+
+def checked_max_level(levels: Any) -> int | None:
+    return None if levels is None else whole_number(levels, "max_level", 0, 2**31 - 1)
 
 
 def _checked(precision: str) -> str:

@@ -40,7 +40,8 @@ class Call {
         x_(StagedArray::input(workspace_.queue(), x, "x")),
         other_(is_target ? StagedArray::input(workspace_.queue(), other, "y")
                          : StagedArray::output(workspace_.queue(), other, "out")),
-        input_(x_.matrix()) {
+        input_(x_.matrix()),
+        max_level_(trainer.max_level.value_or(nn::kMaxLevels)) {
     if (!is_target) keep_output_apart();
   }
 
@@ -48,7 +49,7 @@ class Call {
   const StagedArray& other() const { return other_; }
 
   nn::Inputs inputs(View<const float> parameters) const {
-    return {.x = {{input_}}, .parameters = {{parameters}}, .batch = input_.rows};
+    return {.x = {{input_}}, .parameters = {{parameters}}, .batch = input_.rows, .max_level = max_level_};
   }
 
   // Launches a whole training step, whose loss goes to `slot`.
@@ -56,7 +57,8 @@ class Call {
     const View<float> loss = trainer.losses->view().slice(slot, 1);
     // Each of a row's features comes from a few of the encoding's parameters.
     const nn::Encoding& encoding = trainer.network.encoding();
-    const bool sparse = 2 * input_.rows * encoding.width() < encoding.parameter_count();
+    const i64 in_use = encoding.parameters_in_use(max_level_);
+    const bool sparse = 2 * input_.rows * encoding.width() < in_use;
     // Until the optimizer runs, an interrupt or a fork may drop the step.
     if (std::exchange(trainer.step_is_open, true)) {
       workspace_.queue().fill(trainer.status.data() + nn::kStepRejected, 0, sizeof(i64));
@@ -64,7 +66,7 @@ class Call {
     backward(trainer, loss, trainer.status);
     const detail::Indivisible update;
     trainer.optimizer->step(
-        workspace_, {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse});
+        workspace_, {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse, trainer.network.mlp_parameters() + in_use});
     workspace_.queue().launch(
         nn::FinishStep{trainer.status, trainer.watch->record(), input_, other_.matrix(), loss},
         {.group_size = 1});
@@ -124,6 +126,7 @@ class Call {
   StagedArray x_;
   StagedArray other_;
   Matrix input_;
+  int max_level_;
 };
 
 template <class T>
@@ -214,6 +217,17 @@ void Model::set_params(std::span<const float> values) {
   const std::scoped_lock lock(trainer_->mutex);
   const detail::Indivisible change;
   trainer_->assign(values);
+}
+
+std::optional<int> Model::max_level() const {
+  const std::scoped_lock lock(trainer_->mutex);
+  return trainer_->max_level;
+}
+
+void Model::set_max_level(std::optional<int> levels) {
+  nn::checked_max_level(trainer_->network.encoding(), levels);
+  const std::scoped_lock lock(trainer_->mutex);
+  trainer_->max_level = levels;
 }
 
 i64 Model::steps() const { return read(*trainer_, trainer_->status).at(nn::kStepsDone); }

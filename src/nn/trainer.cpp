@@ -44,7 +44,7 @@ bool is_swiftnet(const Config& config) { return Mlp::is_swiftnet(config.member("
 }  // namespace
 
 Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
-                 std::optional<i64> file_size)
+                 std::optional<File> file)
     : trimmer(Device(options.device)),
       home(trimmer.device.queue()),
       precision(options.precision.value_or(home.device().info().fastest_precision)),
@@ -65,12 +65,14 @@ Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptio
   State counted;
   lay_out(source.member("optimizer"), counted);
   config = source.resolved();
-  if (!file_size) {
+  if (!file) {
     check_trains(*optimizer);
     check_fits_a_file(config, counted);
-  } else if (counted.bytes() > *file_size) {
-    throw std::invalid_argument(concat("the model file is corrupt: its config needs ",
-                                       counted.bytes(), " bytes, and it has ", *file_size));
+  } else if (const i64 needed = file->saved == SavedState::all ? counted.bytes()
+                                                               : parameters.as<u8>().size();
+             needed > file->bytes) {
+    throw std::invalid_argument(concat("the model file is corrupt: its config needs ", needed,
+                                       " bytes, and it has ", file->bytes));
   }
   if (const DeviceInfo& device = home.device().info(); counted.bytes() > device.memory_bytes) {
     throw OutOfMemory(concat("the model and its optimizer need ", counted.bytes() >> 20,

@@ -11,10 +11,15 @@ namespace smalt::nn {
 
 // Every buffer belongs to the device's default queue; other queues visit.
 struct Trainer {
-  // The parameters start as zeros. For a model that is being loaded, give its file's size: a
-  // damaged file must not make us allocate more than it could fill.
+  struct File {
+    i64 bytes;
+    SavedState saved;
+  };
+
+  // The parameters start as zeros. For a model that is being loaded, describe its file: a damaged
+  // one must not make us allocate arrays that it could not fill.
   Trainer(int inputs, int outputs, const Config& source, const ModelOptions& options,
-          std::optional<i64> file_size = std::nullopt);
+          std::optional<File> file = std::nullopt);
 
   void assign(std::span<const float> values) const;
   View<const float> inference_parameters() const;
@@ -42,6 +47,7 @@ struct Trainer {
   View<i64> status;
   std::unique_ptr<Optimizer> optimizer;
   std::string config;  // With its defaults filled in.
+  std::optional<int> max_level;
 
   Buffer<float> gradient;
   // Losses wait on the device, many to a buffer, until somebody reads them.

@@ -151,8 +151,9 @@ TEST_P(NetworksOnCuda, AnAwkwardMlpCompiles) {
 TEST_P(NetworksOnCuda, GridsCompileForHigherDerivatives) {
   using enum nn::GridTask;
   for (const int order : {1, 2}) {
-    const cuda::GridForm form{order,         2, 1, nn::Interpolation::smoothstep, DType::float32,
-                              DType::float32};
+    const cuda::PlanesForm all{.present = (1 << (1 << order)) - 1};
+    const cuda::GridForm form{order, 2,   order == 1 ? 8 : 1, nn::Interpolation::smoothstep, all,
+                              all,   true};
     for (const nn::GridTask task : {forward, input_gradient, table_gradient}) {
       EXPECT_FALSE(compile(cuda::GridKernel{task, form}.source()).cubin.empty());
     }
@@ -161,7 +162,7 @@ TEST_P(NetworksOnCuda, GridsCompileForHigherDerivatives) {
 
 TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   using enum nn::GridTask;
-  const cuda::GridForm form{0, 3, 2, nn::Interpolation::smoothstep, DType::float32, DType::float16};
+  const cuda::GridForm form{0, 3, 2, nn::Interpolation::smoothstep, {}, {.values = DType::float16}};
   EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{input_gradient, form}.source())), 0);
   for (const nn::GridTask task : {forward, table_gradient}) {
     using enum cuda::GridKernel::Role;

@@ -19,12 +19,13 @@ struct GridForward {
         Jet<Order> sums[Cell::kFeatures] = {};
         cell.for_each_corner([&](int corner) {
           Jet<Order> values[Cell::kFeatures];
-          cell.read(corner, values);
+          cell.read(cell.entry(corner), values);
           const Jet<Order> weight = cell.weight(corner);
           for (int f = 0; f < cell.features(); ++f) sums[f] = sums[f] + weight * values[f];
         });
         for (int f = 0; f < cell.features(); ++f) {
           pass.output.store(row, index * cell.features() + f, sums[f]);
+          pass.keep_overflow(row, index * cell.features() + f, primal(sums[f]));
         }
       };
     });
@@ -57,7 +58,7 @@ struct GridInputGradient {
     const Cell cell(pass, level, row);
     Jet<Order> upstream[Cell::kFeatures];
     cell.read_gradient(index, row, upstream);
-    cell.for_each_corner([&](int corner) { cell.add_slopes(corner, upstream, totals); });
+    cell.for_each_corner([&](int corner) { cell.add_slopes(corner, cell.entry(corner), upstream, totals); });
   }
 };
 

@@ -19,9 +19,14 @@ struct GridLevel {
 
   i64 first_entry;
   u32 entries;
-  float scale;
-  u32 factor[kMaxGridDims];
   Mixing mixing;
+  float scale[kMaxGridDims];  // Cells for each unit of an input.
+  u32 factor[kMaxGridDims];
+};
+
+// The lower bound of each input.
+struct GridOrigin {
+  float at[kMaxGridDims] = {};
 };
 
 // What every grid kernel is given.
@@ -31,9 +36,11 @@ struct GridPass {
   int dims;
   int features;
   Interpolation interpolation;
+  GridOrigin origin;
   Planes input;
   ParameterPlanes table;
-  Planes output;  // Its gradient, in a backward pass.
+  Planes output;    // Its gradient, in a backward pass.
+  Matrix overflow;  // Optional; see Inputs::overflow.
 
   Matrix input_gradient;
   View<float> table_gradient;
@@ -42,6 +49,14 @@ struct GridPass {
   i64 first_row = 0;
   i64 batch = 0;
   View<i64> status;
+
+  // Gathers show each feature here, as they store it.
+  SMALT_INLINE void keep_overflow(int row, int column, float feature) const {
+    constexpr float kLargestHalf = 65504;
+    if (abs(feature) > kLargestHalf && overflow.data != nullptr) {
+      overflow.values<float>()[overflow.offset(row, column)] = feature;
+    }
+  }
 
   // Scatters show each feature's gradient here, which saves a pass over the table's: a row's
   // weights add up to 1, so smaller terms cannot overflow. Weights that are NaN spoil the MLP's
@@ -65,13 +80,13 @@ class GridCell {
     for (int d = 0; d < dims(); ++d) {
       const Real x = pass.input.load<Order>(row, d);
       // Checkpoints depend on this position being rounded to float32, and rounded once.
-      const float position = fma(level.scale, primal(x), 0.5F);
+      const float position = fma(level.scale[d], primal(x) - pass.origin.at[d], 0.5F);
       const float floored = floor(position);
       lower_[d] = saturate(floored);
       // The position may overflow, but only an input that is not finite may give NaN.
       const float fraction = abs(floored) < 0x1p31F ? position - floored : 0 * abs(primal(x));
-      Dual<Real> t{Real(fraction), Real(level.scale)};
-      if constexpr (Order > 0) t.value = t.value + (x - primal(x)) * level.scale;
+      Dual<Real> t{Real(fraction), Real(level.scale[d])};
+      if constexpr (Order > 0) t.value = t.value + (x - primal(x)) * level.scale[d];
       if (pass.interpolation == Interpolation::smoothstep) t = t * t * (t * -2.F + 3.F);
       upper_weight_[d] =
           pass.interpolation == Interpolation::nearest ? Dual<Real>(0 * fraction) : t;
@@ -132,8 +147,8 @@ class GridCell {
     return corner;
   }
 
-  SMALT_INLINE void read(int corner, Real (&values)[kFeatures]) const {
-    const i64 at = entry(corner);
+  // The table's entry number `at`.
+  SMALT_INLINE void read(i64 at, Real (&values)[kFeatures]) const {
     const auto part = [&](int s, int f) -> float {
       const View<const float> plane = pass_.table.plane[s];
       return plane.empty() ? 0.F : plane[at * features() + f];
@@ -153,11 +168,11 @@ class GridCell {
     }
   }
 
-  // Adds a corner's share of the input's gradient to `totals`.
-  SMALT_INLINE void add_slopes(int corner, const Real (&upstream)[kFeatures],
+  // Adds the share of a corner, whose entry is `at`, to the input's gradient in `totals`.
+  SMALT_INLINE void add_slopes(int corner, i64 at, const Real (&upstream)[kFeatures],
                                float (&totals)[kDims]) const {
     Real values[kFeatures];
-    read(corner, values);
+    read(at, values);
     Real dot(0.F);
     for (int f = 0; f < features(); ++f) dot = dot + upstream[f] * values[f];
     for (int d = 0; d < dims(); ++d) totals[d] += highest(dot * weight(corner, d));

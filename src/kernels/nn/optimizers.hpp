@@ -46,6 +46,7 @@ struct Update {
   View<float> weights;
   View<const float> gradient;
   bool sparse = false;  // Most of the gradient is likely to be zero. Only speed depends on this.
+  i64 zeros_from = 0;   // The gradient is zero from this index on, which may be past its end.
 };
 
 struct WeightDecay {

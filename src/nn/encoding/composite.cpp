@@ -1,5 +1,6 @@
 // The Composite encoding: several encodings of parts of the input, joined, added or multiplied.
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "kernels/nn/elementwise.hpp"
@@ -21,6 +22,9 @@ struct Part {
   Inputs select(Inputs all) const {
     all.x = all.x.column_range(first_input, inputs);
     all.parameters = all.parameters.slice(first_parameter, encoding->parameter_count());
+    if (all.overflow.data != nullptr) {
+      all.overflow = all.overflow.column_range(first_column, encoding->width());
+    }
     return all;
   }
 
@@ -106,9 +110,26 @@ class Composite final : public Encoding {
   Spoiled spoiled_features() const override { return spoiled_; }
   i64 parameter_count() const override { return parameter_count_; }
 
+  // Grids report their own features that overflow, and not their sum or product.
   bool is_bounded() const override {
-    return std::ranges::all_of(parts_,
-                               [](const Part& part) { return part.encoding->is_bounded(); });
+    return (joins() || parameter_count_ == 0) && std::ranges::all_of(parts_, [](const Part& part) {
+             return part.encoding->is_bounded();
+           });
+  }
+
+  int levels() const override {
+    int most = 0;
+    for (const Part& part : parts_) most = std::max(most, part.encoding->levels());
+    return most;
+  }
+
+  i64 parameters_in_use(int max_level) const override {
+    i64 end = 0;
+    for (const Part& part : parts_) {
+      const i64 own = part.encoding->parameters_in_use(max_level);
+      if (own > 0) end = part.first_parameter + own;
+    }
+    return end;
   }
 
   void initialize(Pcg32& random, std::span<float> parameters) const override {
@@ -128,6 +149,20 @@ class Composite final : public Encoding {
       }
     }
     return blocks;
+  }
+
+  std::string layout() const override {
+    constexpr std::array kNames{"concatenation", "sum", "product"};
+    std::vector<std::string> parts;
+    parts.reserve(parts_.size());
+    for (const Part& part : parts_) {
+      parts.push_back(concat(R"({"first_input":)", part.first_input, R"(,"inputs":)", part.inputs,
+                             R"(,"first_column":)", part.first_column, R"(,"first_parameter":)",
+                             part.first_parameter, R"(,"encoding":)", part.encoding->layout(),
+                             '}'));
+    }
+    return concat(R"({"kind":")", kNames.at(static_cast<int>(reduction_)), R"(","width":)", width_,
+                  R"(,"parts":)", json_list(parts), '}');
   }
 
   bool indexing_is_ambiguous() const override {

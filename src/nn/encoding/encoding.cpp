@@ -1,5 +1,6 @@
 #include "nn/encoding/encoding.hpp"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <numbers>
@@ -41,6 +42,18 @@ class FixedEncoding final : public Encoding {
   Spoiled spoiled_features() const override {
     return width() > int{is_same<Features, HarmonicFeatures>} ? Spoiled::some
                                                               : Spoiled::perhaps_none;
+  }
+
+  std::string layout() const override {
+    if constexpr (is_same<Features, ScalarFeatures>) {
+      constexpr std::array kNames{"identity", "frequency", "triangle_wave", "one_blob"};
+      return concat(R"({"kind":")", kNames.at(static_cast<int>(features_.kind)), R"(","width":)",
+                    width(), R"(,"count":)", features_.count, R"(,"map":)",
+                    json_list(std::array{features_.map.scale, features_.map.offset}), '}');
+    } else {
+      return concat(R"({"kind":"harmonics","width":)", width(), R"(,"degree":)", features_.degree,
+                    R"(,"norms":)", json_list(features_.norm), '}');
+    }
   }
 
   bool prefers_rows(Device device) const override {
@@ -168,6 +181,11 @@ std::unique_ptr<Encoding> make_encoding(Device device, const Config& config, int
                                          {"Empty", empty},
                                          {"NRC", radiance_cache},
                                          {"OneBlobFrequency", radiance_cache}});
+  for (const char* key : {"level_resolutions", "input_bounds"}) {
+    if (kind != hash_grid && kind != dense_grid && kind != tiled_grid && config.has(key)) {
+      config.reject(key, "only a grid takes it, in its own config");
+    }
+  }
   switch (kind) {
     case identity:
       return scalar_encoding({.map = {config.real("scale", 1), config.real("offset", 0)}}, inputs);
@@ -186,12 +204,26 @@ std::unique_ptr<Encoding> make_encoding(Device device, const Config& config, int
   return scalar_encoding({}, 0);
 }
 
+int checked_max_level(const Encoding& encoding, std::optional<int> max_level) {
+  if (!max_level) return kMaxLevels;
+  if (encoding.levels() == 0) {
+    throw std::invalid_argument(
+        concat("max_level is ", *max_level, ", but the encoding has no grid; leave it unset"));
+  }
+  if (*max_level < 0) {
+    throw std::invalid_argument(concat("max_level is ", *max_level,
+                                       "; give the number of levels to use, 0 to ",
+                                       encoding.levels()));
+  }
+  return *max_level;
+}
+
 RowSlices slice_rows(const DeviceInfo& device, int slices, i64 rows) {
   constexpr int kRowsWorthAThread = 2048;
   const int members =
       std::clamp(LaunchShape{}.group_size, device.min_group_size, device.max_group_size);
   return {slices, static_cast<int>(rows),
-          device.kind == DeviceKind::gpu ? members : kRowsWorthAThread};
+          device.throughput.needs_many_members() ? members : kRowsWorthAThread};
 }
 
 void fill_columns(const Workspace& workspace, const Planes& planes, int first, int count,

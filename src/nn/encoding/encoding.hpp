@@ -1,6 +1,7 @@
 // Input encodings: parsing and launching.
 #pragma once
 
+#include <iomanip>
 #include <memory>
 #include <span>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "kernels/nn/pcg32.hpp"
 #include "nn/io/config.hpp"
 #include "smalt/backend/workspace.hpp"
+#include "smalt/error.hpp"
 
 namespace smalt::nn {
 
@@ -65,13 +67,21 @@ class Encoding {
   // Whether it writes a row-major result faster than a column-major one.
   virtual bool prefers_rows(Device /*device*/) const { return false; }
 
-  // Whether its features stay small however large its inputs are.
+  // Whether its features may be kept in float16: however large its inputs are, each feature either
+  // stays small or goes to Inputs::overflow too.
   virtual bool is_bounded() const = 0;
   virtual Spoiled spoiled_features() const = 0;
 
   virtual i64 parameter_count() const { return 0; }
+  // Of the grid that has most, or zero without one.
+  virtual int levels() const { return 0; }
+  // Under this Inputs::max_level, the parameters from here on are unused, so their gradient is
+  // zero.
+  virtual i64 parameters_in_use(int /*max_level*/) const { return 0; }
   virtual void initialize(Pcg32& /*random*/, std::span<float> /*parameters*/) const {}
   virtual std::vector<ParameterBlock> parameter_blocks() const { return {}; }
+  // A JSON object with its "kind", its "width" and all else that its features depend on.
+  virtual std::string layout() const = 0;
   // Whether tiny-cuda-nn 1.x would read its parameters differently, and nobody has said which
   // version to follow.
   virtual bool indexing_is_ambiguous() const { return false; }
@@ -90,7 +100,18 @@ enum class GridType : u8 { hash, dense, tiled };
 std::unique_ptr<Encoding> make_grid(Device device, const Config& config, int inputs, GridType type);
 std::unique_ptr<Encoding> make_composite(Device device, const Config& config, int inputs);
 
+// The Inputs::max_level for a caller's choice, which is checked. Without one, every level is used.
+int checked_max_level(const Encoding& encoding, std::optional<int> max_level);
+
 // For implementations.
+// As JSON. Floats keep all their digits.
+template <class Range>
+std::string json_list(const Range& items) {
+  std::string list;
+  for (const auto& item : items)
+    list += concat(list.empty() ? "" : ",", std::setprecision(17), item);
+  return concat('[', list, ']');
+}
 RowSlices slice_rows(const DeviceInfo& device, int slices, i64 rows);
 void fill_columns(const Workspace& workspace, const Planes& planes, int first, int count,
                   float value);

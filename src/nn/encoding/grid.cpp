@@ -1,8 +1,10 @@
 // The grid encoding's parameters and launches.
 #include "kernels/nn/grid.hpp"
 
+#include <array>
 #include <bit>
 
+#include "kernels/nn/elementwise.hpp"
 #include "nn/encoding/grid_layout.hpp"
 #include "smalt/backend/tuned_networks.hpp"
 #include "smalt/error.hpp"
@@ -19,12 +21,18 @@ class Grid final : public Encoding {
     device.queue().synchronize();  // Any queue may read the levels from now on.
   }
 
-  int width() const override { return static_cast<int>(layout_.levels.size()) * layout_.features; }
+  int width() const override { return levels() * layout_.features; }
+  int levels() const override { return static_cast<int>(layout_.levels.size()); }
   int alignment() const override { return layout_.features; }
   bool is_bounded() const override { return true; }
   Spoiled spoiled_features() const override { return Spoiled::all; }
   i64 parameter_count() const override { return layout_.entries() * layout_.features; }
   bool indexing_is_ambiguous() const override { return layout_.indexing_is_ambiguous; }
+
+  i64 parameters_in_use(int max_level) const override {
+    return max_level < levels() ? layout_.levels[max_level].first_entry * layout_.features
+                                : parameter_count();
+  }
 
   // The draws go in the order in which tiny-cuda-nn's GPU threads take them.
   void initialize(Pcg32& random, std::span<float> parameters) const override {
@@ -51,20 +59,47 @@ class Grid final : public Encoding {
     return blocks;
   }
 
+  std::string layout() const override {
+    constexpr std::array kInterpolations{"nearest", "linear", "smoothstep"};
+    constexpr std::array kMixings{"sum", "exclusive_or", "random"};
+    const auto per_axis = [&](const auto& all) {
+      return json_list(std::span(all).first(layout_.dims));
+    };
+    std::vector<std::string> all;
+    all.reserve(layout_.levels.size());
+    for (const GridLevel& level : layout_.levels) {
+      all.push_back(concat(R"({"first_entry":)", level.first_entry, R"(,"entries":)", level.entries,
+                           R"(,"mixing":")", kMixings.at(static_cast<int>(level.mixing)),
+                           R"(","scales":)", per_axis(level.scale), R"(,"factors":)",
+                           per_axis(level.factor), '}'));
+    }
+    return concat(R"({"kind":"grid","width":)", width(), R"(,"features":)", layout_.features,
+                  R"(,"interpolation":")",
+                  kInterpolations.at(static_cast<int>(layout_.interpolation)), R"(","origin":)",
+                  per_axis(layout_.origin.at), R"(,"levels":)", json_list(all), '}');
+  }
+
   void forward(Workspace& workspace, const Inputs& inputs, const Planes& output,
                int columns) const override {
-    fill_columns(workspace, output, width(), columns - width(), 0);
     const GridPass pass = make_pass(workspace, inputs, output, {});
-    if (run_tuned(workspace, GridTask::forward, pass, inputs.order)) return;
+    const int used = pass.work.slices * layout_.features;
+    fill_columns(workspace, output, used, columns - used, 0);
+    if (used < width() &&
+        output.has(0)) {  // Those zeros must not hide an input that is not finite.
+      const Matrix unused = output.plane[0].column_range(used, width() - used);
+      workspace.launch_items(SpoilRows{inputs.x.plane[0], unused}, inputs.rows(), 4 * layout_.dims);
+    }
+    if (used == 0 || run_tuned(workspace, GridTask::forward, pass, inputs.order)) return;
     launch<GridForward>(workspace, inputs.order, {pass.work.tasks()}, pass);
   }
 
   void backward(Workspace& workspace, const Inputs& inputs, const Planes& output_gradient,
                 int /*columns*/, const Gradients& gradients) const override {
     const GridPass pass = make_pass(workspace, inputs, output_gradient, gradients);
+    if (pass.levels.empty()) return;
     if (gradients.input.data != nullptr &&
         !run_tuned(workspace, GridTask::input_gradient, pass, inputs.order)) {
-      const i64 cost = i64{width()} << layout_.dims;
+      const i64 cost = i64{pass.work.slices} * layout_.features << layout_.dims;
       launch<GridInputGradient>(workspace, inputs.order,
                                 shape_for_items(workspace.device(), inputs.rows(), 4 * cost), pass);
     }
@@ -75,20 +110,24 @@ class Grid final : public Encoding {
  private:
   GridPass make_pass(const Workspace& workspace, const Inputs& inputs, const Planes& output,
                      const Gradients& gradients) const {
-    return {slice_rows(workspace.device(), static_cast<int>(levels_.size()), inputs.rows()),
-            levels_.view(),
-            layout_.dims,
-            layout_.features,
-            layout_.interpolation,
-            inputs.x,
-            inputs.parameters,
-            output,
-            gradients.input,
-            gradients.parameters,
-            layout_.stochastic,
-            inputs.first_row,
-            inputs.batch,
-            gradients.status};
+    const int used = std::min(levels(), inputs.max_level);
+    return {
+        slice_rows(workspace.device(), used, inputs.rows()),
+        levels_.view().slice(0, used),
+        layout_.dims,
+        layout_.features,
+        layout_.interpolation,
+        layout_.origin,
+        inputs.x,
+        inputs.parameters,
+        output,
+        inputs.overflow,
+        gradients.input,
+        gradients.parameters.slice(0, gradients.parameters.empty() ? 0 : parameters_in_use(used)),
+        layout_.stochastic,
+        inputs.first_row,
+        inputs.batch,
+        gradients.status};
   }
 
   void scatter(Workspace& workspace, GridPass pass, int order, bool deterministic) const {
@@ -103,12 +142,12 @@ class Grid final : public Encoding {
     }
     Workspace temporary = workspace.nested();
     const FixedPointSums fixed{
-        temporary.zeros<u32>(1), temporary.zeros<i64>(parameter_count()),
+        temporary.zeros<u32>(1), temporary.zeros<i64>(pass.table_gradient.size()),
         static_cast<int>(std::bit_width(static_cast<u32>(pass.work.rows))) + layout_.dims};
     for (const Scatter mode : {Scatter::measure, Scatter::fixed_point}) {
       launch<GridScatter>(temporary, order, {pass.work.tasks()}, pass, mode, fixed);
     }
-    temporary.launch_items(AddFixedPointSums{fixed, pass.table_gradient}, parameter_count());
+    temporary.launch_items(AddFixedPointSums{fixed, pass.table_gradient}, fixed.sums.size());
   }
 
   // Kernels for a fixed number of features load each entry whole.
@@ -120,7 +159,8 @@ class Grid final : public Encoding {
 
   bool run_tuned(Workspace& workspace, GridTask task, const GridPass& pass, int order) const {
     return tuned_ != nullptr && entries_are_aligned(pass) &&
-           tuned_->run_grid(workspace, task, pass, order, layout_.levels);
+           tuned_->run_grid(workspace, task, pass, order,
+                            std::span(layout_.levels).first(pass.work.slices));
   }
 
   template <template <int, int, int> class Kernel, class... Rest>

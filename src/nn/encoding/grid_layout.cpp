@@ -4,6 +4,8 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
@@ -11,18 +13,27 @@
 namespace smalt::nn {
 namespace {
 
+constexpr int kMaxResolution = 1 << 24;
+
 enum class Hash : u8 { coherent_prime, prime, reversed_prime, base_convert, random };
 
-int read_level_count(const Config& config, int features) {
+using PerAxis = std::vector<double>;
+
+double product(const PerAxis& values) {
+  return std::accumulate(values.begin(), values.end(), 1.0, std::multiplies{});
+}
+
+int read_level_count(const Config& config, int features, i64 fallback) {
   for (const char* key : {"n_features", "n_grid_features"}) {
     if (!config.has(key)) continue;
     if (config.has("n_levels")) config.reject(key, "give either it or n_levels");
     const i64 total = config.integer(key, 0, features, i64{kMaxLevels} * features);
     if (total % features != 0) config.reject(key, concat("give a multiple of ", features));
     config.forget(key);
-    return static_cast<int>(config.integer("n_levels", total / features, 1, kMaxLevels));
+    fallback = total / features;
+    break;
   }
-  return static_cast<int>(config.integer("n_levels", 16, 1, kMaxLevels));
+  return static_cast<int>(config.integer("n_levels", fallback, 1, kMaxLevels));
 }
 
 bool read_old_indexing(const Config& config) {
@@ -45,6 +56,82 @@ float level_scale(int level, i64 base, float growth, bool snap) {
   return (snap && nearly_whole ? std::round(cells) : cells) - 1;
 }
 
+struct Resolutions {
+  std::vector<PerAxis> scales;  // Of each level: the cells between the bounds, one less than it.
+  double tile_entries;
+};
+
+Resolutions read_progression(const Config& config, int dims, int features, GridType type) {
+  const int count = read_level_count(config, features, 16);
+  const i64 base = config.integer("base_resolution", 16, 1, kMaxResolution);
+  const float to_256 = std::exp(std::log(256 / static_cast<float>(base)) /
+                                static_cast<float>(std::max(count - 1, 1)));
+  const float growth =
+      config.real("per_level_scale", type == GridType::dense ? to_256 : 2, {1e-8F});
+  const bool snap = config.flag("snap_resolutions", false);
+  Resolutions resolutions{.tile_entries = std::pow(base, dims)};
+  for (int index = 0; index < count; ++index) {
+    const float scale = level_scale(index, base, growth, snap);
+    if (!(scale > -1 && scale < 0x1p60F)) {
+      config.reject("per_level_scale", concat("level ", index, " would have resolution ", scale + 1,
+                                              "; use a scale nearer 1, or fewer levels"));
+    }
+    resolutions.scales.emplace_back(dims, scale);
+  }
+  return resolutions;
+}
+
+Resolutions read_listed(const Config& config, int dims, int features) {
+  constexpr const char* kKey = "level_resolutions";
+  std::vector<PerAxis> listed = config.points(kKey, dims);
+  if (listed.empty() || listed.size() > kMaxLevels) {
+    config.reject(kKey, concat("list 1 to ", kMaxLevels, " levels"));
+  }
+  if (const int count = read_level_count(config, features, std::ssize(listed));
+      count != std::ssize(listed)) {
+    config.reject(kKey, concat("it lists ", listed.size(), " levels, and n_levels is ", count,
+                               "; make them agree, or leave n_levels out"));
+  }
+  const double tile_entries = product(listed.front());
+  for (PerAxis& level : listed) {
+    for (double& resolution : level) {
+      if (resolution != std::floor(resolution) || resolution < 1 || resolution > kMaxResolution) {
+        config.reject(kKey, concat("give whole numbers from 1 to ", kMaxResolution));
+      }
+      resolution -= 1;
+    }
+  }
+  return {std::move(listed), tile_entries};
+}
+
+struct InputBounds {
+  GridOrigin origin;
+  PerAxis extent;
+};
+
+// The bounds are rounded to float32, as the inputs are.
+InputBounds read_bounds(const Config& config, int dims) {
+  constexpr const char* kKey = "input_bounds";
+  constexpr double kLargest = 1e18;  // Then no scale overflows or underflows, nor does its square.
+  constexpr double kLeastExtent = 1e-11;
+  InputBounds bounds{.extent = PerAxis(dims, 1)};
+  if (!config.has(kKey)) return bounds;
+  const std::vector<PerAxis> corners = config.points(kKey, dims);
+  if (corners.size() != 2) config.reject(kKey, "give two items: the lower bounds, then the upper");
+  for (int d = 0; d < dims; ++d) {
+    if (std::max(std::abs(corners[0][d]), std::abs(corners[1][d])) > kLargest) {
+      config.reject(kKey, concat("give bounds between ", -kLargest, " and ", kLargest));
+    }
+    bounds.origin.at[d] = static_cast<float>(corners[0][d]);
+    bounds.extent[d] = double{static_cast<float>(corners[1][d])} - bounds.origin.at[d];
+    if (bounds.extent[d] < kLeastExtent) {
+      config.reject(kKey, concat("the upper bound of input ", d, " must be above its lower one, in "
+                                 "float32 and by at least ", kLeastExtent));
+    }
+  }
+  return bounds;
+}
+
 void use_hash(GridLevel& level, Hash hash, int dims) {
   constexpr std::array<u32, kMaxGridDims> kPrimes{1958374283, 2654435761, 805459861, 3674653429,
                                                   2097192037, 1434869437, 2165219737};
@@ -63,14 +150,14 @@ void use_hash(GridLevel& level, Hash hash, int dims) {
 
 // Sets row-major strides, and tells whether they need more entries than the level has. Version 1.x
 // stopped once the stride passed the level's size, and judged by a stride that may have wrapped.
-bool use_strides(GridLevel& level, double resolution, int dims, bool old_indexing) {
+bool use_strides(GridLevel& level, const PerAxis& resolution, bool old_indexing) {
   level.mixing = GridLevel::Mixing::sum;
   u32 stride = 1;
-  for (int d = 0; d < dims && !(old_indexing && stride > level.entries); ++d) {
+  for (int d = 0; d < std::ssize(resolution) && !(old_indexing && stride > level.entries); ++d) {
     level.factor[d] = stride;
-    stride *= static_cast<u32>(std::fmod(resolution, 0x1p32));
+    stride *= static_cast<u32>(std::fmod(resolution[d], 0x1p32));
   }
-  return (old_indexing ? stride : std::pow(resolution, dims)) > level.entries;
+  return (old_indexing ? stride : product(resolution)) > level.entries;
 }
 
 }  // namespace
@@ -103,34 +190,28 @@ GridLayout::GridLayout(const Config& config, int inputs, GridType default_type)
                                          {"ReversedPrime", Hash::reversed_prime},
                                          {"BaseConvert", Hash::base_convert},
                                          {"Rng", Hash::random}});
-  const int count = read_level_count(config, features);
-  const i64 base = config.integer("base_resolution", 16, 1, 1 << 24);
-  const float to_256 = std::exp(std::log(256 / static_cast<float>(base)) /
-                                static_cast<float>(std::max(count - 1, 1)));
-  const float growth =
-      config.real("per_level_scale", type == GridType::dense ? to_256 : 2, {1e-8F});
+  const Resolutions resolutions = config.has("level_resolutions")
+                                      ? read_listed(config, dims, features)
+                                      : read_progression(config, dims, features, type);
+  const InputBounds bounds = read_bounds(config, dims);
+  origin = bounds.origin;
   const auto table_bits = static_cast<int>(config.integer("log2_hashmap_size", 19, 0, 31));
-  const bool snap = config.flag("snap_resolutions", false);
   const bool old_indexing = read_old_indexing(config);
   const bool indexing_chosen =
       config.has("indexing") || backend::environment("SMALT_GRID_INDEXING");
 
   const double most_entries = type == GridType::hash    ? std::ldexp(1, table_bits)
-                              : type == GridType::tiled ? std::pow(base, dims)
-                                                        : INFINITY;
-  for (int index = 0; index < count; ++index) {
-    const float scale = level_scale(index, base, growth, snap);
-    if (!(scale > -1 && scale < 0x1p60F)) {
-      config.reject("per_level_scale", concat("level ", index, " would have resolution ", scale + 1,
-                                              "; use a scale nearer 1, or fewer levels"));
-    }
-    const double resolution = std::ceil(double{scale}) + 1;
-    const auto dense = static_cast<i64>(std::min(std::pow(resolution, dims), 0x1p31 - 1));
+                              : type == GridType::tiled ? resolutions.tile_entries : INFINITY;
+  for (const PerAxis& scale : resolutions.scales) {
+    PerAxis resolution(dims);
+    for (int d = 0; d < dims; ++d) resolution[d] = std::ceil(scale[d]) + 1;
+    const auto dense = static_cast<i64>(std::min(product(resolution), 0x1p31 - 1));
     const auto size =
         static_cast<u32>(std::min(static_cast<double>(round_up(dense, 8)), most_entries));
     const auto make_level = [&](bool old) {
-      GridLevel level{levels.empty() ? 0 : entries(), size, scale};
-      if (use_strides(level, resolution, dims, old) && type == GridType::hash) {
+      GridLevel level{levels.empty() ? 0 : entries(), size};
+      for (int d = 0; d < dims; ++d) level.scale[d] = static_cast<float>(scale[d] / bounds.extent[d]);
+      if (use_strides(level, resolution, old) && type == GridType::hash) {
         use_hash(level, hash, dims);
       }
       return level;

@@ -17,6 +17,7 @@ struct GridLayout {
   int features;
   Interpolation interpolation;
   bool stochastic;
+  GridOrigin origin;
   std::vector<GridLevel> levels;
   bool indexing_is_ambiguous = false;
 };

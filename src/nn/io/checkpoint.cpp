@@ -22,8 +22,9 @@ namespace {
 using nn::Safetensors;
 
 constexpr std::string_view kFormat = "smalt.Model";
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = 2;
 constexpr i64 kChecksumDigits = 16;  // At most.
+constexpr i64 kLevelDigits = 10;  // The same.
 
 // Bytes that can be read from any offset.
 struct Source {
@@ -96,7 +97,7 @@ std::string checksum(const Safetensors& file, const Stream& stream) {
 
 class Writer {
  public:
-  explicit Writer(nn::Trainer& trainer)
+  explicit Writer(nn::Trainer& trainer, SavedState saved = SavedState::all)
       : trainer_(trainer),
         file_{{{"format", std::string(kFormat)},
                {"format_version", concat(kFormatVersion)},
@@ -104,14 +105,18 @@ class Writer {
                {"n_output_dims", concat(trainer.network.outputs())},
                {"precision", concat(trainer.precision)},
                {"deterministic", trainer.deterministic ? "1" : "0"},
+               {"weights_only", saved == SavedState::weights_only ? "1" : "0"},
                {"config", trainer.config}}} {
+    if (saved == SavedState::weights_only) {
+      add("params", DType::float32, trainer.inference_parameters().as<const u8>());
+      return;
+    }
     for (const nn::State::Array& array : trainer.state.arrays()) {
-      file_.tensors[array.name] = {array.dtype, array.bytes.size()};
-      addresses_[array.name] = array.bytes.data();
+      add(array.name, array.dtype, array.bytes.view());
     }
   }
 
-  i64 size() { return std::ssize(header("")) + trainer_.state.bytes(); }
+  i64 size() { return std::ssize(header("")) + tensor_bytes_; }
 
   // The checksum comes first in the file, so the state is read twice.
   template <class Write>
@@ -124,6 +129,7 @@ class Writer {
       tensor.in_pieces(0, tensor.size, use);
     };
     const std::scoped_lock lock(trainer_.mutex);
+    file_.metadata["max_level"] = trainer_.max_level ? concat(*trainer_.max_level) : "all";
     write(header(checksum(file_, stream)));
     for (const std::string& name : file_.file_order()) {
       stream(name, [&](std::string_view piece, i64 /*offset*/) { write(piece); });
@@ -131,10 +137,18 @@ class Writer {
   }
 
  private:
-  // Its length does not depend on the checksum.
+  void add(const std::string& name, DType dtype, View<const u8> bytes) {
+    file_.tensors[name] = {dtype, bytes.size()};
+    addresses_[name] = bytes.data();
+    tensor_bytes_ += bytes.size();
+  }
+
+  // Its length depends on neither the checksum nor max_level, which another thread may change
+  // between size() and write_to().
   std::string header(const std::string& digits) {
     file_.metadata["checksum"] = digits;
-    std::string text = file_.header(kChecksumDigits - std::ssize(digits));
+    std::string text = file_.header(kChecksumDigits - std::ssize(digits) + kLevelDigits -
+                                    std::ssize(file_.metadata["max_level"]));
     if (std::ssize(text) > Safetensors::kHeaderSpan) {
       throw std::invalid_argument(concat("the model's file would have a header of ", text.size(),
                                          " bytes; the limit is ", Safetensors::kMaxHeaderBytes));
@@ -145,6 +159,7 @@ class Writer {
   nn::Trainer& trainer_;
   Safetensors file_;
   std::map<std::string, const u8*> addresses_;
+  i64 tensor_bytes_ = 0;
 };
 
 class Reader {
@@ -166,20 +181,28 @@ class Reader {
   }
 
   std::unique_ptr<nn::Trainer> load(const std::string& device, std::optional<DType> wanted) const {
+    // Version 1 had neither of these keys.
+    const bool has_keys = number("format_version") > 1;
+    const bool weights_only = has_keys && number("weights_only") != 0;
     auto trainer = std::make_unique<nn::Trainer>(
         number("n_input_dims"), number("n_output_dims"),
         nn::Config::parse(text("config"), "", Safetensors::kMaxHeaderBytes),
         ModelOptions{.device = device,
                      .precision = wanted.value_or(precision()),
                      .deterministic = number("deterministic") != 0},
-        source_.size);
+        nn::Trainer::File{source_.size, weights_only ? SavedState::weights_only : SavedState::all});
+    if (has_keys && text("max_level") != "all") {
+      trainer->max_level = nn::checked_max_level(trainer->network.encoding(), number("max_level"));
+    }
     const Queue& queue = trainer->home;
     for (const nn::State::Array& array : trainer->state.arrays()) {
+      if (weights_only && array.name != "params") continue;
       const Safetensors::Tensor& tensor = tensor_for(array);
       source_.in_pieces(tensor.offset, tensor.bytes, [&](std::string_view piece, i64 offset) {
         queue.upload(array.bytes.data() + offset, piece.data(), std::ssize(piece));
       });
     }
+    if (weights_only) trainer->optimizer->restart_from(queue, trainer->parameters);
     i64 steps = 0;
     queue.download(&steps, trainer->status.data() + nn::kStepsDone, sizeof steps);
     if (steps < 0) corrupt("its count of steps is negative");
@@ -283,9 +306,9 @@ Model Model::from_bytes(std::string_view bytes, const std::string& device,
   return Model(Reader(source, std::string(what)).load(device, precision));
 }
 
-void Model::save(const std::filesystem::path& path) const {
+void Model::save(const std::filesystem::path& path, SavedState saved) const {
   detail::replace_file(path,
-                       [&](const detail::WriteBytes& write) { Writer(*trainer_).write_to(write); });
+                       [&](const detail::WriteBytes& write) { Writer(*trainer_, saved).write_to(write); });
 }
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,

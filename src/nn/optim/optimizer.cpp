@@ -127,7 +127,8 @@ class Adam final : public Optimizer {
   void step(Workspace& workspace, const Update& update) const override {
     for (auto [first, step] : parts_) {
       step.update = slice(update, first, step.counts.size());
-      workspace.launch_items(step, step.counts.size());
+      if (step.skip_zero_gradients) step.update = slice(step.update, 0, step.update.zeros_from);
+      workspace.launch_items(step, step.update.weights.size());
     }
   }
 

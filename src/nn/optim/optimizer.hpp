@@ -1,6 +1,7 @@
 // The optimizers: parsing, state and launches.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -102,7 +103,7 @@ inline void clear(const Queue& queue, View<float> values) {
 
 inline Update slice(const Update& update, i64 first, i64 count) {
   return {update.schedule, update.weights.slice(first, count), update.gradient.slice(first, count),
-          update.sparse};
+          update.sparse, std::clamp<i64>(update.zeros_from - first, 0, count)};
 }
 
 }  // namespace smalt::nn

@@ -102,6 +102,7 @@ class Wrapper final : public Nesting {
     Update inner = update;
     if (own.kind == Kind::batch) {
       inner.gradient = own.kept;
+      inner.zeros_from = own.kept.size();  // Earlier steps may have used more levels.
       inner.schedule.period *= own.length;
     }
     nested().step(workspace, inner);

@@ -144,35 +144,51 @@ def _hash(name, corner):
 def _entries(config, kind, corner, resolution, size):
     index, stride = np.zeros(len(corner), np.uint64), 1
     old_rule = config.get("indexing") == "1.x"
-    for d in range(corner.shape[1]):
+    for d, cells in enumerate(resolution):
         if old_rule and stride > size:
             break
         index += corner[:, d] * np.uint64(stride & U32)
-        stride = stride * resolution & U32 if old_rule else stride * resolution
+        stride = stride * cells & U32 if old_rule else stride * cells
     if kind == "Hash" and stride > size:
         index = _hash(config.get("hash", "CoherentPrime"), corner)
     return torch.from_numpy(((index & np.uint64(U32)) % np.uint64(size)).astype(np.int64))
 
 
-def _grid(config, dims):
-    kind = config.get("type", config["otype"].removesuffix("Grid") or "Hash")
-    count, width = config.get("n_levels", 16), config.get("n_features_per_level", 2)
+def _scales(config, dims):
+    """For each level and axis."""
+    if "level_resolutions" in config:
+        return [np.broadcast_to(each, dims) - 1.0 for each in config["level_resolutions"]]
     base, f32 = config.get("base_resolution", 16), np.float32
     log_growth = f32(math.log2(f32(config.get("per_level_scale", 2))))
-    cap = {"Hash": 2 ** config.get("log2_hashmap_size", 19), "Tiled": base**dims, "Dense": 2**32}
-    scales = [float(f32(2.0 ** float(f32(i) * log_growth)) * f32(base) - 1) for i in range(count)]
-    sizes = [min(up(min((math.ceil(s) + 1) ** dims, 2**31 - 1), 8), cap[kind]) for s in scales]
+    return [
+        np.full(dims, float(f32(2.0 ** float(f32(i) * log_growth)) * f32(base) - 1))
+        for i in range(config.get("n_levels", 16))
+    ]
+
+
+def _grid(config, dims):
+    """`max_level` is a key here, and a member in Smalt."""
+    kind = config.get("type", config["otype"].removesuffix("Grid") or "Hash")
+    scales, width = _scales(config, dims), config.get("n_features_per_level", 2)
+    count, resolutions = len(scales), [[math.ceil(s) + 1 for s in level] for level in scales]
+    tile = math.prod(resolutions[0])
+    cap = {"Hash": 2 ** config.get("log2_hashmap_size", 19), "Tiled": tile, "Dense": 2**32}
+    sizes = [min(up(min(math.prod(each), 2**31 - 1), 8), cap[kind]) for each in resolutions]
+    low, high = (torch.tensor(end).float().double() for end in config.get("input_bounds", (0, 1)))
     interpolation = config.get("interpolation", "Linear")
 
     def level(number, x, table):
-        position = rounded(x * scales[number] + 0.5, "float32")
+        scale = rounded(torch.from_numpy(scales[number]) / (high - low), "float32")
+        position = rounded(
+            (rounded(x - low, "float32") if low.any() else x) * scale + 0.5, "float32"
+        )
         t = position - position.detach().floor()
         t = t * t * (3 - 2 * t) if interpolation == "Smoothstep" else t
         lower = position.detach().floor().clamp(-(2**31), 2**31 - 1).long()
 
         def read(offset):
             corner = ((lower + offset) & U32).numpy().astype(np.uint64)
-            return table[_entries(config, kind, corner, math.ceil(scales[number]) + 1, len(table))]
+            return table[_entries(config, kind, corner, resolutions[number], len(table))]
 
         if interpolation == "Nearest":
             return read(0) + 0 * t.sum(1, keepdim=True)
@@ -190,7 +206,8 @@ def _grid(config, dims):
     def features(x, params, padded):
         tables = params.reshape(-1, width).split(sizes)
         values = torch.cat([level(number, x, table) for number, table in enumerate(tables)], 1)
-        return functional.pad(values, (0, padded - count * width))
+        used = torch.arange(count * width) < config.get("max_level", count) * width
+        return functional.pad(values * used, (0, padded - count * width))
 
     stochastic = config.get("stochastic_interpolation", False)
     return Encoding(count * width, features, sum(sizes) * width, width)

@@ -99,20 +99,23 @@ def check_model(inputs, outputs, settings, device, precision, rows, target_scale
 class NativeModule:
     """The layer under smalt.tcnn, on NumPy arrays, so that devices without PyTorch run it too."""
 
-    def __init__(self, device, inputs, outputs, encoding, network, precision):
-        self.device = _core.find_device(device)
+    def __init__(self, device, inputs, outputs, encoding, network, precision, max_level=None):
+        self.device, self.max_level = _core.find_device(device), max_level
         texts = [part and config_bytes(part).decode() for part in (encoding, network)]
         self.native = _core.Module(self.device, inputs, outputs, *texts, precision)
 
     def forward(self, x, params, directions=()):
         y = self._poisoned(len(x), self.native.n_output_dims)
-        self.native.forward(self._put(x), self._put(params), y, self._directions(directions))
+        arrays = self._put(x), self._put(params), y
+        self.native.forward(*arrays, self._directions(directions), None, self.max_level)
         return to_numpy(y)
 
     def backward(self, x, params, upstream, directions=(), deterministic=False):
         dx, dp = self._poisoned(*x.shape), self._poisoned(len(params))
         arrays = map(self._put, (x, params, upstream))
-        self.native.backward(*arrays, dx, dp, self._directions(directions), None, deterministic)
+        self.native.backward(
+            *arrays, dx, dp, self._directions(directions), None, deterministic, self.max_level
+        )
         return to_numpy(dx), to_numpy(dp)
 
     def _put(self, array):

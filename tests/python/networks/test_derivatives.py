@@ -25,6 +25,8 @@ FREQUENCY = {"otype": "Frequency", "n_frequencies": 3}
 HARMONICS = {"otype": "SphericalHarmonics", "degree": 3}
 
 WRAPPING = {"base_resolution": 16, "per_level_scale": 64.0, "log2_hashmap_size": 17}
+LISTED = {"otype": "HashGrid", "level_resolutions": [[3, 4, 2], 5, [40, 1, 9], [6, 30, 17]]}
+LISTED |= {"log2_hashmap_size": 9}
 EMPTY = {"otype": "Empty"}
 
 ENCODINGS = {
@@ -44,6 +46,8 @@ ENCODINGS = {
     "fine_tiled": (2, grid(3, otype="TiledGrid", base_resolution=7, per_level_scale=100.0)),
     "old_hash": (2, grid(3, indexing="1.x", **WRAPPING)),
     "old_tiled": (3, grid(4, otype="TiledGrid", indexing="1.x")),
+    "listed": (3, LISTED | SMOOTH | {"input_bounds": [[-1, -0.5, 0.1], [1.5, 2, 0.9]]}),
+    "listed_tiles": (3, LISTED | {"otype": "TiledGrid", "input_bounds": [-0.25, 1.25]}),
     **{name: (3, grid(hash=name)) for name in ("Prime", "ReversedPrime", "BaseConvert", "Rng")},
     "joined": (8, composite(part(IDENTITY, 1), part(grid(2, **SMOOTH), 2), part(HARMONICS, 3))),
     "overlapping": (3, composite(part(FREQUENCY, 2, 1), part(EMPTY, 1, 0), part(HARMONICS, 3, 0))),
@@ -54,7 +58,8 @@ ENCODINGS = {
 
 
 def check_derivatives(device, inputs, outputs, encoding, network, precision="float32"):
-    module = NativeModule(device, inputs, outputs, encoding, network, precision)
+    max_level = encoding.get("nested", [encoding])[-1].get("max_level")
+    module = NativeModule(device, inputs, outputs, encoding, network, precision, max_level)
     expected = reference.Network(inputs, outputs, encoding, network, precision)
     assert module.native.n_params == expected.n_params
     rows, tolerance = 37, TOLERANCE[precision]
@@ -90,6 +95,19 @@ def gradients(total, leaves):
 def test_encodings(name, device):
     inputs, encoding = ENCODINGS[name]
     check_derivatives(device, inputs, None, encoding, None)
+
+
+@pytest.mark.parametrize("max_level", [0, 3])
+def test_finer_levels_give_zeros(max_level, device):
+    smooth = grid(max_level=max_level, **SMOOTH)
+    check_derivatives(device, 3, None, smooth, None)
+    two = composite(part(grid(2, max_level=max_level), 1), part(FREQUENCY, 1), smooth)
+    check_derivatives(device, 4, 2, two, mlp(16, 1, activation="Softplus"))
+
+
+@pytest.mark.parametrize("features", [4, 8])
+def test_higher_derivatives_of_wide_entries(features, device):
+    check_derivatives(device, 3, None, grid(3, n_features_per_level=features, **SMOOTH), None)
 
 
 @pytest.mark.parametrize("name", reference.ACTIVATIONS)

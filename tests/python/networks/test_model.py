@@ -118,6 +118,33 @@ def test_format_version_1_opens_whole(device):
     assert error(model(expected["x"]), expected["outputs_after_a_step"]) < 1e-5
 
 
+def test_format_version_2_opens_whole(device):
+    """Both files come from the model of version 1, at one level."""
+    expected = smalt.Model.load(DATA / "models" / "version1.safetensors", device)
+    expected.max_level, x = 1, uniform(9, expected.n_input_dims)
+    for name, steps in (("version2", 5), ("version2_weights", 0)):
+        model = smalt.Model.load(DATA / "models" / f"{name}.safetensors", device)
+        assert (model.steps, model.max_level) == (steps, 1)
+        assert np.array_equal(model(x), expected(x))
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "EMA", "Average"])
+def test_a_file_of_weights_only(optimizer, device, tmp_path):
+    """It is as a new model that was assigned the weights of inference."""
+    settings = {**SMALL, "optimizer": {"otype": optimizer}}
+    model, fresh = (smalt.Model(2, 3, settings, device, deterministic=True) for _ in range(2))
+    x, y, path = uniform(9, 2), uniform(9, 3), tmp_path / "m.safetensors"
+    for _ in range(3):
+        model.train_step(x, y)
+    model.save(path, weights_only=True)
+    assert list(safetensors.numpy.load_file(path)) == ["params"]
+    loaded, fresh.params = smalt.Model.load(path, device), model.inference_params
+    assert np.array_equal(loaded(x), model(x))
+    for each in (loaded, fresh):
+        each.train_step(x, y)
+    assert pickle.dumps(loaded) == pickle.dumps(fresh)
+
+
 def test_the_official_package_reads_our_files(tmp_path):
     model = smalt.Model(2, 3, SMALL, "cpu")
     model.save(tmp_path / "m.safetensors")
@@ -135,7 +162,7 @@ def test_the_official_package_reads_our_files(tmp_path):
         (lambda data: data[:-1], "is truncated"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum does not match"),
         (lambda data: data.replace(b"ReLU", b"SiLU"), "checksum does not match"),
-        (lambda data: data.replace(b'version":"1"', b'version":"2"'), "version 2, and this Smalt"),
+        (lambda data: data.replace(b'version":"2"', b'version":"3"'), "version 3, and this Smalt"),
         (lambda data: safetensors.numpy.save({"a": np.ones(2)}), "but not a Smalt model"),
     ],
 )

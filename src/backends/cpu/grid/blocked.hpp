@@ -41,6 +41,12 @@ class GridBlock {
   void write_features(const GridBlock& next) {
     interpolate(-1, next);
     store_block({features_[0], pass_.features, kBlockRows}, on_its_side(columns_));
+    for (int f = 0; f < pass_.features && pass_.overflow.data != nullptr; ++f) {
+      const int column = static_cast<int>(level_ - pass_.levels.data()) * pass_.features + f;
+      for (int row = 0; row < count_; ++row) {
+        pass_.keep_overflow(first_ + row, column, features_[f][row]);
+      }
+    }
   }
 
   // Adds to totals[dimension][row].
@@ -99,8 +105,8 @@ class GridBlock {
 
   // Each dimension is a grid of its own, whose plain input lets the loop vectorise.
   void place(int d, float* inputs) {
-    const nn::GridLevel level = *level_;
-    nn::GridPass line{};
+    const nn::GridLevel level{.scale = {level_->scale[d]}};
+    nn::GridPass line{.origin = {{pass_.origin.at[d]}}};
     line.interpolation = pass_.interpolation == nn::Interpolation::smoothstep
                              ? nn::Interpolation::smoothstep
                              : nn::Interpolation::linear;

@@ -7,31 +7,51 @@
 namespace smalt::cuda {
 
 inline constexpr int kGatheredRows = 256;  // By a block of GridGather, of as many threads.
+inline constexpr int kScatteredRun = 8;    // The rows that a set of lanes takes in GridScatter.
+
+// Which planes are present, as bits, and their types.
+struct PlanesForm {
+  int present = 1;
+  DType values = DType::float32;
+  DType derivatives = DType::float32;  // Every plane but the first.
+
+  constexpr bool has(int plane) const { return (present >> plane & 1) != 0; }
+  constexpr DType dtype(int plane) const { return plane == 0 ? values : derivatives; }
+};
 
 struct GridForm {
   int order;
   int dims;
   int features;
   nn::Interpolation interpolation;
-  DType input;
-  DType output;
+  PlanesForm input;
+  PlanesForm output;
+  bool table_varies = false;  // Along some direction.
 
-  static constexpr GridForm of(const nn::GridPass& pass, int order) {
-    return {.order = order,
-            .dims = pass.dims,
-            .features = pass.features,
-            .interpolation = pass.interpolation,
-            .input = pass.input.plane[0].dtype,
-            .output = pass.output.plane[0].dtype};
-  }
+  // The lanes that share a row. One load or atomic moves four floats at most, so each half of an
+  // entry of eight has lanes of its own.
+  constexpr int parts() const { return ceil_div(features, 4); }
+  constexpr int lanes() const { return 2 * parts(); }
 };
+
+template <PlanesForm Form>
+SMALT_INLINE void fix_planes(nn::Planes& planes) {
+  SMALT_UNROLL
+  for (int s = 0; s < nn::kMaxPlanes; ++s) {
+    if (!Form.has(s)) planes.plane[s].data = nullptr;
+    if (Form.has(s) && !planes.has(s)) __builtin_unreachable();
+    planes.plane[s].dtype = Form.dtype(s);
+  }
+}
 
 // The same pass, with the form's fields as constants that the compiler can see.
 template <GridForm Form>
 SMALT_INLINE nn::GridPass in_form(nn::GridPass pass) {
   pass.interpolation = Form.interpolation;
-  pass.input.plane[0].dtype = Form.input;
-  pass.output.plane[0].dtype = Form.output;
+  fix_planes<Form.input>(pass.input);
+  fix_planes<Form.output>(pass.output);
+  if (!Form.table_varies) pass.table = {{pass.table.plane[0]}};
+  if (Form.output.values != DType::float16) pass.overflow.data = nullptr;
   return pass;
 }
 

@@ -17,8 +17,8 @@ struct GridKernel {
   GridForm form;
   Role role = Role::all_levels;
   bool level_by_level = false;
+  int levels_together = 0;  // By a block that gathers into a row-major result; otherwise zero.
 
-  // The tuned kernel if there is one, else the portable one fixed to this grid.
   KernelSource source() const;
 };
 

@@ -24,12 +24,14 @@ class StagedLevel {
       staged()[entry] = table[entry * Form.features];
     }
     __syncthreads();
-    for_each_row<false>([&](const Cell& cell, int row, float /*upstream*/) {
+    for_each_row<false>([&](const Cell& cell, int row, Real /*upstream*/) {
       float accumulator[2] = {};
       SMALT_UNROLL
       for (int c = 0; c < kCorners; ++c)
         accumulator[c % 2] = fma(cell.weight(c), at(cell, c), accumulator[c % 2]);
-      if (row < end_row_) pass_.output.store(row, column_, accumulator[0] + accumulator[1]);
+      if (row >= end_row_) return;
+      pass_.output.store(row, column_, accumulator[0] + accumulator[1]);
+      pass_.keep_overflow(row, column_, accumulator[0] + accumulator[1]);
     });
   }
 
@@ -38,12 +40,12 @@ class StagedLevel {
   SMALT_INLINE void scatter(const Group& group) const {
     for (u32 entry = threadIdx.x; entry < level_.entries; entry += kThreads) staged()[entry] = 0;
     __syncthreads();
-    for_each_row<true>([&](const Cell& cell, int row, float upstream) {
-      pass_.screen(group, upstream);
+    for_each_row<true>([&](const Cell& cell, int row, Real upstream) {
+      pass_.screen(group, nn::component(upstream, 0));
       float terms[kCorners];
       SMALT_UNROLL
       for (int c = 0; c < kCorners; ++c)
-        terms[c] = cell.weight(c) * (row < end_row_ ? upstream : 0);
+        terms[c] = nn::highest(cell.weight(c) * (row < end_row_ ? upstream : Real(0.F)));
       if (sum_neighbours(cell, terms) && row < end_row_) {
         SMALT_UNROLL
         for (int c = 0; c < kCorners; ++c) atomicAdd(&at(cell, c), terms[c]);
@@ -58,7 +60,8 @@ class StagedLevel {
   }
 
  private:
-  using Cell = nn::GridCell<0, Form.dims, Form.features>;
+  using Real = nn::Jet<Form.order>;
+  using Cell = nn::GridCell<Form.order, Form.dims, Form.features>;
   static constexpr int kThreads = 1024;
   static constexpr int kCorners = 1 << Form.dims;
 
@@ -66,19 +69,23 @@ class StagedLevel {
   // past the end repeat the last one.
   template <bool ReadsUpstream, class Visit>
   SMALT_INLINE void for_each_row(const Visit& visit) const {
-    constexpr int kAtOnce = 4;
+    constexpr int kAtOnce = Form.order == 0 ? 4 : 1;
     for (int start = first_row_; start < end_row_; start += kAtOnce * kThreads) {
       const auto row = [&](int i) { return start + i * kThreads + static_cast<int>(threadIdx.x); };
       const auto read = [&](int i) { return min(row(i), end_row_ - 1); };
-      float upstream[kAtOnce] = {};
+      Real upstream[kAtOnce] = {};
       SMALT_UNROLL
       for (int i = 0; i < kAtOnce && ReadsUpstream; ++i) {
-        upstream[i] = pass_.output.load<0>(read(i), column_);
+        upstream[i] = pass_.output.load<Form.order>(read(i), column_);
       }
       const auto cell = [&](int i) { return Cell(pass_, level_, read(i)); };
-      const Cell cells[kAtOnce] = {cell(0), cell(1), cell(2), cell(3)};
-      SMALT_UNROLL
-      for (int i = 0; i < kAtOnce; ++i) visit(cells[i], row(i), upstream[i]);
+      if constexpr (kAtOnce == 1) {
+        visit(cell(0), row(0), upstream[0]);
+      } else {
+        const Cell cells[kAtOnce] = {cell(0), cell(1), cell(2), cell(3)};
+        SMALT_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) visit(cells[i], row(i), upstream[i]);
+      }
     }
   }
 
