@@ -84,7 +84,10 @@ class Module:
         is_auto: Whether no precision was asked for.
         dtype: Of the outputs, and what callers should give the parameters in.
         indexing_is_ambiguous: Whether a grid's rule matters, and was left to the default.
+        max_level: As `Function` has it.
     """
+
+    max_level: Tensor | None = None
 
     def __init__(
         self, spec: str, indexing_is_ambiguous: bool, device: torch.device | None = None
@@ -100,12 +103,12 @@ class Module:
 
     @property
     def function(self) -> Function:
-        return function_of(self.padded_spec)
+        return function_of(self.padded_spec).up_to(self.max_level)
 
     def fwd(self, x: Tensor, params: Tensor) -> tuple[None, Tensor]:
         """A context, which holds nothing, and the outputs."""
         check_devices(x, params)
-        return None, call(x.detach(), params.detach(), self.padded_spec, self.dtype)
+        return None, call(x.detach(), params.detach(), self.padded_spec, self.dtype, self.max_level)
 
     def bwd(self, ctx: None, x: Tensor, params: Tensor, y: Tensor, upstream: Tensor) -> Direction:
         """The gradients for whichever of x and params require one."""

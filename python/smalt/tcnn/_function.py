@@ -2,6 +2,8 @@
 
 A direction is a pair (dx, dparams), either of which may be None. With directions, each result is
 differentiated along every one of them in turn.
+
+Parameters with two dimensions are an ensemble's, whose members take equal runs of x's rows.
 """
 
 import json
@@ -38,12 +40,26 @@ class Function:
     Args:
         spec: JSON with `inputs`, `outputs`, `encoding`, `network` and `precision`. Pickles and
             compiled graphs hold this text.
+
+    Attributes:
+        max_level: A CPU scalar, or None for all levels. It is a tensor so that a compiled graph
+            takes it as an input, and it is never written, so that a backward pass sees the value
+            that its forward pass saw.
     """
 
     def __init__(self, spec: str) -> None:
         self.spec = spec
+        self.max_level: Tensor | None = None
         self._natives: dict[torch.device, _core.Module] = {}
         self.inputs, self.outputs = self.native().n_input_dims, self.native().n_output_dims
+
+    def up_to(self, max_level: Tensor | None) -> "Function":
+        """The same function with that many levels."""
+        if max_level is self.max_level:
+            return self
+        limited = Function.__new__(Function)  # `copy.copy` would take as long as a small call.
+        limited.__dict__ = self.__dict__ | {"max_level": max_level}
+        return limited
 
     def native(self, x: Tensor | None = None) -> _core.Module:
         """The core's module for `x`'s device, or else for the CPU."""
@@ -62,6 +78,13 @@ class Function:
             )
         return self._natives[place]
 
+    def named_views(self, flat: Tensor) -> dict[str, Tensor]:
+        views = {}
+        for name, offset, rows, columns in self.native().parameter_blocks():
+            block = flat[offset : offset + rows * max(columns, 1)]
+            views[name] = block.view(rows, columns) if columns else block
+        return views
+
     def forward(
         self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
     ) -> Tensor:
@@ -70,7 +93,7 @@ class Function:
             return self.launch_forward(x, params, directions, dtype)
         with torch._C._AutoDispatchBelowAutograd():
             y: Tensor = torch.ops.smalt.tcnn_forward(
-                x, params, _parts(directions), self.spec, dtype
+                x, params, _parts(directions), self.spec, dtype, self.max_level
             )
         return y
 
@@ -89,7 +112,7 @@ class Function:
             raise unsupported("torch.jit.trace cannot record the derivatives of")
         with torch._C._AutoDispatchBelowAutograd():
             dx, dparams = torch.ops.smalt.tcnn_backward(
-                x, params, upstream, _parts(directions), self.spec, list(wanted)
+                x, params, upstream, _parts(directions), self.spec, list(wanted), self.max_level
             )
         return dx if wanted[0] else None, dparams if wanted[1] else None
 
@@ -101,8 +124,9 @@ class Function:
             borrow(x, "the input"),
             borrow(params.contiguous(), "params"),
             borrow(y, "the output"),
-            _borrow_directions(directions),
+            _borrow_directions(directions) if directions else (),
             _allocator(x),
+            None if self.max_level is None else int(self.max_level),
         )
         return y
 
@@ -121,9 +145,41 @@ class Function:
             borrow(upstream, "the output's gradient"),
             _borrow_optional(dx),
             _borrow_optional(dparams),
-            _borrow_directions(directions),
+            _borrow_directions(directions) if directions else (),
             _allocator(x),
             torch.are_deterministic_algorithms_enabled(),
+            None if self.max_level is None else int(self.max_level),
+        )
+        return dx, dparams
+
+    def launch_derivatives(
+        self, x: Tensor, params: Tensor, order: int, dtype: torch.dtype
+    ) -> tuple[Tensor, ...]:
+        """The outputs, and `order` tensors of their derivatives along each axis."""
+        y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
+        results = y, *(y.new_empty(*y.shape, self.inputs) for _ in range(order))
+        self.native(x).derivatives(
+            borrow(x, "the input"),
+            borrow(params.contiguous(), "params"),
+            [borrow(each.flatten(1), "the output") for each in results],
+            _allocator(x),
+            None if self.max_level is None else int(self.max_level),
+        )
+        return results
+
+    def launch_derivatives_backward(
+        self, x: Tensor, params: Tensor, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> Direction:
+        dx, dparams = empty_gradients(x, params, wanted)
+        self.native(x).derivatives_backward(
+            borrow(x, "the input"),
+            borrow(params.contiguous(), "params"),
+            [_borrow_optional(None if each is None else each.flatten(1)) for each in upstream],
+            _borrow_optional(dx),
+            _borrow_optional(dparams),
+            _allocator(x),
+            torch.are_deterministic_algorithms_enabled(),
+            None if self.max_level is None else int(self.max_level),
         )
         return dx, dparams
 
@@ -154,8 +210,7 @@ def is_traced(x: Tensor, params: Tensor) -> bool:
 
 def unsupported(what: str) -> RuntimeError:
     return RuntimeError(
-        f"{what} a smalt.tcnn module. Replace a Network by its to_torch(), a copy in plain "
-        "torch.nn layers, and keep any encoding outside the graph"
+        f"{what} a smalt.tcnn module. Replace it by its to_torch(), a copy in plain PyTorch"
     )
 
 
@@ -177,8 +232,9 @@ def _borrow_optional(tensor: Tensor | None) -> Array | None:
 def _borrow_directions(directions: Sequence[Direction]) -> list[tuple[Array | None, Array | None]]:
     if len(directions) > _MAX_DIRECTIONS:
         raise RuntimeError(
-            f"this needs derivatives of order {_MAX_DIRECTIONS + 2} of a smalt.tcnn module, and the"
-            f" limit is {_MAX_DIRECTIONS + 1}; Network.to_torch() gives an MLP with no limit"
+            f"this needs derivatives of order {_MAX_DIRECTIONS + 2} of a smalt.tcnn module, or of "
+            f"order {_MAX_DIRECTIONS + 1} in forward mode alone, and the limit is "
+            f"{_MAX_DIRECTIONS + 1} with a backward pass; to_torch() gives a copy with no limit"
         )
     return [
         (_borrow_optional(dx), _borrow_optional(None if dp is None else dp.contiguous()))

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from smalt.tcnn._autograd import gradients, outputs, pairs
+from smalt.tcnn._autograd import gradients, is_transforming, outputs, pairs
 from smalt.tcnn._function import (
     DTYPE_NAMES,
     Direction,
+    Function,
     empty_gradients,
     function_of,
     is_jit_tracing,
@@ -26,25 +27,40 @@ from smalt.tcnn._function import (
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
-def call(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+def call(
+    x: Tensor, params: Tensor, spec: str, dtype: torch.dtype, max_level: Tensor | None
+) -> Tensor:
     """A module's outputs, for autograd and for any tracer."""
     if not is_compiling():
         if not is_traced(x, params):
-            return _evaluate(x, params, spec, dtype)
+            return _evaluate(x, params, spec, dtype, max_level)
         if is_jit_tracing():
             _refuse_onnx_of_traces()
-    y: Tensor = torch.ops.smalt.tcnn_module(x, params, spec, dtype)
+    y: Tensor = torch.ops.smalt.tcnn_module(x, params, spec, dtype, max_level)
     return y
 
 
-def _evaluate(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
-    function = function_of(spec)
+def is_one_row(x: Tensor, inputs: int) -> bool:
+    """As `vmap` shows each row of a batch."""
+    return x.shape == (inputs,) and is_transforming()
+
+
+def wrong_shape(x: Tensor, inputs: int) -> RuntimeError:
+    return RuntimeError(f"the input has shape {tuple(x.shape)}; give (batch, {inputs})")
+
+
+def _evaluate(
+    x: Tensor, params: Tensor, spec: str, dtype: torch.dtype, max_level: Tensor | None
+) -> Tensor:
+    function = function_of(spec) if max_level is None else function_of(spec).up_to(max_level)
     if x.dim() != 2 or x.shape[1] != function.inputs:
-        raise RuntimeError(f"the input has shape {tuple(x.shape)}; give (batch, {function.inputs})")
+        if is_one_row(x, function.inputs):
+            return _evaluate(x[None], params, spec, dtype, max_level)[0]
+        raise wrong_shape(x, function.inputs)
     if x.dtype not in DTYPE_NAMES:
         x = x.float()
-    if params.dtype != torch.float32:
-        params = params.float()
+    if params.dtype != torch.float32 or params.dim() != 1:
+        params = params.float().flatten()
     return outputs(function, dtype, x, params)
 
 
@@ -66,47 +82,64 @@ def _filled(found: Direction, like: Tensor) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if each is None else each for each in found)
 
 
-def _module(x: Tensor, params: Tensor, spec: str, dtype: torch.dtype) -> Tensor:
+def _function(spec: str, max_level: Tensor | None = None) -> Function:
+    """The dispatcher leaves out a last argument that has its default."""
+    return function_of(spec).up_to(max_level)
+
+
+def _module(
+    x: Tensor, params: Tensor, spec: str, dtype: torch.dtype, max_level: Tensor | None = None
+) -> Tensor:
     _refuse_onnx()
-    return _evaluate(x, params, spec, dtype)
+    return _evaluate(x, params, spec, dtype, max_level)
 
 
-def _forward(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
-    return function_of(spec).launch_forward(x, params, pairs(parts), dtype)
+def _forward(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: Any, *level: Any) -> Tensor:
+    return _function(spec, *level).launch_forward(x, params, pairs(parts), dtype)
 
 
-def _forward_node(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
-    return outputs(function_of(spec), dtype, x, params, *parts)
+def _forward_node(
+    x: Tensor, params: Tensor, parts: Any, spec: str, dtype: Any, *level: Any
+) -> Tensor:
+    return outputs(_function(spec, *level), dtype, x, params, *parts)
 
 
-def _forward_shape(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: torch.dtype) -> Tensor:
+def _forward_shape(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: Any, *_: Any) -> Tensor:
     _refuse_onnx()
     return x.new_empty((x.shape[0], function_of(spec).outputs), dtype=dtype)
 
 
-def _backward(x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any) -> Any:
-    return _filled(function_of(spec).launch_backward(x, params, w, pairs(parts), wanted), params)
+def _backward(
+    x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any, *level: Any
+) -> Any:
+    found = _function(spec, *level).launch_backward(x, params, w, pairs(parts), wanted)
+    return _filled(found, params)
 
 
-def _backward_node(x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any) -> Any:
-    return _filled(gradients(function_of(spec), wanted, x, params, w, *parts), params)
+def _backward_node(
+    x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any, *level: Any
+) -> Any:
+    return _filled(gradients(_function(spec, *level), wanted, x, params, w, *parts), params)
 
 
 def _backward_shape(
-    x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any
+    x: Tensor, params: Tensor, w: Tensor, parts: Any, spec: str, wanted: Any, *_: Any
 ) -> Any:
     return _filled(empty_gradients(x, params, wanted), params)
 
 
 _library: Any = torch.library.Library("smalt", "FRAGMENT")  # type: ignore[no-untyped-call]
-_library.define("tcnn_module(Tensor x, Tensor params, str spec, ScalarType dtype) -> Tensor")
 _library.define(
-    "tcnn_forward(Tensor x, Tensor params, Tensor?[] directions, str spec, ScalarType dtype)"
+    "tcnn_module(Tensor x, Tensor params, str spec, ScalarType dtype, Tensor? max_level=None)"
     " -> Tensor"
 )
 _library.define(
+    "tcnn_forward(Tensor x, Tensor params, Tensor?[] directions, str spec, ScalarType dtype,"
+    " Tensor? max_level=None) -> Tensor"
+)
+_library.define(
     "tcnn_backward(Tensor x, Tensor params, Tensor upstream, Tensor?[] directions, str spec,"
-    " bool[] wanted) -> (Tensor, Tensor)"
+    " bool[] wanted, Tensor? max_level=None) -> (Tensor, Tensor)"
 )
 _library.impl("tcnn_module", _module, "CompositeImplicitAutograd")
 _library.impl("tcnn_forward", _forward, "CompositeExplicitAutograd")

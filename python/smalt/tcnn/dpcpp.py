@@ -63,12 +63,15 @@ class Network(_Attributes, modules.Network):
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(nn.functional.pad(x, (0, self._zeros)) if self._zeros else x)
 
-    def to_torch(self) -> nn.Sequential:
-        sequence = super().to_torch()
-        first: Any = sequence[0]
-        first.weight = nn.Parameter(first.weight.detach()[:, : self.n_input_dims].clone())
-        first.in_features = self.n_input_dims
-        return sequence
+    def derivatives(self, x: Tensor, order: int = 1) -> tuple[Tensor, ...]:
+        y, *slopes = super().derivatives(nn.functional.pad(x, (0, self._zeros)), order)
+        return y, *(each[..., : self.n_input_dims] for each in slopes)
+
+    def to_torch(self) -> nn.Module:
+        plain = super().to_torch()
+        if not self._zeros:
+            return plain
+        return nn.Sequential(nn.ConstantPad1d((0, self._zeros), 0), plain)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -103,7 +106,18 @@ class Encoding(_Attributes, modules.Encoding):
         self.to(device)
 
     def forward(self, x: Tensor) -> Tensor:
-        y, filler = super().forward(x), 0 if len(self.params) else 1
+        return self._padded(super().forward(x))
+
+    def derivatives(self, x: Tensor, order: int = 1) -> tuple[Tensor, ...]:
+        y, *slopes = super().derivatives(x, order)
+        return self._padded(y), *(nn.functional.pad(s, (0, 0, 0, self._padding)) for s in slopes)
+
+    def to_torch(self) -> nn.Module:
+        padding = nn.ConstantPad1d((0, self._padding), 0 if len(self.params) else 1)
+        return nn.Sequential(super().to_torch(), padding)
+
+    def _padded(self, y: Tensor) -> Tensor:
+        filler = 0 if len(self.params) else 1
         return nn.functional.pad(y, (0, self._padding), value=filler) if self._padding else y
 
 
@@ -154,6 +168,17 @@ class NetworkWithInputEncoding(_Attributes, nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.network(self.encoding(x))
         return y
+
+    @property
+    def max_level(self) -> int | None:
+        return self.encoding.max_level
+
+    @max_level.setter
+    def max_level(self, levels: int | None) -> None:
+        self.encoding.max_level = levels
+
+    def to_torch(self) -> nn.Module:
+        return nn.Sequential(self.encoding.to_torch(), self.network.to_torch())
 
 
 def _seed() -> int:

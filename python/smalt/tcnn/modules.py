@@ -1,7 +1,6 @@
 """The classes and functions of `tinycudann.modules`."""
 
 import gc
-import json
 import warnings
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, TypeVar
@@ -12,11 +11,12 @@ from torch import Tensor, fx, nn
 from smalt import _core
 from smalt._config import Config, whole_number
 from smalt._interop import is_reachable
-from smalt._model import MAX_SEED
+from smalt._model import MAX_SEED, checked_max_level
 from smalt.tcnn import _C, _indexing
 from smalt.tcnn._autograd import gradients
 from smalt.tcnn._C import rtc_set_cache_dir, supports_jit_fusion
-from smalt.tcnn._export import as_sequential
+from smalt.tcnn._derivatives import derivatives
+from smalt.tcnn._export import plain_copy
 from smalt.tcnn._function import DTYPE_NAMES, function_of, unsupported
 from smalt.tcnn._operators import call
 from smalt.tcnn._places import moved
@@ -31,7 +31,8 @@ __all__ = [
     "supports_jit_fusion",
 ]
 
-_PICKLE_FORMAT = 2
+_PICKLE_FORMAT = 3
+_MAX_LEVEL = "max_level"  # A key of state dicts, while there is one.
 _RECORD = "_extra_state"  # PyTorch's key for what `get_extra_state` gives.
 _HAS_AUTOCAST_BY_NAME = hasattr(torch, "get_autocast_dtype")  # It came with PyTorch 2.4.
 
@@ -61,6 +62,7 @@ class Module(nn.Module):
 
     n_input_dims: int
     n_output_dims: int
+    _max_level: Tensor | None = None
 
     def __init__(
         self,
@@ -80,13 +82,16 @@ class Module(nn.Module):
         self.params = nn.Parameter(handle.initial_params(self.seed))
         self.loss_scale = _C.default_loss_scale(handle.param_precision())
         self.jit_fusion = False
+        self._max_level = None
 
     def _native_tcnn_module(self) -> _C.Module:
         raise NotImplementedError("use Network, Encoding or NetworkWithInputEncoding")
 
     @property
     def native_tcnn_module(self) -> _C.Module:
-        return _C.Module(self._spec, self._spec == self._doubtful_spec, self.params.device)
+        handle = _C.Module(self._spec, self._spec == self._doubtful_spec, self.params.device)
+        handle.max_level = self._max_level
+        return handle
 
     @native_tcnn_module.setter
     def native_tcnn_module(self, handle: _C.Module) -> None:
@@ -104,16 +109,50 @@ class Module(nn.Module):
     def output_dtype(self, dtype: torch.dtype | None) -> None:
         self._output_dtype = _float_type(dtype, "output_dtype")
 
+    @property
+    def max_level(self) -> int | None:
+        """How many of each grid's levels are used, or None for all. The finer ones give zeros."""
+        return None if self._max_level is None else int(self._max_level)
+
+    @max_level.setter
+    def max_level(self, levels: int | None) -> None:
+        levels = checked_max_level(levels)
+        if levels is not None and function_of(self._spec).native().n_levels == 0:
+            raise ValueError(f"max_level is {levels}, but the encoding has no grid; leave it unset")
+        with torch.inference_mode(False):  # A compiled graph may save it for its backward pass.
+            self._max_level = None if levels is None else torch.tensor(levels, device="cpu")
+
     def forward(self, x: Tensor) -> Tensor:
         """Maps (batch, n_input_dims) to (batch, n_output_dims)."""
-        params, dtype = self.params, self._output_dtype
+        params, dtype, levels = self.params, self._output_dtype, self._max_level
         if isinstance(x, Tensor) and isinstance(params, Tensor):
             if x.device != params.device or not is_reachable(x):
                 x = moved(x, params.device)
-            return call(x, params, self._spec, dtype or _default_output_dtype(params))
+            return call(x, params, self._spec, dtype or _default_output_dtype(params), levels)
         if isinstance(x, Tensor | fx.Proxy):  # Symbolic tracing knows no devices.
-            return call(x, params, self._spec, dtype or torch.float32)
+            return call(x, params, self._spec, dtype or torch.float32, levels)
         raise TypeError(f"the input is a {type(x).__name__}; give a tensor")
+
+    def derivatives(self, x: Tensor, order: int = 1) -> tuple[Tensor, ...]:
+        """The outputs and their derivatives for the input, all differentiable, in one call.
+
+        Returns:
+            The outputs (batch, n_output_dims), the Jacobian (batch, n_output_dims, n_input_dims),
+            and at order 2 the diagonals of the Hessians, in the Jacobian's shape.
+        """
+        order, params = whole_number(order, "order", 1, 2), self.params
+        if not isinstance(x, Tensor):
+            raise TypeError(f"the input is a {type(x).__name__}; give a tensor")
+        if x.device != params.device or not is_reachable(x):
+            x = moved(x, params.device)
+        return derivatives(x, params, self._spec, self.output_dtype, self._max_level, order)
+
+    def to_torch(self) -> nn.Module:
+        """A copy in plain PyTorch, which needs no Smalt to run, unpickle or export.
+
+        It has `params`' dtype and device, and the levels that `max_level` leaves.
+        """
+        return plain_copy(self._spec, self.params, self.max_level)
 
     def named_views(self, flat: Tensor | None = None) -> dict[str, Tensor]:
         """Views of `params`, or of a tensor like it, such as its gradient.
@@ -124,11 +163,7 @@ class Module(nn.Module):
         flat = self.params if flat is None else flat
         if flat.shape != self.params.shape:
             raise ValueError(f"flat has shape {tuple(flat.shape)}; give ({len(self.params)},)")
-        views = {}
-        for name, offset, rows, columns in function_of(self._spec).native().parameter_blocks():
-            block = flat[offset : offset + rows * max(columns, 1)]
-            views[name] = block.view(rows, columns) if columns else block
-        return views
+        return function_of(self._spec).named_views(flat)
 
     def extra_repr(self) -> str:
         return (
@@ -142,7 +177,12 @@ class Module(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_compiled_call_impl"}
-        return state | {"jit_fusion": False, "_format": _PICKLE_FORMAT}
+        # As a tensor, `map_location` would move the level off the CPU.
+        return state | {
+            "jit_fusion": False,
+            "_max_level": self.max_level,
+            "_format": _PICKLE_FORMAT,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
@@ -168,6 +208,7 @@ class Module(nn.Module):
         if version is None:
             self.native_tcnn_module = self._native_tcnn_module()
             self._assume_default_indexing()
+        self.max_level = state.get("_max_level")
 
     def get_extra_state(self) -> Tensor:
         """Each grid's indexing rule: 1 for tiny-cuda-nn 1.x's, and 2 for 2.0's."""
@@ -193,9 +234,11 @@ class Module(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._keeps_the_record() and not _indexing.rule_matters(self._spec):
             del destination[prefix + _RECORD]  # tinycudann can then load it strictly.
+        if self._max_level is not None:  # A float survives averaging and casting.
+            destination[prefix + _MAX_LEVEL] = self._max_level.float()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        *_, missing, _, errors = rest
+        *_, missing, unexpected, errors = rest
         key, given = prefix + _RECORD, state_dict.get(prefix + "params")
         has_record = key in state_dict and self._keeps_the_record()
         if has_record:  # A refusal must come before the parameters are overwritten.
@@ -206,6 +249,9 @@ class Module(nn.Module):
         if not isinstance(given, Tensor):
             return
         if given.shape == self.params.shape:
+            levels = state_dict.get(prefix + _MAX_LEVEL)
+            self.max_level = None if levels is None else round(float(levels))
+            unexpected[:] = [name for name in unexpected if name != prefix + _MAX_LEVEL]
             if not has_record:
                 self._assume_default_indexing()
             return
@@ -246,11 +292,6 @@ class Network(Module):
             n_output_dims=self.n_output_dims,
             network_config=self.network_config,
         )
-
-    def to_torch(self) -> nn.Sequential:
-        """A copy in plain torch.nn layers, of `params`' dtype and on its device."""
-        spec = json.loads(self._spec)
-        return as_sequential(self.named_views(), spec["network"], spec["inputs"], spec["outputs"])
 
 
 class Encoding(Module):
@@ -314,7 +355,7 @@ class _module_function:
     @staticmethod
     def apply(handle: _C.Module, x: Tensor, params: Tensor, loss_scale: float) -> Tensor:
         _C.check_devices(x, params)
-        return call(x, params, handle.padded_spec, handle.dtype)
+        return call(x, params, handle.padded_spec, handle.dtype, handle.max_level)
 
 
 class _module_function_backward:
@@ -349,6 +390,8 @@ def _default_output_dtype(params: Tensor) -> torch.dtype:
 
     Programs that turn on float16 autocast scale their losses against that.
     """
+    if not torch._C._is_any_autocast_enabled():  # The rest takes a tenth of a small call's time.
+        return torch.float32
     kind = params.device.type
     if kind == "meta":
         narrow = False

@@ -55,8 +55,8 @@ def test_a_state_dict_of_format_2_still_loads():
 
 def test_a_newer_pickle_is_refused():
     module = make()[0]
-    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
-        module.__setstate__(module.__getstate__() | {"_format": 3})
+    with pytest.raises(ValueError, match=r"format 4.*upgrade"):
+        module.__setstate__(module.__getstate__() | {"_format": 4})
 
 
 class Scaled(tcnn.Encoding):
