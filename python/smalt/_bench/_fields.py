@@ -15,18 +15,22 @@ _CHECKED_RAYS = 64
 _TOLERANCE = 5e-2  # ReLUs near zero flip in float16.
 
 
-def _grid(levels: int, log2_entries: int, finest: int, **keys: str) -> dict[str, Any]:
-    growth = (finest / 16) ** (1 / (levels - 1))
+def grid_config(
+    levels: int, log2_entries: int, finest: int, coarsest: int = 16, **keys: Any
+) -> dict[str, Any]:
+    growth = (finest / coarsest) ** (1 / (levels - 1))
     sizes = {"n_levels": levels, "log2_hashmap_size": log2_entries, "per_level_scale": growth}
-    return {"otype": "HashGrid", "n_features_per_level": 2, "base_resolution": 16} | sizes | keys
+    return (
+        {"otype": "HashGrid", "n_features_per_level": 2, "base_resolution": coarsest} | sizes | keys
+    )
 
 
-def _mlp(width: int, depth: int, last: str = "None") -> dict[str, Any]:
+def mlp_config(width: int, depth: int, last: str = "None") -> dict[str, Any]:
     sizes = {"n_neurons": width, "n_hidden_layers": depth}
     return {"otype": "FullyFusedMLP", "activation": "ReLU", "output_activation": last} | sizes
 
 
-def _along_rays(rays: int, samples: int) -> Tensor:
+def along_rays(rays: int, samples: int) -> Tensor:
     """Sorted samples on segments between random points of the unit cube."""
     start, end = torch.rand(2, rays, 1, 3)
     return torch.lerp(start, end, torch.rand(rays, samples, 1).sort(1).values).flatten(0, 1)
@@ -37,20 +41,20 @@ class _Nerfacto(nn.Module):
         super().__init__()
         self.proposals = nn.ModuleList(
             nn.Sequential(
-                library.Encoding(3, _grid(5, 17, finest), **options),
-                library.Network(10, 1, _mlp(16, 1), **options),
+                library.Encoding(3, grid_config(5, 17, finest), **options),
+                library.Network(10, 1, mlp_config(16, 1), **options),
             )
             for finest in (128, 256)
         )
-        grid, harmonics = _grid(16, 19, 2048), {"otype": "SphericalHarmonics", "degree": 4}
-        self.base = library.NetworkWithInputEncoding(3, 16, grid, _mlp(64, 1), **options)
+        grid, harmonics = grid_config(16, 19, 2048), {"otype": "SphericalHarmonics", "degree": 4}
+        self.base = library.NetworkWithInputEncoding(3, 16, grid, mlp_config(64, 1), **options)
         self.harmonics = library.Encoding(3, harmonics, **options)
-        self.head = library.Network(63, 3, _mlp(64, 2, "Sigmoid"), **options)
+        self.head = library.Network(63, 3, mlp_config(64, 2, "Sigmoid"), **options)
 
     @staticmethod
     def batch(rays: int) -> list[Tensor]:
         """Three sets of positions, then directions, appearance codes and colours."""
-        positions = [_along_rays(rays, samples).requires_grad_() for samples in (256, 96, 48)]
+        positions = [along_rays(rays, samples).requires_grad_() for samples in (256, 96, 48)]
         return positions + [torch.rand(rays, n).repeat_interleave(48, 0) for n in (3, 32, 3)]
 
     def forward(self, *batch: Tensor) -> Tensor:
@@ -65,12 +69,14 @@ class _Nerfacto(nn.Module):
 class _Sdf(nn.Module):
     def __init__(self, library: Any, **options: Any) -> None:
         super().__init__()
-        self.grid = library.Encoding(3, _grid(16, 19, 2048, interpolation="Smoothstep"), **options)
+        self.grid = library.Encoding(
+            3, grid_config(16, 19, 2048, interpolation="Smoothstep"), **options
+        )
         self.mlp = nn.Sequential(nn.Linear(32, 64), nn.Softplus(), nn.Linear(64, 1))
 
     @staticmethod
     def batch(rays: int) -> list[Tensor]:
-        return [_along_rays(rays, 48).requires_grad_()]
+        return [along_rays(rays, 48).requires_grad_()]
 
     def forward(self, x: Tensor) -> Tensor:
         distance = self.mlp(self.grid(x).float())
@@ -116,9 +122,13 @@ def check_step(name: str, device: str) -> None:
         for each, place in ((exact, "cpu"), (model, device))
     ]
     for key, expected in results[0].items():
-        error = ((results[1][key].cpu() - expected).norm() / expected.norm()).item()
-        if not error < _TOLERANCE:
-            raise RuntimeError(f"the benchmark's {key} is wrong: relative error {error:.2g}")
+        require_close(key, results[1][key], expected, _TOLERANCE)
+
+
+def require_close(what: str, actual: Any, expected: Any, tolerance: float) -> None:
+    error = ((actual.to(expected) - expected).norm() / expected.norm()).item()
+    if not error < tolerance:
+        raise RuntimeError(f"the benchmark's {what} is wrong: relative error {error:.2g}")
 
 
 def _prepare(name: str, library: Any, rays: int, device: str) -> list[Callable[[], Tensor]]:

@@ -1,6 +1,5 @@
 """Rows beyond the memory budget give the answer of rows that fit."""
 
-
 import numpy as np
 import pytest
 from sklearn.cluster import kmeans_plusplus as stock_kmeans_plusplus

@@ -1,14 +1,17 @@
-"""The two examples learn and draw, and the benchmarks' models are right."""
+"""The examples learn and draw, and the benchmarks' models are right."""
 
 import re
 import runpy
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from smalt import _core
+from smalt._bench import _jobs
 from smalt._bench._fields import check_step
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
@@ -30,3 +33,14 @@ def test_example(name, place, tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("name", ["nerfacto", "sdf"])
 def test_benchmark_models_agree_with_float32(name, place):
     check_step(name, place)
+
+
+def test_a_job_of_the_benchmark_checks_its_answer(place, monkeypatch):
+    job, device = replace(_jobs.JOBS["pinn"][2], log2_rows=11), _core.find_device(place)
+    (result,) = _jobs.time_job("pinn", job, device, peers=True)
+    assert min(result.seconds, result.peers["torch.nn"]) > 0
+    monkeypatch.setattr(
+        _jobs.Module, "derivatives", lambda self, x, order: [self(x)[..., None] + 1] * 3
+    )
+    with pytest.raises(RuntimeError, match="benchmark's loss is wrong"):
+        list(_jobs.time_job("pinn", job, device, peers=False))

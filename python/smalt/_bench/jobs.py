@@ -1,0 +1,31 @@
+"""Whole steps through smalt.tcnn, beside torch.nn. On a GPU, the time that it is busy."""
+
+import importlib.util
+from collections.abc import Iterator
+from functools import partial
+
+from smalt._bench import Result, Workload
+from smalt._core import Device
+
+_NAMES = ("pinn", "neus", "float32", "wide256", "wide512", "big-grid", "ensemble")
+
+
+def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
+    """Yields nothing without PyTorch, or on a device for which it has no tensors."""
+    if importlib.util.find_spec("torch") is None:
+        return
+    import torch
+
+    from smalt._bench._jobs import JOBS, time_ensemble, time_job
+
+    if device.name == "cpu":
+        torch.set_num_threads(device.compute_units)
+    elif not (device.name.startswith("cuda") and torch.cuda.is_available()):
+        return
+    if name == "ensemble":
+        yield time_ensemble(device, peers)
+    for job in JOBS.get(name, ()):
+        yield from time_job(name, job, device, peers)
+
+
+WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _NAMES}
