@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "smalt/array.hpp"
-#include "smalt/metric.hpp"
+#include "smalt/codebook.hpp"
 
 namespace smalt {
 
@@ -76,20 +76,18 @@ class SMALT_API KMeans {
 
   // Row-major, on the host, float32 or float64; valid until the centres next change.
   Matrix centres() const;
+  // The same centres, prepared for searches.
+  const Codebook& codebook() const;
   // Copies a host matrix of either type.
   void set_centres(const Matrix& centres);
 
  private:
   template <class T>
   void keep(const std::vector<T>& centres, i64 columns);
-  template <class Work>
-  auto with_centres(const ArrayRef& rows, const OptionalArray& weights, const OptionalArray& result,
-                    const Work& work) const;
 
   KMeansOptions options_;
   Device device_;
-  std::vector<std::byte> storage_;
-  Matrix shape_;  // The centres, without their address.
+  std::optional<Codebook> codebook_;
 };
 
 }  // namespace smalt

@@ -169,31 +169,6 @@ void bind(nb::module_& module) {
           [](Estimator& model, const Array& rows, const Array* weights) {
             return model.seed(rows.matrix("X"), optional_column(weights, "sample_weight"));
           },
-          "rows"_a, "weights"_a.none(), ReleaseGil())
-      .def(
-          "set_centres",
-          [](Estimator& model, const Array& centres) {
-            if (centres.queue) throw std::invalid_argument("the centres must be on the host");
-            model.set_centres(centres.matrix("cluster_centers_").matrix);
-          },
-          "centres"_a)
-      .def(
-          "predict",
-          [](const Estimator& model, const Array& rows, const Array& labels) {
-            model.predict(rows.matrix("X"), labels.column("labels"));
-          },
-          "rows"_a, "labels"_a, ReleaseGil())
-      .def(
-          "transform",
-          [](const Estimator& model, const Array& rows, const Array& distances) {
-            model.transform(rows.matrix("X"), distances.matrix("distances"));
-          },
-          "rows"_a, "distances"_a, ReleaseGil())
-      .def(
-          "score",
-          [](const Estimator& model, const Array& rows, const Array* weights) {
-            return model.score(rows.matrix("X"), optional_column(weights, "sample_weight"));
-          },
           "rows"_a, "weights"_a.none(), ReleaseGil());
 }
 

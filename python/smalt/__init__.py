@@ -1,5 +1,6 @@
 """One accelerator runtime under tiny-cuda-nn's networks, scikit-learn's KMeans and PyTorch."""
 
+from smalt._codebook import Codebook
 from smalt._core import Device
 from smalt._devices import devices, empty_cache, use_device
 from smalt._emulator import use_emulator
@@ -11,6 +12,7 @@ from smalt._settings import settings
 __version__ = "0.1.0"
 
 __all__ = [
+    "Codebook",
     "Device",
     "Kernel",
     "Model",

@@ -38,17 +38,14 @@ class Visit {
 template <class T>
 class Call {
  public:
-  // `result` is the array that the call fills, if the device makes it in one piece.
-  Call(Queue queue, Input input, i64 clusters, const KMeansOptions& options,
-       const KMeans::OptionalArray& result = {})
+  Call(Queue queue, Input input, i64 clusters, const KMeansOptions& options)
       : queue_(std::move(queue)),
         input_(std::move(input)),
         clusters_(static_cast<int>(clusters)),
         poll_(options.poll),
         plan_(queue_.device(), input_,
               {dtype_of<T>, clusters,
-               local_trials({.clusters = clusters, .local_trials = options.local_trials}),
-               staged_bytes(result)}) {}
+               local_trials({.clusters = clusters, .local_trials = options.local_trials})}) {}
 
   const Queue& queue() const { return queue_; }
 
@@ -65,26 +62,7 @@ class Call {
     return survey;
   }
 
-  // For results that depend on one row each. Calls work(dataset, rows of `out`).
-  void for_each_chunk(const ArrayRef& out, const auto& work) {
-    const i64 rows = input_.rows.matrix.rows;
-    const auto from = [&](i64 first) {
-      const i64 count = std::min(plan_.chunks().length, rows - first);
-      Dataset<T> dataset(queue_, queue_, input_.slice(first, count), clusters_, poll_);
-      work(dataset, ArrayRef{out.matrix.row_range(first, count), out.queue});
-      dataset.poll()();
-      return count;
-    };
-    for (i64 done = 0; done < rows;)
-      done += plan_.retrying([&] { return from(done); }, [&] { let_go(); });
-  }
-
  private:
-  i64 staged_bytes(const KMeans::OptionalArray& result) const {
-    if (!result || result->queue || queue_.device().info().uses_host_memory) return 0;
-    return result->matrix.columns * size_of(result->matrix.dtype);
-  }
-
   Source<T>& source() {
     if (source_) return *source_;
     if (plan_.chunks().count() == 1) {
@@ -126,21 +104,5 @@ auto dispatch(Device device, const Input& input, const KMeans::OptionalArray& re
     throw;
   }
 }
-
-// Rows with the labels of given centres.
-template <class T>
-struct Labelled {
-  Buffer<T> values;
-  Centres<T> centres;
-  std::unique_ptr<Labelling<T>> labelling;
-
-  Labelled(Source<T>& source, const std::vector<T>& host_centres)
-      : values(source.queue(), host_centres),
-        centres{values.view(), source.problem().clusters, source.problem().columns},
-        labelling(source.labelling()) {
-    labelling->reset();
-    labelling->assign(centres, {});
-  }
-};
 
 }  // namespace smalt::kmeans

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
 from sklearn.utils.validation import check_is_fitted
 
+from smalt._core import Codebook
 from smalt.sklearn import _stock
 from smalt.sklearn._dask import DaskRows, can_stay_on_workers
-from smalt.sklearn._inputs import Rows, centres_array, is_dask, is_tensor, to_host
+from smalt.sklearn._inputs import Rows, centres_array, is_dask, is_tensor, metric_of, to_host
+from smalt.sklearn._predict import current_codebook
 
 _PICKLE_FORMAT = 1
 
@@ -27,29 +29,32 @@ class Estimator(_stock.Base):  # type: ignore[misc]
         fitted = self.fit(X, sample_weight=sample_weight)
         if _stock.takes_over("KMeans.fit_transform", X, fitted):
             return fitted._transform(to_host(X))
-        rows, centres = _rows_and_centres(fitted, X)
+        rows, centres = _rows_and_centres(fitted, X, None)
         return rows.transform(centres)
 
     def predict(self, X: Any) -> Any:
         """The index of each row's nearest centre."""
-        if _stock.takes_over("KMeans.predict", X, self):
+        codebook = _codebook_of(self)
+        if _stock.takes_over("KMeans.predict", X, self, checked=codebook is not None):
             return _stock.METHODS["predict"](self, to_host(X))
-        rows, centres = _rows_and_centres(self, X)
+        rows, centres = _rows_and_centres(self, X, codebook)
         return rows.predict(centres)
 
     def transform(self, X: Any) -> Any:
         """Each row's Euclidean distance to every centre."""
-        if _stock.takes_over("KMeans.transform", X, self):
+        codebook = _codebook_of(self)
+        if _stock.takes_over("KMeans.transform", X, self, checked=codebook is not None):
             check_is_fitted(self)
             return self._transform(self._check_test_data(to_host(X)))
-        rows, centres = _rows_and_centres(self, X)
+        rows, centres = _rows_and_centres(self, X, codebook)
         return rows.transform(centres)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of the rows' squared distances to their nearest centres."""
-        if _stock.takes_over("KMeans.score", X, self):
+        codebook = _codebook_of(self)
+        if _stock.takes_over("KMeans.score", X, self, checked=codebook is not None):
             return float(_stock.METHODS["score"](self, to_host(X), y, to_host(sample_weight)))
-        rows, centres = _rows_and_centres(self, X)
+        rows, centres = _rows_and_centres(self, X, codebook)
         return rows.score(centres, sample_weight)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +120,17 @@ def rows_for(estimator: Any, X: Any, *, reset: bool = False, clusters: int = 1) 
     return rows
 
 
-def _rows_and_centres(estimator: Any, X: Any) -> tuple[Rows | DaskRows, NDArray[Any]]:
-    """Users assign to `cluster_centers_`, so every call reads it anew."""
-    check_is_fitted(estimator)
-    return rows_for(estimator, X), centres_array(estimator.cluster_centers_, "cluster_centers_")
+def _codebook_of(estimator: Any) -> Codebook | None:
+    return current_codebook(getattr(estimator, "cluster_centers_", None), metric_of(estimator))
+
+
+def _rows_and_centres(
+    estimator: Any, X: Any, codebook: Codebook | None
+) -> tuple[Rows | DaskRows, Any]:
+    """Centres that are not prepared yet, or that go to Dask's workers, are an array."""
+    if codebook is None:
+        check_is_fitted(estimator)
+    rows = rows_for(estimator, X)
+    if codebook is not None and isinstance(rows, Rows):
+        return rows, codebook
+    return rows, centres_array(estimator.cluster_centers_, "cluster_centers_")

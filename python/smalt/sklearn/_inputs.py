@@ -10,8 +10,12 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
 from smalt import _core, _interop
-from smalt._core import Array, Device, Metric
-from smalt._devices import device_was_chosen, resolve_device
+from smalt._codebook import device_for_host_rows
+from smalt._core import Array, Codebook, Device, Metric
+from smalt.sklearn._predict import codebook_for, has_fitted_width
+
+Centres = NDArray[Any] | Codebook
+_Fill = Callable[[Array, Array, Device], None]
 
 _STORED = ("uint8", "float16", "bfloat16", "float32", "float64")  # The core reads these in place.
 _DLPACK_HOST = (1, 3)
@@ -21,9 +25,6 @@ _CHECKS: dict[str, Any] = {
     "dtype": [np.float64, np.float32, np.float16, np.uint8],
     "ensure_all_finite": False,
 }
-
-# Below this many products in one pass, a CPU is done before a GPU has started.
-_WORTH_A_GPU = 1 << 30
 
 
 class Rows:
@@ -35,13 +36,15 @@ class Rows:
         check_limits(getattr(X, "shape", ()), clusters)
         self.like = X if is_on_device(X) else None  # Results are of its kind, or else NumPy's.
         self.metric = metric_of(estimator)
-        if is_on_device(X) or _is_bfloat16(X):
+        if self.like is not None or _is_bfloat16(X):
             self.values = X if _dtype_name(X) in _STORED else _as_type(X, "float64")
             self.array = _interop.borrow(self.values, "X")
             check_shape(self.array.shape)
-            if estimator is not None:
+            if estimator is not None and (reset or not has_fitted_width(estimator, self.array)):
                 shape_alone = np.broadcast_to(0.0, self.array.shape)
                 validate_data(estimator, shape_alone, reset=reset, skip_check_array=True)
+        elif not reset and _is_plain(X) and has_fitted_width(estimator, X):
+            self.values, self.array = X, _interop.borrow(X, "X")
         else:
             X = to_host(X)
             self.values = (
@@ -59,9 +62,7 @@ class Rows:
     def device(self, clusters: int) -> Device:
         if self.array.device is not None:
             return self.array.device
-        if not device_was_chosen() and self.count * self.columns * (clusters + 16) < _WORTH_A_GPU:
-            return _core.find_device("cpu")
-        return resolve_device(float64=self.work == "float64")
+        return device_for_host_rows(self.count, self.columns, clusters, self.work == "float64")
 
     def prepare_fit(self, clusters: int) -> Device:
         """On the CPU, copies rows whose values are not neighbours, such as a DataFrame's."""
@@ -85,19 +86,22 @@ class Rows:
         _interop.borrow(copy, "the mean").copy_from(_interop.borrow(point, "the mean"))
         return self.values - _interop.finish(self.values, copy)
 
-    def predict(self, centres: NDArray[Any]) -> Any:
-        return self._answer(self.model(centres).predict, [self.count], "int32")
+    def predict(self, centres: Centres) -> Any:
+        codebook, device = self._prepared(centres)
+        return self._answer(codebook.predict, device, [self.count], "int32")
 
-    def transform(self, centres: NDArray[Any]) -> Any:
-        model = self.model(centres)
-        dtype = "float64" if centres.dtype == np.float64 else self.dtype
-        return self._answer(model.transform, [self.count, len(centres)], dtype)
+    def label(self, centres: Centres, labels: NDArray[np.int32]) -> None:
+        codebook, device = self._prepared(centres)
+        codebook.predict(self.array, _interop.borrow(labels, "labels"), device)
 
-    def score(self, centres: NDArray[Any], sample_weight: Any) -> float:
-        if centres.dtype == np.float64:
-            self.work = "float64"
+    def transform(self, centres: Centres) -> Any:
+        codebook, device = self._prepared(centres)
+        return self._answer(codebook.transform, device, [self.count, codebook.count], self.work)
+
+    def score(self, centres: Centres, sample_weight: Any) -> float:
+        codebook, _ = self._prepared(centres)
         weights = self.weights(sample_weight)
-        return self.model(centres).score(self.array, weights)
+        return codebook.score(self.array, weights, self.device(codebook.count))
 
     def weights(self, sample_weight: Any) -> Array | None:
         """In the type of the work, which becomes float64 if they need it."""
@@ -112,23 +116,20 @@ class Rows:
         shape_alone = np.broadcast_to(zero, self.array.shape)
         return self._in_work_type(_check_sample_weight(given, shape_alone, dtype=zero.dtype))
 
-    def model(self, centres: NDArray[Any]) -> _core.KMeans:
-        if centres.dtype == np.float64:
+    def _prepared(self, centres: Centres) -> tuple[Codebook, Device]:
+        codebook = centres if isinstance(centres, Codebook) else codebook_for(centres, self.metric)
+        if codebook.is_float64:
             self.work = "float64"
-        model = _core.KMeans(
-            self.device(len(centres)), metric=self.metric, float64=self.work == "float64"
-        )
-        model.set_centres(_interop.borrow(centres, "cluster_centers_"))
-        return model
+        return codebook, self.device(codebook.count)
 
     def _in_work_type(self, weights: Any) -> Array:
         if self.work == "float32" and outranges_float32(weights):
             self.work = "float64"
         return _interop.borrow(_as_type(weights, self.work), "sample_weight")
 
-    def _answer(self, fill: Callable[[Array, Array], None], shape: list[int], dtype: str) -> Any:
+    def _answer(self, fill: _Fill, device: Device, shape: list[int], dtype: str) -> Any:
         result = _interop.empty_of_kind(self.like, shape, dtype)
-        fill(self.array, _interop.borrow(result, "the result"))
+        fill(self.array, _interop.borrow(result, "the result"), device)
         return _interop.finish(self.like, result)
 
 
@@ -192,6 +193,11 @@ def centres_array(centres: Any, name: str, dtype: Any = (np.float64, np.float32)
 
 def _dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether scikit-learn's checks would return it as it is."""
+    return type(array) is np.ndarray and array.dtype in _CHECKS["dtype"]
 
 
 def _is_bfloat16(array: Any) -> bool:

@@ -146,7 +146,7 @@ def _fit(estimator: Any, X: Any, sample_weight: Any, listeners: dict[str, Any]) 
     if rows.work != rows.dtype:  # The results must belong to the centres as they are stored.
         estimator.inertia_ = -rows.score(centres, sample_weight)
         if isinstance(rows, Rows):
-            rows.model(centres).predict(rows.array, _interop.borrow(labels, "labels"))
+            rows.label(centres, labels)
     adopt_centres(estimator, centres)
     estimator.labels_ = rows.predict(centres.copy()) if isinstance(rows, DaskRows) else labels
     estimator.n_iter_ = result.iterations

@@ -66,8 +66,11 @@ def _original(name: str) -> Any:
 _ORIGINALS = {name: _original(name) for names in _HOOKS.values() for name in names}
 
 
-def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
-    """Whether scikit-learn must do this work. Says why once, or raises under SMALT_STRICT."""
+def takes_over(operation: str, X: Any, estimator: Any = None, *, checked: bool = False) -> bool:
+    """Whether scikit-learn must do this work. Says why once, or raises under SMALT_STRICT.
+
+    `checked` says that the centres are known to be dense and finite.
+    """
     if estimator is not None and not isinstance(estimator, KMeans):  # It has no counterpart.
         refuse_sparse(X, estimator)
         return False
@@ -78,7 +81,9 @@ def takes_over(operation: str, X: Any, estimator: Any = None) -> bool:
         reason = "KMeans was given sparse data"
     elif replaced:
         reason = f"this program has its own KMeans {replaced[0]}"
-    elif operation != "KMeans.fit" and _are_odd(getattr(estimator, "cluster_centers_", None)):
+    elif checked or operation == "KMeans.fit":
+        return False
+    elif _are_odd(getattr(estimator, "cluster_centers_", None)):
         reason = "KMeans.cluster_centers_ is sparse or not finite"
     else:
         return False

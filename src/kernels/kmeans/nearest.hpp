@@ -12,41 +12,66 @@ namespace smalt::kmeans {
 template <class T>
 inline constexpr T kDistanceError = 16 * Real<T>::kEpsilon;
 
-// The squared distance from a row to the point whose coordinates are point(column), times
-// data.scale squared.
+// The squares that distance() adds in T before it goes on in Wide<T>.
+inline constexpr int kSquaresPerBlock = 16;
+
+// Adds the upper half of 2 * Half values to the lower, and so on until one is left.
+template <int Half, class T>
+SMALT_INLINE T fold(const T* values) {
+  T sums[Half];
+  SMALT_VECTORISE
+  for (int i = 0; i < Half; ++i) sums[i] = values[i] + values[i + Half];
+  if constexpr (Half == 1) {
+    return sums[0];
+  } else {
+    return fold<Half / 2>(sums);
+  }
+}
+
+// distance() for a CPU: whole vectors first, and then the few columns that are left.
+template <int Width, class T, class Point>
+SMALT_INLINE T distance_in_vectors(const Data<T>& data, i64 row, const Point& point) {
+  constexpr i64 kPiece = kSquaresPerBlock * Width;
+  const T scale = data.scale;
+  const i64 whole = data.rows.columns & -Width;
+  T buffer[kPiece];
+  Wide<T> total{};
+  for (i64 first = 0; first < whole; first += kPiece) {
+    const i64 count = min(kPiece, whole - first);
+    const T* values = row_values(data.rows, row, first, count, buffer);
+    T sums[Width] = {};
+    for (i64 at = 0; at < count; at += Width) {
+      SMALT_VECTORISE
+      for (int i = 0; i < Width; ++i) {
+        const T difference = values[at + i] * scale - point(first + at + i) * scale;
+        sums[i] = multiply_add(difference, difference, sums[i]);
+      }
+    }
+    const T sum = fold<Width / 2>(sums);
+    total = first == 0 ? Wide<T>{sum, 0} : total + Wide<T>{sum, 0};
+  }
+  const i64 left = data.rows.columns - whole;
+  if (left == 0) return total.high;
+  const T* values = row_values(data.rows, row, whole, left, buffer);
+  T rest = 0;
+  SMALT_UNROLL
+  for (int i = 0; i < Width - 1; ++i) {
+    if (i == left) break;
+    const T difference = values[i] * scale - point(whole + i) * scale;
+    rest = multiply_add(difference, difference, rest);
+  }
+  return total.high + rest;
+}
+
 template <class Team, class T, class Point>
-SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
-  constexpr int kBlock = 16;
-  const auto add_square = [&](T value, i64 column, T sum) {
-    const T difference = value * data.scale - point(column) * data.scale;
-    return multiply_add(difference, difference, sum);
-  };
+SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point) {
+  constexpr int kBlock = kSquaresPerBlock;
   const auto add_column = [&](int column, T sum) {
-    return add_square(element<T>(data.rows, row, column), column, sum);
+    const T difference = element<T>(data.rows, row, column) * data.scale - point(column) * data.scale;
+    return multiply_add(difference, difference, sum);
   };
   Wide<T> total{};
   int done = 0;
-  if constexpr (kVectorWidth > 1) {
-    const int whole = data.columns() / kVectorWidth * kVectorWidth;
-    for (int first = 0; first < whole; first += kBlock * kVectorWidth) {
-      const int count = min(kBlock * kVectorWidth, whole - first);
-      T buffer[kBlock * kVectorWidth];
-      const T* values = row_values(data.rows, row, first, count, buffer);
-      T sums[kVectorWidth] = {};
-      for (i64 at = 0; at < count; at += kVectorWidth) {
-        SMALT_VECTORISE
-        for (int i = 0; i < kVectorWidth; ++i) {
-          sums[i] = add_square(values[at + i], first + at + i, sums[i]);
-        }
-      }
-      SMALT_UNROLL
-      for (int half = kVectorWidth / 2; half > 0; half /= 2) {
-        for (int i = 0; i < half; ++i) sums[i] += sums[i + half];
-      }
-      total += sums[0];
-    }
-    done = whole;
-  }
   // Every member takes the same whole steps, so that their loads can all be in flight at once.
   for (; done + kBlock * Team::kSize <= data.columns(); done += kBlock * Team::kSize) {
     T block = 0;
@@ -61,8 +86,27 @@ SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
     rest = add_column(done + Team::rank(), rest);
   }
   if (done + Team::rank() < data.columns()) rest = add_column(done + Team::rank(), rest);
-  const T sum = team_sum<Team>(total.high + rest);
+  return team_sum<Team>(total.high + rest);
+}
+
+// The squared distance from a row to the point whose coordinates are point(column), times
+// data.scale squared.
+template <class Team, class T, class Point>
+SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
+  T sum = 0;
+  if constexpr (kVectorWidth > 1) {
+    sum = distance_in_vectors<kVectorWidth>(data, row, point);
+  } else {
+    sum = distance_in_team<Team>(data, row, point);
+  }
   return is_finite(sum) ? sum : infinity<T>();  // Compensation turns an overflow into NaN.
+}
+
+// A centre whose distance() is above this is truly farther than one whose distance() is `square`.
+template <class T>
+SMALT_INLINE T close_limit(T square) {
+  const T underflow = power_of_two<T>(32 - Real<T>::kBias);
+  return square * (1 + 2 * kDistanceError<T>)+underflow;
 }
 
 // The unscaled squared distance in twice T's precision. It neither overflows nor underflows.
@@ -135,8 +179,7 @@ SMALT_INLINE int nearest(const Data<T>& data, i64 row, const Centres<T>& centres
     if (found < best) label = centre;
     best = min(best, found);
   });
-  const T underflow = power_of_two<T>(32 - Real<T>::kBias);
-  const T limit = best * (1 + 2 * kDistanceError<T>)+underflow;
+  const T limit = close_limit(best);
   if (second > limit) return label;
 
   // Phase 2: measure the close candidates again in twice the precision.

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 
+#include "smalt/backend/backend.hpp"
 #include "smalt/queue.hpp"
 
 namespace smalt::kmeans {
@@ -52,7 +53,8 @@ class Slicer {
       const i64 count = std::min(units_ * unit_, total - first);
       launch(first, count);
       first += count;
-      if (first < total) {
+      // Work that is being captured in a graph has not started, and cannot be waited for.
+      if (first < total && !queue.backend().is_capturing()) {
         queue.synchronize();
         const auto taken = std::chrono::steady_clock::now() - started;
         if (taken < kQuick) units_ = std::min(units_ * kStep, most_units_);

@@ -17,6 +17,8 @@ class UnitRows {
   Matrix rows() const { return rows_.matrix(is_zero_.size(), rows_.size() / is_zero_.size()); }
   Matrix weights() const { return weights_.matrix(is_zero_.size(), 1); }
 
+  View<const u8> is_zero() const { return is_zero_.view(); }
+
   // These correct the results for rows of zeros.
   void mend_labels(const Queue& queue, View<i32> labels) const;
   void mend_distances(const Queue& queue, const Matrix& distances) const;

@@ -93,6 +93,12 @@ def with_centres(centres):
     return model
 
 
+def rows_to_assign(device, clusters, columns):
+    """From so many rows on, `predict` runs a fit's assignment step, and not a Codebook's own."""
+    units = _core.find_device(device).compute_units
+    return 16 * columns * clusters // (clusters + 200) + 64 * units
+
+
 def run_python(*arguments, cwd=None, **variables):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

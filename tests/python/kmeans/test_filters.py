@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import smalt
-from kmeans.support import assert_exact, blobs, with_centres
+from kmeans.support import assert_exact, blobs, rows_to_assign, with_centres
 from smalt import _core
 from smalt.sklearn import KMeans, kmeans_plusplus
 
@@ -39,7 +39,7 @@ def test_the_filter_runs(device, monkeypatch, dtype, columns, clusters):
     word = filter_for(device, columns)
     if word is None:
         pytest.skip(f"{device} has no filter for {columns} columns")
-    X = blobs(1000, columns, dtype)
+    X = blobs(max(1000, rows_to_assign(device, clusters, columns)), columns, dtype)
     model = KMeans(clusters, init=X[:clusters], max_iter=2)
     for portable in "01":
         monkeypatch.setattr("smalt.settings.portable", portable == "1")
@@ -58,7 +58,7 @@ def test_a_cpu_scores_integers_and_seeds_in_vectors(device, monkeypatch):
     for word, variant in (
         ("FilterAndAssign", "vector int16"),
         ("TrySeeds", "vector"),
-        ("Transform", "vector"),
+        ("MeasureTable", "vector"),
     ):
         assert {kernel.variant for kernel in kernels if word in kernel.name} == {variant}
 

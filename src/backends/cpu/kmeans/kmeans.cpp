@@ -60,20 +60,13 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   Buffer<float> rounded_;
 };
 
-// Rounding a row costs what is saved on a few dozen centres, and finishing a score what is saved on
-// a few columns.
-bool repays_rounding(i64 columns, i64 clusters) {
-  return multiplies_halves_quickly() && columns >= 8 && columns <= IntegerScorer::kMostColumns &&
-         clusters * (columns - 4) >= 48 * columns;
-}
-
 template <class T>
 class TunedKMeans final : public kmeans::Tuned<T> {
  public:
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
     if (!serves(job)) return nullptr;
     if constexpr (is_same<T, float>) {
-      if (repays_rounding(job.data.columns(), job.clusters)) {
+      if (IntegerScorer::repays(job.data.columns(), job.clusters)) {
         return std::make_unique<VectorAssigner<T, IntegerScorer>>(job);
       }
     }

@@ -101,6 +101,13 @@ class IntegerScorer : public ScorerShape<float> {
   static constexpr const char* kVariant = "vector int16";
   static constexpr i64 kMostColumns = 1 << 14;  // Keeps a rounded norm below 2^15.
 
+  // Rounding a row costs what is saved on a few dozen centres, and finishing a score what is saved
+  // on a few columns.
+  static bool repays(i64 columns, i64 clusters) {
+    return multiplies_halves_quickly() && columns >= 8 && columns <= kMostColumns &&
+           clusters * (columns - 4) >= 48 * columns;
+  }
+
   // A run has the centres' words, then each one's step, then half of each one's squared norm.
   static constexpr i64 run_size(i64 columns) { return (ceil_div(columns, 2) + 2) * kCentres; }
 

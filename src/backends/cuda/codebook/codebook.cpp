@@ -1,0 +1,110 @@
+// Launches the tuned Codebook kernels.
+#include "backends/cuda/codebook/arguments.cuh"
+#include "backends/cuda/codebook/sources.hpp"
+#include "backends/cuda/runtime/gpu.hpp"
+#include "backends/cuda/runtime/memo.hpp"
+#include "smalt/backend/registry.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+using kmeans::HalfBlock;
+
+template <class T>
+class TensorFilter final : public kmeans::CentreFilter {
+ public:
+  TensorFilter(const Queue& queue, const kmeans::Centres<T>& centres, const kmeans::Frame<T>& frame)
+      : frame_(frame),
+        count_(centres.count),
+        blocks_(kmeans::half_columns(centres.columns) / HalfBlock::kColumns),
+        lanes_(blocks_ > 32 ? 32 : 4),
+        bound_(kmeans::half_bound(centres.columns)),
+        round_rows_(shared_kernel(rounding_source(dtype_of<T>, lanes_, false))),
+        small_tiles_(shared_kernel(score_source(kSmallTile))),
+        large_tiles_(shared_kernel(score_source(kLargeTile))),
+        centres_(queue, round_up(i64{count_}, kLargeTile) * blocks_) {
+    const i64 padded = centres_.size() / blocks_;
+    const auto extremes = Buffer<u32>::zeros(queue, 2);
+    const Matrix points = Matrix::row_major(centres.values.data(), count_, centres.columns);
+    queue.launch(shared_kernel(rounding_source(dtype_of<T>, lanes_, true)),
+                 kmeans::RoundToHalves<T>{
+                     points, padded, frame, bound_.range, centres_.view(), {}, extremes.view()},
+                 shape_for_items(queue.device().info(), padded * lanes_));
+    queue.download(&extremes_, extremes.data(), extremes.bytes());
+  }
+
+  i64 bytes_per_row() const override { return blocks_ * i64{sizeof(HalfBlock)}; }
+
+  // What the copies' padding holds is multiplied, but never stored.
+  void score(const Queue& queue, const Matrix& rows, kmeans::Scores& scores) const override {
+    const DeviceInfo& device = queue.device().info();
+    scores.bound = bound_;
+    scores.extremes = extremes_;
+    const Buffer<HalfBlock> copies(queue, round_up(rows.rows, kLargeTile) * blocks_);
+    queue.launch(round_rows_,
+                 kmeans::RoundToHalves<T>{
+                     rows, rows.rows, frame_, bound_.range, copies.view(), scores.roundings, {}},
+                 shape_for_items(device, rows.rows * lanes_));
+    const auto groups = [&](i64 tile) {
+      return ceil_div(rows.rows, 2 * tile) * ceil_div(i64{count_}, 2 * tile);
+    };
+    const bool is_large =
+        groups(kLargeTile) >= device.compute_units && std::min<i64>(rows.rows, count_) > kSmallTile;
+    queue.launch(is_large ? large_tiles_ : small_tiles_,
+                 ScoreArguments{copies.view(), centres_.view(), scores.values, scores.pitch,
+                                static_cast<int>(rows.rows), count_, blocks_},
+                 {groups(is_large ? kLargeTile : kSmallTile), ScoreArguments::kThreads});
+  }
+
+ private:
+  static constexpr int kSmallTile = 16;
+  static constexpr int kLargeTile = ScoreArguments::kLargestTile;
+
+  kmeans::Frame<T> frame_;
+  int count_;
+  int blocks_;
+  int lanes_;
+  kmeans::FilterBound<float> bound_;
+  kmeans::CentreExtremes<float> extremes_{};
+  const Kernel& round_rows_;
+  const Kernel& small_tiles_;
+  const Kernel& large_tiles_;
+  Buffer<HalfBlock> centres_;
+};
+
+template <class T>
+class CudaCodebook final : public kmeans::TunedCodebook<T> {
+ public:
+  // A filter takes one launch more than Scan. With very few columns it saves nothing, since both are
+  // as quick as their scores can be stored.
+  bool prefers_filter(const DeviceInfo& device, const kmeans::Centres<T>& centres,
+                      i64 rows) const override {
+    constexpr int kFewColumns = 4;
+    constexpr i64 kProductsPerLaunch = 1 << 23;
+    return centres.columns > kFewColumns && rows > 1 &&
+           rows * centres.values.size() > kProductsPerLaunch &&
+           Gpu::of(device).matrix_unit() != MatrixUnit::none &&
+           kmeans::half_bound(centres.columns).is_usable();
+  }
+
+  std::unique_ptr<kmeans::CentreFilter> filter(const Queue& queue,
+                                               const kmeans::Centres<T>& centres,
+                                               const kmeans::Frame<T>& frame) const override {
+    return std::make_unique<TensorFilter<T>>(queue, centres, frame);
+  }
+
+  kmeans::SearchKernel kernel(kmeans::SearchStep step, const Matrix& rows) const override {
+    const RowForm form = RowForm::of(dtype_of<T>, rows);
+    return {kernels_.get({step, form}, [&] { return &shared_kernel(search_source(step, form)); }),
+            form.lanes};
+  }
+
+ private:
+  mutable Memo<std::pair<kmeans::SearchStep, RowForm>, const Kernel*> kernels_;
+};
+
+const backend::RegisterExtension<kmeans::TunedCodebook<float>, CudaCodebook<float>> kCodebook32;
+const backend::RegisterExtension<kmeans::TunedCodebook<double>, CudaCodebook<double>> kCodebook64;
+
+}  // namespace
+}  // namespace smalt::cuda

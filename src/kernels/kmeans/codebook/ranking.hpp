@@ -1,0 +1,205 @@
+// Putting one row's candidates in their exact order. It is the order in which nearest() would
+// choose them: by distance(), by precise_distance() where that cannot tell, and then by index.
+#pragma once
+
+#include "kernels/kmeans/codebook/results.hpp"
+
+namespace smalt::kmeans {
+
+// A list of candidates that a whole group works on. Every step finds each entry's new place by
+// counting, so members never exchange entries and a CPU's loops have no unpredictable branch. All
+// members make the same calls, and each call ends with a barrier.
+template <class T, class Team>
+class Ranking {
+ public:
+  // `capacity` is a multiple of 4.
+  static constexpr i64 bytes(i64 capacity) {
+    return (capacity + kSlack) * i64{sizeof(Scaled<T>) + 2 * sizeof(T) + 4 * sizeof(i32)};
+  }
+
+  SMALT_INLINE Ranking(const Group& group, const Query<T>& query, View<u8> memory, int capacity)
+      : group_(group), query_(query) {
+    i64 used = 0;
+    const auto take = [&]<class Value>(View<Value>& array) {
+      const i64 size = (capacity + kSlack) * i64{sizeof(Value)};
+      array = memory.slice(used, size).template as<Value>();
+      used += size;
+    };
+    take(precise_);
+    take(squares_);
+    take(spare_squares_);
+    take(centres_);
+    take(spare_centres_);
+    take(order_);
+    take(is_tied_);
+  }
+
+  // The caller appends candidates here. There is room for one beyond the capacity.
+  SMALT_INLINE View<i32> centres() const { return centres_; }
+
+  // Measures the entries from `measured` up to `count`, and puts the k nearest of all in front.
+  SMALT_INLINE void rank(i64 row, int measured, int count, int k) {
+    for (const i64 slot : team_rows<Team>(group_, count - measured)) {
+      const T square = distance<Team>(query_.data, row, query_.centres[centres_[measured + slot]]);
+      if (Team::rank() == 0) squares_[measured + slot] = square;
+    }
+    group_.barrier();
+    if (count <= 1) return;
+    sort(count);
+    // Those that are not close to the k-th are out.
+    int rivals = min(k, count);
+    const T limit = close_limit<T>(squares_[rivals - 1]);
+    while (rivals < count && squares_[rivals] <= limit) ++rivals;
+    int any_close = 0;
+    for (const int i : group_.each(rivals - 1)) any_close |= are_close(i, i + 1) ? 1 : 0;
+    if (group_.max(any_close) != 0) settle(row, rivals);
+  }
+
+  SMALT_INLINE void report(i64 row, const Results<T>& results) const {
+    const View<T> distances = spare_squares_;
+    if (results.has_distances()) {
+      for (const i64 i : team_rows<Team>(group_, results.k())) {
+        const T found = results.template reported<Team>(query_, row, centres_[i], squares_[i]);
+        if (Team::rank() == 0) distances[i] = found;
+      }
+      group_.barrier();
+    }
+    for (const int i : group_.each(results.k())) {
+      results.write(row, i, centres_[i], results.has_distances() ? running_max(distances, i) : 0);
+    }
+    group_.barrier();
+  }
+
+ private:
+  static constexpr int kSlack = 4;
+  static constexpr int kSortedByCounting = target::Member::kSerial ? 256 : 32;
+
+  // Squares are never negative or NaN, so their bits order as integers.
+  SMALT_INLINE auto key(int i) const {
+    if constexpr (is_same<T, float>) {
+      return bit_cast<i32>(squares_[i]);
+    } else {
+      return bit_cast<i64>(squares_[i]);
+    }
+  }
+
+  // Whether distance() leaves the order of two entries open.
+  SMALT_INLINE bool are_close(int i, int j) const {
+    const T a = squares_[i];
+    const T b = squares_[j];
+    return max(a, b) <= close_limit(min(a, b));
+  }
+
+  SMALT_INLINE void move(int from, int to) const {
+    spare_squares_[to] = T{squares_[from]};
+    spare_centres_[to] = i32{centres_[from]};
+  }
+  SMALT_INLINE void finish_moves() {
+    group_.barrier();
+    const View<T> squares = squares_;
+    const View<i32> centres = centres_;
+    squares_ = spare_squares_;
+    centres_ = spare_centres_;
+    spare_squares_ = squares;
+    spare_centres_ = centres;
+  }
+
+  // A stable merge sort by distance(). An entry's place in its first block is a count, and in each
+  // merge a binary search.
+  SMALT_INLINE void sort(int count) {
+    for (const int i : group_.each(count)) {
+      const int first = i / kSortedByCounting * kSortedByCounting;
+      const int end = min(first + kSortedByCounting, count);
+      const auto own = key(i);
+      int place = first;
+      for (int j = first; j < end; ++j) place += key(j) < own + (j < i ? 1 : 0) ? 1 : 0;
+      move(i, place);
+    }
+    finish_moves();
+    for (int width = kSortedByCounting; width < count; width *= 2) {
+      for (const int i : group_.each(count)) {
+        const int other = (i & -width) ^ width;
+        const auto bound = key(i) + (other < i ? 1 : 0);
+        int before = 0;
+        for (int step = width; step > 0; step /= 2) {
+          const int next = before + step;
+          if (next <= min(width, count - other) && key(other + next - 1) < bound) before = next;
+        }
+        move(i, (i & ~width) + before);
+      }
+      finish_moves();
+    }
+  }
+
+  // Corrects the order of sorted entries that are close to each other.
+  SMALT_INLINE void settle(i64 row, int count) {
+    constexpr int kExponentOfZero = -(1 << 20);
+    for (const i64 slot : team_rows<Team>(group_, count)) {
+      const auto i = static_cast<int>(slot);
+      if (!(i > 0 && are_close(i - 1, i)) && !(i + 1 < count && are_close(i, i + 1))) continue;
+      Scaled<T> found = precise_distance<Team>(query_.data, row, query_.centres[centres_[i]]);
+      found = Scaled<T>::of(found.value, found.exponent);
+      if (found.value.high == 0) found.exponent = kExponentOfZero;
+      if (Team::rank() == 0) precise_[i] = found;
+    }
+    group_.barrier();
+
+    // First by precise distance alone. Being tied is not transitive, so it cannot be part of that.
+    for (const int i : group_.each(count)) {
+      int place = i;
+      for (int j = i - 1; j >= 0 && are_close(j, i); --j) place -= is_below(i, j) ? 1 : 0;
+      for (int j = i + 1; j < count && are_close(i, j); ++j) place += is_below(j, i) ? 1 : 0;
+      order_[place] = i;
+    }
+    group_.barrier();
+    for (const int at : group_.each(count)) {
+      const int i = order_[at];
+      const int previous = order_[max(at - 1, 0)];
+      const bool is_tied =
+          at > 0 && are_close(previous, i) && !is_nearer<T>(precise_[previous], precise_[i]);
+      is_tied_[at] = is_tied ? 1 : 0;
+    }
+    group_.barrier();
+
+    // Then each run of ties by index.
+    for (const int at : group_.each(count)) {
+      const int own = centres_[order_[at]];
+      int place = at;
+      for (int j = at; is_tied_[j] != 0; --j) place -= own < centres_[order_[j - 1]] ? 1 : 0;
+      for (int j = at + 1; j < count && is_tied_[j] != 0; ++j) {
+        place += centres_[order_[j]] < own ? 1 : 0;
+      }
+      move(order_[at], place);
+    }
+    finish_moves();
+  }
+
+  SMALT_INLINE bool is_below(int i, int j) const {
+    const Scaled<T> a = precise_[i];
+    const Scaled<T> b = precise_[j];
+    return a.exponent != b.exponent ? a.exponent < b.exponent : a.value < b.value;
+  }
+
+  // Rounding may have left a truly nearer centre with the larger distance, but callers expect
+  // distances that never decrease.
+  static SMALT_INLINE T running_max(View<T> distances, int last) {
+    T most = distances[last];
+    const T clear = most * (1 - 4 * kDistanceError<T>);
+    for (int i = last - 1; i >= 0 && distances[i] > clear; --i) most = max(most, T{distances[i]});
+    return most;
+  }
+
+  const Group& group_;
+  const Query<T>& query_;
+  View<T> squares_;
+  View<i32> centres_;
+  View<T> spare_squares_;
+  View<i32> spare_centres_;
+  // For settle(): each close entry's precise distance, the entries in that order, and whether each
+  // place ties with the one before it.
+  View<Scaled<T>> precise_;
+  View<i32> order_;
+  View<i32> is_tied_;
+};
+
+}  // namespace smalt::kmeans
