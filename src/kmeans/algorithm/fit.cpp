@@ -51,6 +51,7 @@ WithCentres<KMeansFit, T> Fit<T>::run(Source<T>& source, const std::optional<Arr
   }
   Lloyd<T> lloyd(source, survey_.sums_format(), tolerance, *labelling, options_);
   for (; start_ < options_.starts; ++start_) {
+    if (!options_.initial_centres) labelling->release();
     Buffer<T> centres = initial_centres(source);
     if (options_.log) options_.log("Initialization complete");
     const Solution<T> found = lloyd.run(std::move(centres));

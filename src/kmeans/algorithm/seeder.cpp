@@ -15,12 +15,23 @@ std::vector<i64> Seeder<T>::choose(Source<T>& source) {
         "give the initial centres instead");
   }
   if (options_.seeding == KMeansOptions::Seeding::random) return at_random(source);
-  std::vector<i64> seeds = greedy(source, false);
+  std::vector<i64> seeds = pools_candidates(source.problem(), dtype_of<T>, options_)
+                               ? pooled(source)
+                               : greedy(source, false);
   if (seeds.empty()) seeds = greedy(source, true);
   // Once every row that has a weight lies on a seed, scikit-learn repeats the first.
   if (std::ranges::min(seeds) < 0)
     std::ranges::replace(seeds, -1, source.draw(std::vector{0.0}, {})[0]);
   return seeds;
+}
+
+// It takes as many numbers as scikit-learn would, so that later users of the stream get the same.
+template <class T>
+std::vector<i64> Seeder<T>::pooled(Source<T>& source) {
+  const i64 trials = local_trials(options_);
+  return pooled_seeds(*source.pooled_seeding(), source.problem().rows, options_.clusters,
+                      static_cast<int>(trials), uniforms(0, 1 + (options_.clusters - 1) * trials),
+                      source.poll());
 }
 
 template <class T>
@@ -75,10 +86,7 @@ std::vector<double> Seeder<T>::uniforms(i64 first, i64 count) {
     if (options_.random) {
       options_.random(fresh);
     } else {
-      for (double& number : fresh) {
-        const u64 upper = generator_() >> 5;
-        number = static_cast<double>(upper << 26 | generator_() >> 6) * 0x1p-53;
-      }
+      for (double& number : fresh) number = next_uniform(generator_);
     }
   }
   return {numbers_.begin() + first, numbers_.begin() + first + count};

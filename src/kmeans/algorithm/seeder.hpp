@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "kmeans/algorithm/pooled.hpp"
 #include "kmeans/algorithm/survey.hpp"
 #include "smalt/kmeans.hpp"
 
@@ -11,6 +12,27 @@ namespace smalt::kmeans {
 inline i64 local_trials(const KMeansOptions& options) {
   return options.local_trials > 0 ? options.local_trials
                                   : 2 + static_cast<i64>(std::log(options.clusters));
+}
+
+// Whether k-means++ draws its trials in pools. If not, it takes one round at a time, and picks the
+// rows that scikit-learn would. This depends on nothing but the whole problem's size.
+inline bool pools_candidates(const Problem& problem, DType work, const KMeansOptions& options) {
+  constexpr double kMostUnpooledWork = 0x1p27;
+  // With few columns a round's pass is quick, and it takes more rounds to repay a pool.
+  constexpr i64 kOverheadColumns = 16;
+  constexpr i64 kLeastWorkPerRow = 4096;
+  const bool is_large =
+      (problem.columns + kOverheadColumns) * problem.clusters >= kLeastWorkPerRow &&
+      problem.clusters >= kFewestPooledClusters &&
+      static_cast<double>(problem.rows) * problem.columns * problem.clusters > kMostUnpooledWork;
+  return work == DType::float32 && local_trials(options) <= kMostPooledTrials &&
+         options.pooled.value_or(is_large);
+}
+
+// The next number of numpy.random.RandomState.random_sample.
+inline double next_uniform(std::mt19937& generator) {
+  const u64 upper = generator() >> 5;
+  return static_cast<double>(upper << 26 | generator() >> 6) * 0x1p-53;
 }
 
 template <class T>
@@ -25,6 +47,7 @@ class Seeder {
   void advance() { numbers_.clear(); }
 
  private:
+  std::vector<i64> pooled(Source<T>& source);
   // Empty if the arithmetic's range does not suffice.
   std::vector<i64> greedy(Source<T>& source, bool unbounded);
   std::vector<i64> at_random(Source<T>& source);

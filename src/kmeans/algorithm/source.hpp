@@ -109,6 +109,8 @@ class Labelling {
 
   // Takes every row out of its cluster, and zeroes the progress.
   virtual void reset() = 0;
+  // Frees what only makes assign() quicker, to leave room for seeding. reset() must follow.
+  virtual void release() {}
   // Does nothing unless the progress says `running`.
   virtual void assign(const Centres<T>& centres, const Sums& sums) = 0;
 
@@ -146,6 +148,8 @@ class GreedySeeding {
   virtual std::vector<i64> seeds() = 0;
 };
 
+class PooledSeeding;
+
 template <class T>
 class Source {
  public:
@@ -172,6 +176,8 @@ class Source {
   virtual std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) = 0;
   virtual std::unique_ptr<GreedySeeding> greedy_seeding(std::vector<double> uniforms, i64 trials,
                                                         bool unbounded) = 0;
+  // Only for float.
+  virtual std::unique_ptr<PooledSeeding> pooled_seeding() = 0;
   virtual std::unique_ptr<Labelling<T>> labelling() = 0;
 
  protected:

@@ -1,6 +1,7 @@
 #include "kmeans/resident/dataset.hpp"
 
 #include "kmeans/resident/labelling.hpp"
+#include "kmeans/resident/pool.hpp"
 #include "kmeans/resident/sampler.hpp"
 
 namespace smalt::kmeans {
@@ -199,6 +200,12 @@ std::unique_ptr<GreedySeeding> Dataset<T>::greedy_seeding(std::vector<double> un
   if (unbounded)
     return std::make_unique<DeviceGreedySeeding<T, Unbounded<T>>>(*this, uniforms, trials);
   return std::make_unique<DeviceGreedySeeding<T, Bounded<T>>>(*this, uniforms, trials);
+}
+
+template <class T>
+std::unique_ptr<PooledSeeding> Dataset<T>::pooled_seeding() {
+  if constexpr (is_same<T, float>) return std::make_unique<DevicePooledSeeding>(*this);
+  return nullptr;
 }
 
 template <class T>

@@ -13,6 +13,7 @@ class DeviceLabelling final : public Labelling<T> {
   explicit DeviceLabelling(const Dataset<T>& dataset);
 
   void reset() override;
+  void release() override { assigner_.reset(); }
   void assign(const Centres<T>& centres, const Sums& sums) override;
   Total inertia(const Centres<T>& centres) override;
   FarRows<T> farthest(const Centres<T>& centres, i64 count) override;

@@ -3,6 +3,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "kmeans/algorithm/pooled.hpp"
 #include "smalt/settings.hpp"
 
 namespace smalt::kmeans {
@@ -72,6 +73,12 @@ Footprint::Footprint(const DeviceInfo& device, const Input& input, const Demands
   work_per_row = kWordsPerRow * 4 + half_row + ceil_div(width * value, 32) + ceil_div(trials, 16);
   work_per_row += demands.result_bytes + (demands.is_wide ? 3 * value : 0);
   fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
+  if (demands.work == DType::float32 && demands.clusters >= kFewestPooledClusters) {
+    // Pooled seeding has a row's marks beside its labels, and each candidate in three forms.
+    const i64 candidates = std::min<i64>(trials * (demands.clusters + 4) / 4, kMostCandidates);
+    work_per_row += kMostCandidates / 16;
+    fixed += candidates * (3 * width * value + candidates + 64);
+  }
   // More than any device has, without overflow.
   fixed += std::min(cluster, (i64{1} << 56) / demands.clusters) * demands.clusters;
   if (input.metric == Metric::cosine) copy_per_row += width * value + 1;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kmeans/resident/labelling.hpp"
+#include "kmeans/split/pool_messages.hpp"
 
 namespace smalt::kmeans {
 
@@ -14,6 +15,9 @@ enum class Question : u8 {
   row_counts,  // Below the ceiling of `survey_options`
   weigh,       // `seeds` and a trial for each of `candidates`; or the weights of all but `rows`
   draw,        // `draws`, by the masses of `seeds`; or by the weights of all but `rows`
+  potential,   // Of the seeds of `pool`
+  candidates,  // At its targets
+  gains,       // Of its script
   assign,      // What changes from `previous` to `centres`; in the sums too, if they have a depth
   inertia,     // Of `centres`
   farthest,    // The `count` farthest rows from `centres`
@@ -62,6 +66,7 @@ struct Request {
   std::vector<i32> bottoms;
   int depth = 0;
   i64 count = 0;
+  PoolRequest pool;
 
   // How many totals a part gives for Question::weigh.
   i64 trials(i64 columns) const { return std::max<i64>(std::ssize(candidates) / columns, 1); }
@@ -71,6 +76,7 @@ struct Request {
           units.is_wide, units.has_weightless, survey_options.origin, survey_options.scale,
           survey_options.ceiling, unbounded, previous.id, previous.values, centres.id,
           centres.values, seeds.id, seeds.values, candidates, rows, draws, bottoms, depth, count);
+    pool.visit_fields(visit);
   }
 };
 
@@ -88,7 +94,7 @@ struct Reply {
   // These combine.
   i64 rows = 0;  // Of the remote blocks that answered.
   std::vector<ColumnStats<T>> stats;
-  std::vector<i64> words;  // Of the sums, or RowCounts::counts.
+  std::vector<i64> words;  // Of the sums, RowCounts::counts or Script::gains.
   i32 labels_changed = 0;
   // These follow one another, in the order of the parts.
   std::vector<Total> totals;  // The inertia, or each trial's mass.
@@ -97,6 +103,7 @@ struct Reply {
   std::vector<LabelMapping::Pair> pairs;
   std::vector<i32> labels;
   std::vector<i64> examples;
+  PoolReply pool;
 
   // Includes the reply of later parts.
   void merge(const Reply& other) {
@@ -115,10 +122,12 @@ struct Reply {
     append(pairs, other.pairs);
     append(labels, other.labels);
     append(examples, other.examples);
+    pool.merge(other.pool);
   }
 
   void visit_fields(auto&& visit) {
     visit(rows, stats, words, labels_changed, totals, found, values, pairs, labels, examples);
+    pool.visit_fields(visit);
   }
 };
 

@@ -73,6 +73,9 @@ Reply<T> Part<T>::answer(const Request<T>& request, const std::function<void()>&
     case Question::draw:
       return request.unbounded ? sample<Unbounded<T>>(request, meanwhile)
                                : sample<Bounded<T>>(request, meanwhile);
+    case Question::potential:
+    case Question::candidates:
+    case Question::gains: return answer_pooled(request, meanwhile);
     case Question::assign: {
       SumsDelta<T> delta(queue_, request);
       assign(request, delta, meanwhile);
@@ -216,10 +219,51 @@ Reply<T> Part<T>::sample(const Request<T>& request, const std::function<void()>&
 }
 
 template <class T>
+Reply<T> Part<T>::answer_pooled(const Request<T>& request, const std::function<void()>& meanwhile) {
+  const PoolRequest& pool = request.pool;
+  Reply<T> reply{.words = std::vector<i64>(pool.script.size()), .pool = {.is_stale = 1}};
+  if constexpr (is_same<T, float>) {
+    const PooledPart::Access access{[&]() -> const Dataset<T>& { return dataset(request); },
+                                    meanwhile};
+    if (!pooled_ || pooled_->seeding_id() != pool.seeding_id)
+      pooled_ = std::make_unique<PooledPart>(pool.seeding_id, problem_of(input_, request.clusters),
+                                             access);
+    if (!pooled_->catch_up(pool, access)) return reply;
+    if (request.question == Question::potential)
+      return {.pool = {.potentials = {pooled_->weigh(pool.unit)}}};
+    if (request.question == Question::candidates) return draw_candidates(pool);
+    const bool finds_rejections = first_row_ == 0 && !pool.drawn.empty();
+    if (const auto gains =
+            pooled_->gains(pool, access, finds_rejections ? &reply.pool.rejections : nullptr)) {
+      reply.words.assign(gains->begin(), gains->end());
+      reply.pool.is_stale = 0;
+    }
+  }
+  return reply;
+}
+
+template <class T>
+Reply<T> Part<T>::draw_candidates(const PoolRequest& request) {
+  std::vector<FoundRow<T>> rows;
+  std::vector<u64> targets;
+  for (i64 slot = 0; slot < std::ssize(request.targets); ++slot) {
+    if (request.targets[slot].first_row != first_row_) continue;
+    rows.push_back({first_row_, slot});
+    targets.push_back(request.targets[slot].offset);
+  }
+  std::vector<Candidate> drawn = pooled_->draw(request.unit, targets);
+  for (std::size_t i = 0; i < rows.size(); ++i) rows[i].row += drawn[i].row;
+  Reply<T> reply = fetch(std::move(rows));
+  reply.pool.drawn = std::move(drawn);
+  return reply;
+}
+
+template <class T>
 void Part<T>::assign(const Request<T>& request, SumsDelta<T>& delta,
                      const std::function<void()>& meanwhile) {
   closest_ = std::vector<std::byte>();  // Frees it.
   seeds_id_ = 0;
+  pooled_.reset();
   DeviceLabelling<T>& labels = labelling(request, request.previous);
   queue_.fill(labels.progress().data(), 0, labels.progress().bytes());
   labels.assign(delta.centres(), delta.sums());

@@ -3,6 +3,7 @@
 
 #include "kmeans/resident/sampler.hpp"
 #include "kmeans/split/messages.hpp"
+#include "kmeans/split/pooled_part.hpp"
 
 namespace smalt::kmeans {
 
@@ -42,6 +43,8 @@ class Part {
   void try_seeds(const Request<T>& request, Sampler<T, Arithmetic>& sampler);
   template <class Arithmetic>
   Reply<T> sample(const Request<T>& request, const std::function<void()>& meanwhile);
+  Reply<T> answer_pooled(const Request<T>& request, const std::function<void()>& meanwhile);
+  Reply<T> draw_candidates(const PoolRequest& request);
   void download_labels(i64 centres_id);
   Reply<T> farthest(const Request<T>& request);
   Reply<T> mapping(const Request<T>& request);
@@ -64,6 +67,7 @@ class Part {
   std::vector<std::byte> closest_;
   i64 seeds_id_ = 0;
   i64 seeds_seen_ = 0;
+  std::unique_ptr<PooledPart> pooled_;
 };
 
 // Streams rows through a device. It holds two chunks: one is uploaded while the other is worked on.

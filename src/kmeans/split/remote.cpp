@@ -125,8 +125,21 @@ class Block final : public RemoteBlock {
         draw = {first_row_ + spans.first(chunk), within};
       }
     }
+    if (request.question == Question::candidates) {
+      Request<T> weigh = request;
+      weigh.question = Question::potential;
+      const PoolReply weighed = chunks_->ask(weigh, every).pool;
+      if (weighed.is_stale != 0) return {.pool = {.is_stale = 1}};
+      for (PoolTarget& target : request.pool.targets) {
+        if (target.first_row != first_row_) continue;
+        const auto [chunk, offset] = locate(weighed.potentials, target.offset);
+        target = {first_row_ + spans.first(chunk), offset};
+      }
+    }
     Reply<T> reply = chunks_->ask(request, every);
     chunks_->unload();
+    if (std::vector<Potential>& potentials = reply.pool.potentials; !potentials.empty())
+      potentials = {std::accumulate(potentials.begin(), potentials.end(), Potential{})};
     std::vector<Total> totals(reply.totals.size() / every.size());
     for (std::size_t at = 0; at < reply.totals.size(); ++at)
       totals[at % totals.size()] += reply.totals[at];

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "kmeans/split/pooled_split.hpp"
+
 namespace smalt::kmeans {
 namespace {
 
@@ -248,6 +250,18 @@ template <class T>
 std::unique_ptr<GreedySeeding> SplitDataset<T>::greedy_seeding(std::vector<double> uniforms,
                                                                i64 /*trials*/, bool unbounded) {
   return std::make_unique<SplitGreedySeeding>(*this, std::move(uniforms), unbounded);
+}
+
+template <class T>
+std::unique_ptr<PooledSeeding> SplitDataset<T>::pooled_seeding() {
+  if constexpr (is_same<T, float>) {
+    return std::make_unique<SplitPooledSeeding>(
+        [this](Request<T> request, std::vector<i64> parts) {
+          return ask(std::move(request), std::move(parts));
+        },
+        first_rows_, this->problem().columns, ++last_id_);
+  }
+  return nullptr;
 }
 
 template <class T>

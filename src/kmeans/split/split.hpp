@@ -18,6 +18,7 @@ class SplitDataset final : public Source<T> {
   std::vector<i64> draw(std::span<const double> uniforms, std::span<const i64> held) override;
   std::unique_ptr<GreedySeeding> greedy_seeding(std::vector<double> uniforms, i64 trials,
                                                 bool unbounded) override;
+  std::unique_ptr<PooledSeeding> pooled_seeding() override;
   std::unique_ptr<Labelling<T>> labelling() override;
 
  private:

@@ -94,6 +94,26 @@ Message decode(std::string_view bytes) {
 
 inline bool is_within(i64 value, i64 first, i64 end) { return value >= first && value < end; }
 
+inline void require_sound(const PoolRequest& pool, bool has_script, i64 columns, i64 clusters) {
+  constexpr i64 kFarthestUnit = 1 << 10;
+  const auto are_candidates = [](const std::vector<i32>& indices, i64 least) {
+    return std::ranges::all_of(indices,
+                               [&](i64 one) { return is_within(one, least, kMostCandidates); });
+  };
+  const i64 candidates = std::ssize(pool.candidates) / columns;
+  require_of_message(
+      is_within(pool.unit, -kFarthestUnit, kFarthestUnit) &&
+          is_within(pool.seed_count, 0, clusters + 1) &&
+          (pool.seeds.empty() || std::ssize(pool.seeds) == pool.seed_count * columns) &&
+          std::ssize(pool.candidates) == candidates * columns && candidates <= kMostCandidates &&
+          (pool.drawn.empty() || std::ssize(pool.drawn) == candidates) &&
+          are_candidates(pool.kept, 0) && are_candidates(pool.script, -1) &&
+          (has_script ? pool.pool_id != 0 && is_within(pool.width, 2, kMostPooledTrials + 2) &&
+                            pool.script.size() % pool.width == 0
+                      : pool.script.empty()),
+      "has a pool of candidates that does not match the rows");
+}
+
 template <class T>
 void require_sound(const Request<T>& request, i64 columns) {
   using enum Question;
@@ -123,6 +143,7 @@ void require_sound(const Request<T>& request, i64 columns) {
                          is_origin(request.units.origin, question >= weigh) &&
                          is_origin(request.survey_options.origin, question == survey),
                      "has points that do not match the rows");
+  require_sound(request.pool, question == gains, columns, request.clusters);
   constexpr i64 kFarthestBottom = i64{8} * Real<T>::kBias;
   require_of_message(
       std::ssize(request.bottoms) == (request.depth == 0 ? 0 : columns + 1) &&
@@ -144,17 +165,25 @@ void require_sound(const Reply<T>& reply, const Request<T>& request, const Probl
   const auto when = [&](Question question, i64 size) {
     return request.question == question ? size : 0;
   };
+  if (reply.pool.is_stale != 0 && request.question >= potential && request.question <= gains)
+    return;
   const i64 found = std::ssize(reply.found);
-  const i64 slots = when(gather, std::ssize(request.rows)) + when(draw, std::ssize(request.draws));
+  const i64 targets = when(candidates, std::ssize(request.pool.targets));
+  const i64 slots =
+      when(gather, std::ssize(request.rows)) + when(draw, std::ssize(request.draws)) + targets;
   require_of_message(
       std::ssize(reply.stats) == when(survey, problem.columns + 1) &&
           std::ssize(reply.words) ==
-              when(row_counts, std::max(request.survey_options.ceiling, 1)) +
+              when(gains, std::ssize(request.pool.script)) +
+                  when(row_counts, std::max(request.survey_options.ceiling, 1)) +
                   when(assign, i64{request.clusters} * request.depth * (problem.columns + 1)) &&
           std::ssize(reply.totals) ==
               when(weigh, parts * request.trials(problem.columns)) + when(inertia, parts) &&
           found == slots + when(farthest, found) &&
           std::ssize(reply.values) == found * problem.columns &&
+          std::ssize(reply.pool.potentials) == when(potential, parts) &&
+          std::ssize(reply.pool.drawn) == targets &&
+          reply.pool.rejections.size() == request.pool.drawn.size() * request.pool.drawn.size() &&
           std::ssize(reply.labels) == when(labels, rows) &&
           reply.examples.empty() == (request.question != row_counts),
       "is not the size of an answer to its request");

@@ -1,13 +1,21 @@
 #pragma once
 
 #include "kernels/kmeans/seeding/rounds.hpp"
+#include "kernels/kmeans/seeding/walk.hpp"
 #include "smalt/kernel/list.hpp"
 
 namespace smalt::kmeans {
 
+// Only float32 is pooled.
+KernelList<WeighRows, DrawCandidates, PackPoints, MarkRows, FindRejections<>, ChooseTrials,
+                  TryCandidates<>, MeasurePairs<>>
+pooled_kernels(float);
+KernelList<> pooled_kernels(double);
+
 template <class T>
 using SeedingKernels =
-    KernelList<WeighSpans<T>, DrawSeeds<T>, TrySeeds<T>, WeighSpans<T, Unbounded<T>>,
-               DrawSeeds<T, Unbounded<T>>, TrySeedsUnbounded<T>>;
+    decltype(KernelList<WeighSpans<T>, DrawSeeds<T>, TrySeeds<T>, WeighSpans<T, Unbounded<T>>,
+                        DrawSeeds<T, Unbounded<T>>, TrySeedsUnbounded<T>>{} +
+             pooled_kernels(T{}));
 
 }  // namespace smalt::kmeans

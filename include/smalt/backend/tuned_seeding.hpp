@@ -1,0 +1,42 @@
+// What a back end may offer in place of the portable kernels of pooled seeding.
+#pragma once
+
+#include "kernels/kmeans/seeding/walk.hpp"
+#include "smalt/backend/tuned_kmeans.hpp"
+
+namespace smalt::kmeans {
+
+// A filter for one job's rows. It must mark every pair that mark_threshold() allows, and should
+// mark few others. Which of those it marks changes no seed.
+class Marker {
+ public:
+  virtual ~Marker() = default;
+  // Writes all the marks of the pool's candidates.
+  virtual void mark(const Marking& marking) = 0;
+};
+
+// The kernels that call measure(). They must share one team, so that they agree to the bit.
+struct MeasuringKernels {
+  const Kernel* find_rejections = &kernel_of<FindRejections<>>();
+  const Kernel* try_candidates = &kernel_of<TryCandidates<>>();
+  const Kernel* measure_pairs = &kernel_of<MeasurePairs<>>();
+  int team_size = 1;
+};
+
+class TunedSeeding {
+ public:
+  static constexpr const char* kName = "kmeans.seeding";
+
+  virtual ~TunedSeeding() = default;
+  // Null leaves the work to MarkRows. The job outlives the marker.
+  virtual std::unique_ptr<Marker> marker(const Job<float>& job) const = 0;
+  virtual MeasuringKernels measuring_kernels(int /*columns*/) const { return {}; }
+};
+
+// As row_slicer(), for rows that are compared with a pool. Marking costs much the same on any values.
+inline Slicer pool_slicer(Job<float> job, i64 products_per_unit) {
+  job.clusters = kMostCandidates;
+  return row_slicer(job, products_per_unit, 1);
+}
+
+}  // namespace smalt::kmeans

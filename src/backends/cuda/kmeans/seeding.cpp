@@ -1,0 +1,152 @@
+#include "backends/cuda/kmeans/seeding.hpp"
+
+#include "backends/cuda/kmeans/arguments.cuh"
+#include "backends/cuda/kmeans/marking.cuh"
+#include "backends/cuda/kmeans/planner.hpp"
+#include "smalt/backend/registry.hpp"
+#include "smalt/backend/tuned_seeding.hpp"
+
+namespace smalt::cuda {
+namespace {
+
+constexpr int kRowRoundingLanes = 4;
+constexpr int kCandidateRoundingLanes = 32;
+
+KernelSource rounding_kernel(const char* name, int lanes, int points_per_tile) {
+  return {.name = name,
+          .variant = "tiled",
+          .type = concat("smalt::kmeans::RoundToHalves<float, smalt::cuda::Lanes<", lanes,
+                         ">, smalt::cuda::TileLayout<", points_per_tile, ">>"),
+          .source = "#include \"backends/cuda/kmeans/epilogue.cuh\"\n"};
+}
+
+// Rounds the rows to float16 once, and the candidates for each pool.
+class TensorMarker final : public kmeans::Marker {
+ public:
+  TensorMarker(const kmeans::Job<float>& job, const MarkingPlan& plan)
+      : job_(job),
+        round_candidates_(shared_kernel(plan.round_candidates)),
+        mark_(shared_kernel(plan.mark)),
+        scratch_bytes_(plan.scratch_bytes),
+        bound_(kmeans::half_bound(job.data.columns())),
+        blocks_(kmeans::half_columns(job.data.columns()) / kmeans::HalfBlock::kColumns),
+        roundings_(job.queue, round_up(job.data.rows.rows, kTile)),
+        rows_(job.queue, roundings_.size() * blocks_),
+        candidates_(job.queue, kmeans::kMostCandidates * blocks_),
+        extremes_(Buffer<u32>::zeros(job.queue, 2)),
+        slicer_(kmeans::pool_slicer(job, i64{1} << 37)) {
+    job.queue.launch(shared_kernel(plan.round_rows),
+                     kmeans::RoundToHalves<float>{job.data.rows,
+                                                  roundings_.size(),
+                                                  job.frame,
+                                                  bound_.range,
+                                                  rows_.view(),
+                                                  roundings_.view(),
+                                                  {}},
+                     shape_for_items(job.device(), kRowRoundingLanes * roundings_.size()));
+  }
+
+  void mark(const kmeans::Marking& marking) override {
+    const Queue& queue = job_.queue;
+    const kmeans::Centres<float>& pool = marking.candidates;
+    queue.launch(round_candidates_,
+                 kmeans::RoundToHalves<float>{
+                     Matrix::row_major(pool.values.data(), pool.count, pool.columns),
+                     kmeans::kMostCandidates,
+                     job_.frame,
+                     bound_.range,
+                     candidates_.view(),
+                     {},
+                     extremes_.view()},
+                 shape_for_items(job_.device(), kmeans::kMostCandidates * kCandidateRoundingLanes));
+    queue.fill(marking.marks.words.data(), 0, marking.marks.words.size() * i64{sizeof(u32)});
+    slicer_.run(queue, job_.poll, marking.closest.size(), [&](i64 first, i64 count) {
+      const i64 padded = round_up(count, kTile);
+      queue.launch(mark_,
+                   MarkingArguments{marking.slice(first, count),
+                                    rows_.view().slice(first * blocks_, padded * blocks_),
+                                    candidates_.view(), roundings_.view().slice(first, padded),
+                                    bound_, job_.frame.scale},
+                   {std::min<i64>(padded / kTile, job_.device().compute_units), kSearchThreads,
+                    scratch_bytes_});
+    });
+  }
+
+ private:
+  static constexpr i64 kTile = TensorArguments::kRowsPerTile;
+
+  const kmeans::Job<float>& job_;
+  const Kernel& round_candidates_;
+  const Kernel& mark_;
+  i64 scratch_bytes_;
+  kmeans::FilterBound<float> bound_;
+  i64 blocks_;  // In each point's copy.
+  Buffer<kmeans::RowRounding> roundings_;
+  Buffer<kmeans::HalfBlock> rows_;
+  Buffer<kmeans::HalfBlock> candidates_;
+  Buffer<u32> extremes_;  // Unused, but they tell RoundToHalves that its points are centres.
+  kmeans::Slicer slicer_;
+};
+
+class TunedSeeding final : public kmeans::TunedSeeding {
+ public:
+  std::unique_ptr<kmeans::Marker> marker(const kmeans::Job<float>& job) const override {
+    const auto plan = plan_marking(Gpu::of(job.device()), job.data.columns());
+    if (!plan) return nullptr;
+    return std::make_unique<TensorMarker>(job, *plan);
+  }
+
+  kmeans::MeasuringKernels measuring_kernels(int columns) const override {
+    const int lanes = measuring_lanes(columns);
+    const auto kernel = [&](const char* name) {
+      return &shared_kernel(measuring_kernel(name, lanes));
+    };
+    return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes};
+  }
+};
+
+const backend::RegisterExtension<kmeans::TunedSeeding, TunedSeeding> kSeeding;
+
+}  // namespace
+
+std::optional<MarkingPlan> plan_marking(const Gpu& gpu, int columns) {
+  constexpr i64 kMostStages = 8;
+  if (gpu.matrix_unit() == MatrixUnit::none || !kmeans::half_bound(columns).is_usable())
+    return std::nullopt;
+  const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
+  const int depth = kmeans::half_columns(columns);
+  const int chunk = std::min(depth, wgmma ? 48 : 32);
+  const i64 stage_bytes = TensorArguments::stage_bytes(kmeans::kMostCandidates, chunk);
+  const i64 stages = std::min((gpu.shared_bytes - kSpareSharedBytes) / stage_bytes, kMostStages);
+  return MarkingPlan{
+      rounding_kernel("kmeans::RoundRows", kRowRoundingLanes, TensorArguments::kRowsPerTile),
+      rounding_kernel("kmeans::RoundCandidates", kCandidateRoundingLanes, kmeans::kMostCandidates),
+      {.name = "kmeans::TensorMarks",
+       .variant = wgmma ? "wgmma" : "mma.sync",
+       .type = concat("smalt::cuda::TensorMarks<", depth, ", ", chunk, ", ", stages, ">"),
+       .source = concat(wgmma ? "" : "#define SMALT_MMA_SYNC\n",
+                        "#include \"backends/cuda/kmeans/marks.cuh\"\n"),
+       .group_size = kSearchThreads,
+       .groups_per_unit = 1},
+      stages * stage_bytes};
+}
+
+// A lane has four loads of four columns in flight.
+int measuring_lanes(int columns) {
+  if (columns <= 16) return 1;
+  if (columns <= 64) return 4;
+  return columns <= 256 ? 8 : 32;
+}
+
+KernelSource measuring_kernel(const char* name, int lanes) {
+  return {.name = concat("kmeans::", name),
+          .variant = "teams",
+          .type = concat("smalt::kmeans::", name, "<smalt::cuda::Lanes<", lanes, ">>"),
+          .source =
+              "#include \"backends/cuda/kmeans/warp.cuh\"\n"
+              "#include \"kernels/kmeans/seeding/walk.hpp\"\n",
+          .group_size = LaunchShape{}.group_size,
+          .groups_per_unit = kmeans::TryCandidates<>::kGroupsPerUnit};
+}
+
+}  // namespace smalt::cuda
