@@ -33,14 +33,25 @@ class Group {
   // Every scratch array starts on a multiple of this many bytes.
   static constexpr i64 kScratchAlignment = 16;
 
-  explicit Group(target::Member member) : member_(member) {}
+  explicit Group(target::Member member)
+      : member_(member), index_(member.group()), count_(member.groups()) {}
 
   // This member's number within its group, and how many members a group has.
   int rank() const { return member_.rank(); }
   int size() const { return member_.size(); }
   // This group's number within the launch, and how many groups the launch has.
-  i64 index() const { return member_.group(); }
-  i64 count() const { return member_.groups(); }
+  i64 index() const { return index_; }
+  i64 count() const { return count_; }
+
+  // This group as number `index` of `count`, so that a kernel can run another on part of its
+  // launch, or alone. What the copy takes of the scratchpad is free again after it, once the
+  // members have met at a barrier.
+  Group as_part(i64 index, i64 count) const {
+    Group part = *this;
+    part.index_ = index;
+    part.count_ = count;
+    return part;
+  }
 
   // This member's part of `total` items that the whole launch divides.
   SMALT_INLINE Range<i64> items(i64 total) const {
@@ -129,6 +140,8 @@ class Group {
 
  private:
   target::Member member_;
+  i64 index_;
+  i64 count_;
   i64 scratch_used_ = 0;
 };
 
