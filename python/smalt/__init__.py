@@ -5,6 +5,7 @@ from smalt._core import Device
 from smalt._devices import devices, empty_cache, use_device
 from smalt._emulator import use_emulator
 from smalt._kernel import Kernel, load_kernel
+from smalt._kmeans import Clustering, kmeans
 from smalt._model import Model
 from smalt._profile import profile
 from smalt._settings import settings
@@ -12,12 +13,14 @@ from smalt._settings import settings
 __version__ = "0.1.0"
 
 __all__ = [
+    "Clustering",
     "Codebook",
     "Device",
     "Kernel",
     "Model",
     "devices",
     "empty_cache",
+    "kmeans",
     "load_kernel",
     "profile",
     "settings",

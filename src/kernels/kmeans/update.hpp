@@ -23,26 +23,31 @@ struct UpdateCentres {
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
-    const int columns = pass.centres.columns;
     for (const i64 cluster : group.tasks(pass.centres.count)) {
-      const Scaled<T> own = pass.sums.template total<T>(cluster, columns);
-      const i64 source = own.value.high > 0 ? cluster : heaviest;
-      const Scaled<T> weight =
-          source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
-      T shift = 0;
-      int moved = 0;
-      for (const int column : group.each(columns)) {
-        const T old = pass.centres.values[cluster * columns + column];
-        const T mean =
-            source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
-        next[cluster * columns + column] = mean;
-        const T step = (mean - old) * shift_scale;
-        shift += step * step;
-        moved |= mean != old ? 1 : 0;
-      }
-      shift = group.sum(moved != 0 ? max(shift, power_of_two<T>(-Real<T>::kBias)) : shift);
-      if (group.rank() == 0) updates[cluster] = ClusterUpdate<T>{own, shift};
+      const ClusterUpdate<T> own = update(cluster, group.each(pass.centres.columns));
+      const T shift = group.sum(own.shift);
+      if (group.rank() == 0) updates[cluster] = ClusterUpdate<T>{own.weight, shift};
     }
+  }
+
+  // Writes these columns of one centre. The shift is theirs alone.
+  SMALT_INLINE ClusterUpdate<T> update(i64 cluster, Range<int> own_columns) const {
+    const int columns = pass.centres.columns;
+    const Scaled<T> own = pass.sums.template total<T>(cluster, columns);
+    const i64 source = own.value.high > 0 ? cluster : heaviest;
+    const Scaled<T> weight =
+        source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
+    T shift = 0;
+    int moved = 0;
+    for (const int column : own_columns) {
+      const T old = pass.centres.values[cluster * columns + column];
+      const T mean = source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
+      next[cluster * columns + column] = mean;
+      const T step = (mean - old) * shift_scale;
+      shift += step * step;
+      moved |= mean != old ? 1 : 0;
+    }
+    return {own, moved != 0 ? max(shift, power_of_two<T>(-Real<T>::kBias)) : shift};
   }
 
  private:

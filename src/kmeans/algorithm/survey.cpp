@@ -2,23 +2,11 @@
 
 #include <numeric>
 
+#include "kernels/kmeans/bit_range.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {
 namespace {
-
-// Every value of a column is a multiple of 2^bottom, and of magnitude below 2^top.
-struct BitRange {
-  int bottom = 0;
-  int top = 0;
-};
-
-template <class T>
-BitRange bit_range(const ColumnStats<T>& stats) {
-  if (stats.largest == 0) return {};
-  return {to_binary(bit_cast<T>(0 - stats.smallest_negated)).exponent,
-          std::ilogb(bit_cast<T>(stats.largest)) + 1};
-}
 
 // Of all the columns together.
 template <class T>
@@ -144,8 +132,8 @@ Survey<T>::Survey(Source<T>& source, T reach)
   units_.bulk_scale = near_.bulk_scale(largest);
   units_.scale = scale_for<T>(std::max(largest, reach), kTop<T>);
   units_.weight_scale = scale_for<T>(bit_cast<T>(stats_.back().largest), 0);
-  const int least_square = 2 * (bit_range(joined(columns())).bottom + std::ilogb(units_.scale));
-  const int least_weight = bit_range(stats_.back()).bottom + std::ilogb(units_.weight_scale);
+  const int least_square = 2 * (BitRange::of(joined(columns())).bottom + std::ilogb(units_.scale));
+  const int least_weight = BitRange::of(stats_.back()).bottom + std::ilogb(units_.weight_scale);
   units_.is_wide = std::min(least_square, 0) + least_weight <= -Real<T>::kBias;
   units_.has_weightless = stats_.back().lowest <= 0;
   source.use(units_);
@@ -168,7 +156,7 @@ template <class T>
 bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
   ColumnStats<T> all = joined(columns());
   for (const T value : points) all.include({magnitude_bits(value), 0 - magnitude_bits(value)});
-  const BitRange range = bit_range(all);
+  const BitRange range = BitRange::of(all);
   const int shift = std::ilogb(units_.bulk_scale);
   return range.top + shift <= kTop<T> && 2 * (range.bottom + shift) > -Real<T>::kBias;
 }
@@ -204,21 +192,12 @@ Moments Survey<T>::moments(Source<T>& source) const {
 // Deep enough to hold every product exactly.
 template <class T>
 SumsFormat Survey<T>::sums_format() const {
-  const BitRange weight = bit_range(stats_.back());
+  const BitRange weight = BitRange::of(stats_.back());
   std::vector<BitRange> products;
-  for (const ColumnStats<T>& column : columns()) {
-    const BitRange value = bit_range(column);
-    products.push_back({value.bottom + weight.bottom, value.top + weight.top});
-  }
+  for (const ColumnStats<T>& column : columns()) products.push_back(BitRange::of(column) * weight);
   products.push_back(weighted_ ? weight : BitRange{0, 1});
-  int depth = 1;
-  for (const BitRange& range : products) {
-    depth = std::max(ceil_div(range.top - range.bottom, Sums::kWordBits), depth);
-  }
-  SumsFormat format{{}, depth};
-  for (const BitRange& range : products) {
-    format.bottoms.push_back(range.top - depth * Sums::kWordBits);
-  }
+  SumsFormat format{{}, std::ranges::max(products, {}, &BitRange::depth).depth()};
+  for (const BitRange& range : products) format.bottoms.push_back(range.bottom_at(format.depth));
   return format;
 }
 
