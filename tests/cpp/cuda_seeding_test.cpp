@@ -28,5 +28,10 @@ TEST_P(SeedingOnCuda, TeamsOfLanesMeasure) {
   }
 }
 
+TEST_P(SeedingOnCuda, WarpsMeasureWideRows) {
+  const cuda::Compiled compiled = compile(cuda::trials_kernel(DType::float64));
+  EXPECT_EQ(spilled_bytes(compiled), 0) << compiled.log;
+}
+
 }  // namespace
 }  // namespace smalt::testing

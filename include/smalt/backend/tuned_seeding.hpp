@@ -1,4 +1,4 @@
-// What a back end may offer in place of the portable kernels of pooled seeding.
+// What a back end may offer in place of the portable kernels of seeding.
 #pragma once
 
 #include "kernels/kmeans/seeding/walk.hpp"
@@ -31,9 +31,18 @@ class TunedSeeding {
   // Null leaves the work to MarkRows. The job outlives the marker.
   virtual std::unique_ptr<Marker> marker(const Job<float>& job) const = 0;
   virtual MeasuringKernels measuring_kernels(int /*columns*/) const { return {}; }
+
+  // These two serve seeding that takes one round at a time. `work` is float32 or float64.
+  // A kernel that takes MeasureTrials' arguments. Without one, wide rows are tried like others.
+  virtual Substitute measure_trials(DType /*work*/, i64 /*columns*/, i64 /*points*/) const {
+    return {};
+  }
+  // One that takes TrySeedsUnbounded's.
+  virtual Substitute try_unbounded(DType /*work*/, i64 /*columns*/) const { return {}; }
 };
 
-// As row_slicer(), for rows that are compared with a pool. Marking costs much the same on any values.
+// As row_slicer(), for rows that are compared with a pool. Marking costs much the same on any
+// values.
 inline Slicer pool_slicer(Job<float> job, i64 products_per_unit) {
   job.clusters = kMostCandidates;
   return row_slicer(job, products_per_unit, 1);

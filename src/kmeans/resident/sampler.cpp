@@ -1,5 +1,7 @@
 #include "kmeans/resident/sampler.hpp"
 
+#include "smalt/backend/tuned_seeding.hpp"
+
 namespace smalt::kmeans {
 namespace {
 
@@ -20,7 +22,20 @@ Sampler<T, Arithmetic>::Sampler(const Dataset<T>& dataset, i64 trials)
     : dataset_(dataset),
       try_seeds_(kIsBounded ? dataset.substitute(Step::try_seeds) : Substitute{}),
       draw_seeds_(kIsBounded ? dataset.substitute(Step::draw_seeds) : Substitute{}),
-      masses_(dataset.queue(), trials * dataset.spans().count()) {}
+      masses_(dataset.queue(), trials * dataset.spans().count()) {
+  using Measure = MeasureTrials<T>;
+  if (const auto* tuned = dataset.queue().device().template tuned<TunedSeeding>()) {
+    if (!kIsBounded) {
+      try_seeds_ = tuned->try_unbounded(dtype_of<T>, dataset.columns());
+    } else if (dataset.columns() >= Measure::kFewestColumns && trials < Measure::kMostPoints) {
+      measure_trials_ = tuned->measure_trials(dtype_of<T>, dataset.columns(), trials + 1);
+    }
+  }
+  const i64 most_scratch = dataset.device().scratchpad_bytes;
+  if (measure_trials_.scratch_bytes > most_scratch) measure_trials_ = {};
+  if (!kIsBounded && (!try_seeds_.kernel || try_seeds_.scratch_bytes > most_scratch))
+    try_seeds_ = {nullptr, StagedTile<T>::kScratchBytes};
+}
 
 template <class T, class Arithmetic>
 RowDistribution<T, Arithmetic> Sampler<T, Arithmetic>::distribution() const {
@@ -45,6 +60,20 @@ void Sampler<T, Arithmetic>::weigh(std::span<const i64> held) {
 template <class T, class Arithmetic>
 void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
   closest();
+  if constexpr (kIsBounded) {
+    if (measure_trials_.kernel) {
+      const i64 rows = dataset_.rows();
+      if (measured_.size() != points.count * rows) {
+        measured_ = {};  // Frees it first.
+        measured_ = Buffer<T>(dataset_.queue(), points.count * rows);
+      }
+      dataset_.launch(MeasureTrials<T>{distribution().data, points, measured_.view()},
+                      ceil_div(rows, MeasureTrials<T>::kRowsPerTask), rows * dataset_.columns(),
+                      measure_trials_);
+      return dataset_.launch(TryMeasured<T>{distribution(), measured_.view(), is_first},
+                             dataset_.spans().count(), 4 * measured_.size());
+    }
+  }
   using Try = std::conditional_t<kIsBounded, TrySeeds<T>, TrySeedsUnbounded<T>>;
   dataset_.launch(Try{distribution(), points, is_first}, dataset_.spans().count(),
                   dataset_.rows() * dataset_.columns(), try_seeds_);
@@ -63,7 +92,8 @@ void Sampler<T, Arithmetic>::draw(View<const i64> tried, View<i64> kept,
                                   View<const Wide<T>> uniforms, View<i64> drawn,
                                   const Points<T>& points) const {
   const i64 draws = std::max<i64>(uniforms.size(), 1);
-  dataset_.launch(DrawSeeds<T, Arithmetic>{distribution(), tried, kept, uniforms, drawn, points},
+  dataset_.launch(DrawSeeds<T, Arithmetic>{distribution(), tried, kept, uniforms, drawn, points,
+                                           measured_.view()},
                   draws, draws * dataset_.spans().length * (dataset_.columns() + 8), draw_seeds_);
 }
 

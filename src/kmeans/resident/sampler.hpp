@@ -1,7 +1,8 @@
 // Drawing a Dataset's rows in proportion to their masses.
 #pragma once
 
-#include "kernels/kmeans/seeding/rounds.hpp"
+#include "kernels/kmeans/seeding/unbounded.hpp"
+#include "kernels/kmeans/seeding/wide.hpp"
 #include "kmeans/resident/dataset.hpp"
 
 namespace smalt::kmeans {
@@ -18,7 +19,7 @@ Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points, T sc
   return {dataset.queue(), packed};
 }
 
-// Launches the kernels of seeding.hpp on one RowDistribution.
+// Launches the kernels of rounds.hpp on one RowDistribution.
 template <class T, class Arithmetic>
 class Sampler {
  public:
@@ -48,6 +49,8 @@ class Sampler {
   const Dataset<T>& dataset_;
   Substitute try_seeds_;
   Substitute draw_seeds_;
+  Substitute measure_trials_;
+  Buffer<Square> measured_;  // Empty unless that is used.
   Buffer<typename Arithmetic::Mass> masses_;
   Buffer<Square> closest_;
   Buffer<u8> held_;

@@ -3,6 +3,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "kernels/kmeans/seeding/wide.hpp"
 #include "kmeans/algorithm/pooled.hpp"
 #include "smalt/settings.hpp"
 
@@ -73,6 +74,8 @@ Footprint::Footprint(const DeviceInfo& device, const Input& input, const Demands
   work_per_row = kWordsPerRow * 4 + half_row + ceil_div(width * value, 32) + ceil_div(trials, 16);
   work_per_row += demands.result_bytes + (demands.is_wide ? 3 * value : 0);
   fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
+  if (width > MeasureTrials<float>::kFewestColumns)
+    work_per_row += std::min<i64>(trials + 1, MeasureTrials<float>::kMostPoints) * value;
   if (demands.work == DType::float32 && demands.clusters >= kFewestPooledClusters) {
     // Pooled seeding has a row's marks beside its labels, and each candidate in three forms.
     const i64 candidates = std::min<i64>(trials * (demands.clusters + 4) / 4, kMostCandidates);

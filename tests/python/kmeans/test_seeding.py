@@ -12,6 +12,7 @@ from sklearn.cluster import kmeans_plusplus as stock_kmeans_plusplus
 import smalt
 from kmeans.support import assert_same_fit, blobs, least_budget, sized, squared_distances
 from kmeans.test_dask import watch_requests
+from kmeans.test_extremes import greedy_seeds
 from kmeans.test_streaming import streamed, within
 from smalt import _core, _interop
 from smalt.sklearn import KMeans, _dask, kmeans_plusplus
@@ -211,6 +212,38 @@ def test_only_large_float32_problems_are_pooled(device, rows, clusters, dtype, i
     )
     assert ours.random_sample() == stock.random_sample()
     assert dtype == np.float32 or seeds == expected[1].tolist()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("rows", "columns", "trials"), [(37, 2051, None), (700, 256, 14)])
+def test_wide_rows_give_the_seeds_of_scikit_learn(device, rows, columns, trials, dtype):
+    if device == "emu":
+        pytest.skip("it has no kernel of its own for wide rows")
+    X, weights = blobs(rows, columns, dtype), np.random.default_rng(1).random(rows)
+    seed = partial(
+        kmeans_plusplus,
+        X,
+        9,
+        sample_weight=weights.astype(dtype),
+        random_state=0,
+        n_local_trials=trials,
+    )
+    with smalt.profile() as report:
+        found = seed()[1]
+    assert launches(report, "MeasureTrials") > 0 or device.startswith("sycl")
+    expected = stock_kmeans_plusplus(X.astype(np.float64), 9, **seed.keywords)[1]
+    assert found.tolist() == expected.tolist() == streamed(device, seed)[1].tolist()
+
+
+@pytest.mark.parametrize("hazard", ["fill rows", "wide weights"])
+def test_one_round_at_a_time_among_values_of_every_size(device, variant, hazard):
+    X, weights = with_hazard(blobs(sized(device, 700, 120), 20, np.float32), hazard)
+    X[5:8] = np.float32([[1e-30], [2e-30], [4e-30]])
+    weights, clusters = np.ones(len(X)) if weights is None else weights, sized(device, 30, 7)
+    with smalt.profile() as report:
+        seeds = seeds_of(X, clusters, weights.astype(np.float32), seed=1)
+    assert launches(report, "TrySeedsUnbounded") > 0
+    assert seeds == greedy_seeds(X, clusters, weights, 1)
 
 
 @pytest.mark.parametrize("hazard", ["none", "weights", "fill values"])

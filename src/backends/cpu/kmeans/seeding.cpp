@@ -1,6 +1,8 @@
-// Offers the CPU's filter for pooled seeding.
+// Offers the CPU's tuned kernels for seeding.
 #include "backends/cpu/kmeans/marks.hpp"
+#include "backends/cpu/kmeans/trials.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
+#include "kernels/kmeans/seeding/unbounded.hpp"
 #include "smalt/backend/tuned_seeding.hpp"
 
 namespace smalt::cpu {
@@ -56,6 +58,9 @@ struct Prefetching : kmeans::Solo {
   }
 };
 
+template <class T>
+using TryUnbounded = kmeans::TrySeedsUnbounded<T, PanelTile<T>>;
+
 class TunedSeeding final : public kmeans::TunedSeeding {
  public:
   std::unique_ptr<kmeans::Marker> marker(const kmeans::Job<float>& job) const override {
@@ -72,10 +77,27 @@ class TunedSeeding final : public kmeans::TunedSeeding {
   kmeans::MeasuringKernels measuring_kernels(int /*columns*/) const override {
     return {.try_candidates = &kernel_of<kmeans::TryCandidates<Prefetching>>()};
   }
+
+  kmeans::Substitute measure_trials(DType work, i64 columns, i64 points) const override {
+    if (work == DType::float64) {
+      return {&kernel_of<MeasureTrials<double>>(),
+              MeasureTrials<double>::scratch_bytes(columns, points)};
+    }
+    return {&kernel_of<MeasureTrials<float>>(),
+            MeasureTrials<float>::scratch_bytes(columns, points)};
+  }
+
+  kmeans::Substitute try_unbounded(DType work, i64 columns) const override {
+    if (work == DType::float64)
+      return {&kernel_of<TryUnbounded<double>>(), PanelTile<double>::scratch_bytes(columns)};
+    return {&kernel_of<TryUnbounded<float>>(), PanelTile<float>::scratch_bytes(columns)};
+  }
 };
 
-const RegisterKernels<KernelList<ScoreAndMark<NativeScorer<float>>, ScoreAndMark<IntegerScorer>, kmeans::TryCandidates<Prefetching>>>
-    kMarkingKernels;
+const RegisterKernels<KernelList<ScoreAndMark<NativeScorer<float>>, ScoreAndMark<IntegerScorer>,
+                                 kmeans::TryCandidates<Prefetching>, MeasureTrials<float>,
+                                 MeasureTrials<double>, TryUnbounded<float>, TryUnbounded<double>>>
+    kSeedingKernels;
 const backend::RegisterExtension<kmeans::TunedSeeding, TunedSeeding> kSeeding;
 
 }  // namespace

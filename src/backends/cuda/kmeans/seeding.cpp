@@ -103,6 +103,12 @@ class TunedSeeding final : public kmeans::TunedSeeding {
     };
     return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes};
   }
+
+  kmeans::Substitute measure_trials(DType work, i64 columns, i64 /*points*/) const override {
+    constexpr i64 kFewestColumns = 256;  // That repay a warp's reductions.
+    if (columns < kFewestColumns) return {};
+    return {&shared_kernel(trials_kernel(work))};
+  }
 };
 
 const backend::RegisterExtension<kmeans::TunedSeeding, TunedSeeding> kSeeding;
@@ -136,6 +142,16 @@ int measuring_lanes(int columns) {
   if (columns <= 16) return 1;
   if (columns <= 64) return 4;
   return columns <= 256 ? 8 : 32;
+}
+
+KernelSource trials_kernel(DType work) {
+  return {.name = "kmeans::MeasureTrials",
+          .variant = "warps",
+          .type = concat("smalt::cuda::MeasureTrials<", work == DType::float64 ? "double" : "float",
+                         ">"),
+          .source = "#include \"backends/cuda/kmeans/trials.cuh\"\n",
+          .group_size = kSearchThreads,
+          .groups_per_unit = 2};
 }
 
 KernelSource measuring_kernel(const char* name, int lanes) {

@@ -1,4 +1,4 @@
-// Chooses the tuned kernels of pooled seeding. It needs no GPU.
+// Chooses the tuned kernels of seeding. It needs no GPU.
 #pragma once
 
 #include <optional>
@@ -16,6 +16,9 @@ struct MarkingPlan {
 
 // None if the GPU has no tensor cores that we use, or the rows are too wide for their bound.
 std::optional<MarkingPlan> plan_marking(const Gpu& gpu, int columns);
+
+// The kernel of trials.cuh, for float32 or float64.
+KernelSource trials_kernel(DType work);
 
 // The lanes that measure a distance between rows of this width together.
 int measuring_lanes(int columns);

@@ -113,47 +113,6 @@ struct TrySeeds {
   }
 };
 
-// TrySeeds without tiles, for the other arithmetic.
-template <class T>
-struct TrySeedsUnbounded {
-  static constexpr const char* kHeader = "kernels/kmeans/seeding/rounds.hpp";
-
-  RowDistribution<T, Unbounded<T>> distribution;
-  Points<T> points;
-  bool is_first;
-  Tasks tasks;
-
-  void operator()(Group& group) const {
-    for (const i64 span : group.tasks(distribution.spans.count())) {
-      if (!tasks.has(span)) continue;
-      for (int point = 0; point < points.count; ++point) {
-        Scaled<T> mass{};
-        for (const i64 slot : group.each(distribution.spans.size(span))) {
-          const i64 row = distribution.spans.first(span) + slot;
-          const Scaled<T> square = nearer(row, point);
-          if (point == 0) distribution.closest[row] = square;
-          mass += distribution.mass(row, square);
-        }
-        mass = group.sum(mass);
-        if (point > 0 && group.rank() == 0)
-          distribution.masses[(point - 1) * distribution.spans.count() + span] = mass;
-      }
-    }
-  }
-
- private:
-  SMALT_INLINE Scaled<T> nearer(i64 row, int point) const {
-    if (distribution.data.weight(row) == 0) return {};
-    const View<const T> values = points.values;
-    const i64 first = points.offset(point, 0);
-    const Scaled<T> square = Unbounded<T>::template square<Solo>(
-        distribution.data, row, [&](i64 column) -> T { return values[first + column * kQuad]; });
-    if (is_first && point == 0) return square;
-    const Scaled<T> closest = distribution.closest[row];
-    return square < closest ? square : closest;
-  }
-};
-
 // Keeps the best of the rows last tried, then draws a row for each random number.
 template <class T, class Arithmetic = Bounded<T>>
 struct DrawSeeds {
@@ -167,6 +126,8 @@ struct DrawSeeds {
   View<const Wide<T>> uniforms;
   View<i64> drawn;   // -1 where no mass is left. Any row will then do for a point, and row 0 does.
   Points<T> points;  // For TrySeeds, if any are wanted.
+  // If present, the distances to the last round's points, as MeasureTrials left them.
+  View<const Square> measured = {};
 
   void operator()(Group& group) const {
     const i64 spans = distribution.spans.count();
@@ -188,7 +149,7 @@ struct DrawSeeds {
       const Place span =
           find(group, spans, Arithmetic::mass_of(uniforms[draw]) * total,
                [&](i64 index) { return load(distribution.masses, best * spans + index); });
-      const i64 row = span.index < 0 ? -1 : find_row(group, span, seed);
+      const i64 row = span.index < 0 ? -1 : find_row(group, span, seed, best);
       if (group.rank() == 0) drawn[draw] = row;
       if (points.count == 0) continue;
       copy_point(group, draw + 1, max(row, i64{0}));
@@ -230,15 +191,23 @@ struct DrawSeeds {
     });
   }
 
-  SMALT_INLINE i64 find_row(const Group& group, Place span, i64 seed) const {
+  SMALT_INLINE i64 find_row(const Group& group, Place span, i64 seed, i64 best) const {
     const i64 first = distribution.spans.first(span.index);
-    const auto point = [&](i64 column) { return element<T>(distribution.data.rows, seed, column); };
+    const auto square_to_seed = [&](i64 row) -> Square {
+      if (!measured.empty()) return measured[(best + 1) * distribution.spans.rows + row];
+      const auto from = [&](const Matrix& rows) {
+        return Arithmetic::template square<Solo>(
+            distribution.data, row, [&](i64 column) { return element<T>(rows, seed, column); });
+      };
+      const Matrix& rows = distribution.data.rows;
+      return target::Member::kSerial && is_usual<T>(rows) ? from(as_usual<T>(rows)) : from(rows);
+    };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
       Square factor = Arithmetic::square_of(1);
       if (!distribution.closest.empty()) factor = distribution.closest[row];
       if (seed >= 0) {
-        const Square square = Arithmetic::template square<Solo>(distribution.data, row, point);
+        const Square square = square_to_seed(row);
         if (square < factor) factor = square;
       }
       return distribution.mass(row, factor);
