@@ -28,6 +28,8 @@ struct KMeansOptions {
   // centres have unit length too: given ones are scaled, and must not be all zeros.
   Metric metric = Metric::euclidean;
   bool float64 = false;  // Works in float64 even on narrower rows, which are read as they are.
+  // Replaces seeding: every start's centres. They are on the host, and must outlive the fit.
+  std::optional<Matrix> given_centres;
 
   // All of these are optional, run on the calling thread, and may throw to end the call.
   // Replaces seeding: gives a start's centres, row by row.

@@ -22,11 +22,12 @@ struct Estimator : KMeans {
       : KMeans(given, device), options(std::move(given)) {}
 
   KMeansOptions options;
+  std::shared_ptr<void> given_centres_owner;
 };
 
 void construct(Estimator* self, const Device& device, i64 clusters, bool random_seeding,
                i64 local_trials, std::optional<bool> pooled, i64 starts, i64 max_iterations,
-               double tolerance, u32 seed, Metric metric, bool float64,
+               double tolerance, u32 seed, Metric metric, bool float64, const Array* given_centres,
                const Callback<>& initial_centres, const Callback<std::size_t>& random,
                const Callback<std::string>& log, const Callback<i64, i64>& progress,
                const Callback<>& poll, const Callback<std::vector<double>>& mean) {
@@ -45,6 +46,10 @@ void construct(Estimator* self, const Device& device, i64 clusters, bool random_
                         .progress = listener(progress),
                         .poll = listener(poll),
                         .mean = listener(mean)};
+  if (given_centres) {
+    if (given_centres->queue) throw std::invalid_argument("the centres must be on the host");
+    options.given_centres = given_centres->matrix("init").matrix;
+  }
   if (initial_centres) {
     options.initial_centres = [function = *initial_centres] { return call_for<double>(function); };
   }
@@ -55,6 +60,7 @@ void construct(Estimator* self, const Device& device, i64 clusters, bool random_
     };
   }
   new (self) Estimator(std::move(options), device);
+  if (given_centres) self->given_centres_owner = given_centres->owner;
 }
 
 // Fills a row-major host array of the work's type.
@@ -142,8 +148,9 @@ void bind(nb::module_& module) {
            "pooled"_a = nb::none(), "starts"_a = defaults.starts,
            "max_iterations"_a = defaults.max_iterations, "tolerance"_a = defaults.tolerance,
            "seed"_a = defaults.seed, "metric"_a = defaults.metric, "float64"_a = false,
-           "initial_centres"_a = nb::none(), "random"_a = nb::none(), "log"_a = nb::none(),
-           "progress"_a = nb::none(), "poll"_a = nb::none(), "mean"_a = nb::none())
+           "given_centres"_a = nb::none(), "initial_centres"_a = nb::none(),
+           "random"_a = nb::none(), "log"_a = nb::none(), "progress"_a = nb::none(),
+           "poll"_a = nb::none(), "mean"_a = nb::none())
       .def(
           "fit",
           [](Estimator& model, const Array& rows, const Array* weights, const Array& labels) {

@@ -2,6 +2,7 @@
 // fitting the rows into the device's memory.
 #pragma once
 
+#include "kmeans/algorithm/given_centres.hpp"
 #include "kmeans/algorithm/seeder.hpp"
 #include "kmeans/checks.hpp"
 #include "kmeans/split/budget.hpp"
@@ -10,15 +11,9 @@
 
 namespace smalt::kmeans {
 
-template <class T>
-std::vector<T> to_vector(const Matrix& host) {
-  std::vector<T> values(host.rows * host.columns);
-  for (i64 row = 0; row < host.rows; ++row) {
-    for (i64 column = 0; column < host.columns; ++column) {
-      values[row * host.columns + column] = element<T>(host, row, column);
-    }
-  }
-  return values;
+inline void require_not_negative(const char* name, double value) {
+  if (value >= 0) return;
+  throw std::invalid_argument(concat(name, " is ", value, "; give 0 or more"));
 }
 
 // Orders another array's queue with the work's, for a scope.
@@ -48,6 +43,12 @@ class Call {
                local_trials({.clusters = clusters, .local_trials = options.local_trials})}) {}
 
   const Queue& queue() const { return queue_; }
+
+  const Spans& chunks() const { return plan_.chunks(); }
+  // The source, if it has all the rows on the device.
+  Dataset<T>* resident() {
+    return chunks().count() == 1 ? &static_cast<Dataset<T>&>(source()) : nullptr;
+  }
 
   // Returns work(source). If memory runs out, that is called again with the rows in smaller chunks.
   auto with_source(const auto& work) {

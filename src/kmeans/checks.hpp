@@ -85,15 +85,22 @@ inline DType require_input(Device device, const Input& input, bool float64) {
 // Throws unless all are finite.
 template <class T>
 T largest_of(const std::vector<T>& centres) {
-  T largest = 0;
-  for (const T value : centres) {
-    if (!is_finite(value)) {
-      throw std::invalid_argument(
-          concat("the centres contain ", value, "; they must be finite in ", dtype_of<T>));
-    }
-    largest = std::max(largest, std::abs(value));
+  constexpr std::size_t kLanes = 16;  // A fixed count lets the compiler use vectors.
+  T largests[kLanes] = {};
+  T spoilt[kLanes] = {};  // Zero, unless it has met a value that is not finite.
+  const auto include = [&](std::size_t lane, T value) {
+    largests[lane] = max(largests[lane], abs(value));
+    spoilt[lane] += value * 0;
+  };
+  std::size_t done = 0;
+  for (; done + kLanes <= centres.size(); done += kLanes) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) include(lane, centres[done + lane]);
   }
-  return largest;
+  for (; done < centres.size(); ++done) include(0, centres[done]);
+  if (std::ranges::count(spoilt, T{0}) == kLanes) return std::ranges::max(largests);
+  const T value = *std::ranges::find_if(centres, [](T each) { return !is_finite(each); });
+  throw std::invalid_argument(
+      concat("the centres contain ", value, "; they must be finite in ", dtype_of<T>));
 }
 
 }  // namespace smalt::kmeans

@@ -26,9 +26,7 @@ KMeans::KMeans(KMeansOptions options, Device device)
   require_within("local_trials", options_.local_trials, 0, kMostClusters);
   require_within("starts", options_.starts, 1, kUnlimited);
   require_within("max_iterations", options_.max_iterations, 1, kUnlimited);
-  if (!(options_.tolerance >= 0)) {
-    throw std::invalid_argument(concat("tolerance is ", options_.tolerance, "; give 0 or more"));
-  }
+  require_not_negative("tolerance", options_.tolerance);
 }
 
 template <class T>

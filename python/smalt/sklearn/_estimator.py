@@ -95,18 +95,19 @@ def unchanged_on_failure(estimator: Any) -> Iterator[None]:
         raise
 
 
-def initial_centres(estimator: Any, centres: Any, rows: Rows | DaskRows) -> NDArray[np.float64]:
+def initial_centres(estimator: Any, centres: Any, rows: Rows | DaskRows) -> NDArray[Any]:
     """Checks what `init` is or has returned."""
-    centres = centres_array(centres, "init", rows.dtype)
-    estimator._validate_center_shape(np.empty((0, rows.columns)), centres)
-    return np.array(centres, np.float64, order="C")
+    checked = centres_array(centres, "init", rows.dtype)
+    estimator._validate_center_shape(np.empty((0, rows.columns)), checked)
+    return checked
 
 
 def adopt_centres(estimator: Any, centres: NDArray[Any]) -> None:
     estimator.cluster_centers_ = centres
     # scikit-learn's own methods read these.
     estimator._n_features_out = len(centres)
-    estimator._n_threads = _openmp_effective_n_threads()
+    if not hasattr(estimator, "_n_threads"):
+        estimator._n_threads = _openmp_effective_n_threads()
 
 
 def rows_for(estimator: Any, X: Any, *, reset: bool = False, clusters: int = 1) -> Rows | DaskRows:

@@ -1,7 +1,7 @@
 """Checking arrays as scikit-learn does, but leaving those on a GPU where they are."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -102,6 +102,10 @@ class Rows:
         codebook, _ = self._prepared(centres)
         weights = self.weights(sample_weight)
         return codebook.score(self.array, weights, self.device(codebook.count))
+
+    def take(self, indices: Sequence[int]) -> Any:
+        """A copy of these rows, in the type of the results."""
+        return _as_type(self.values[indices], self.dtype)
 
     def weights(self, sample_weight: Any) -> Array | None:
         """In the type of the work, which becomes float64 if they need it."""

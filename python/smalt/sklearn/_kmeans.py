@@ -112,27 +112,28 @@ def _fit(estimator: Any, X: Any, sample_weight: Any, listeners: dict[str, Any]) 
     rows = rows_for(estimator, X, reset=True, clusters=clusters)
     # It reads the number of rows, and some releases make a slow pass for the tolerance.
     estimator._check_params_vs_input(np.zeros((min(rows.count, clusters), 1)))
-    init, seed = None, estimator.random_state
-    numbers: dict[str, Any] = {}
-    if not isinstance(estimator.init, str):
-        init = _Init(estimator, rows, check_random_state(seed))
+    init, seed = estimator.init, estimator.random_state
+    seeding: dict[str, Any] = {}
+    if callable(init):
+        own = _CallableInit(estimator, rows, check_random_state(seed))
+        seeding |= {"initial_centres": own, "mean": own.centre_on}
+    elif not isinstance(init, str):
+        seeding["given_centres"] = _interop.borrow(initial_centres(estimator, init, rows), "init")
     elif isinstance(seed, Integral):  # The core draws the same numbers, and starts sooner.
-        numbers["seed"] = int(seed)
+        seeding["seed"] = int(seed)
     else:
-        numbers["random"] = check_random_state(seed).random_sample
+        seeding["random"] = check_random_state(seed).random_sample
     create: Callable[[_core.Device], _core.KMeans] = partial(
         _core.KMeans,
         clusters=clusters,
-        random_seeding=isinstance(estimator.init, str) and estimator.init == "random",
+        random_seeding=isinstance(init, str) and init == "random",
         starts=min(int(estimator._n_init), sys.maxsize),
         max_iterations=min(int(estimator.max_iter), sys.maxsize),
         tolerance=float(estimator.tol),
         metric=rows.metric,
         float64=rows.work == "float64",
-        initial_centres=init,
-        mean=init.centre_on if init and callable(estimator.init) else None,
         **listeners,
-        **numbers,
+        **seeding,
     )
     if isinstance(rows, DaskRows):
         model = create(_core.find_device("cpu"))
@@ -154,13 +155,11 @@ def _fit(estimator: Any, X: Any, sample_weight: Any, listeners: dict[str, Any]) 
     return result.distinct_labels
 
 
-class _Init:
-    """Gives each start's centres from an `init` that is an array or a callable."""
+class _CallableInit:
+    """Gives each start's centres from an `init` that is a function."""
 
     def __init__(self, estimator: Any, rows: Rows | DaskRows, random_state: Any) -> None:
         self._estimator, self._rows, self._random_state = estimator, rows, random_state
-        is_array = not callable(estimator.init)
-        self._given = initial_centres(estimator, estimator.init, rows) if is_array else None
 
     def centre_on(self, mean: Sequence[float]) -> None:
         """As in scikit-learn, a callable works in centred coordinates, unless angles matter."""
@@ -170,8 +169,7 @@ class _Init:
         self._centred = self._rows.minus(self._mean)
 
     def __call__(self) -> NDArray[np.float64]:
-        if self._given is not None:
-            return self._given
         init, clusters = self._estimator.init, self._estimator.n_clusters
         centres = init(self._centred, clusters, random_state=self._random_state)
-        return initial_centres(self._estimator, centres, self._rows) + self._mean.astype(np.float64)
+        checked = initial_centres(self._estimator, centres, self._rows)
+        return np.add(checked, self._mean, dtype=np.float64, order="C")

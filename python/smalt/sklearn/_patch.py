@@ -1,6 +1,6 @@
-"""Making scikit-learn's own KMeans run on Smalt.
+"""Making scikit-learn's own estimators run on Smalt.
 
-The class stays scikit-learn's and only its methods change. So it does not matter who imported it
+A class stays scikit-learn's and only its methods change. So it does not matter who imported it
 first, and its pickles load where Smalt is not installed.
 """
 
@@ -9,33 +9,40 @@ from typing import Any
 
 from smalt.sklearn import _stock
 from smalt.sklearn._kmeans import KMeans
+from smalt.sklearn._minibatch import MiniBatchKMeans
 from smalt.sklearn._seeding import kmeans_plusplus
 
 # scikit-learn's modules that bind the function when they are imported.
 _FUNCTION_USERS = ("sklearn.cluster", "sklearn.mixture._base")
 
-_replaced: dict[str, Any] = {}  # None for a method that the class inherited.
+_LOANS = (
+    (_stock.KMeans, KMeans, _stock.METHODS),
+    (_stock.MiniBatchKMeans, MiniBatchKMeans, _stock.MINIBATCH_METHODS),
+)
+
+_replaced: dict[tuple[type, str], Any] = {}  # None for a method that the class inherited.
 
 
 def patch() -> None:
-    """Runs `sklearn.cluster.KMeans` and `kmeans_plusplus` on Smalt, in this process.
+    """Runs `sklearn.cluster.KMeans`, `MiniBatchKMeans` and `kmeans_plusplus` on Smalt.
 
-    Estimators that use them, such as GaussianMixture and KBinsDiscretizer, follow.
+    It holds for this process. Estimators that use them, such as GaussianMixture, follow.
     """
-    for name in _stock.METHODS:
-        _replaced.setdefault(name, vars(_stock.KMeans).get(name))
-        setattr(_stock.KMeans, name, getattr(KMeans, name))
+    for theirs, ours, names in _LOANS:
+        for name in names:
+            _replaced.setdefault((theirs, name), vars(theirs).get(name))
+            setattr(theirs, name, getattr(ours, name))
     _bind_function(kmeans_plusplus)
 
 
 def unpatch() -> None:
     """Undoes `patch`."""
     while _replaced:
-        name, method = _replaced.popitem()
+        (theirs, name), method = _replaced.popitem()
         if method is None:
-            delattr(_stock.KMeans, name)
+            delattr(theirs, name)
         else:
-            setattr(_stock.KMeans, name, method)
+            setattr(theirs, name, method)
     _bind_function(_stock.kmeans_plusplus)
 
 

@@ -8,11 +8,20 @@ from typing import Any
 import numpy as np
 from scipy.sparse import issparse
 from sklearn.cluster import _kmeans
-from sklearn.cluster._kmeans import KMeans, _BaseKMeans, kmeans_plusplus
+from sklearn.cluster._kmeans import KMeans, MiniBatchKMeans, _BaseKMeans, kmeans_plusplus
 
 from smalt import settings
 
-__all__ = ["METHODS", "Base", "KMeans", "kmeans_plusplus", "refuse_sparse", "takes_over"]
+__all__ = [
+    "METHODS",
+    "MINIBATCH_METHODS",
+    "Base",
+    "KMeans",
+    "MiniBatchKMeans",
+    "kmeans_plusplus",
+    "refuse_sparse",
+    "takes_over",
+]
 
 Base = _BaseKMeans
 
@@ -20,6 +29,7 @@ METHODS = {
     name: getattr(KMeans, name)
     for name in ("fit", "fit_transform", "predict", "transform", "score")
 }
+MINIBATCH_METHODS = {name: getattr(MiniBatchKMeans, name) for name in (*METHODS, "partial_fit")}
 
 # What each operation calls in scikit-learn, and Smalt's would not: methods that a subclass may
 # override, and functions of its module that a program may rebind.
@@ -29,7 +39,19 @@ _LABELLING = (
     "_labels_inertia",
     "lloyd_iter_chunked_dense",
 )
+_STEPPING = (
+    "_check_params_vs_input",
+    "_validate_center_shape",
+    "_init_centroids",
+    "_kmeans_plusplus",
+    "_random_reassign",
+    "_mini_batch_step",
+    "_minibatch_update_dense",
+    *_LABELLING[1:],
+)
 _HOOKS = {
+    "MiniBatchKMeans.fit": (*_STEPPING, "_tolerance", "_mini_batch_convergence"),
+    "MiniBatchKMeans.partial_fit": _STEPPING,
     "KMeans.fit": (
         "_check_params_vs_input",
         "_validate_center_shape",
@@ -56,14 +78,17 @@ def _hook(estimator: Any, name: str) -> Any:
     return getattr(found, "__func__", found)
 
 
-def _original(name: str) -> Any:
+def _original(operation: str, name: str) -> Any:
     """None if the program had replaced it before it imported Smalt."""
-    hook = _hook(KMeans, name)
+    hook = _hook(MiniBatchKMeans if operation.startswith("MiniBatch") else KMeans, name)
     package = str(getattr(hook, "__module__", "")).partition(".")[0]
     return hook if package == "sklearn" and name.startswith(hook.__name__) else None
 
 
-_ORIGINALS = {name: _original(name) for names in _HOOKS.values() for name in names}
+_ORIGINALS = {
+    operation: {name: _original(operation, name) for name in names}
+    for operation, names in _HOOKS.items()
+}
 
 
 def takes_over(operation: str, X: Any, estimator: Any = None, *, checked: bool = False) -> bool:
@@ -71,17 +96,20 @@ def takes_over(operation: str, X: Any, estimator: Any = None, *, checked: bool =
 
     `checked` says that the centres are known to be dense and finite.
     """
-    if estimator is not None and not isinstance(estimator, KMeans):  # It has no counterpart.
+    if estimator is not None and not isinstance(estimator, (KMeans, MiniBatchKMeans)):
+        # scikit-learn has no counterpart of it.
         refuse_sparse(X, estimator)
         return False
     replaced = [
-        name for name in _HOOKS[operation] if _hook(estimator, name) is not _ORIGINALS[name]
+        name for name, hook in _ORIGINALS[operation].items() if _hook(estimator, name) is not hook
     ]
     if _is_sparse(X):
         reason = "KMeans was given sparse data"
     elif replaced:
         reason = f"this program has its own KMeans {replaced[0]}"
-    elif checked or operation == "KMeans.fit":
+    elif operation.startswith("MiniBatch") and not _has_usual_generator(estimator):
+        reason = "MiniBatchKMeans was given a RandomState that is not a Mersenne Twister"
+    elif checked or operation.endswith(".fit"):
         return False
     elif _are_odd(getattr(estimator, "cluster_centers_", None)):
         reason = "KMeans.cluster_centers_ is sparse or not finite"
@@ -107,6 +135,16 @@ def refuse_sparse(X: Any, estimator: Any) -> None:
 @cache
 def _log_once(reason: str) -> None:
     _logger.warning("smalt: %s, so scikit-learn's code does that work, on the CPU", reason)
+
+
+def _has_usual_generator(estimator: Any) -> bool:
+    """The core draws from a copy of the generator's state."""
+    given = estimator.random_state
+    if given is None or given is np.random:
+        given = np.random.mtrand._rand
+    return not isinstance(given, np.random.RandomState) or isinstance(
+        given._bit_generator, np.random.MT19937
+    )
 
 
 def _are_odd(centres: Any) -> bool:

@@ -9,5 +9,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError(f"smalt.sklearn needs scikit-learn; {_REMEDY}") from error
 
-if tuple(map(int, re.findall(r"\d+", __version__)[:2])) < (1, 6):
+VERSION = tuple(map(int, re.findall(r"\d+", __version__)[:2]))
+
+if VERSION < (1, 6):
     raise ImportError(f"smalt.sklearn cannot use scikit-learn {__version__}; {_REMEDY}")

@@ -1,5 +1,6 @@
 #include "kmeans/algorithm/fit.hpp"
 
+#include "kmeans/algorithm/given_centres.hpp"
 #include "kmeans/algorithm/lloyd.hpp"
 #include "kmeans/checks.hpp"
 
@@ -18,17 +19,13 @@ Fit<T>::Fit(const Survey<T>& survey, const KMeansOptions& options)
 
 template <class T>
 Buffer<T> Fit<T>::initial_centres(Source<T>& source) {
-  if (!options_.initial_centres) return source.gather(seeder_.choose(source));
-  if (given_.empty()) {
-    const std::vector<double> given = options_.initial_centres();
-    if (std::ssize(given) != options_.clusters * source.problem().columns) {
-      throw std::invalid_argument(concat("the initial centres have ", given.size(), " values, not ",
-                                         options_.clusters, " x ", source.problem().columns));
-    }
-    given_.assign(given.begin(), given.end());
-    largest_of(given_);
-    if (options_.metric == Metric::cosine) scale_centres<T>(given_, source.problem().columns);
+  const Problem& problem = source.problem();
+  if (options_.given_centres) {
+    return {source.queue(), checked_centres<T>(*options_.given_centres, problem, options_.metric)};
   }
+  if (!options_.initial_centres) return source.gather(seeder_.choose(source));
+  if (given_.empty())
+    given_ = checked_centres<T>(options_.initial_centres(), problem, options_.metric);
   return {source.queue(), given_};
 }
 

@@ -41,6 +41,8 @@ Solution<T> Lloyd<T>::run(Buffer<T> centres) {
   centres_[0] = std::move(centres);
   labelling_.reset();
   queue.fill(words_.data(), 0, words_.bytes());
+  if (options_.metric == Metric::cosine) queue.fill(updates_.data(), 0, updates_.bytes());
+  project(0, centres_[0].view());
 
   const i64 limit = std::min<i64>(options_.max_iterations, std::numeric_limits<i32>::max());
   Pacer pacer(source_.device(), options_.log ? 1 : kLongestBatch);
@@ -85,18 +87,31 @@ Pass<T> Lloyd<T>::pass(i64 iteration) const {
 }
 
 template <class T>
-void Lloyd<T>::update(i64 iteration, int heaviest) const {
+LaunchShape Lloyd<T>::shape_for_centres() const {
   LaunchShape shape = shape_for_tasks(source_.device(), options_.clusters, 32 * words_.size());
   shape.group_size = std::min(source_.problem().columns, shape.group_size);
   if (source_.device().throughput.needs_many_members()) shape.groups = options_.clusters;
-  const Pass<T> last = pass(iteration);
+  return shape;
+}
+
+template <class T>
+void Lloyd<T>::update(i64 iteration, int heaviest) const {
   const View<T> next = centres_[(iteration + 1) % 2].view();
-  source_.queue().launch(UpdateCentres<T>{last, next, updates_.view(), shift_scale_, heaviest},
-                         shape);
+  source_.queue().launch(
+      UpdateCentres<T>{pass(iteration), next, updates_.view(), shift_scale_, heaviest},
+      shape_for_centres());
+  project(iteration, next);
+}
+
+template <class T>
+void Lloyd<T>::project(i64 iteration, View<T> centres) const {
   if (options_.metric != Metric::cosine) return;
+  const Pass<T> last = pass(iteration);
+  LaunchShape shape = shape_for_centres();
   shape.scratch_bytes = ProjectCentres<T>::kScratchBytes;
   source_.queue().launch(
-      ProjectCentres<T>{last.centres, next, updates_.view(), last.progress, shift_scale_}, shape);
+      ProjectCentres<T>{last.centres, centres, updates_.view(), last.progress, shift_scale_},
+      shape);
 }
 
 template <class T>

@@ -29,7 +29,10 @@ class Lloyd {
  private:
   // Without rows or labels, which are the labelling's.
   Pass<T> pass(i64 iteration) const;
+  LaunchShape shape_for_centres() const;
   void update(i64 iteration, int heaviest) const;
+  // For the cosine metric, scales these centres, which may be the iteration's own.
+  void project(i64 iteration, View<T> centres) const;
   void conclude(bool relocated) const;
   void resume() const;
   void relocate(i64 iteration) const;

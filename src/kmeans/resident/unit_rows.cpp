@@ -53,17 +53,27 @@ std::vector<i64> scale_to_unit_length(std::span<T> rows, i64 columns) {
 }
 
 template <class T>
+void require_directions(std::span<const T> centres, i64 columns) {
+  for (i64 index = 0; index * columns < std::ssize(centres); ++index) {
+    const std::span<const T> centre = centres.subspan(index * columns, columns);
+    if (std::ranges::any_of(centre, [](T value) { return value != 0; })) continue;
+    throw std::invalid_argument(concat("centre ", index, " is all zeros, but the cosine metric ",
+                                       "needs a direction; give another in its place"));
+  }
+}
+
+template <class T>
 void scale_centres(std::span<T> centres, i64 columns) {
-  const std::vector<i64> zero_rows = scale_to_unit_length(centres, columns);
-  if (zero_rows.empty()) return;
-  throw std::invalid_argument(concat("centre ", zero_rows.front(), " is all zeros, but the cosine ",
-                                     "metric needs a direction; give another in its place"));
+  require_directions<T>(centres, columns);
+  scale_to_unit_length(centres, columns);
 }
 
 template class UnitRows<float>;
 template class UnitRows<double>;
 template std::vector<i64> scale_to_unit_length(std::span<float>, i64);
 template std::vector<i64> scale_to_unit_length(std::span<double>, i64);
+template void require_directions(std::span<const float>, i64);
+template void require_directions(std::span<const double>, i64);
 template void scale_centres(std::span<float>, i64);
 template void scale_centres(std::span<double>, i64);
 

@@ -33,7 +33,9 @@ class UnitRows {
 template <class T>
 std::vector<i64> scale_to_unit_length(std::span<T> rows, i64 columns);
 
-// Throws if a centre has no direction.
+// Both throw if a centre is all zeros.
+template <class T>
+void require_directions(std::span<const T> centres, i64 columns);
 template <class T>
 void scale_centres(std::span<T> centres, i64 columns);
 

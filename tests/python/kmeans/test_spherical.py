@@ -41,7 +41,7 @@ def with_zero_rows(X):
 @pytest.mark.parametrize("dtype", DTYPES)
 @settings(max_examples=12, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
-    columns=st.sampled_from([1, 2, 5, 17, 40]),
+    columns=st.sampled_from([1, 2, 5, 17, 140]),
     clusters=st.sampled_from([1, 3, 20]),
     offset=st.sampled_from([0, 5, 1000]),
     spread=st.floats(0, 1),

@@ -33,4 +33,9 @@ def test_the_tests_of_scikit_learn_pass_natively(on, tmp_path, capsys):
     with capsys.disabled():
         print(f"\nscikit-learn {sklearn.__version__}'s test_k_means.py on {device}: {counts}")
     assert counts["passed"] == counts["collected"] > 250
-    assert counts["native fits"] == counts["dense fits"] > 100
+    for call, least in {
+        "KMeans.fit": 100,
+        "MiniBatchKMeans.fit": 50,
+        "MiniBatchKMeans.partial_fit": 100,
+    }.items():
+        assert counts[f"{call}, native"] == counts[f"{call}, dense"] > least

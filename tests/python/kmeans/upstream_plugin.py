@@ -3,6 +3,7 @@
 import json
 import os
 from collections import Counter
+from functools import wraps
 
 import sklearn.cluster
 from scipy.sparse import issparse
@@ -14,23 +15,25 @@ from smalt import _core
 counts = Counter()
 
 
-class CountingCore(_core.KMeans):
-    def fit(self, *arguments):
-        result = super().fit(*arguments)
-        counts["native fits"] += 1
+def counting(method, name):
+    @wraps(method)
+    def counted(self, X, *arguments, **options):
+        result = method(self, X, *arguments, **options)
+        counts[name.format("sparse" if issparse(X) else "dense")] += 1
         return result
 
-
-def counting_fit(self, X, y=None, sample_weight=None, *, fit=smalt.sklearn.KMeans.fit):
-    fit(self, X, y, sample_weight)
-    counts["sparse fits" if issparse(X) else "dense fits"] += 1
-    return self
+    return counted
 
 
-_core.KMeans = CountingCore
-smalt.sklearn.KMeans.fit = counting_fit
+for kind, methods in {"KMeans": ["fit"], "MiniBatchKMeans": ["fit", "partial_fit"]}.items():
+    core, estimator = getattr(_core, kind), getattr(smalt.sklearn, kind)
+    native = {name: counting(getattr(core, name), f"{kind}.{name}, native") for name in methods}
+    setattr(_core, kind, type(kind, (core,), native))
+    for name in methods:
+        setattr(estimator, name, counting(getattr(estimator, name), f"{kind}.{name}, {{}}"))
 for module in (sklearn.cluster, _kmeans):
     module.KMeans = smalt.sklearn.KMeans
+    module.MiniBatchKMeans = smalt.sklearn.MiniBatchKMeans
     module.kmeans_plusplus = smalt.sklearn.kmeans_plusplus
 
 

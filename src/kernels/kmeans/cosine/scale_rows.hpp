@@ -60,11 +60,11 @@ struct ScaleRows {
     for (const i64 tile : group.tasks(tiles.count())) {
       const i64 row = tiles.first(tile) + group.rank() / lanes;
       const bool has_row = group.rank() / lanes < tiles.size(tile);
-      const Range<int> own(lane, has_row ? columns : 0, lanes);
+      const int end = has_row ? columns : 0;
 
       typename Real<T>::Bits bits = 0;
-      for (const int column : own)
-        bits = max(bits, magnitude_bits(element<T>(matrix, row, column)));
+      for_each_value(matrix, row, lane, end, lanes,
+                     [&](int /*column*/, T value) { bits = max(bits, magnitude_bits(value)); });
       largests[group.rank()] = bit_cast<T>(bits);
       group.barrier();
 
@@ -73,8 +73,9 @@ struct ScaleRows {
         largest = max(largest, T{largests[leader + other]});
       const T prescale = UnitScale<T>::prescale_for(largest);
       Wide<T> sum{};
-      for (const int column : own)
-        sum += UnitScale<T>::square(element<T>(matrix, row, column) * prescale);
+      for_each_value(matrix, row, lane, end, lanes, [&](int /*column*/, T value) {
+        sum += UnitScale<T>::square(value * prescale);
+      });
       sums[group.rank()] = sum;
       group.barrier();
 
@@ -92,8 +93,26 @@ struct ScaleRows {
     if (scale.is_zero()) {
       for (const i64 column : own) to[column] = stand_in<T>(column, matrix.columns);
     } else {
-      for (const i64 column : own) to[column] = scale(element<T>(matrix, row, column));
+      for_each_value(matrix, row, first, static_cast<int>(matrix.columns), step,
+                     [&](int column, T value) { to[column] = scale(value); });
     }
+  }
+
+  // Calls visit(column, value) in order. A GPU needs several loads in flight to fill its bandwidth.
+  template <class Visit>
+  static SMALT_INLINE void for_each_value(const Matrix& matrix, i64 row, int first, int end,
+                                          int step, const Visit& visit) {
+    constexpr int kInFlight = 8;
+    int column = first;
+    for (; !target::Member::kSerial && column + (kInFlight - 1) * step < end;
+         column += kInFlight * step) {
+      T values[kInFlight];
+      SMALT_UNROLL
+      for (int i = 0; i < kInFlight; ++i) values[i] = element<T>(matrix, row, column + i * step);
+      SMALT_UNROLL
+      for (int i = 0; i < kInFlight; ++i) visit(column + i * step, values[i]);
+    }
+    for (; column < end; column += step) visit(column, element<T>(matrix, row, column));
   }
 };
 
