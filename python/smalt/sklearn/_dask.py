@@ -18,25 +18,17 @@ from sklearn.utils.validation import validate_data
 
 import smalt
 from smalt import _core, _devices, _interop
-from smalt.sklearn._dask_blocks import blocks_of, checked
+from smalt.sklearn._dask_blocks import array_of, blocks_of, checked
 from smalt.sklearn._inputs import (
     Rows,
     check_limits,
     check_shape,
-    is_dask,
     is_dask_frame,
     metric_of,
     outranges_float32,
 )
 
 _FAN_IN = 16  # Replies merge on the workers, so that this process gets one.
-
-
-def can_stay_on_workers(X: Any) -> bool:
-    """Under `array.query-planning`, Dask cannot make an array of a DataFrame."""
-    if is_dask_frame(X):
-        return not sys.modules["dask"].config.get("array.query-planning", None)
-    return is_dask(X)
 
 
 class DaskRows:
@@ -130,7 +122,7 @@ class DaskRows:
 
         sizes = tuple(size for size in self.chunks if size)
         if hasattr(sample_weight, "to_dask_array"):  # A Series.
-            sample_weight = sample_weight.astype("float64").values
+            sample_weight = array_of(sample_weight, "float64")
         weights = dask.array.asarray(sample_weight)
         if weights.dtype.kind not in "fiub":
             raise ValueError(f"sample_weight has dtype {weights.dtype}; give real numbers")
@@ -205,7 +197,7 @@ def _frame_as_array(frame: Any) -> Any:
     """In the type that scikit-learn would give the same frame in memory."""
     kinds = [getattr(dtype, "numpy_dtype", dtype) for dtype in frame.dtypes]
     is_narrow = all(isinstance(kind, np.dtype) for kind in kinds) and np.result_type(*kinds) == "f4"
-    return frame.astype("float32" if is_narrow else "float64").values
+    return array_of(frame, "float32" if is_narrow else "float64")
 
 
 def _merge(replies: list[bytes]) -> bytes:

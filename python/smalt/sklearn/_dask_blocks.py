@@ -18,6 +18,22 @@ def checked(array: Any, dtype: str, what: str) -> Any:
     )
 
 
+def array_of(frame: Any, dtype: str) -> Any:
+    """A DataFrame's or a Series' partitions as the blocks of an array."""
+    import dask
+    import dask.array
+
+    frame = frame.astype(dtype)
+    if not dask.config.get("array.query-planning", None):
+        return frame.values
+    # Under that option Dask has no conversion of its own, and needs to know the blocks' shapes.
+    parts = [dask.delayed(np.asarray)(part) for part in frame.to_delayed()]
+    shapes = dask.compute(*map(dask.delayed(np.shape), parts))
+    return dask.array.concatenate(
+        [dask.array.from_delayed(*block, dtype) for block in zip(parts, shapes, strict=True)]
+    )
+
+
 def blocks_of(array: Any) -> list[Any]:
     """A Delayed for each block, in row-major order."""
     from dask.core import flatten

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from smalt._core import Codebook
 from smalt.sklearn import _stock
-from smalt.sklearn._dask import DaskRows, can_stay_on_workers
+from smalt.sklearn._dask import DaskRows
 from smalt.sklearn._inputs import Rows, centres_array, is_dask, is_tensor, metric_of, to_host
 from smalt.sklearn._predict import current_codebook
 
@@ -113,7 +113,7 @@ def adopt_centres(estimator: Any, centres: NDArray[Any]) -> None:
 def rows_for(estimator: Any, X: Any, *, reset: bool = False, clusters: int = 1) -> Rows | DaskRows:
     # Code written for scikit-learn's class expects NumPy's arrays for host tensors and Dask's.
     ours = isinstance(estimator, Estimator)
-    if ours and can_stay_on_workers(X):
+    if ours and is_dask(X):
         return DaskRows(X, estimator, reset=reset, clusters=clusters)
     rows = Rows(X, estimator, reset=reset, clusters=clusters)
     if ours and is_tensor(X):

@@ -10,8 +10,8 @@ from sklearn.utils._param_validation import validate_params
 
 from smalt import _core
 from smalt.sklearn import _stock
-from smalt.sklearn._dask import DaskRows, can_stay_on_workers
-from smalt.sklearn._inputs import Rows, centres_of, to_host
+from smalt.sklearn._dask import DaskRows
+from smalt.sklearn._inputs import Rows, centres_of, is_dask, to_host
 
 
 @validate_params(  # type: ignore[untyped-decorator]
@@ -41,7 +41,7 @@ def kmeans_plusplus(
             n_local_trials=n_local_trials,
         )
         return seeds
-    rows = (DaskRows if can_stay_on_workers(X) else Rows)(X, clusters=n_clusters)
+    rows = (DaskRows if is_dask(X) else Rows)(X, clusters=n_clusters)
     if x_squared_norms is not None:
         length = len(check_array(to_host(x_squared_norms), ensure_2d=False))
         if length != rows.count:

@@ -119,12 +119,13 @@ dask.config.set(scheduler="synchronous")
 X = np.random.default_rng(0).random((90, 4))
 frame = dd.from_pandas(pd.DataFrame(X), npartitions=3)
 for rows in (da.from_array(X, ((40, 0, 50), 2)), frame):
-    for weights in (None, 2.0, da.from_array(X[:, 0], 25)):
+    for weights in (None, 2.0, da.from_array(X[:, 0], 25), frame[0]):
         ours, expected = (
             KMeans(3, random_state=0, max_iter=2).fit(given, sample_weight=weights)
             for given in (rows, X)
         )
         assert np.array_equal(ours.cluster_centers_, expected.cluster_centers_)
+        assert isinstance(ours.labels_, da.Array)
         assert np.array_equal(dask.compute(ours.labels_)[0], expected.labels_)
         assert np.array_equal(dask.compute(ours.transform(rows))[0], expected.transform(X))
         assert np.isclose(ours.score(rows), expected.score(X))

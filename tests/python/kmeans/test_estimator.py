@@ -17,10 +17,11 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import smalt.sklearn
 from kmeans.support import blobs, sized
 from smalt import _core
 from smalt._bench import workloads
-from smalt.sklearn import KMeans, kmeans_plusplus
+from smalt.sklearn import KMeans, SphericalKMeans, kmeans_plusplus
 
 
 def first_rows(X, clusters, random_state):
@@ -101,14 +102,25 @@ def test_other_types_become_float64(dtype):
 
 
 @pytest.mark.quick
-def test_check_estimator_gives_the_results_of_scikit_learn():
+@pytest.mark.parametrize("name", ["KMeans", "MiniBatchKMeans"])
+def test_check_estimator_gives_the_results_of_scikit_learn(name):
     def results(kind):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             checks = check_estimator(kind(2, n_init=2, max_iter=5), on_fail=None)
         return [(check["check_name"], check["status"]) for check in checks]
 
-    assert results(KMeans) == results(sklearn.cluster.KMeans)
+    assert results(getattr(smalt.sklearn, name)) == results(getattr(sklearn.cluster, name))
+
+
+@pytest.mark.quick
+@pytest.mark.filterwarnings("ignore")
+def test_check_estimator_passes_for_the_cosine_metric():
+    """As for scikit-learn's KMeans, repeating a row draws other seeds than weighting it does."""
+    checks = check_estimator(SphericalKMeans(2, n_init=2, max_iter=5), on_fail=None)
+    failed = [check["check_name"] for check in checks if check["status"] == "failed"]
+    assert failed == ["check_sample_weight_equivalence_on_dense_data"]
+    assert len(checks) > 50
 
 
 @pytest.mark.quick

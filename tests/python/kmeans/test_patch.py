@@ -22,9 +22,11 @@ def launched(monkeypatch):
     """Tells whether Smalt has worked since the last call. Also undoes any patch."""
     made = Mock(wraps=_core.KMeans)
     monkeypatch.setattr(_core, "KMeans", made)
+    made.mini = Mock(wraps=_core.MiniBatchKMeans)
+    monkeypatch.setattr(_core, "MiniBatchKMeans", made.mini)
 
     def since_last_call():
-        called = made.called
+        called = made.called or made.mini.called
         made.reset_mock()
         return called
 
@@ -34,6 +36,9 @@ def launched(monkeypatch):
 
 USERS = {
     "KMeans": lambda X: sklearn.cluster.KMeans(4, random_state=0).fit_transform(X),
+    "mini-batches": lambda X: (
+        sklearn.cluster.MiniBatchKMeans(4, random_state=0).fit(X).partial_fit(X).transform(X)
+    ),
     "elkan": lambda X: sklearn.cluster.KMeans(4, algorithm="elkan", random_state=0).fit_predict(X),
     "k_means": lambda X: sklearn.cluster.k_means(X, 4, random_state=0)[0],
     "kmeans_plusplus": lambda X: sklearn.cluster.kmeans_plusplus(X, 4, random_state=0)[0],

@@ -45,7 +45,7 @@ struct AbsorbBatch {
  private:
   // How many neighbouring labels or columns a member takes at once.
   static constexpr int kLabels = target::Member::kSerial ? 32 : 1;
-  static constexpr int kColumns = target::Member::kSerial ? 128 : 1;
+  static constexpr int kColumns = target::Member::kSerial ? 256 : 1;
   static constexpr int kRowsPerSubtotal = 256;  // Keeps the rounding of long sums small.
 
   // One cluster's part of a counting sort.
@@ -86,10 +86,12 @@ struct AbsorbBatch {
     i64 anchor_row;  // Differences are from this row, or if it is negative from the centre.
   };
 
-  // The weighted means of the halved differences, and the sum of the scaled squares.
+  // For a block of columns. Values are halved, since the difference of two finite ones can
+  // overflow.
   struct Moments {
+    T half_anchors[kColumns];
     T half_moves[kColumns];
-    T squares;
+    T squares[kColumns];  // Of the scaled differences from the centre.
   };
 
   SMALT_INLINE ClusterTally<T> absorb(const Group& group, i64 cluster, T before,
@@ -119,17 +121,17 @@ struct AbsorbBatch {
     const auto across = static_cast<int>(min(blocks.count(), i64{group.size()}));
     const int lanes = group.size() / across;
     const int lane = group.rank() / across;
-    T squares = 0;
-    T shift = 0;
+    T squares[kColumns];
+    T shifts[kColumns];
+    for (int i = 0; i < min(kColumns, columns); ++i) squares[i] = shifts[i] = 0;
     for (i64 done = 0; done < blocks.count(); done += across) {
       const i64 block = done + group.rank() % across;
       const bool has_work = lane < lanes && block < blocks.count();
-      const int width = has_work ? static_cast<int>(blocks.size(block)) : 0;
-      Moments moments{};
-      with_usual_type<T>(data.rows, [&](const Matrix& matrix) {
-        if (has_work) add_rows(matrix, update, blocks.first(block), width, lane, lanes, moments);
-      });
-      squares += moments.squares;
+      const int width = has_work ? min(static_cast<int>(blocks.size(block)), kColumns) : 0;
+      Moments moments;
+      for (int i = 0; i < max(width, 1); ++i) moments.half_moves[i] = moments.squares[i] = 0;
+      if (has_work) add_rows(update, blocks.first(block), width, lane, lanes, moments);
+      for (int i = 0; i < width; ++i) squares[i] += moments.squares[i];
       if (lanes > 1) {  // Then there is one round, and a block has one column.
         partial_sums[group.rank()] = moments.half_moves[0];
         group.barrier();
@@ -139,50 +141,65 @@ struct AbsorbBatch {
       }
       for (int i = 0; lane == 0 && i < width; ++i) {
         const i64 column = blocks.first(block) + i;
-        const T mean = (anchor(data.rows, update, column) / 2 + moments.half_moves[i]) * 2;
+        const T mean = (moments.half_anchors[i] + moments.half_moves[i]) * 2;
         const T step = (mean - update.centre[column]) * shift_scale;
-        shift += step * step;
+        shifts[i] += step * step;
         update.centre[column] = mean;
       }
     }
+    T square = 0;
+    T shift = 0;
+    for (int i = 0; i < min(kColumns, columns); ++i) {
+      square += squares[i];
+      shift += shifts[i];
+    }
     const int unscale = -2 * leading_exponent(data.scale) - leading_exponent(data.weight_scale);
-    const Scaled<T> inertia = Scaled<T>::of({group.sum(squares), 0}, unscale);
+    const Scaled<T> inertia = Scaled<T>::of({group.sum(square), 0}, unscale);
     return {is_wide ? wide_inertia : inertia, group.sum(shift)};
   }
 
-  static SMALT_INLINE T anchor(const Matrix& matrix, const Update& update, i64 column) {
-    return update.anchor_row < 0 ? T{update.centre[column]}
-                                 : element<T>(matrix, update.anchor_row, column);
+  SMALT_INLINE const T* values_of(i64 row, i64 first_column, int width, T* buffer) const {
+    if constexpr (kColumns > 1) return row_values(data.rows, row, first_column, width, buffer);
+    buffer[0] = element<T>(data.rows, row, first_column);
+    return buffer;
   }
 
-  // Halves, since a difference of two finite values can overflow.
-  SMALT_INLINE void add_rows(const Matrix& matrix, const Update& update, i64 first_column,
-                             int width, int lane, int lanes, Moments& moments) const {
+  SMALT_INLINE void add_rows(const Update& update, i64 first_column, int width, int lane, int lanes,
+                             Moments& moments) const {
+    if constexpr (kColumns == 1) width = 1;
     const T scale = data.scale;
-    T half_anchors[kColumns];
+    T buffer[kColumns];
     T scaled_centre[kColumns];
     for (int i = 0; i < width; ++i) {
-      half_anchors[i] = anchor(matrix, update, first_column + i) / 2;
-      scaled_centre[i] = update.centre[first_column + i] * scale;
+      const T value = update.centre[first_column + i];
+      moments.half_anchors[i] = value / 2;
+      scaled_centre[i] = value * scale;
+    }
+    if (update.anchor_row >= 0) {
+      const T* values = values_of(update.anchor_row, first_column, width, buffer);
+      for (int i = 0; i < width; ++i) moments.half_anchors[i] = values[i] / 2;
     }
     const T even_share = 1 / update.weight;
     const i64 stride = i64{lanes} * kRowsPerSubtotal;
     for (const i64 first : Range<i64>(lane, update.rows.size(), stride)) {
-      T moves[kColumns] = {};
-      T squares[kColumns] = {};
+      T moves[kColumns];
+      T squares[kColumns];
+      for (int i = 0; i < width; ++i) moves[i] = squares[i] = 0;
       for (const i64 slot : Range<i64>(first, min(first + stride, update.rows.size()), lanes)) {
         const i64 row = update.rows[slot];
         const T share = data.weighted() ? data.weight(row) / update.weight : even_share;
         const T weight = data.scaled_weight(row);
+        const T* values = values_of(row, first_column, width, buffer);
         for (int i = 0; i < width; ++i) {
-          const T value = element<T>(matrix, row, first_column + i);
-          const T difference = value * scale - scaled_centre[i];
-          moves[i] += share * (value / 2 - half_anchors[i]);
+          const T difference = values[i] * scale - scaled_centre[i];
+          moves[i] += share * (values[i] / 2 - moments.half_anchors[i]);
           squares[i] += weight * difference * difference;
         }
       }
-      for (int i = 0; i < width; ++i) moments.half_moves[i] += moves[i];
-      for (int i = 0; i < width; ++i) moments.squares += squares[i];
+      for (int i = 0; i < width; ++i) {
+        moments.half_moves[i] += moves[i];
+        moments.squares[i] += squares[i];
+      }
     }
   }
 

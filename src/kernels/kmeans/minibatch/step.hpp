@@ -20,19 +20,18 @@ struct GatherBatch {
   void operator()(Group& group) const {
     const i64 columns = data.columns();
     const i64 parts = target::Member::kSerial ? 1 : columns;  // Of a row, each for one member.
-    const i64 width = target::Member::kSerial ? columns : 1;
-    with_usual_type<T>(data.rows, [&](const Matrix& matrix) {
-      for (const i64 item : group.items(indices.size() * parts)) {
-        const i64 slot = item / parts;
-        const i64 first = item % parts;
-        const i64 row = indices[slot];
-        const View<T> to = rows.slice(slot * columns + first, width);
-        for (i64 i = 0; i < width; ++i) to[i] = element<T>(matrix, row, first + i);
-        if (first != 0) continue;
-        if (!weights.empty()) weights[slot] = data.weight(row);
-        if (!labels.empty()) labels[slot] = -1;
+    for (const i64 item : group.items(indices.size() * parts)) {
+      const i64 slot = item / parts;
+      const i64 row = indices[slot];
+      if constexpr (target::Member::kSerial) {
+        widen(data.rows, row, 0, columns, rows.slice(slot * columns, columns).data());
+      } else {
+        rows[item] = element<T>(data.rows, row, item % parts);
       }
-    });
+      if (item % parts != 0) continue;
+      if (!weights.empty()) weights[slot] = data.weight(row);
+      if (!labels.empty()) labels[slot] = -1;
+    }
   }
 };
 
