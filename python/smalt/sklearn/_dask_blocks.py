@@ -4,6 +4,7 @@ Dask never compares a block with the chunks and the dtype that its array declare
 arrays have with and without `array.query-planning` are used here.
 """
 
+import uuid
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,25 @@ def array_of(frame: Any, dtype: str) -> Any:
     """A DataFrame's or a Series' partitions as the blocks of an array."""
     import dask
     import dask.array
+    from dask.core import flatten
 
     frame = frame.astype(dtype)
     if not dask.config.get("array.query-planning", None):
         return frame.values
-    # Under that option Dask has no conversion of its own, and needs to know the blocks' shapes.
-    parts = [dask.delayed(np.asarray)(part) for part in frame.to_delayed()]
-    shapes = dask.compute(*map(dask.delayed(np.shape), parts))
-    return dask.array.concatenate(
-        [dask.array.from_delayed(*block, dtype) for block in zip(parts, shapes, strict=True)]
+    # Under that option Dask has no conversion, and no from_delayed. So this makes an array of the
+    # right chunks, and gives it other blocks in the way that persisting it would.
+    parts = frame.to_delayed()
+    lengths = dask.compute(*map(dask.delayed(len), parts))
+    columns = frame._meta.shape[1:]
+    unique = uuid.uuid4().int >> 65  # Dask derives the blocks' keys from it.
+    mould = dask.array.full(
+        (sum(lengths), *columns), unique, chunks=(lengths, *columns), dtype=dtype
     )
+    graph = dict(parts[0].__dask_graph__())  # All the partitions share it.
+    for key, part in zip(flatten(mould.__dask_keys__()), parts, strict=True):
+        graph[key] = (np.asarray, part.key)
+    rebuild, arguments = mould.__dask_postpersist__()
+    return rebuild(graph, *arguments)
 
 
 def blocks_of(array: Any) -> list[Any]:

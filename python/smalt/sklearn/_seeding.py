@@ -53,6 +53,7 @@ def kmeans_plusplus(
         _core.KMeans,
         clusters=int(n_clusters),
         local_trials=int(n_local_trials or 0),
+        float64=rows.work == "float64",
         random=check_random_state(random_state).random_sample,
     )
     if isinstance(rows, DaskRows):

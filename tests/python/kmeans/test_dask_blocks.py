@@ -129,6 +129,9 @@ for rows in (da.from_array(X, ((40, 0, 50), 2)), frame):
         assert np.array_equal(dask.compute(ours.labels_)[0], expected.labels_)
         assert np.array_equal(dask.compute(ours.transform(rows))[0], expected.transform(X))
         assert np.isclose(ours.score(rows), expected.score(X))
+other = dd.from_pandas(pd.DataFrame(1 - X), npartitions=3)
+both = dask.compute(ours.predict(frame), ours.predict(other))
+assert np.array_equal(both, [ours.predict(X), ours.predict(1 - X)])
 print(da.array_expr_enabled())
 """
 
