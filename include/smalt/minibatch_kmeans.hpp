@@ -23,7 +23,9 @@ struct MiniBatchOptions {
   // Whether weights are the rows' chances of being in a batch, as since scikit-learn 1.9. If not,
   // rows are drawn evenly, and weighted within the batch.
   bool draws_by_weight = true;
-  bool float64 = false;  // As in KMeansOptions.
+  // These two are as in KMeansOptions.
+  bool float64 = false;
+  std::optional<Matrix> given_centres;
 
   // All of these are optional, run on the calling thread, and may throw to end the call.
   // Replaces seeding: gives centres, row by row, from the rows with these indices.

@@ -37,4 +37,10 @@ inline std::optional<ArrayRef> optional_column(const Array* array, std::string_v
   return array ? std::optional(array->column(what)) : std::nullopt;
 }
 
+inline std::optional<Matrix> optional_host_matrix(const Array* array, std::string_view what) {
+  if (array == nullptr) return std::nullopt;
+  if (array->queue) throw std::invalid_argument(std::string(what) + " must be on the host");
+  return array->matrix(what).matrix;
+}
+
 }  // namespace smalt::python

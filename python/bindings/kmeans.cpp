@@ -42,14 +42,11 @@ void construct(Estimator* self, const Device& device, i64 clusters, bool random_
                         .seed = seed,
                         .metric = metric,
                         .float64 = float64,
+                        .given_centres = optional_host_matrix(given_centres, "init"),
                         .log = listener(log),
                         .progress = listener(progress),
                         .poll = listener(poll),
                         .mean = listener(mean)};
-  if (given_centres) {
-    if (given_centres->queue) throw std::invalid_argument("the centres must be on the host");
-    options.given_centres = given_centres->matrix("init").matrix;
-  }
   if (initial_centres) {
     options.initial_centres = [function = *initial_centres] { return call_for<double>(function); };
   }

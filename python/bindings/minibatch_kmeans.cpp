@@ -29,6 +29,7 @@ void write_generator(const RandomState& random, const GeneratorWords& words) {
 
 struct MiniBatchEstimator : MiniBatchKMeans {
   GeneratorWords generator;
+  std::shared_ptr<void> given_centres_owner;
 
   template <auto Method>
   MiniBatchFit call(const Array& rows, const Array* weights, const Array* labels) {
@@ -45,7 +46,7 @@ void construct_minibatch(MiniBatchEstimator* self, const Device& device,
                          const GeneratorWords& generator, i64 clusters, bool random_seeding,
                          i64 starts, i64 batch_rows, i64 seeding_rows, i64 max_epochs,
                          double tolerance, std::optional<i64> patience, double reassignment_ratio,
-                         bool draws_by_weight, bool float64,
+                         bool draws_by_weight, bool float64, const Array* given_centres,
                          const Callback<std::vector<i64>>& initial_centres,
                          const Callback<std::vector<double>>& rank,
                          const Callback<std::string>& log, const Callback<i64, i64>& progress,
@@ -62,6 +63,7 @@ void construct_minibatch(MiniBatchEstimator* self, const Device& device,
                            .reassignment_ratio = reassignment_ratio,
                            .draws_by_weight = draws_by_weight,
                            .float64 = float64,
+                           .given_centres = optional_host_matrix(given_centres, "init"),
                            .log = listener(log),
                            .progress = listener(progress),
                            .poll = listener(poll)};
@@ -79,7 +81,8 @@ void construct_minibatch(MiniBatchEstimator* self, const Device& device,
       return call_for<i64>(function, weights);
     };
   }
-  new (self) MiniBatchEstimator{MiniBatchKMeans(std::move(options), device), generator};
+  new (self) MiniBatchEstimator{MiniBatchKMeans(std::move(options), device), generator,
+                                given_centres ? given_centres->owner : nullptr};
 }
 
 template <class T>
@@ -115,8 +118,8 @@ void bind_minibatch(nb::module_& module) {
       .def("__init__", construct_minibatch, "device"_a, "generator"_a.noconvert(), nb::kw_only(),
            "clusters"_a, "random_seeding"_a, "starts"_a, "batch_rows"_a, "seeding_rows"_a,
            "max_epochs"_a, "tolerance"_a, "patience"_a.none(), "reassignment_ratio"_a,
-           "draws_by_weight"_a, "float64"_a, "initial_centres"_a.none(), "rank"_a.none(),
-           "log"_a = nb::none(), "progress"_a = nb::none(), "poll"_a = nb::none())
+           "draws_by_weight"_a, "float64"_a, "given_centres"_a.none(), "initial_centres"_a.none(),
+           "rank"_a.none(), "log"_a = nb::none(), "progress"_a = nb::none(), "poll"_a = nb::none())
       .def("fit", &MiniBatchEstimator::call<&MiniBatchKMeans::fit>, "rows"_a, "weights"_a.none(),
            "labels"_a.none(), ReleaseGil())
       .def("partial_fit", &MiniBatchEstimator::call<&MiniBatchKMeans::partial_fit>, "rows"_a,

@@ -80,7 +80,7 @@ def partial_fit(estimator: Any, X: Any, sample_weight: Any) -> None:
     if not hasattr(estimator, "_random_state"):
         estimator._random_state = check_random_state(estimator.random_state)
     call = _Call(estimator, rows, sample_weight, estimator._random_state)
-    model = call.model({"log": print} if estimator.verbose else {})
+    model = call.model({"log": print} if estimator.verbose else {}, seeds=not resumes)
     if resumes:
         weights = estimator._counts.astype(np.float64)
         model.resume(centres, weights, estimator._n_since_last_reassign)
@@ -108,8 +108,11 @@ class _Call:
         self._generator = np.empty(625, np.uint32)
         self._lend_generator()
 
-    def model(self, listeners: dict[str, Any]) -> _core.MiniBatchKMeans:
+    def model(self, listeners: dict[str, Any], *, seeds: bool = True) -> _core.MiniBatchKMeans:
         estimator, init = self._estimator, self._estimator.init
+        given = None
+        if seeds and not (isinstance(init, str) or callable(init)):
+            given = _interop.borrow(initial_centres(estimator, init, self._rows), "init")
         patience = estimator.max_no_improvement
         return _core.MiniBatchKMeans(
             self._rows.device(int(estimator.n_clusters)),
@@ -125,7 +128,8 @@ class _Call:
             reassignment_ratio=float(estimator.reassignment_ratio),
             draws_by_weight=VERSION >= (1, 9),
             float64=self._rows.work == "float64",
-            initial_centres=None if isinstance(init, str) else self._initial_centres,
+            given_centres=given,
+            initial_centres=self._call_init if callable(init) else None,
             # Only NumPy knows how its sort breaks ties on this processor.
             rank=lambda weights: np.argsort(np.array(weights, self._rows.work)),
             **listeners,
@@ -149,15 +153,13 @@ class _Call:
                 estimator.inertia_ = -rows.score(centres, self._sample_weight)
         return result
 
-    def _initial_centres(self, sample: Sequence[int]) -> NDArray[np.float64]:
+    def _call_init(self, sample: Sequence[int]) -> NDArray[np.float64]:
         estimator, rows = self._estimator, self._rows
-        centres = estimator.init
-        if callable(centres):
-            self._return_generator()
-            centres = centres(
-                rows.take(sample), estimator.n_clusters, random_state=self._random_state
-            )
-            self._lend_generator()
+        self._return_generator()
+        centres = estimator.init(
+            rows.take(sample), estimator.n_clusters, random_state=self._random_state
+        )
+        self._lend_generator()
         return np.array(initial_centres(estimator, centres, rows), np.float64, order="C")
 
     def _lend_generator(self) -> None:

@@ -71,7 +71,6 @@ class MiniBatchCall {
       earlier = &centres;
     }
     const Survey<T> survey(source_, largest_of(*earlier));
-    survey.require_weight();
     if (earlier->empty()) {
       centres = seeding();
       earlier = &centres;
@@ -126,6 +125,8 @@ class MiniBatchCall {
     const std::vector<i64> rows = seeding_rows() < rows_
                                       ? draw_evenly(state_.random, rows_, seeding_rows())
                                       : consecutive_rows(0, rows_);
+    if (options_.given_centres)
+      return checked_centres<T>(*options_.given_centres, source_.problem());
     if (options_.initial_centres) {
       return checked_centres<T>(options_.initial_centres(rows, state_.random), source_.problem());
     }

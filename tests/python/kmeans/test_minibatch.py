@@ -201,7 +201,7 @@ def test_a_bad_batch_loses_nothing(on_device):
     for call, batch, weights, message in [
         (model.partial_fit, spoilt, None, "NaN.*column 2"),
         (model.partial_fit, X[:, :2], None, "X has 2 features"),
-        (model.partial_fit, X, np.zeros(40), "non-zero"),
+        (model.fit, X, np.zeros(40), "non-zero"),
         (model.fit, X[:2], None, "n_samples=2 should be >= n_clusters=3"),
         (model.fit, X, -np.ones(40), "sample_weight (is -1 in row 0|has negative values)"),
     ]:
