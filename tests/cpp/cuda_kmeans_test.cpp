@@ -43,6 +43,31 @@ TEST_P(KMeansOnCuda, ManyColumnsUseTensorCoresWhereThereAreAny) {
   }
 }
 
+TEST_P(KMeansOnCuda, TheRemediesForDifficultRowsCompile) {
+  const auto plan = cuda::plan_tensor(gpu(), kEmbeddings);
+  if (!plan) GTEST_SKIP() << "it has no tensor cores that we use";
+  const cuda::MovePlan moves = cuda::plan_moves(kEmbeddings, 2);
+  for (const KernelSource& kernel :
+       {plan->find_regions, plan->describe, plan->settle, moves.place, moves.sort, moves.sum}) {
+    EXPECT_FALSE(compile(kernel).cubin.empty());
+  }
+}
+
+TEST(KMeansPlans, OnlyTheSearchIsCompiledForTheNumberOfColumns) {
+  const auto others = [](int columns) {
+    const KMeansShape shape{DType::float32, DType::float32, columns, 5000};
+    const cuda::TensorPlan plan = cuda::plan_tensor(kHopper, shape).value();  // NOLINT
+    return std::vector{plan.round_rows.type,
+                       plan.describe.type,
+                       plan.round_centres.type,
+                       plan.resolve.type,
+                       plan.settle.type,
+                       cuda::plan_moves(shape, 2).sum.type,
+                       cuda::plan_step(kmeans::Step::measure_cost, shape).type};
+  };
+  EXPECT_EQ(others(500), others(1537));
+}
+
 TEST_P(KMeansOnCuda, CentresStayInSharedMemoryIfTheyFit) {
   if (gpu().capability < 80) GTEST_SKIP() << "it has no tensor cores that we use";
   const auto search = [&](int columns, int clusters) {
@@ -54,13 +79,17 @@ TEST_P(KMeansOnCuda, CentresStayInSharedMemoryIfTheyFit) {
   for (const auto& [columns, clusters] : {std::pair(30, 100), {62, 700}, {142, 250}}) {
     EXPECT_NE(search(columns, clusters).find("Resident"), std::string::npos);
   }
-  for (const auto& [columns, clusters] : {std::pair(14, 9000), {200, 100}}) {
+  for (const auto& [columns, clusters] : {std::pair(14, 9000), {128, 1024}, {384, 300}}) {
+    EXPECT_NE(search(columns, clusters).find(gpu().capability == 90 ? "Stationary" : "Streamed"),
+              std::string::npos);
+  }
+  for (const auto& [columns, clusters] : {std::pair(200, 100), {9000, 200}}) {
     EXPECT_NE(search(columns, clusters).find("Streamed"), std::string::npos);
   }
 }
 
 TEST_P(KMeansOnCuda, TeamsOfLanesServeEveryOtherShape) {
-  const KMeansShape shape{DType::float64, DType::float64, 200'000, 5};
+  const KMeansShape shape{DType::float64, DType::float64, 300'000, 5};
   EXPECT_FALSE(cuda::plan_direct(gpu(), shape) || cuda::plan_tensor(gpu(), shape));
   expect_no_spills(cuda::assign_by_teams(shape));
 }

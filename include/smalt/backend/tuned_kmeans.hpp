@@ -43,6 +43,12 @@ struct Substitute {
   i64 scratch_bytes = 0;  // Zero for as much as the portable kernel has.
 };
 
+// Device memory, in bytes.
+struct Workspace {
+  i64 fixed = 0;
+  i64 per_row = 0;
+};
+
 // A null or empty answer leaves that step to the portable kernel.
 template <class T>
 class Tuned {
@@ -51,6 +57,8 @@ class Tuned {
 
   virtual ~Tuned() = default;
   virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
+  // The most that such an Assigner holds, whatever the values. The memory budget relies on it.
+  virtual Workspace workspace(const DeviceInfo& device, int columns, int clusters) const = 0;
   // Whether that Assigner would heed Job::nonfinite_flag.
   virtual bool flags_nonfinite(const Job<T>& /*job*/) const { return false; }
   virtual Substitute substitute(Step /*step*/, const Job<T>& /*job*/) const { return {}; }
@@ -76,6 +84,12 @@ class NativeFilter {
         previous_(Buffer<T>::zeros(job.queue, job.clusters * job.data.rows.columns)),
         gaps_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
         drifts_(job.queue, job.clusters + 1) {}
+
+  static Workspace workspace(int columns, int clusters, int multiple, int pitch) {
+    const i64 values =
+        i64{round_up(clusters, multiple)} * pitch + i64{clusters} * (columns + 1) + 1;
+    return {values * i64{sizeof(T)}, sizeof(T)};
+  }
 
   // The search must then visit every row.
   NativeSearch<T> prepare(const Pass<T>& pass) const {

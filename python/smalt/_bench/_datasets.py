@@ -70,6 +70,18 @@ def text(rows: int, columns: int, *, seed: int = 0) -> Floats:
     return _filled(rows, columns, seed, fill)
 
 
+def far_groups(rows: int, columns: int, *, seed: int = 0) -> Floats:
+    """A mixture in four groups, which lie a thousand times farther apart than its centres do."""
+    mix = _mix(2000, columns, seed)
+    places = 1000 * np.random.default_rng([seed, 1]).standard_normal((4, columns), np.float32)
+
+    def fill(rng: np.random.Generator, part: Floats) -> None:
+        mix(rng, part)
+        part += places[rng.integers(len(places), size=len(part))]
+
+    return _filled(rows, columns, seed, fill)
+
+
 def one_hot(rows: int, columns: int, *, seed: int = 0) -> Floats:
     """One categorical feature. Most rows are equally far from many centres."""
     X = np.zeros((rows, columns), np.float32)

@@ -61,7 +61,7 @@ def mixture(rows: int, columns: int) -> Floats:
     return _datasets.mixture(rows, columns, centres=256)
 
 
-def _resident(array: NDArray[Any], device: Device) -> Any:
+def resident(array: NDArray[Any], device: Device) -> Any:
     return array if device.kind == "cpu" else _interop.to_device(array, device)
 
 
@@ -163,8 +163,8 @@ def time_iteration(
     """The peers know nothing of `weights`."""
     from smalt.sklearn import KMeans
 
-    rows, init = _resident(X, device), X[:clusters].copy()
-    row_weights = None if weights is None else _resident(weights, device)
+    rows, init = resident(X, device), X[:clusters].copy()
+    row_weights = None if weights is None else resident(weights, device)
     compiled = compile_seconds()
     with use_device(device):
         with profile() as report:
@@ -211,10 +211,10 @@ def _seeding(device: Device, with_peers: bool) -> Iterator[Result]:
     from smalt.sklearn import kmeans_plusplus
 
     X, clusters = SHAPES["table"].problem_on(device)
-    resident, size = _resident(X, device), describe(X, clusters)
+    rows, size = resident(X, device), describe(X, clusters)
     compiled = compile_seconds()
     with use_device(device):
-        seed = partial(kmeans_plusplus, resident, clusters, random_state=0)
+        seed = partial(kmeans_plusplus, rows, clusters, random_state=0)
         seeds, _ = seed()
         # A greedy choice must clearly beat rows taken as they come.
         sample = X[-_CHECKED_ROWS:]

@@ -47,20 +47,67 @@ SMALT_INLINE void with_usual_type(const Matrix& matrix, const Body& body) {
   body(matrix);
 }
 
+// Calls `body` with a value of the type in which the matrix is stored.
+template <class T, class Body>
+SMALT_INLINE void with_stored_type(const Matrix& matrix, const Body& body) {
+  if (matrix.dtype == dtype_of<T>) return body(T{});
+  if (matrix.dtype == DType::uint8) return body(u8{});
+  if constexpr (is_same<T, double>) {
+    if (matrix.dtype == DType::float32) return body(float{});
+  }
+  if (matrix.dtype == DType::float16) return body(Half{});
+  body(BFloat16{});
+}
+
+// For a GPU: reads the values at offset(0), offset(1) and so on, with no branch between the loads.
+template <class T, int Count, class Offset>
+SMALT_INLINE void load_values(const Matrix& matrix, const Offset& offset, T (&values)[Count]) {
+  with_stored_type<T>(matrix, [&](auto type) {
+    using Stored = decltype(type);
+    SMALT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      const Stored value = matrix.values<const Stored>()[offset(i)];
+      values[i] = static_cast<T>(value);
+    }
+  });
+}
+
+// The same for a row's columns from `first` on, in wide loads where their address allows it. The
+// last column stands in for any beyond it.
+template <class T, int Count>
+SMALT_INLINE void load_columns(const Matrix& matrix, i64 row, int first, T (&values)[Count]) {
+  const auto last = static_cast<int>(matrix.columns) - 1;
+  const i64 start = matrix.offset(row, first);
+  bool is_done = false;
+  with_stored_type<T>(matrix, [&](auto type) {
+    using Stored = decltype(type);
+    struct alignas(Count * sizeof(Stored) < 16 ? Count * sizeof(Stored) : 16) Piece {
+      Stored values[Count];
+    };
+    const u64 address = reinterpret_cast<u64>(matrix.data) + start * sizeof(Stored);
+    is_done =
+        matrix.column_stride == 1 && first + Count - 1 <= last && address % alignof(Piece) == 0;
+    if (!is_done) return;
+    const Piece piece =
+        matrix.values<const Stored>().slice(start, Count).template as<const Piece>()[0];
+    SMALT_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = static_cast<T>(piece.values[i]);
+  });
+  if (!is_done)
+    load_values(matrix, [&](int i) { return matrix.offset(row, min(first + i, last)); }, values);
+}
+
 // For a CPU: widens `count` values that follow each other in a row, or in rows without gaps.
 template <class T>
 void widen(const Matrix& matrix, i64 row, i64 first, i64 count, T* __restrict to) {
-  const auto widen_from = [&](auto type) {
+  with_stored_type<T>(matrix, [&](auto type) {
     const auto* from = static_cast<const decltype(type)*>(matrix.data) + matrix.offset(row, first);
     if (matrix.column_stride == 1) {
       for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i]);
     } else {
       for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i * matrix.column_stride]);
     }
-  };
-  if (matrix.dtype == DType::uint8) return widen_from(u8{});
-  if (matrix.dtype == dtype_of<T>) return widen_from(T{});
-  with_float_type(matrix.dtype, widen_from);
+  });
 }
 
 // The same values, where they lie if the matrix is usual, and else in `buffer`.

@@ -19,7 +19,7 @@ struct Frame {
   View<const T> origin;
   T scale;
 
-  SMALT_INLINE T operator()(T value, int column) const { return (value - origin[column]) * scale; }
+  SMALT_INLINE T operator()(T value, i64 column) const { return (value - origin[column]) * scale; }
 };
 
 // The largest norm and the largest residual among the centres that are in range.
@@ -147,19 +147,27 @@ struct FrameCentres {
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
     const int columns = pass.centres.columns;
+    const Matrix points =
+        Matrix::row_major(pass.centres.values.data(), pass.centres.count, columns);
     for (const i64 centre : group.items(framed.size() / pitch)) {
       const i64 first = centre / interleave * interleave * pitch + centre % interleave;
-      const auto point = pass.centres[min(static_cast<int>(centre), pass.centres.count - 1)];
-      Wide<T> square{};
-      for (int column = 0; column < columns; ++column) {
-        const T value = frame(point(column), column);
-        framed[first + i64{column} * interleave] = -value;
-        square += value * value;
-      }
+      T highs[kVectorWidth] = {};
+      T lows[kVectorWidth] = {};
+      for_each_column<Solo, T>(
+          points, min(centre, points.rows - 1), [&](int lane, T raw, i64 column) {
+            const T value = frame(raw, column);
+            const Wide<T> sum = Wide<T>{highs[lane], lows[lane]} + Wide<T>{value * value, 0};
+            highs[lane] = sum.high;
+            lows[lane] = sum.low;
+          });
+      const Wide<T> square = sum_of_lanes(highs, lows, columns);
       const bool real = centre < pass.centres.count && square.high < range * range;
-      for (int column = real ? columns : 0; column < pitch; ++column) {
-        framed[first + i64{column} * interleave] = 0;
+      const auto point = pass.centres[static_cast<int>(min(centre, points.rows - 1))];
+      for (i64 column = 0; column < (real ? columns : 0); ++column) {
+        framed[first + column * interleave] = -frame(point(column), column);
       }
+      for (i64 column = real ? columns : 0; column < pitch; ++column)
+        framed[first + column * interleave] = 0;
       framed[first + i64{columns} * interleave] = real ? square.high / 2 : range * range;
     }
   }

@@ -67,7 +67,8 @@ template <class Team, class T, class Point>
 SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point) {
   constexpr int kBlock = kSquaresPerBlock;
   const auto add_column = [&](int column, T sum) {
-    const T difference = element<T>(data.rows, row, column) * data.scale - point(column) * data.scale;
+    const T difference =
+        element<T>(data.rows, row, column) * data.scale - point(column) * data.scale;
     return multiply_add(difference, difference, sum);
   };
   Wide<T> total{};
@@ -82,10 +83,16 @@ SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point
     total += block;
   }
   T rest = 0;
-  for (; done + Team::kSize <= data.columns(); done += Team::kSize) {
-    rest = add_column(done + Team::rank(), rest);
+  // Beyond the end the last column stands in, so that no load waits for a branch.
+  constexpr int kBatch = target::Member::kSerial ? 1 : 4;
+  for (; done < data.columns(); done += kBatch * Team::kSize) {
+    SMALT_UNROLL
+    for (int step = 0; step < kBatch; ++step) {
+      const int column = done + step * Team::kSize + Team::rank();
+      const T more = add_column(min(column, data.columns() - 1), rest);
+      rest = column < data.columns() ? more : rest;
+    }
   }
-  if (done + Team::rank() < data.columns()) rest = add_column(done + Team::rank(), rest);
   return team_sum<Team>(total.high + rest);
 }
 
@@ -109,27 +116,77 @@ SMALT_INLINE T close_limit(T square) {
   return square * (1 + 2 * kDistanceError<T>)+underflow;
 }
 
+// Calls body(lane, value, column) for this member's columns of a row. On a CPU, neighbouring calls
+// have different lanes below kVectorWidth, so that a total for each lane lets them vectorise.
+template <class Team, class T, class Body>
+SMALT_INLINE void for_each_column(const Matrix& rows, i64 row, const Body& body) {
+  const auto columns = static_cast<int>(rows.columns);
+  int done = 0;
+  if constexpr (kVectorWidth > 1) {
+    constexpr int kPiece = 256;
+    while (columns - done >= kVectorWidth) {
+      const int count = min(kPiece, (columns - done) / kVectorWidth * kVectorWidth);
+      T buffer[kPiece];
+      const T* values = row_values(rows, row, done, count, buffer);
+      for (i64 at = 0; at < count; at += kVectorWidth) {
+        SMALT_VECTORISE
+        for (int i = 0; i < kVectorWidth; ++i) body(i, values[at + i], done + at + i);
+      }
+      done += count;
+    }
+  }
+  for (const int column : Range(done + Team::rank(), columns, Team::kSize)) {
+    body(0, element<T>(rows, row, column), column);
+  }
+}
+
+// Adds up the double-word totals that such a loop has kept for each lane.
+template <class T>
+SMALT_INLINE Wide<T> sum_of_lanes(T (&highs)[kVectorWidth], T (&lows)[kVectorWidth], i64 columns) {
+  SMALT_UNROLL
+  for (int half = kVectorWidth / 2; half > 0; half /= 2) {
+    if (columns < kVectorWidth) break;  // Only the first lane was used.
+    for (int i = 0; i < half; ++i) {
+      const Wide<T> sum = Wide<T>{highs[i], lows[i]} + Wide<T>{highs[i + half], lows[i + half]};
+      highs[i] = sum.high;
+      lows[i] = sum.low;
+    }
+  }
+  return {highs[0], lows[0]};
+}
+
+// The squared distance in twice T's precision. Coordinates are multiplied by `before`, and their
+// differences by `after`; both are powers of two.
+template <class Team, class T, class Point>
+SMALT_INLINE Wide<T> wide_distance(const Matrix& rows, i64 row, const Point& point, T before,
+                                   T after) {
+  T highs[kVectorWidth] = {};
+  T lows[kVectorWidth] = {};
+  for_each_column<Team, T>(rows, row, [&](int lane, T value, i64 column) {
+    const Wide<T> difference = Wide<T>::sum(value * before, -point(column) * before).scaled(after);
+    const Wide<T> sum = Wide<T>{highs[lane], lows[lane]} + difference * difference;
+    highs[lane] = sum.high;
+    lows[lane] = sum.low;
+  });
+  return team_sum<Team>(sum_of_lanes(highs, lows, rows.columns));
+}
+
 // The unscaled squared distance in twice T's precision. It neither overflows nor underflows.
 template <class Team, class T, class Point>
 SMALT_INLINE Scaled<T> precise_distance(const Data<T>& data, i64 row, const Point& point) {
+  T most[kVectorWidth] = {};
+  for_each_column<Team, T>(data.rows, row, [&](int lane, T value, i64 column) {
+    most[lane] = max(most[lane], abs(value - point(column)));
+  });
   T largest = 0;
-  for (const int column : team_columns<Team>(data.columns())) {
-    largest = max(largest, abs(element<T>(data.rows, row, column) - point(column)));
-  }
+  for (const T value : most) largest = max(largest, value);
   largest = team_max<Team>(largest);
   // Even a finite difference from T's maximum can overflow on the way to its rounding error.
   const int halvings = largest < power_of_two<T>(Real<T>::kBias - 1) ? 0 : 1;
   const int exponent = leading_exponent(largest);
-  const T before = power_of_two<T>(-halvings);
-  const T after = power_of_two<T>(-exponent);
-  Wide<T> total{};
-  for (const int column : team_columns<Team>(data.columns())) {
-    const Wide<T> difference =
-        Wide<T>::sum(element<T>(data.rows, row, column) * before, -point(column) * before)
-            .scaled(after);
-    total += difference * difference;
-  }
-  return {team_sum<Team>(total), 2 * (exponent + halvings)};
+  return {wide_distance<Team>(data.rows, row, point, power_of_two<T>(-halvings),
+                              power_of_two<T>(-exponent)),
+          2 * (exponent + halvings)};
 }
 
 // Whether `a` is below `b` by more than their own rounding, which must not break an exact tie.

@@ -50,29 +50,66 @@ struct Sums {
     return value.negative == weight.negative ? amount : -amount;
   }
 
-  // One column of a cluster's sums, as a floating-point number. A first sweep of the carries finds
-  // the sign, and a second the magnitude's digits.
+  // One column of a cluster's sums, as a floating-point number.
   template <class T>
   SMALT_INLINE Scaled<T> total(i64 cluster, int column) const {
-    const auto word = [&](int index) -> i64 {
-      return index < depth ? i64{words[offset(cluster, index) + column]} : 0;
-    };
-    i64 carry = 0;
-    for (int index = 0; index < depth; ++index) carry = (carry + word(index)) >> kWordBits;
-    const i64 sign = carry < 0 ? -1 : 1;
+    Scaled<T> found;
+    totals<T, 1>(cluster, column, [&](int /*lane*/, Scaled<T> value) { found = value; });
+    return found;
+  }
 
-    Wide<T> value{};
-    int top = 0;
-    carry = 0;
-    for (int index = 0; index <= depth; ++index, carry >>= kWordBits) {
-      carry += sign * word(index);
-      const auto digit = static_cast<u32>(carry);
-      if (digit == 0) continue;
-      value = value.scaled(power_of_two<T>(kWordBits * (top - index))) +
-              Wide<T>::sum(static_cast<T>(digit & 0xffff0000U), static_cast<T>(digit & 0xffffU));
-      top = index;
+  // Calls take(lane, total) for `Width` columns from `first` on, in loops that vectorise. A first
+  // sweep of the carries finds the signs, and a second the magnitudes' digits.
+  template <class T, int Width, class Take>
+  SMALT_INLINE void totals(i64 cluster, i64 first, const Take& take) const {
+    i64 carries[Width] = {};
+    for (int index = 0; index < depth; ++index) {
+      const View<const i64> line = words.slice(offset(cluster, index) + first, Width);
+      SMALT_VECTORISE
+      for (int i = 0; i < Width; ++i) carries[i] = (carries[i] + i64{line[i]}) >> kWordBits;
     }
-    return {value.scaled(static_cast<T>(sign)), bottoms[column] + kWordBits * top};
+    i64 signs[Width];  // All ones for a negative total.
+    SMALT_VECTORISE
+    for (int i = 0; i < Width; ++i) {
+      signs[i] = carries[i] < 0 ? -1 : 0;
+      carries[i] = 0;
+    }
+
+    T highs[Width] = {};
+    T lows[Width] = {};
+    int tops[Width] = {};
+    for (int index = 0; index <= depth; ++index) {
+      if (index < depth) {
+        const View<const i64> line = words.slice(offset(cluster, index) + first, Width);
+        SMALT_VECTORISE
+        for (int i = 0; i < Width; ++i) carries[i] += (i64{line[i]} ^ signs[i]) - signs[i];
+      }
+      // A zero digit changes nothing, since the value is scaled by one and is normalised already.
+      u32 digits[Width];
+      int shifts[Width];
+      SMALT_VECTORISE
+      for (int i = 0; i < Width; ++i) {
+        digits[i] = static_cast<u32>(carries[i]);
+        carries[i] >>= kWordBits;
+        shifts[i] = digits[i] == 0 ? 0 : tops[i] - index;
+      }
+      SMALT_VECTORISE
+      for (int i = 0; i < Width; ++i) {
+        const Wide<T> value =
+            Wide<T>{highs[i], lows[i]}.scaled(power_of_two<T>(kWordBits * shifts[i])) +
+            Wide<T>::sum(static_cast<T>(static_cast<i32>(digits[i] >> 16)) * 0x10000,
+                         static_cast<T>(static_cast<i32>(digits[i] & 0xffffU)));
+        highs[i] = value.high;
+        lows[i] = value.low;
+        tops[i] -= shifts[i];
+      }
+    }
+    const View<const i32> own_bottoms = bottoms.slice(first, Width);
+    SMALT_VECTORISE
+    for (int i = 0; i < Width; ++i) {
+      const auto sign = static_cast<T>(static_cast<i32>(signs[i]) | 1);
+      take(i, Scaled<T>{{highs[i] * sign, lows[i] * sign}, own_bottoms[i] + kWordBits * tops[i]});
+    }
   }
 
  private:

@@ -68,22 +68,16 @@ struct SurveyRows {
       const i64 span = task / pieces.count();
       const i64 piece = task % pieces.count();
       const i64 end = spans.first(span) + spans.size(span);
-      for (i64 first = spans.first(span); first < end; first += kBlock * lanes) {
-        const Block block{first, end, partial.slice(span * slots(), slots()),
-                          first == spans.first(span)};
-        if constexpr (kVectorWidth > 1) {
-          stream(block, pieces.first(piece), pieces.size(piece));
-        } else {
-          const i64 last = pieces.first(piece) + pieces.size(piece);
-          for (const i64 slot :
-               Range<i64>(pieces.first(piece) + group.rank(), last, group.size())) {
-            if (counted.empty()) {
-              with_usual_type<T>(rows,
-                                 [&](const Matrix& matrix) { survey<false>(matrix, block, slot); });
-            } else {
-              survey<true>(rows, block, slot);
-            }
-          }
+      const View<ColumnStats<T>> stats = partial.slice(span * slots(), slots());
+      if constexpr (kVectorWidth > 1) {
+        for (const i64 first : Range(spans.first(span), end, kBlock * lanes)) {
+          stream({first, end, stats, first == spans.first(span)}, pieces.first(piece),
+                 pieces.size(piece));
+        }
+      } else {
+        const i64 last = pieces.first(piece) + pieces.size(piece);
+        for (const i64 slot : Range<i64>(pieces.first(piece) + group.rank(), last, group.size())) {
+          stats[slot] = survey(spans.first(span), end, static_cast<u32>(slot));
         }
       }
     }
@@ -119,11 +113,8 @@ struct SurveyRows {
       squares[i] += difference * difference;
     }
 
-    SMALT_INLINE void write(i64 i, const Block& block, i64 slot) const {
-      ColumnStats<T> stats{
-          largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
-      if (!block.is_first) stats.include(block.stats[slot]);
-      block.stats[slot] = stats;
+    SMALT_INLINE ColumnStats<T> of(i64 i) const {
+      return {largest[i], smallest_negated[i], lowest[i], {sum[i], 0}, {squares[i], 0}};
     }
   };
 
@@ -131,21 +122,35 @@ struct SurveyRows {
     return multiply_add(value, T{0.5F}, -half_origin) * scale;
   }
 
-  template <bool LeavesRowsOut>
-  SMALT_INLINE void survey(const Matrix& matrix, const Block& block, i64 slot) const {
-    const auto columns = static_cast<u32>(matrix.columns);
-    const i64 first = block.first + static_cast<u32>(slot) / columns;
-    const u32 column = static_cast<u32>(slot) % columns;
+  // One slot's stats over the rows from `start` to `end`.
+  SMALT_INLINE ColumnStats<T> survey(i64 start, i64 end, u32 slot) const {
+    const auto columns = static_cast<u32>(rows.columns);
+    const u32 column = slot % columns;
     const T centre = origin[column];
-    BlockStats<1> running;
-    for (int step = 0; step < kBlock; ++step) {
+    ColumnStats<T> stats{};
+    for (const i64 first : Range(start + slot / columns, end, kBlock * lanes)) {
       // Beyond the end the last row stands in, so that no load waits for a branch.
-      const i64 row = first + step * lanes;
-      T value = element<T>(matrix, min(row, block.end - 1), column);
-      if (LeavesRowsOut && counted[min(row, block.end - 1)] == 0) value = centre;
-      running.add(0, value, row < block.end ? difference(value, centre / 2) : 0);
+      const int steps = first + (kBlock - 1) * lanes < end
+                            ? kBlock
+                            : static_cast<int>(ceil_div(end - first, lanes));
+      const i64 offset = rows.offset(first, column);
+      const i64 stride = lanes * rows.row_stride;
+      T values[kBlock];
+      load_values(rows, [&](int step) { return offset + min(step, steps - 1) * stride; }, values);
+      if (!counted.empty()) {
+        SMALT_UNROLL
+        for (int step = 0; step < kBlock; ++step) {
+          if (counted[first + min(step, steps - 1) * lanes] == 0) values[step] = centre;
+        }
+      }
+      BlockStats<1> running;
+      SMALT_UNROLL
+      for (int step = 0; step < kBlock; ++step) {
+        running.add(0, values[step], step < steps ? difference(values[step], centre / 2) : 0);
+      }
+      stats.include(running.of(0));
     }
-    running.write(0, block, slot);
+    return stats;
   }
 
   // For a group of one, which takes `count` slots together so as to read memory in order.
@@ -174,7 +179,11 @@ struct SurveyRows {
       const T* values = gapless ? row_values(matrix, first, slot, real, staged) : staged;
       for (i64 i = 0; i < real; ++i) running.add(i, values[i], difference(values[i], centres[i]));
     }
-    for (i64 i = 0; i < count; ++i) running.write(i, block, slot + i);
+    for (i64 i = 0; i < count; ++i) {
+      ColumnStats<T> stats = running.of(i);
+      if (!block.is_first) stats.include(block.stats[slot + i]);
+      block.stats[slot + i] = stats;
+    }
   }
 };
 

@@ -39,9 +39,24 @@ struct UpdateCentres {
         source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
     T shift = 0;
     int moved = 0;
+    // A CPU finds the means a vector at a time.
+    T means[kVectorWidth];
+    int first_held = -1;
+    const auto mean_of = [&](int column) {
+      const int first = column / kVectorWidth * kVectorWidth;
+      if (kVectorWidth == 1 || first + kVectorWidth > columns) {
+        return divide(pass.sums.template total<T>(source, column), weight);
+      }
+      if (first != first_held) {
+        pass.sums.template totals<T, kVectorWidth>(
+            source, first, [&](int lane, Scaled<T> sum) { means[lane] = divide(sum, weight); });
+        first_held = first;
+      }
+      return means[column - first];
+    };
     for (const int column : own_columns) {
       const T old = pass.centres.values[cluster * columns + column];
-      const T mean = source < 0 ? old : divide(pass.sums.template total<T>(source, column), weight);
+      const T mean = source < 0 ? old : mean_of(column);
       next[cluster * columns + column] = mean;
       const T step = (mean - old) * shift_scale;
       shift += step * step;

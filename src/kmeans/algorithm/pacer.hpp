@@ -15,7 +15,7 @@ namespace smalt::kmeans {
 class Pacer {
  public:
   Pacer(const DeviceInfo& device, i64 longest)
-      : longest_(device.kind == DeviceKind::gpu ? longest : 1) {}
+      : longest_(device.throughput.runs_behind_host ? longest : 1) {}
 
   // Call when the last batch is done.
   i64 next_batch() {

@@ -48,6 +48,15 @@ T scale_for(Total magnitude, int exponent) {
   return power_of_two<T>(std::clamp(exponent - top, -kLimit, kLimit));
 }
 
+// A frame's scale brings most rows within 2^this of its origin.
+inline constexpr int kFrameRadiusBits = 5;
+
+// The floor makes a difference that overflows lie out of every filter's range, as they assume.
+template <class T>
+T frame_scale(T wanted) {
+  return std::max(wanted, power_of_two<T>(-Real<T>::kBias / 2));
+}
+
 // Whether a Bounded sum over these rows is safe from underflow and overflow. A weight that has
 // underflowed may belong to the longest distance that there is.
 template <class T>

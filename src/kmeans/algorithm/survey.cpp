@@ -1,5 +1,6 @@
 #include "kmeans/algorithm/survey.hpp"
 
+#include <array>
 #include <numeric>
 
 #include "kernels/kmeans/bit_range.hpp"
@@ -26,6 +27,30 @@ std::vector<i64> evenly_spread(i64 rows) {
   std::vector<i64> sample(std::min(kSampleRows, rows));
   for (i64 i = 0; i < std::ssize(sample); ++i) sample[i] = i * rows / std::ssize(sample);
   return sample;
+}
+
+// Of a few rows. An odd-even transposition sort has no branches, so it takes many columns at once.
+template <class T>
+std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
+  constexpr i64 kStrip = 16;
+  const i64 count = std::ssize(rows) / columns;
+  std::vector<T> medians;
+  std::vector<std::array<T, kStrip>> strip(count);
+  for (i64 first = 0; first < columns; first += kStrip) {
+    const i64 width = std::min(kStrip, columns - first);
+    for (i64 row = 0; row < count; ++row)
+      std::copy_n(&rows[row * columns + first], width, strip[row].begin());
+    for (i64 round = 0; round < count; ++round) {
+      for (i64 row = round % 2; row + 1 < count; row += 2) {
+        const auto one = strip[row];
+        const auto other = strip[row + 1];
+        for (i64 i = 0; i < kStrip; ++i) strip[row][i] = min(one[i], other[i]);
+        for (i64 i = 0; i < kStrip; ++i) strip[row + 1][i] = max(one[i], other[i]);
+      }
+    }
+    medians.insert(medians.end(), strip[count / 2].begin(), strip[count / 2].begin() + width);
+  }
+  return medians;
 }
 
 // Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
@@ -85,8 +110,7 @@ SampleStats<T>::SampleStats(Source<T>& source)
     : SampleStats(source, evenly_spread(source.problem().rows)) {}
 
 template <class T>
-SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample)
-    : origin(source.problem().columns) {
+SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
   const i64 columns = source.problem().columns;
   const i64 count = std::ssize(sample);
   std::vector<T> rows = source.gather(sample).to_host();
@@ -101,16 +125,15 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample)
   std::erase(sizes, 0);
   if (2 * std::ssize(sizes) > kSampleRows) least_size = std::ranges::min(sizes);
 
-  std::vector<T> values(count);
+  origin = column_medians(rows, columns);
   std::vector<Total> squares(count);
-  for (i64 column = 0; column < columns; ++column) {
-    for (i64 row = 0; row < count; ++row) values[row] = rows[row * columns + column];
-    std::ranges::nth_element(values, values.begin() + count / 2);
-    origin[column] = values[count / 2];
-    for (i64 row = 0; row < count; ++row) {
+  for (i64 row = 0; row < count; ++row) {
+    Total square = 0;
+    for (i64 column = 0; column < columns; ++column) {
       const Total offset = Total{rows[row * columns + column]} - origin[column];
-      squares[row] += offset * offset;
+      square += offset * offset;
     }
+    squares[row] = square;
   }
   // It takes in seven rows of eight, but none that would crowd the nearer half into a point.
   std::ranges::sort(squares);

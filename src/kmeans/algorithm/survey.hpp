@@ -12,7 +12,9 @@ struct SampleStats {
   SampleStats(Source<T>& source, const std::vector<i64>& sample);
 
   // See Units. `otherwise` is a magnitude that serves if the sample has no spread.
-  T bulk_scale(T otherwise) const { return scale_for<T>(radius > 0 ? radius : otherwise, 5); }
+  T bulk_scale(T otherwise) const {
+    return scale_for<T>(radius > 0 ? radius : otherwise, kFrameRadiusBits);
+  }
 
   std::vector<T> origin;
   Total radius = 0;

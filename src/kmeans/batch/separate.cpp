@@ -74,7 +74,7 @@ i64 count_workers(Device device, const KMeansProblems& problems, const KMeansOpt
   if (workers == 1) return 1;
   Input input{problems.rows.first, {}, options.metric};
   if (problems.weights) input.weights = problems.weights->first;
-  const Footprint footprint(device.info(), input, {work, options.clusters, local_trials(options)});
+  const Footprint footprint(device, input, {work, options.clusters, local_trials(options)});
   const i64 bytes = footprint.bytes(input.rows.matrix.rows);
   return std::clamp<i64>(memory_budget(device) / (bytes + bytes / 8), 1, workers);
 }

@@ -25,7 +25,7 @@ Problem problem_of(const Input& input, int clusters) {
 
 i64 span_length(const DeviceInfo& device, i64 rows) {
   constexpr i64 kLongest = 4096;
-  const i64 wanted = device.kind == DeviceKind::gpu ? 4096 : 512;
+  const i64 wanted = device.throughput.needs_many_members() ? 4096 : 512;
   return std::min(round_up(ceil_div(rows, wanted), 256), kLongest);
 }
 
@@ -98,14 +98,6 @@ Dataset<T>::Dataset(const Queue& queue, const Queue& copier, const Input& input,
 }
 
 template <class T>
-bool Dataset<T>::watch_for_nonfinite() {
-  if (!tuned() || !tuned()->flags_nonfinite(job_)) return false;
-  nonfinite_flag_ = Buffer<i32>::zeros(queue(), 1);
-  job_.nonfinite_flag = nonfinite_flag_.view();
-  return true;
-}
-
-template <class T>
 Substitute Dataset<T>::substitute(Step step) const {
   Substitute found = tuned() ? tuned()->substitute(step, job_) : Substitute{};
   if (found.scratch_bytes == 0 && (step == Step::try_seeds || step == Step::transform)) {
@@ -127,8 +119,7 @@ template <class T>
 void Dataset<T>::use(const Units<T>& units) {
   if (origin_.size() == 0) origin_ = Buffer<T>(queue(), units.origin);
   units_ = units;
-  // The floor makes a difference that overflows lie out of every filter's range, as they assume.
-  job_.frame = {origin_.view(), std::max(units.bulk_scale, power_of_two<T>(-Real<T>::kBias / 2))};
+  job_.frame = {origin_.view(), frame_scale(units.bulk_scale)};
   job_.data.scale = units.scale;
   job_.data.weight_scale = units.weight_scale;
 }

@@ -61,10 +61,6 @@ class Dataset final : public Source<T> {
 
   const Tuned<T>* tuned() const { return queue().device().template tuned<Tuned<T>>(); }
 
-  // Asks that labelling look out for rows that are not finite, and tells whether it can.
-  bool watch_for_nonfinite();
-  bool saw_nonfinite() const { return nonfinite_flag_.to_host()[0] != 0; }
-
   // The back end's kernel for a step, or else the portable one's needs.
   Substitute substitute(Step step) const;
 
@@ -103,7 +99,6 @@ class Dataset final : public Source<T> {
   std::optional<UnitRows<T>> unit_rows_;
   Job<T> job_;
   Buffer<T> origin_;
-  Buffer<i32> nonfinite_flag_;
 };
 
 }  // namespace smalt::kmeans

@@ -43,6 +43,29 @@ i64 row_bytes(const ArrayRef& array) { return array.matrix.columns * size_of(arr
 // The allocator rounds a block up by an eighth at most, and by little once it is large.
 i64 with_rounding(i64 bytes) { return bytes + std::min<i64>(bytes / 8, 32 << 20); }
 
+template <class T>
+Workspace workspace(Device device, const Input& input, const Demands& demands) {
+  const auto* tuned = device.tuned<Tuned<T>>();
+  if (!tuned) return {};
+  return tuned->workspace(device.info(), static_cast<int>(input.rows.matrix.columns),
+                          static_cast<int>(demands.clusters));
+}
+
+Workspace seeding_workspace(Device device, i64 width, const Demands& demands) {
+  const i64 value = size_of(demands.work);
+  Workspace needs;
+  if (width > MeasureTrials<float>::kFewestColumns)
+    needs.per_row = std::min<i64>(demands.trials + 1, MeasureTrials<float>::kMostPoints) * value;
+  if (demands.work != DType::float32 || demands.clusters < kFewestPooledClusters) return needs;
+  // Pooled seeding has a row's marks, its float16 copy, and each candidate in three forms.
+  constexpr i64 kTile = 256;
+  const i64 copy = device.info().uses_host_memory ? 0 : 2 * (width + 36);
+  const i64 candidates =
+      std::min<i64>(demands.trials * (demands.clusters + 4) / 4, kMostCandidates);
+  return {candidates * (3 * width * value + candidates + 64) + 2 * kTile * copy,
+          std::max(needs.per_row, 20 + kMostCandidates / 16 + copy)};
+}
+
 }  // namespace
 
 i64 memory_budget(Device device) {
@@ -56,36 +79,32 @@ bool has_room(Device device, i64 bytes) {
   return bytes <= device.available_memory() / 16 * 15;
 }
 
-Footprint::Footprint(const DeviceInfo& device, const Input& input, const Demands& demands) {
+Footprint::Footprint(Device device, const Input& input, const Demands& demands) {
   constexpr i64 kSmallBlocks = 16 << 10;
-  constexpr i64 kTablesOfCentres = 8;
-  constexpr i64 kWordsPerRow = 10;
-  constexpr i64 kTile = 256;  // Matrix units pad rows and centres to this many.
+  constexpr i64 kTablesOfCentres = 5;
+  constexpr i64 kWordsPerRow = 5;  // Two sets of labels, a squared distance, and a mark.
   const i64 trials = demands.trials;
   const i64 value = size_of(demands.work);
   const i64 width = input.rows.matrix.columns + 1;
-  const bool tiled = device.kind != DeviceKind::emulator && !device.uses_host_memory;
-  const i64 half_row = tiled ? 2 * (width + 16) : 0;
+  const Workspace search = demands.work == DType::float64
+                               ? workspace<double>(device, input, demands)
+                               : workspace<float>(device, input, demands);
   // A split fit has the sums, and one chunk's change to them.
   const i64 cluster =
       width * (i64{2} * demands.depth * i64{sizeof(i64)} + kTablesOfCentres * value) +
       (2 * trials + 8) * value;
   // The survey and the seeding keep a few numbers for every 256 rows or more.
-  work_per_row = kWordsPerRow * 4 + half_row + ceil_div(width * value, 32) + ceil_div(trials, 16);
+  work_per_row = kWordsPerRow * 4 + ceil_div(width * value, 32) + ceil_div(trials, 16);
   work_per_row += demands.result_bytes + (demands.is_wide ? 3 * value : 0);
-  fixed = kSmallBlocks + (trials + 64) * width * value + 2 * kTile * half_row;
-  if (width > MeasureTrials<float>::kFewestColumns)
-    work_per_row += std::min<i64>(trials + 1, MeasureTrials<float>::kMostPoints) * value;
-  if (demands.work == DType::float32 && demands.clusters >= kFewestPooledClusters) {
-    // Pooled seeding has a row's marks beside its labels, and each candidate in three forms.
-    const i64 candidates = std::min<i64>(trials * (demands.clusters + 4) / 4, kMostCandidates);
-    work_per_row += kMostCandidates / 16;
-    fixed += candidates * (3 * width * value + candidates + 64);
-  }
+  fixed = kSmallBlocks + (trials + 64) * width * value;
+  // Seeding ends before a search begins, so the two share their room.
+  const Workspace seeding = seeding_workspace(device, width, demands);
+  work_per_row += std::max(search.per_row, seeding.per_row);
+  fixed += std::max(search.fixed, seeding.fixed);
   // More than any device has, without overflow.
   fixed += std::min(cluster, (i64{1} << 56) / demands.clusters) * demands.clusters;
   if (input.metric == Metric::cosine) copy_per_row += width * value + 1;
-  if (device.uses_host_memory) return;
+  if (device.info().uses_host_memory) return;
   if (!input.rows.queue) copy_per_row += row_bytes(input.rows);
   if (input.weights && !input.weights->queue) copy_per_row += row_bytes(*input.weights);
 }
@@ -110,7 +129,7 @@ bool ChunkPlan::provide_for(int depth, bool is_wide) {
 // Chunks never grow, or a failed allocation might be tried again.
 void ChunkPlan::plan() {
   constexpr i64 kWorthAsking = 16 << 20;  // Small calls are quicker than finding what is free.
-  const Footprint footprint(device_.info(), input_, demands_);
+  const Footprint footprint(device_, input_, demands_);
   const bool is_set = chosen_budget().has_value();
   const i64 whole = with_rounding(footprint.bytes(chunks_.rows));
   if (!is_set && whole < kWorthAsking) return;

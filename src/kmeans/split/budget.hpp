@@ -24,7 +24,7 @@ struct Demands {
 
 // An upper bound on the device memory of a call.
 struct Footprint {
-  Footprint(const DeviceInfo& device, const Input& input, const Demands& demands);
+  Footprint(Device device, const Input& input, const Demands& demands);
 
   i64 bytes(i64 rows) const { return fixed + rows * (copy_per_row + work_per_row); }
 
@@ -41,7 +41,7 @@ class ChunkPlan {
 
   const Spans& chunks() const { return chunks_; }
   const Demands& demands() const { return demands_; }
-  i64 bytes() const { return Footprint(device_.info(), input_, demands_).bytes(chunks_.length); }
+  i64 bytes() const { return Footprint(device_, input_, demands_).bytes(chunks_.length); }
 
   // Plans for values that need more than usual, in the same budget. Tells whether the chunks
   // changed.

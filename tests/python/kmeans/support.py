@@ -99,6 +99,17 @@ def rows_to_assign(device, clusters, columns):
     return 16 * columns * clusters // (clusters + 200) + 64 * units
 
 
+def assigned(device, centres, X):
+    """The labels from a fit's assignment step, which must be those of a Codebook's own search."""
+    model = with_centres(centres)
+    labels = model.predict(X)
+    if device != "emu":
+        rows = max(len(X), rows_to_assign(device, *centres.shape))
+        repeated = model.predict(np.resize(X, (rows, X.shape[1])))
+        np.testing.assert_array_equal(repeated, np.resize(labels, rows))
+    return labels
+
+
 def run_python(*arguments, cwd=None, **variables):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

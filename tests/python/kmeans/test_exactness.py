@@ -12,6 +12,7 @@ from kmeans.support import (
     a_few_roundings,
     assert_exact,
     assert_means,
+    assigned,
     blobs,
     sized,
     squared_distances,
@@ -73,7 +74,7 @@ def test_labels_are_exact_and_centres_are_means(
     rng = np.random.default_rng(seed)
     rows = clusters + int(rng.integers(sized(device, 400, 30)))
     X, centres = hazardous(rng, rows, columns, clusters, dtype, hazards)
-    labels = with_centres(centres).predict(X)
+    labels = assigned(device, centres, X)
     assert_exact(X, centres, labels)
 
     with warnings.catch_warnings():
@@ -86,22 +87,22 @@ def test_labels_are_exact_and_centres_are_means(
 
 @each_dtype
 @pytest.mark.parametrize("columns", [5, 40])
-def test_exact_ties_go_to_the_lowest_index(variant, dtype, columns):
+def test_exact_ties_go_to_the_lowest_index(device, variant, dtype, columns):
     """Permuted coordinates are equally far from a diagonal, but their rounded sums differ."""
     rng = np.random.default_rng(1)
     point = rng.standard_normal(columns).astype(dtype)
     tied = [rng.permutation(point) for _ in range(20)]
     centres = np.array([point + 50, *tied])
     X = np.repeat(rng.standard_normal((16, 1)), columns, axis=1).astype(dtype)
-    assert (with_centres(centres).predict(X) == 1).all()
+    assert (assigned(device, centres, X) == 1).all()
 
 
 @each_dtype
-def test_a_difference_of_one_last_bit_decides(variant, dtype):
+def test_a_difference_of_one_last_bit_decides(device, variant, dtype):
     centres = np.ones((2, 40), dtype)
     centres[0, 7] = np.nextafter(dtype(1), dtype(2))
     X = np.array([np.zeros(40), np.full(40, 2)], dtype)
-    assert with_centres(centres).predict(X).tolist() == [1, 0]
+    assert assigned(device, centres, X).tolist() == [1, 0]
 
 
 @pytest.mark.parametrize("columns", [3, 14])
@@ -205,4 +206,4 @@ def test_points_far_from_the_usual_scale_get_exact_labels(device, scale):
     X[:: len(X) // 31] = np.linspace(-1, 1, 31)[:, None].round(3)
     X[1::2] *= np.float32(scale)
     centres = X[: sized(device, 90, 6)]
-    assert_exact(X, centres, with_centres(centres).predict(X))
+    assert_exact(X, centres, assigned(device, centres, X))

@@ -9,15 +9,19 @@
 // its slot. Only the minimum score of each run and of each slot is stored. A survivor's run and
 // slot both have a minimum within the threshold, so the candidates are where such runs and such
 // slots cross.
+//
+// A row with very many candidates is crowded. It is left for a second launch, with DirectScorer.
 #pragma once
 
 #include <algorithm>
 #include <atomic>
+#include <limits>
 #include <span>
 
 #include "backends/cpu/kmeans/scorers.hpp"
 #include "backends/cpu/kmeans/sums.hpp"
 #include "kernels/kmeans/hamerly.hpp"
+#include "kernels/kmeans/ties.hpp"
 
 namespace smalt::cpu {
 
@@ -43,7 +47,41 @@ struct Survivors {
   __attribute__((noinline)) int nearest(const kmeans::Pass<T>& pass, i64 row) const {
     return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, *this);
   }
+
+  // The same, for a row that ties with many of them.
+  __attribute__((noinline)) int break_ties(const kmeans::NativeSearch<T>& search,
+                                           const kmeans::CentreNotes<T>& notes, i64 row) const {
+    using Sparse = kmeans::SparseRow<T>;
+    const kmeans::Pass<T>& pass = search.pass;
+    const kmeans::Distinct<Survivors> distinct{*this, notes.duplicates};
+    const int most = Sparse::most_columns(pass.data.columns());
+    i32 columns[Sparse::kMostColumns + 1];
+    int count = 0;
+    for (int column = 0; column < pass.data.columns() && count <= most; ++column) {
+      if (kmeans::element<T>(pass.data.rows, row, column) != search.frame.origin[column])
+        columns[count++] = column;
+    }
+    if (count <= most) {
+      const Sparse sparse{pass, search.frame, row, {columns, count}};
+      const auto best = sparse.best_of(distinct, notes.squares);
+      if (sparse.is_settled_by(best)) return best.label;
+    }
+    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
+  }
+
+  // Counts padding too.
+  SMALT_INLINE i64 size(int runs) const {
+    const auto within = [&](int first, int count) {
+      i64 found = 0;
+      for (i64 at = first; at < first + count; ++at) found += minima[at * kRows] > limit ? 0 : 1;
+      return found;
+    };
+    return within(0, kCentres) * within(kCentres, runs);
+  }
 };
+
+// What a launch counts.
+enum TallyWord : u8 { kSearchedRows, kCrowdedRows, kTallyWords };
 
 template <class T, class Scorer>
 struct FilterAndAssign : kmeans::NativeSearch<T> {
@@ -57,6 +95,12 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   static constexpr int kMostClusters = 1 << 23;  // Keeps centres' indices exact in T.
 
   View<i32> nonfinite_flag;  // See Job::nonfinite_flag.
+  // Zeros at first. Without it no row counts as crowded.
+  View<i64> tally = {};
+  // For DirectScorer, which settles crowded rows itself, and may be given only those of the launch
+  // before it.
+  kmeans::CentreNotes<T> notes = {};
+  bool takes_only_crowded = false;
 
   // For the panel and the minima. A SumsUpdater needs more.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
@@ -74,6 +118,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     const i64 end = shares.first(group.index()) + shares.size(group.index());
     i32 due[kLookAhead + 2 * kRows];
     int count = 0;
+    i64 counts[kTallyWords] = {};
     for (i64 first = shares.first(group.index()); first < end; first += kLookAhead) {
       const bool is_last = first + kLookAhead >= end;
       count = collect_due(first, min(first + kLookAhead, end), due, count);
@@ -82,17 +127,21 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
       // Search whole panels, and carry the remaining rows over to the next round.
       int done = 0;
       for (; count - done >= (is_last ? 1 : kRows); done += kRows) {
-        search(due + done, count - done, panel, minima, writer);
+        counts[kSearchedRows] += min(count - done, kRows);
+        counts[kCrowdedRows] += search(due + done, count - done, panel, minima, writer);
       }
       count = max(count - done, 0);
       std::memmove(due, due + done, count * sizeof(i32));
     }
     writer.finish();
+    for (const i64 word : group.each(tally.size())) group.atomic_add(tally, word, counts[word]);
   }
 
  private:
   static constexpr int kLookAhead = 64 * kRows;
   static constexpr int kUndecided = -2;  // No row has it, not even one in no cluster.
+  static constexpr bool kIsDirect = is_same<Scorer, DirectScorer<T>>;
+  static constexpr T kCrowdedGap = -std::numeric_limits<T>::infinity();  // Marks such a row.
 
   struct alignas(kVectorBytes) PanelResults {
     T best[kRows];
@@ -104,11 +153,27 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
 
   int runs() const { return ceil_div(pass.centres.count, kCentres); }
 
+  // With more candidates than this, nearest() would take longer than a second search.
+  i64 most_candidates() const {
+    constexpr i64 kFewest = kCentres;
+    constexpr i64 kSlowdown = 6;   // Of a distance, against a score.
+    constexpr i64 kOverhead = 64;  // Of a distance, in columns.
+    const i64 columns = pass.centres.columns;
+    return max(kFewest, pass.centres.count * columns / (kSlowdown * (columns + kOverhead)));
+  }
+
   // Updates the gaps of these rows, and appends to `due` those that must be searched. Returns the
   // new count. It always stores and only sometimes advances, to avoid an unpredictable branch.
   SMALT_INLINE int collect_due(i64 first, i64 end, i32* due, int count) const {
     const kmeans::HamerlyBounds<T> local = hamerly;
     const View<const i32> labels = pass.labels;
+    if (kIsDirect && takes_only_crowded) {
+      for (i64 row = first; row < end; ++row) {
+        due[count] = static_cast<i32>(row);
+        count += local.gaps[row] == kCrowdedGap ? 1 : 0;
+      }
+      return count;
+    }
     for (i64 row = first; row < end; ++row) {
       const T gap = local.after_pass(local.gaps[row], labels[row]);
       local.gaps[row] = gap;
@@ -119,11 +184,13 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   }
 
   // Searches the first kRows of `count` rows. The caller repeats the last row if there are fewer.
-  __attribute__((noinline)) void search(const i32* rows, int count, T* panel, T* minima,
-                                        VectorLabelWriter<T>& writer) const {
+  // Returns how many were crowded.
+  __attribute__((noinline)) int search(const i32* rows, int count, T* panel, T* minima,
+                                       VectorLabelWriter<T>& writer) const {
     // Pack the panel.
     const Matrix data = pass.data.rows;
-    load_panel(data, rows, kRows, frame.origin.data(), frame.scale, panel);
+    load_panel(data, rows, kRows, kIsDirect ? nullptr : frame.origin.data(),
+               kIsDirect ? 1 : frame.scale, panel);
     PanelResults results;
     const Scorer scorer(panel, data.columns, results.norm);
 
@@ -160,16 +227,27 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     }
 
     // Resolve those exactly, and update the sums.
+    int crowded = 0;
     for (const int lane : std::span(pending, pending_count)) {
-      const i32 label = results.label[lane];
+      const i32 row = rows[lane];
       // A row that is not finite rules out no centre, so it always comes here.
       if (!nonfinite_flag.empty() && !is_finite(results.norm[lane]))
         std::atomic_ref<i32>{nonfinite_flag[0]}.store(1);
-      writer.assign(rows[lane], label != kUndecided
-                                    ? label
-                                    : Survivors<T>{minima + lane, results.limit[lane]}.nearest(
-                                          pass, rows[lane]));
+      const Survivors<T> survivors{minima + lane, results.limit[lane]};
+      if (results.label[lane] != kUndecided) {
+        writer.assign(row, results.label[lane]);
+      } else if (tally.empty() ||
+                 survivors.size(run_count) <= (kIsDirect ? kCentres : most_candidates())) {
+        writer.assign(row, survivors.nearest(pass, row));
+      } else if constexpr (kIsDirect) {
+        ++crowded;
+        writer.assign(row, survivors.break_ties(*this, notes, row));
+      } else {
+        ++crowded;
+        gaps[row] = kCrowdedGap;
+      }
     }
+    return crowded;
   }
 
   SMALT_INLINE void find_limits(const T* minima, PanelResults& results) const {
@@ -232,7 +310,7 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
       const T gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane]);
       results.label[lane] =
           static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
-      results.gap[lane] = alone ? gap : 0;
+      results.gap[lane] = alone ? (kIsDirect ? gap * frame.scale : gap) : 0;
     }
   }
 };

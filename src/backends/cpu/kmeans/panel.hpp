@@ -85,7 +85,7 @@ class RowPrefetcher {
   i64 bytes_;
 };
 
-// The CPU's replacement for kmeans::StagedTile, in seeding and transform.
+// The CPU's replacement for kmeans::StagedTile, in seeding.
 template <class T>
 class PanelTile {
  public:

@@ -1,7 +1,9 @@
-// Two GEMM microkernels. Each scores a panel of rows against a run of kCentres centres, by |c|^2 /
-// 2 - x.c, with one row in each vector lane. The accumulators stay in registers, and only their
-// minima are stored.
+// Three GEMM-like microkernels. Each scores a panel of rows against a run of kCentres centres, with
+// one row in each vector lane. The accumulators stay in registers, and only their minima are
+// stored.
 #pragma once
+
+#include <algorithm>
 
 #include "backends/cpu/kmeans/panel.hpp"
 #include "kernels/kmeans/filter.hpp"
@@ -47,7 +49,7 @@ struct ScorerShape {
   }
 };
 
-// Multiplies in T. Its error bound is FilterBound::native.
+// Scores |c|^2 / 2 - x.c in T. Its error bound is FilterBound::native.
 template <class T>
 class NativeScorer : public ScorerShape<T> {
   using Shape = ScorerShape<T>;
@@ -89,6 +91,71 @@ class NativeScorer : public ScorerShape<T> {
   }
 
  private:
+  const T* panel_;
+  i64 columns_;
+};
+
+// Scores |x - c|^2 / 2 by direct differences of the caller's own values. That is the native filter
+// in a frame whose origin is the row itself, so the row's norm is zero, and the errors are relative
+// to the distances however far the points lie from anything else. It takes two operations for each
+// product, and serves the rows for which another scorer rules out little.
+template <class T>
+class DirectScorer : public ScorerShape<T> {
+  using Shape = ScorerShape<T>;
+
+ public:
+  using Shape::kCentres, Shape::kVectors;
+  static constexpr const char* kVariant = "vector direct";
+
+  // The centres are row-major, and padded with infinities to whole runs.
+  static constexpr i64 run_size(i64 columns) { return columns * kCentres; }
+
+  // A square meets the roundings of its own block of columns, and one more for each block.
+  static kmeans::FilterBound<T> bound(i64 columns) {
+    return kmeans::FilterBound<T>::native(min(columns, kBlock) + ceil_div(columns, kBlock));
+  }
+
+  DirectScorer(T* panel, i64 columns, T* norms) : panel_(panel), columns_(columns) {
+    std::fill_n(norms, Shape::kRows, 0);
+  }
+
+  __attribute__((noinline)) void score(const T* centres, T* slots, T* run) const {
+    Vector<T> totals[kCentres][kVectors] = {};
+    for (i64 first = 0; first < columns_; first += kBlock) {
+      for (int c = 0; c < kCentres; c += kAtOnce) {
+        add_block(centres + c * columns_, first, min(first + kBlock, columns_), totals + c);
+      }
+    }
+    Shape::keep_minima([&](int c, int v) { return totals[c][v] / 2; }, slots, run);
+  }
+
+ private:
+  static constexpr i64 kBlock = 256;
+  // Sixteen registers leave none for the differences beside a whole tile.
+  static constexpr int kAtOnce = kVectorRegisters > 16 ? kCentres : kCentres / 2;
+
+  SMALT_INLINE void add_block(const T* centres, i64 first, i64 end,
+                              Vector<T> (*totals)[kVectors]) const {
+    Vector<T> sums[kAtOnce][kVectors] = {};
+    for (i64 column = first; column < end; ++column) {
+      SMALT_UNROLL
+      for (int c = 0; c < kAtOnce; ++c) {
+        const Vector<T> centre = broadcast(centres[c * columns_ + column]);
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Vector<T> difference =
+              centre - load(panel_ + column * Shape::kRows + v * kLanes<T>);
+          sums[c][v] = multiply_add(difference, difference, sums[c][v]);
+        }
+      }
+    }
+    SMALT_UNROLL
+    for (int c = 0; c < kAtOnce; ++c) {
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v) totals[c][v] += sums[c][v];
+    }
+  }
+
   const T* panel_;
   i64 columns_;
 };

@@ -1,7 +1,7 @@
 // The CPU's update of the clusters' fixed-point sums. It cuts each value into the same 32-bit words
 // as kmeans::Sums::share does, but with vector operations on doubles. A double adds 2^20 such words
 // exactly, so a thread accumulates that many moves in a table of its own before it adds the table
-// to the shared sums.
+// to the shared sums. Where such tables would cost more than the rows, MoveRows is used instead.
 #pragma once
 
 #include <algorithm>
@@ -13,6 +13,78 @@
 
 namespace smalt::cpu {
 
+// Whether each product of a value and a weight is exact in a double, in the units of its column.
+template <class T>
+bool sums_suit_doubles(const kmeans::Pass<T>& pass) {
+  constexpr int kMostExponent = 700;
+  const i32* bottoms = pass.sums.bottoms.data();
+  return !pass.sums.words.empty() && (is_same<T, float> || !pass.data.weighted()) &&
+         pass.sums.depth <= kmeans::Sums::kUsualDepth &&
+         std::all_of(bottoms, bottoms + pass.sums.bottoms.size(),
+                     [](i32 bottom) { return abs(bottom) < kMostExponent; });
+}
+
+// Makes a column's highest word the integer part of a product.
+inline double highest_word_scale(const kmeans::Sums& sums, i64 column) {
+  return kmeans::power_of_two<double>(-sums.bottoms[column] -
+                                      (sums.depth - 1) * kmeans::Sums::kWordBits);
+}
+
+// Updates the sums after a search that wrote only labels. A task has a strip of the columns and a
+// share of the clusters to itself, so it needs neither a table nor atomics.
+template <class T>
+struct MoveRows {
+  static constexpr const char* kVariant = "vector";
+  static constexpr i64 kStrip = 512;
+
+  kmeans::Pass<T> pass;
+  View<const i32> previous;  // The labels before the search.
+  i64 shares;
+
+  constexpr kmeans::Spans strips() const {
+    const i64 width = pass.sums.bottoms.size();
+    return {width, round_up(ceil_div(width, ceil_div(width, kStrip)), kLanes<double>)};
+  }
+
+  void operator()(Group& group) const {
+    for (const i64 task : group.tasks(strips().count() * shares)) {
+      const i64 first = strips().first(task / shares);
+      const i64 width = strips().size(task / shares);
+      double scales[kStrip];
+      for (i64 i = 0; i < width; ++i) scales[i] = highest_word_scale(pass.sums, first + i);
+      const auto own = [&](int cluster) {
+        return cluster >= 0 && cluster % shares == task % shares;
+      };
+      for (i64 row = 0; row < previous.size(); ++row) {
+        const int from = previous[row];
+        const int to = pass.labels[row];
+        if (from == to) continue;
+        if (own(to)) add(row, to, 1, first, width, scales);
+        if (own(from)) add(row, from, -1, first, width, scales);
+      }
+    }
+  }
+
+ private:
+  void add(i64 row, int cluster, double sign, i64 first, i64 width, const double* scales) const {
+    constexpr double kRounder = 0x1.8p52;  // A sum with it has the integer in its low bits.
+    const double weight = sign * pass.data.weight(row);
+    const i64 values = min(width, pass.data.rows.columns - first);
+    double rest[kStrip];
+    kmeans::widen(pass.data.rows, row, first, values, rest);
+    if (values < width) rest[values] = 1;  // The weight's own column.
+    for (i64 i = 0; i < width; ++i) rest[i] = rest[i] * weight * scales[i];
+    for (int word = pass.sums.depth - 1; word >= 0; --word) {
+      i64* const line = &pass.sums.words[pass.sums.offset(cluster, word) + first];
+      for (i64 i = 0; i < width; ++i) {
+        const double whole = trunc(rest[i]);
+        line[i] += bit_cast<i64>(whole + kRounder) - bit_cast<i64>(kRounder);
+        rest[i] = (rest[i] - whole) * 0x1p32;
+      }
+    }
+  }
+};
+
 template <class T>
 class SumsUpdater {
  public:
@@ -21,16 +93,8 @@ class SumsUpdater {
     return lines * pitch_of(pass) * i64{sizeof(double)} + Group::kScratchAlignment;
   }
 
-  // Whether each product of a value and a weight is exact in a double, and the table fits in the
-  // scratchpad.
   static bool serves(const Group& group, const kmeans::Pass<T>& pass) {
-    constexpr int kMostExponent = 700;
-    const i32* bottoms = pass.sums.bottoms.data();
-    return !pass.sums.words.empty() && (is_same<T, float> || !pass.data.weighted()) &&
-           pass.sums.depth <= kmeans::Sums::kUsualDepth &&
-           scratch_bytes(pass) <= group.scratch_capacity<u8>() &&
-           std::all_of(bottoms, bottoms + pass.sums.bottoms.size(),
-                       [](i32 bottom) { return abs(bottom) < kMostExponent; });
+    return sums_suit_doubles(pass) && scratch_bytes(pass) <= group.scratch_capacity<u8>();
   }
 
   SumsUpdater(Group& group, const kmeans::Pass<T>& pass)
@@ -41,8 +105,7 @@ class SumsUpdater {
     words_ = staged_ + (kBatch + depth_) * pitch_;
     std::fill_n(scales_, size, 0);
     for (i64 column = 0; column < pass.sums.bottoms.size(); ++column) {
-      scales_[column] = kmeans::power_of_two<double>(-pass.sums.bottoms[column] -
-                                                     (depth_ - 1) * kmeans::Sums::kWordBits);
+      scales_[column] = highest_word_scale(pass.sums, column);
     }
   }
 
@@ -130,7 +193,7 @@ class SumsUpdater {
   const kmeans::Pass<T>& pass_;
   i64 pitch_;
   int depth_;
-  double* scales_;  // For each column, makes the highest word a value's integer part.
+  double* scales_;
   double* staged_;
   double* words_;  // [cluster][word][column], with a dummy cluster -1 before the start.
   Move waiting_[kBatch];

@@ -4,6 +4,7 @@
 #include "kernels/kmeans/half_copy.hpp"
 #include "kernels/kmeans/hamerly.hpp"
 #include "kernels/kmeans/shortlist.hpp"
+#include "kernels/kmeans/ties.hpp"
 
 namespace smalt::cuda {
 
@@ -30,8 +31,8 @@ struct DirectArguments : kmeans::NativeSearch<T> {
   }
 };
 
-// For ResidentSearch and StreamedSearch, which score on tensor cores. In their GEMM, M runs over
-// rows, N over centres and K over columns.
+// For the searches that score on tensor cores. In their GEMM, M runs over rows, N over centres and
+// K over columns.
 struct TensorArguments {
   static constexpr int kSlots = 16;
   static constexpr int kParts = 4;  // The lanes that share a row of the accumulator.
@@ -54,6 +55,125 @@ struct TensorArguments {
   static constexpr int stage_bytes(int centres_per_tile, int chunk) {
     return (kRowsPerTile + centres_per_tile) * chunk * 2 + 16;
   }
+};
+
+// The rows that ResolveRows leaves to SettleCrowd.
+struct Crowd {
+  static constexpr int kFewestCandidates = 16;
+  // A tile measures a centre about this many times as fast as a team does.
+  static constexpr int kTileSpeedUp = 8;
+
+  View<u32> rows;   // If empty, none are left.
+  View<u32> count;  // One word, zero at first.
+
+  SMALT_INLINE bool takes(int candidates, int clusters) const {
+    return !rows.empty() && candidates > max(kFewestCandidates, clusters / kTileSpeedUp);
+  }
+};
+
+// How moves are sorted. With few clusters a move's key names both the cluster that the row leaves
+// and the one that it joins, so the row is read once. With many, such keys would seldom repeat, and
+// a move becomes two that name one cluster each.
+struct MoveBuckets {
+  static constexpr u32 kStays = ~1U;  // In a shortlist, in place of a row's former label.
+
+  struct Clusters {
+    int from;  // Either may be -1, for none.
+    int to;
+  };
+
+  // Zeros at first, or empty if moves are not sorted. There are several sets of all the keys, so
+  // that a busy key's atomics are spread over several addresses.
+  View<u32> sizes;
+  u32 clusters;
+  bool are_pairs;
+
+  constexpr u32 keys() const { return clusters * (are_pairs ? clusters + 1 : 2); }
+
+  // Calls visit(key, bucket) for a move that is noted in the shortlists of `list`.
+  template <class Visit>
+  SMALT_INLINE void for_each(i64 list, int from, int to, const Visit& visit) const {
+    const u32 first = static_cast<u32>(list) % (static_cast<u32>(sizes.size()) / keys()) * keys();
+    const u32 key = are_pairs ? (from + 1) * clusters + to : to;
+    visit(key, first + key);
+    if (!are_pairs && from >= 0) visit(clusters + from, first + clusters + from);
+  }
+
+  SMALT_INLINE Clusters clusters_of(u32 key) const {
+    const auto line = static_cast<int>(key / clusters);
+    const auto place = static_cast<int>(key % clusters);
+    if (are_pairs) return {line - 1, place};
+    return line == 0 ? Clusters{-1, place} : Clusters{place, -1};
+  }
+};
+
+template <class T>
+struct ResolveArguments {
+  kmeans::Pass<T> pass;  // Without sums if moves are sorted.
+  kmeans::Shortlists lists;
+  Crowd crowd;
+  MoveBuckets buckets;
+};
+
+struct alignas(8) SortedMove {
+  u32 row;
+  u32 key;
+};
+
+// For PlaceBuckets and SortMoves.
+struct MoveArguments {
+  using Entry = TensorArguments::Entry;
+
+  View<const i32> progress;
+  View<const i32> labels;
+  kmeans::Shortlists lists;
+  MoveBuckets buckets;
+  View<u32> cursors;  // For each bucket, where its next move goes.
+  View<u32> total;    // One word.
+  View<SortedMove> sorted;
+};
+
+template <class T>
+struct SumArguments {
+  kmeans::Pass<T> pass;
+  MoveArguments moves;
+};
+
+template <class T>
+struct CrowdArguments {
+  static constexpr int kSide = 16;
+  static constexpr int kQuad = 4;
+
+  struct alignas(16) Quad {
+    T values[kQuad];
+  };
+
+  // The two least squared distances among some centres. NaN is passed over.
+  struct Minima {
+    T best;
+    T second;
+    int label;
+
+    static SMALT_INLINE Minima none() { return {infinity<T>(), infinity<T>(), -1}; }
+    SMALT_INLINE void add(int centre, T square) {
+      if (!(square < second)) return;
+      second = max(best, square);
+      if (square < best) label = centre;
+      best = min(best, square);
+    }
+  };
+
+  struct Shared {
+    Quad tiles[2][kSide]
+              [kSide + 1];  // Of rows and of centres, by column. Padded against conflicts.
+    Minima minima[kQuad][kSide * kSide];
+    i32 columns[kSide][kmeans::SparseRow<T>::kMostColumns];
+  };
+
+  kmeans::Pass<T> pass;
+  kmeans::Frame<T> frame;
+  kmeans::CentreNotes<T> notes;
+  Crowd crowd;
 };
 
 }  // namespace smalt::cuda

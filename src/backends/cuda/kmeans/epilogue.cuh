@@ -1,6 +1,6 @@
 // The epilogue of the tensor-core searches. It reduces the GEMM's accumulators to a few minima in
 // registers, so no score is ever stored. A row whose only surviving centre is its present one needs
-// nothing more. Any other is appended to a list for kmeans::ResolveShortlists.
+// nothing more. Any other is appended to a list for ResolveRows.
 //
 // kmeans::Shortlist explains slots, runs and parts. Here a part is one of the four lanes that share
 // a row of the accumulator, and a run is the 16 scores which that lane holds among 64 centres.
@@ -20,6 +20,17 @@ struct TileLayout {
     return (point / Points * blocks + block) * Points + point % Points;
   }
 };
+
+// Loads a warp's A fragments from a copy in TileLayout<16>. Each 8 x 8 core matrix is one word for
+// each lane, and they lie in the order of the registers, so every load is coalesced.
+template <int Columns>
+SMALT_INLINE Fragment<Columns> load_fragments(View<const kmeans::HalfBlock> rows, u32 first_row) {
+  const u32* words = reinterpret_cast<const u32*>(rows.data() + i64{first_row} * (Columns / 8));
+  Fragment<Columns> packed;
+  SMALT_UNROLL
+  for (int core = 0; core < Columns / 4; ++core) packed.pair[core] = words[32 * core + lane()];
+  return packed;
+}
 
 // An accumulator fragment gives a lane two adjacent centres out of every eight. So centres are
 // permuted within each 64, such that a lane's 16 scores belong to 16 consecutive centres.
@@ -135,8 +146,10 @@ class FilterEpilogue {
     i32 labels[2];
   };
 
-  SMALT_INLINE explicit FilterEpilogue(const TensorArguments& arguments)
-      : arguments_(arguments), extremes_{arguments.extremes[0], arguments.extremes[1]} {}
+  SMALT_INLINE FilterEpilogue(const Group& group, const TensorArguments& arguments)
+      : arguments_(arguments),
+        extremes_{arguments.extremes[0], arguments.extremes[1]},
+        list_((static_cast<u32>(group.index()) * blockDim.x + threadIdx.x) / 32) {}
 
   // This lane's loads from global memory. Callers issue them a tile ahead, to hide their latency.
   SMALT_INLINE RowInputs inputs(u32 first_row) const {
@@ -171,7 +184,7 @@ class FilterEpilogue {
   }
 
   SMALT_INLINE void finish() const {
-    if (lane() == 0) arguments_.lists.lengths[list()] = listed_;
+    if (lane() == 0) arguments_.lists.lengths[list_] = listed_;
   }
 
  private:
@@ -181,7 +194,6 @@ class FilterEpilogue {
   using Row = KeyMinima<kRuns * CentreTiles>;
 
   static SMALT_INLINE bool is_odd() { return lane() % 2 != 0; }
-  static SMALT_INLINE i64 list() { return (blockIdx.x * blockDim.x + threadIdx.x) / 32; }
 
   SMALT_INLINE void append_shortlists(u32 upper, const RowInputs& inputs, float offset,
                                       const Row (&rows)[2]) {
@@ -218,7 +230,8 @@ class FilterEpilogue {
 
   const TensorArguments& arguments_;
   kmeans::CentreExtremes<float> extremes_;
-  u32* entries_ = arguments_.lists.words.data() + list() * arguments_.lists.capacity;
+  u32 list_;
+  u32* entries_ = arguments_.lists.words.data() + list_ * arguments_.lists.capacity;
   int listed_ = 0;
 };
 

@@ -1,6 +1,6 @@
 // Launches the tuned KMeans kernels.
 #include "backends/cuda/kmeans/arguments.cuh"
-#include "backends/cuda/kmeans/planner.hpp"
+#include "backends/cuda/kmeans/tensor_assigner.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
 
@@ -9,29 +9,6 @@ namespace {
 
 using kmeans::Job;
 using kmeans::Pass;
-
-template <class T>
-KMeansShape shape_of(const Job<T>& job) {
-  return {dtype_of<T>, job.data.rows.dtype, job.data.columns(), job.clusters};
-}
-
-bool admits(const KernelSource& kernel) {
-  constexpr i64 kMostKernels = 4096;
-  static auto& quota = *new KernelQuota(kMostKernels);
-  return quota.admits(kernel);
-}
-
-// One wave of a kernel's blocks, or fewer, with room for a LabelWriter's sums if they fit beside
-// `scratch_bytes`.
-template <class T>
-LaunchShape shape_with_local_sums(const Job<T>& job, const Pass<T>& pass,
-                                  const KernelSource& kernel, i64 tasks, i64 scratch_bytes) {
-  const DeviceInfo& device = job.device();
-  const i64 groups = std::min<i64>(tasks, device.compute_units * kernel.groups_per_unit);
-  const i64 available = device.scratchpad_bytes / kernel.groups_per_unit - kSpareSharedBytes;
-  return {groups, kernel.group_size,
-          scratch_bytes + kmeans::local_sums_bytes(pass, groups, available - scratch_bytes)};
-}
 
 template <class T>
 class DirectAssigner final : public kmeans::Assigner<T> {
@@ -65,124 +42,39 @@ class DirectAssigner final : public kmeans::Assigner<T> {
 };
 
 template <class T>
-class TensorAssigner final : public kmeans::Assigner<T> {
- public:
-  TensorAssigner(const Job<T>& job, TensorPlan plan)
-      : job_(job),
-        plan_(std::move(plan)),
-        round_rows_(shared_kernel(plan_.round_rows)),
-        round_centres_(shared_kernel(plan_.round_centres)),
-        search_(shared_kernel(plan_.search)),
-        resolve_(shared_kernel(plan_.resolve)),
-        bound_(kmeans::half_bound(job.data.columns())),
-        row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
-        centre_tiles_(ceil_div(job.clusters, plan_.centres_per_tile)),
-        groups_(std::min<i64>(ceil_div(warp_tiles(), warps()),
-                              job.device().compute_units * plan_.search.groups_per_unit)),
-        roundings_(job.queue, row_tiles_ * TensorArguments::kRowsPerTile),
-        rows_(job.queue, roundings_.size() * blocks_per_point()),
-        centres_(job.queue, centre_tiles_ * plan_.centres_per_tile * blocks_per_point()),
-        extremes_(job.queue, 2),
-        lengths_(job.queue, groups_ * warps()),
-        entries_(job.queue, round_up(warp_tiles(), lengths_.size()) *
-                                TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords),
-        slicer_(kmeans::row_slicer(job, i64{1} << 37)) {
-    reload();
-  }
-
-  void reload() override {
-    job_.queue.launch(round_rows_,
-                      kmeans::RoundToHalves<T>{job_.data.rows,
-                                               roundings_.size(),
-                                               job_.frame,
-                                               bound_.range,
-                                               rows_.view(),
-                                               roundings_.view(),
-                                               {}},
-                      shape_for_items(job_.device(), 4 * roundings_.size()));
-  }
-
-  void assign(const Pass<T>& pass) override {
-    const Queue& queue = job_.queue;
-    const i64 padded = centre_tiles_ * plan_.centres_per_tile;
-    const Matrix centres =
-        Matrix::row_major(pass.centres.values.data(), pass.centres.count, pass.centres.columns);
-    queue.fill(extremes_.data(), 0, extremes_.bytes());
-    queue.launch(
-        round_centres_,
-        kmeans::RoundToHalves<T>{
-            centres, padded, job_.frame, bound_.range, centres_.view(), {}, extremes_.view()},
-        shape_for_items(job_.device(), padded * plan_.centre_lanes));
-    slicer_.run(queue, job_.poll, pass.data.rows.rows,
-                [&](i64 first, i64 count) { search(pass.slice(first, count), first); });
-  }
-
- private:
-  // For a slice of the pass that begins at row `first`.
-  void search(const Pass<T>& pass, i64 first) const {
-    const i64 tiles = ceil_div(pass.data.rows.rows, TensorArguments::kRowsPerTile);
-    const i64 padded = tiles * TensorArguments::kRowsPerTile;
-    const i64 groups = std::min(groups_, ceil_div(tiles * kSearchWarps, warps()));
-    const kmeans::Shortlists lists{entries_.view(), lengths_.view().slice(0, groups * warps()),
-                                   entries_.size() / lengths_.size()};
-    job_.queue.launch(
-        search_,
-        TensorArguments{rows_.view().slice(first * blocks_per_point(), padded * blocks_per_point()),
-                        centres_.view(), roundings_.view().slice(first, padded),
-                        extremes_.view().template as<const float>(), pass.labels, pass.progress,
-                        bound_, lists, static_cast<int>(tiles)},
-        {groups, plan_.search.group_size, plan_.scratch_bytes});
-    job_.queue.launch(resolve_, kmeans::ResolveShortlists<T>{pass, lists},
-                      shape_with_local_sums(job_, pass, plan_.resolve, lists.lengths.size(), 0));
-  }
-
-  i64 warps() const { return plan_.search.group_size / 32; }
-  i64 warp_tiles() const { return row_tiles_ * kSearchWarps; }
-  i64 blocks_per_point() const {
-    return kmeans::half_columns(job_.data.columns()) / kmeans::HalfBlock::kColumns;
-  }
-
-  const Job<T>& job_;
-  TensorPlan plan_;
-  const Kernel& round_rows_;
-  const Kernel& round_centres_;
-  const Kernel& search_;
-  const Kernel& resolve_;
-  kmeans::FilterBound<float> bound_;
-  i64 row_tiles_;
-  i64 centre_tiles_;
-  i64 groups_;
-  Buffer<kmeans::RowRounding> roundings_;
-  Buffer<kmeans::HalfBlock> rows_;
-  Buffer<kmeans::HalfBlock> centres_;
-  Buffer<u32> extremes_;
-  Buffer<u32> lengths_;
-  Buffer<u32> entries_;
-  kmeans::Slicer slicer_;
-};
-
-template <class T>
 class TunedKMeans final : public kmeans::Tuned<T> {
  public:
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
     const Gpu gpu = Gpu::of(job.device());
     const KMeansShape shape = shape_of(job);
     if (auto plan = plan_direct(gpu, shape)) {
-      if (!admits(plan->search)) return nullptr;
+      if (!is_within_quota(plan->search)) return nullptr;
       return std::make_unique<DirectAssigner<T>>(job, std::move(*plan));
     }
-    if (auto plan = plan_tensor(gpu, shape)) {
-      if (!admits(plan->search) || !admits(plan->resolve)) return nullptr;
-      return std::make_unique<TensorAssigner<T>>(job, std::move(*plan));
-    }
+    if (uses_tensor_cores(gpu, shape)) return tensor_assigner(job);
     const KernelSource teams = assign_by_teams(shape);
-    if (!admits(teams)) return nullptr;
+    if (!is_within_quota(teams)) return nullptr;
     return std::make_unique<kmeans::ExhaustiveAssigner<T>>(job, shared_kernel(teams));
+  }
+
+  kmeans::Workspace workspace(const DeviceInfo& device, int columns, int clusters) const override {
+    const Gpu gpu = Gpu::of(device);
+    const KMeansShape shape{dtype_of<T>, dtype_of<T>, columns, clusters};
+    if (uses_tensor_cores(gpu, shape)) return tensor_workspace(shape);
+    if (!prefers_direct(gpu, shape)) return {};
+    using Arguments = DirectArguments<T>;
+    return kmeans::NativeFilter<T>::workspace(columns, clusters, Arguments::kSlots,
+                                              Arguments::pitch(columns));
+  }
+
+  bool flags_nonfinite(const Job<T>& job) const override {
+    const auto plan = plan_tensor(Gpu::of(job.device()), shape_of(job));
+    return plan && is_within_quota(plan->search);
   }
 
   kmeans::Substitute substitute(kmeans::Step step, const Job<T>& job) const override {
     const KernelSource source = plan_step(step, shape_of(job));
-    return {admits(source) ? &shared_kernel(source) : nullptr};
+    return {is_within_quota(source) ? &shared_kernel(source) : nullptr};
   }
 };
 

@@ -16,12 +16,17 @@ struct HalfOperands {
 // A block of two warpgroups takes tiles of 128 rows in a grid-stride loop, and multiplies each by
 // `CentreTiles` tiles of `Centres` centres in turn. K is the padded `Columns`, of which a pipeline
 // stage holds `Chunk`. The pipeline runs on across tiles, so the next one loads during this one's
-// epilogue.
-template <int Columns, int Centres, int CentreTiles, int Chunk, int Stages>
+// epilogue. Unless `Block` is zero, the accumulator starts afresh after that many columns; see
+// kmeans::half_bound.
+template <int Columns, int Centres, int CentreTiles, int Chunk, int Stages, int Block = 0>
 class Mainloop {
  public:
   SMALT_INLINE Mainloop(Group& group, const HalfOperands& operands)
-      : operands_(operands), pipeline_(group), own_rows_(warpgroup_index() * kTileRows) {
+      : operands_(operands),
+        pipeline_(group),
+        own_rows_(warpgroup_index() * kTileRows),
+        blocks_(static_cast<int>(group.count())),
+        tile_(static_cast<int>(group.index())) {
     // Prologue: fill the pipeline.
 #pragma unroll 1
     for (int stage = 0; stage < Stages - 2; ++stage) load_stage();
@@ -29,15 +34,22 @@ class Mainloop {
 
   // The loop over K, for the next pair of a tile of rows and a tile of centres.
   SMALT_INLINE void multiply_tiles(Accumulator<Centres>& scores) {
-    if constexpr (kChunks > 1) {
-      multiply_stage<Chunk, true>(scores);
+    if constexpr (Block == 0) {
+      multiply_chunks<kChunks, kLastChunk>(scores);
+    } else {
+      constexpr int kPerBlock = Block / Chunk;
+      constexpr int kWholeBlocks = (kChunks - 1) / kPerBlock;
+      Accumulator<Centres> earlier{};
 #pragma unroll 1
-      for (int chunk = 1; chunk < kChunks - 1; ++chunk) multiply_stage<Chunk, false>(scores);
+      for (int block = 0; block < kWholeBlocks; ++block) {
+        multiply_chunks<kPerBlock, Chunk>(scores);
+        SMALT_UNROLL
+        for (int i = 0; i < Centres / 2; ++i) earlier.value[i] += scores.value[i];
+      }
+      multiply_chunks<kChunks - kWholeBlocks * kPerBlock, kLastChunk>(scores);
+      SMALT_UNROLL
+      for (int i = 0; i < Centres / 2; ++i) scores.value[i] += earlier.value[i];
     }
-    multiply_stage<kLastChunk, kChunks == 1>(scores);
-    wgmma_wait<0>();
-    fence_registers(scores);
-    pipeline_.consumer_release(in_use_);
   }
 
  private:
@@ -48,6 +60,21 @@ class Mainloop {
 
   using Copies =
       Pipeline<Stages, TensorArguments::stage_bytes(Centres, Chunk) - 16, kSearchThreads>;
+
+  // Overwrites the accumulator with the product of `Count` stages. The last has `LastWidth`
+  // columns.
+  template <int Count, int LastWidth>
+  SMALT_INLINE void multiply_chunks(Accumulator<Centres>& scores) {
+    if constexpr (Count > 1) {
+      multiply_stage<Chunk, true>(scores);
+#pragma unroll 1
+      for (int chunk = 1; chunk < Count - 1; ++chunk) multiply_stage<Chunk, false>(scores);
+    }
+    multiply_stage<LastWidth, Count == 1>(scores);
+    wgmma_wait<0>();
+    fence_registers(scores);
+    pipeline_.consumer_release(in_use_);
+  }
 
   // Issues the GEMM of one stage, which has `Width` columns. `First` overwrites the accumulator.
   template <int Width, bool First>
@@ -96,7 +123,7 @@ class Mainloop {
         chunk_ = 0;
         if (CentreTiles == 1 || ++centre_tile_ == CentreTiles) {
           centre_tile_ = 0;
-          tile_ += gridDim.x;
+          tile_ += blocks_;
         }
       }
     }
@@ -106,12 +133,13 @@ class Mainloop {
   HalfOperands operands_;
   Copies pipeline_;
   int own_rows_;
+  int blocks_;
   typename Copies::State read_state_;
   u32 in_use_ = 0;  // The stage that the GEMM in flight reads.
   typename Copies::State write_state_;
   bool has_wrapped_ = false;
   // What the producer loads next.
-  int tile_ = blockIdx.x;
+  int tile_;
   int centre_tile_ = 0;
   int chunk_ = 0;
 };

@@ -9,6 +9,8 @@
 namespace smalt::cuda {
 namespace {
 
+constexpr int kLongestSum = 3200;  // Of products, in one accumulator of a matrix unit.
+
 const char* work_type(const KMeansShape& shape) {
   return shape.work == DType::float64 ? "double" : "float";
 }
@@ -25,6 +27,18 @@ std::string specialised(const std::string& type, const KMeansShape& shape) {
                 shape.columns, ">");
 }
 
+// For rows of this type and layout, and any number of columns.
+std::string for_any_width(const std::string& type, const KMeansShape& shape) {
+  return concat(std::boolalpha, "smalt::cuda::Specialised<", type, ", smalt::DType::", shape.rows,
+                ", 0, ", shape.are_adjacent, ">");
+}
+
+KernelSource bounded(KernelSource kernel, int group_size, int groups_per_unit) {
+  kernel.group_size = group_size;
+  kernel.groups_per_unit = groups_per_unit;
+  return kernel;
+}
+
 KernelSource kernel(const char* name, std::string variant, const char* header, std::string type) {
   return {.name = concat("kmeans::", name),
           .variant = std::move(variant),
@@ -33,20 +47,13 @@ KernelSource kernel(const char* name, std::string variant, const char* header, s
 }
 
 KernelSource portable(const char* name, const KMeansShape& shape, const std::string& team = "") {
-  return kernel(name, team.empty() ? "specialised" : "teams", "warp.cuh",
-                specialised(concat("smalt::kmeans::", name, "<", work_type(shape),
-                                   team.empty() ? "" : ", ", team, ">"),
-                            shape));
-}
-
-// With few columns float16 rules out little, and the products are not the main cost.
-bool prefers_direct(const Gpu& gpu, const KMeansShape& shape) {
-  constexpr int kAlways = 8;
-  constexpr int kMostColumns = 32;
-  constexpr i64 kFewProducts = 512;
-  if (shape.columns > kMostColumns) return false;
-  return shape.columns <= kAlways || i64{shape.columns} * shape.clusters <= kFewProducts ||
-         gpu.matrix_unit() == MatrixUnit::none;
+  // Unrolling the loops over columns gains little unless they are few.
+  constexpr int kMostUnrolled = 32;
+  const std::string type =
+      concat("smalt::kmeans::", name, "<", work_type(shape), team.empty() ? "" : ", ", team, ">");
+  return kernel(
+      name, team.empty() ? "specialised" : "teams", "warp.cuh",
+      shape.columns <= kMostUnrolled ? specialised(type, shape) : for_any_width(type, shape));
 }
 
 template <class T>
@@ -75,6 +82,7 @@ struct SearchPlan {
   int rows_per_tile;
   int centres_per_tile;
   i64 scratch_bytes;
+  int block = 0;  // See kmeans::half_bound.
 };
 
 int narrow_tile(int clusters) { return clusters <= 64 ? 64 : 128; }
@@ -95,27 +103,74 @@ std::optional<SearchPlan> resident_search(const Gpu& gpu, int columns, int clust
   return SearchPlan{search, TensorArguments::kRowsPerWarp, centres, bytes};
 }
 
+// The same count of registers, with one set of A fragments. A ring of under four stages would
+// stall.
+std::optional<SearchPlan> stationary_search(const Gpu& gpu, int columns, int clusters) {
+  constexpr int kFewestClusters = 257;
+  constexpr int kFewestStages = 4;
+  constexpr int kMostStages = 8;
+  if (gpu.matrix_unit() != MatrixUnit::wgmma || clusters < kFewestClusters) return std::nullopt;
+  const int centres = columns <= 144 ? 128 : 64;
+  const int stage_bytes = centres * columns * 2 + 16;
+  const i64 stages =
+      std::min<i64>(kMostStages, (gpu.shared_bytes - kSpareSharedBytes) / stage_bytes);
+  if (stages < kFewestStages) return std::nullopt;
+  const int warpgroups = columns <= 272 ? 3 : 2;
+  const KernelSource search =
+      kernel("TensorSearch", "", "stationary.cuh",
+             concat("smalt::cuda::StationarySearch<", columns, ", ", centres, ", ",
+                    ceil_div(clusters, centres), ", ", warpgroups, ", ", stages, ">"));
+  return SearchPlan{bounded(search, 128 * warpgroups, 1), TensorArguments::kRowsPerWarp, centres,
+                    stages * stage_bytes};
+}
+
 // Wide tiles save reads of the rows. With one tile it pays more to fit two blocks on a
 // multiprocessor, so that one's epilogue overlaps the other's GEMM.
 SearchPlan streamed_search(const Gpu& gpu, int columns, int clusters) {
   constexpr int kMostStages = 8;
+  constexpr int kSumBlock = 480;  // Whole chunks of either size.
   const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
-  const int centres = wgmma && clusters > 128 ? 256 : narrow_tile(clusters);
+  // A long sum in the matrix unit would loosen the bound, but a second accumulator takes registers.
+  const int block = columns > kLongestSum ? kSumBlock : 0;
+  const int centres = wgmma && clusters > 128 && block == 0 ? 256 : narrow_tile(clusters);
   const int tiles = ceil_div(clusters, centres);
-  const int groups_per_unit = clusters <= 128 && gpu.shared_bytes > (128 << 10) ? 2 : 1;
+  const int groups_per_unit =
+      clusters <= (block == 0 ? 128 : 0) && gpu.shared_bytes > (128 << 10) ? 2 : 1;
   const int chunk = std::min(columns, wgmma ? 48 : 32);
   const int stage_bytes = TensorArguments::stage_bytes(centres, chunk);
   const i64 stages = std::min<i64>(
       kMostStages, (gpu.shared_bytes / groups_per_unit - kSpareSharedBytes) / stage_bytes);
   KernelSource search = kernel("TensorSearch", "", "streamed.cuh",
                                concat("smalt::cuda::StreamedSearch<", columns, ", ", centres, ", ",
-                                      tiles, ", ", chunk, ", ", stages, ">"));
+                                      tiles, ", ", chunk, ", ", stages, ", ", block, ">"));
   search.group_size = kSearchThreads;
   search.groups_per_unit = groups_per_unit;
-  return {search, TensorArguments::kRowsPerTile, centres, stages * stage_bytes};
+  return {search, TensorArguments::kRowsPerTile, centres, stages * stage_bytes, block};
+}
+
+SearchPlan plan_search(const Gpu& gpu, int columns, int clusters) {
+  if (auto plan = resident_search(gpu, columns, clusters)) return *plan;
+  if (auto plan = stationary_search(gpu, columns, clusters)) return *plan;
+  return streamed_search(gpu, columns, clusters);
 }
 
 }  // namespace
+
+// With few columns float16 rules out little, and the products are not the main cost.
+bool prefers_direct(const Gpu& gpu, const KMeansShape& shape) {
+  constexpr int kAlways = 8;
+  constexpr int kMostColumns = 32;
+  constexpr i64 kFewProducts = 512;
+  if (shape.columns > kMostColumns) return false;
+  return shape.columns <= kAlways || i64{shape.columns} * shape.clusters <= kFewProducts ||
+         gpu.matrix_unit() == MatrixUnit::none;
+}
+
+bool uses_tensor_cores(const Gpu& gpu, const KMeansShape& shape) {
+  constexpr int kMostColumns = 1 << 18;  // Keeps the bound's floor as small as its proof assumes.
+  return !prefers_direct(gpu, shape) && gpu.matrix_unit() != MatrixUnit::none &&
+         shape.columns <= kMostColumns;
+}
 
 std::optional<DirectPlan> plan_direct(const Gpu& gpu, const KMeansShape& shape) {
   if (!prefers_direct(gpu, shape)) return std::nullopt;
@@ -124,33 +179,71 @@ std::optional<DirectPlan> plan_direct(const Gpu& gpu, const KMeansShape& shape) 
 }
 
 std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) {
-  if (prefers_direct(gpu, shape) || gpu.matrix_unit() == MatrixUnit::none ||
-      !kmeans::half_bound(shape.columns).is_usable()) {
-    return std::nullopt;
-  }
-  constexpr int kResolveThreads = 512;
-  const int columns = kmeans::half_columns(shape.columns);
-  const SearchPlan search = resident_search(gpu, columns, shape.clusters)
-                                .value_or(streamed_search(gpu, columns, shape.clusters));
-  const auto rounding = [&](const char* name, int team, const char* layout, int points) {
-    return kernel(name, "tiled", "epilogue.cuh",
-                  concat("smalt::kmeans::RoundToHalves<", work_type(shape), ", ", lanes(team),
-                         ", smalt::cuda::", layout, "<", points, ">>"));
-  };
+  if (!uses_tensor_cores(gpu, shape)) return std::nullopt;
+  const int coded = shape.columns + (shape.has_regions ? kmeans::kRegionColumns : 0);
+  const int columns = kmeans::half_columns(coded);
+  const SearchPlan search = plan_search(gpu, columns, shape.clusters);
+  const std::string work = work_type(shape);
+  const bool is_double = shape.work == DType::float64;
+  const int row_lanes = columns > kLongestSum ? 32 : columns > 16 ? 4 : 2;
   const int centre_lanes = columns > 64 ? 32 : 4;
-  TensorPlan plan{rounding("RoundRows", columns > 16 ? 4 : 2, "TileLayout", search.rows_per_tile),
-                  rounding("RoundCentres", centre_lanes, "CentreLayout", search.centres_per_tile),
-                  search.kernel,
-                  portable("ResolveShortlists", shape, row_team(shape, 4)),
-                  search.centres_per_tile,
-                  centre_lanes,
-                  search.scratch_bytes};
+  const auto by_teams = [&](const char* name, int team) {
+    return kernel(name, "teams", "warp.cuh",
+                  concat("smalt::kmeans::", name, "<", work, ", ", lanes(team), ">"));
+  };
+  const auto rounding = [&](const char* name, const KMeansShape& points, int team,
+                            const char* layout, int tile) {
+    return bounded(
+        kernel(name, "tiled", "epilogue.cuh",
+               for_any_width(concat("smalt::kmeans::RoundToHalves<", work, ", ", lanes(team),
+                                    ", smalt::cuda::", layout, "<", tile, ">>"),
+                             points)),
+        256, is_double ? 2 : 4);
+  };
+  // Narrow rows are moved by the teams that resolve them, which takes more lanes.
+  const std::string resolvers = row_team(shape, shape.columns <= 32 ? 4 : 16);
+  TensorPlan plan{
+      .find_regions = by_teams("FindRegions", TensorPlan::kRegionLanes),
+      .round_rows = rounding("RoundRows", shape, row_lanes, "TileLayout", search.rows_per_tile),
+      .describe = by_teams("DescribeCentres", centre_lanes),
+      .round_centres =
+          rounding("RoundCentres", {shape.work, shape.work, shape.columns, shape.clusters, true},
+                   centre_lanes, "CentreLayout", search.centres_per_tile),
+      .search = search.kernel,
+      .resolve = bounded(
+          kernel("ResolveRows", "teams", "resolve.cuh",
+                 for_any_width(concat("smalt::cuda::ResolveRows<", work, ", ", resolvers, ">"),
+                               shape)),
+          512, is_double ? 1 : 2),
+      .settle =
+          bounded(kernel("SettleCrowd", "tiled", "crowd.cuh",
+                         for_any_width(concat("smalt::cuda::SettleCrowd<", work, ">"), shape)),
+                  256, is_double ? 1 : 2),
+      .bound = kmeans::half_bound(coded, search.block),
+      .half_columns = columns,
+      .centres_per_tile = search.centres_per_tile,
+      .row_lanes = row_lanes,
+      .centre_lanes = centre_lanes,
+      .scratch_bytes = search.scratch_bytes};
   const bool wgmma = gpu.matrix_unit() == MatrixUnit::wgmma;
   plan.search.variant = wgmma ? "wgmma" : "mma.sync";
   if (!wgmma) plan.search.source.insert(0, "#define SMALT_MMA_SYNC\n");
-  plan.resolve.group_size = kResolveThreads;
-  plan.resolve.groups_per_unit = shape.work == DType::float64 ? 1 : 2;
   return plan;
+}
+
+MovePlan plan_moves(const KMeansShape& shape, int depth) {
+  const auto step = [](const char* name, const std::string& type, int group_size,
+                       int groups_per_unit) {
+    return bounded(kernel(name, "sorted", "moves.cuh", type), group_size, groups_per_unit);
+  };
+  const std::string sum = concat("smalt::cuda::SumMoves<", work_type(shape), ", ", depth, ">");
+  const bool is_light = shape.work == DType::float32 && depth <= 3;
+  return {step("PlaceBuckets", "smalt::cuda::PlaceBuckets", 1024, 1),
+          step("SortMoves", "smalt::cuda::SortMoves", 256, 1),
+          step("SumMoves", for_any_width(sum, shape), 128,
+               is_light     ? 4
+               : depth <= 4 ? 3
+                            : 2)};
 }
 
 KernelSource assign_by_teams(const KMeansShape& shape) {
@@ -175,6 +268,12 @@ bool KernelQuota::admits(const KernelSource& kernel) {
   warn(concat("this process has compiled ", most_, " KMeans kernels, so new shapes get the slower ",
               "portable ones; a new process starts afresh"));
   return false;
+}
+
+bool is_within_quota(const KernelSource& kernel) {
+  constexpr i64 kMostKernels = 4096;
+  static auto& quota = *new KernelQuota(kMostKernels);
+  return quota.admits(kernel);
 }
 
 }  // namespace smalt::cuda

@@ -18,28 +18,67 @@ struct KMeansShape {
   DType rows;
   int columns;
   int clusters;
+  bool are_adjacent = false;  // Whether a row's values lie next to each other.
+  bool has_regions = false;   // See kernels/kmeans/regions.hpp.
 };
+
+template <class T>
+KMeansShape shape_of(const kmeans::Job<T>& job) {
+  const Matrix& rows = job.data.rows;
+  return {dtype_of<T>, rows.dtype, job.data.columns(), job.clusters, rows.column_stride == 1};
+}
 
 struct DirectPlan {
   KernelSource search;
   i64 scratch_bytes;  // Besides the LabelWriter's.
 };
 
+// Only `search` is compiled for the number of columns, and then for 16 of them at once.
 struct TensorPlan {
+  static constexpr int kRegionLanes = 8;
+
+  KernelSource find_regions;
   KernelSource round_rows;
+  KernelSource describe;
   KernelSource round_centres;
   KernelSource search;
   KernelSource resolve;
+  KernelSource settle;
+  kmeans::FilterBound<float> bound;
+  int half_columns;
   int centres_per_tile;
-  int centre_lanes;  // That round one centre.
+  int row_lanes;     // That round one row,
+  int centre_lanes;  // and one centre.
   i64 scratch_bytes;
 };
 
-// At most one of these has a plan. Without one, assign_by_teams tries every centre.
+struct MovePlan {
+  KernelSource place;
+  KernelSource sort;
+  KernelSource sum;
+};
+
+// At most one of these holds, and has a plan. Otherwise assign_by_teams tries every centre.
+bool prefers_direct(const Gpu& gpu, const KMeansShape& shape);
+bool uses_tensor_cores(const Gpu& gpu, const KMeansShape& shape);
 std::optional<DirectPlan> plan_direct(const Gpu& gpu, const KMeansShape& shape);
 std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape);
+// For sums of that depth.
+MovePlan plan_moves(const KMeansShape& shape, int depth);
 
-// Portable kernels, compiled for the rows' type and width, some with several lanes to a row.
+// One wave of a kernel's blocks, or fewer, with room for a LabelWriter's sums if they fit beside
+// `scratch_bytes`.
+template <class T>
+LaunchShape shape_with_local_sums(const kmeans::Job<T>& job, const kmeans::Pass<T>& pass,
+                                  const KernelSource& kernel, i64 tasks, i64 scratch_bytes) {
+  const DeviceInfo& device = job.device();
+  const i64 groups = std::min<i64>(tasks, device.compute_units * kernel.groups_per_unit);
+  const i64 available = device.scratchpad_bytes / kernel.groups_per_unit - kSpareSharedBytes;
+  return {groups, kernel.group_size,
+          scratch_bytes + kmeans::local_sums_bytes(pass, groups, available - scratch_bytes)};
+}
+
+// Portable kernels, compiled for the rows' type, some with several lanes to a row.
 KernelSource assign_by_teams(const KMeansShape& shape);
 KernelSource plan_step(kmeans::Step step, const KMeansShape& shape);
 
@@ -57,5 +96,8 @@ class KernelQuota {
   std::unordered_set<std::string> types_;
   bool has_warned_ = false;
 };
+
+// Asks the process's own KernelQuota.
+bool is_within_quota(const KernelSource& kernel);
 
 }  // namespace smalt::cuda

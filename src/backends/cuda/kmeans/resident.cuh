@@ -21,16 +21,18 @@ struct ResidentSearch : TensorArguments {
     group.barrier();
     const u32 first_tile = shared_address(staged.data());
 
-    FilterEpilogue<Centres, CentreTiles> epilogue(*this);
+    FilterEpilogue<Centres, CentreTiles> epilogue(group, *this);
+    const auto block = static_cast<u32>(group.index());
+    const auto blocks = static_cast<u32>(group.count());
     const u32 end = row_tiles * u32{kRowsPerTile};
-    const u32 step = gridDim.x * blockDim.x / 32 * kRowsPerWarp;
+    const u32 step = blocks * blockDim.x / 32 * kRowsPerWarp;
     const u32 own = warp_in_warpgroup() * kRowsPerWarp;
     // The clamp keeps the prefetch that follows the last tile within bounds.
     const auto load = [&](u32 start) {
       const u32 row = min(start, end - kTileRows) + own;
-      return Loaded{values(row), epilogue.inputs(row)};
+      return Loaded{load_fragments<Columns>(rows, row), epilogue.inputs(row)};
     };
-    u32 start = (blockIdx.x * (blockDim.x / kWarpgroupSize) + warpgroup_index()) * kTileRows;
+    u32 start = (block * (blockDim.x / kWarpgroupSize) + warpgroup_index()) * kTileRows;
     // Main loop: prefetch the next rows into registers, then run the GEMM and the epilogue on
     // these.
     for (Loaded next = load(start); start < end; start += step) {
@@ -57,16 +59,6 @@ struct ResidentSearch : TensorArguments {
     Fragment<Columns> values;
     typename FilterEpilogue<Centres, CentreTiles>::RowInputs inputs;
   };
-
-  // Loads this warp's A fragments. Each 8 x 8 core matrix is one word for each lane, and they lie
-  // in the order of the registers, so every load is coalesced.
-  SMALT_INLINE Fragment<Columns> values(u32 first_row) const {
-    const u32* words = reinterpret_cast<const u32*>(rows.data() + i64{first_row} * kBlocks);
-    Fragment<Columns> packed;
-    SMALT_UNROLL
-    for (int core = 0; core < Columns / 4; ++core) packed.pair[core] = words[32 * core + lane()];
-    return packed;
-  }
 };
 
 }  // namespace smalt::cuda

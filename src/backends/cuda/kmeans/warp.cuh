@@ -32,8 +32,9 @@ struct Lanes {
 
 // Wraps a kernel, and overwrites the rows' type and width in its arguments with constants. They are
 // the same values, but the compiler can then unroll the loops over columns and drop the switch on
-// the type.
-template <class Kernel, DType Type, int Columns>
+// the type. With zero `Columns` one compiled kernel serves every width. `Adjacent` promises that a
+// row's values lie next to each other.
+template <class Kernel, DType Type, int Columns, bool Adjacent = false>
 struct Specialised {
   Kernel kernel;
 
@@ -43,6 +44,8 @@ struct Specialised {
       fix(known.pass.data.rows, known.pass.centres.columns);
     } else if constexpr (requires { known.distribution; }) {
       fix(known.distribution.data.rows, known.points.columns);
+    } else if constexpr (requires { known.roundings; }) {
+      fix(known.points);
     } else {
       fix(known.data.rows, known.centres.columns);
     }
@@ -50,9 +53,14 @@ struct Specialised {
   }
 
  private:
-  static SMALT_INLINE void fix(Matrix& rows, int& other_columns) {
+  static SMALT_INLINE void fix(Matrix& rows) {
     rows.dtype = Type;
-    rows.columns = other_columns = Columns;
+    if (Columns != 0) rows.columns = Columns;
+    if (Adjacent) rows.column_stride = 1;
+  }
+  static SMALT_INLINE void fix(Matrix& rows, int& other_columns) {
+    fix(rows);
+    other_columns = static_cast<int>(rows.columns);
   }
 };
 
@@ -76,5 +84,24 @@ SMALT_INLINE u32 slots_within(const T (&slots)[Slots], T limit) {
 
 // How many of a ballot's bits belong to lanes below `lane`.
 SMALT_INLINE int ballot_rank(u32 ballot, int lane) { return __popc(ballot & ((1U << lane) - 1)); }
+
+// The warp's teams serve the lanes that have a request, a few at a time. Every member of a team
+// calls work(request), and the lane gets what that returns. The whole warp must call this.
+template <class Team, class Work>
+SMALT_INLINE int take_turns(bool has_request, u64 request, const Work& work) {
+  const int lane = threadIdx.x % 32;
+  int answer = 0;
+  for (u32 waiting; (waiting = __ballot_sync(~0U, has_request)) != 0;) {
+    u32 later = waiting;
+    for (int team = 0; team < lane / Team::kSize; ++team) later &= later - 1;
+    const u64 served = __shfl_sync(~0U, request, __ffs(later) - 1);
+    const int found = later != 0 ? work(served) : 0;
+    const int server = ballot_rank(waiting, lane) * Team::kSize;
+    const int returned = __shfl_sync(~0U, found, server);
+    if (has_request && server < 32) answer = returned;
+    has_request &= server >= 32;
+  }
+  return answer;
+}
 
 }  // namespace smalt::cuda

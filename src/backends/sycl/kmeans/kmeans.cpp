@@ -107,12 +107,25 @@ class TiledAssigner final : public kmeans::Assigner<T> {
 template <class T>
 class TiledKMeans final : public kmeans::Tuned<T> {
  public:
-  // A copy of few columns would be larger than the rows, and few products do not repay it.
   std::unique_ptr<kmeans::Assigner<T>> assigner(const Job<T>& job) const override {
+    return serves(job.data.columns()) ? std::make_unique<TiledAssigner<T>>(job) : nullptr;
+  }
+
+  kmeans::Workspace workspace(const DeviceInfo& /*device*/, int columns,
+                              int clusters) const override {
+    if (!serves(columns)) return {};
+    const i64 copy = kmeans::half_columns(columns) * i64{sizeof(Half)};
+    // The lists have equal room, which can be up to twice what their rows could need.
+    const i64 per_row =
+        copy + i64{sizeof(kmeans::RowRounding) + sizeof(u32) * 2 * Shortlist::kWords} + 1;
+    return {2 * round_up(i64{clusters}, kRows) * copy + kRows * per_row, per_row};
+  }
+
+ private:
+  // A copy of few columns would be larger than the rows, and few products do not repay it.
+  static bool serves(int columns) {
     constexpr int kFewestColumns = 8;
-    const int columns = job.data.columns();
-    if (columns < kFewestColumns || !kmeans::half_bound(columns).is_usable()) return nullptr;
-    return std::make_unique<TiledAssigner<T>>(job);
+    return columns >= kFewestColumns && kmeans::half_bound(columns).is_usable();
   }
 };
 

@@ -1,0 +1,15 @@
+// The assignment step on tensor cores.
+#pragma once
+
+#include "backends/cuda/kmeans/planner.hpp"
+
+namespace smalt::cuda {
+
+// For a job whose shape has a TensorPlan. Null if the process may compile no more kernels.
+template <class T>
+std::unique_ptr<kmeans::Assigner<T>> tensor_assigner(const kmeans::Job<T>& job);
+
+// An upper bound on the memory that it holds.
+kmeans::Workspace tensor_workspace(const KMeansShape& shape);
+
+}  // namespace smalt::cuda

@@ -1,0 +1,182 @@
+"""Rows on which a filter rules out little take a second search, and keep their exact labels."""
+
+import numpy as np
+import pytest
+
+import smalt
+from kmeans.support import assert_exact, assert_means, assigned, blobs, with_centres
+from smalt import _core, _interop
+from smalt.sklearn import KMeans
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
+
+
+@pytest.fixture
+def tuned(on_device, monkeypatch):
+    """The name of a device that has the second search."""
+    has_tensor_cores = on_device.startswith("cuda") and (
+        int(_core.find_device(on_device).architecture[3:]) >= 80
+    )
+    if on_device != "cpu" and not has_tensor_cores:
+        pytest.skip(f"{on_device} has no second search")
+    monkeypatch.setattr("smalt.settings.portable", False)
+    return on_device
+
+
+@pytest.fixture
+def gpu(tuned):
+    if tuned == "cpu":
+        pytest.skip("these kernels are CUDA's")
+
+
+def one_hot(rng, rows, columns):
+    return np.eye(columns)[rng.integers(columns, size=rows)]
+
+
+def standardised(rng, rows, columns):
+    X = one_hot(rng, rows, columns)
+    return (X - X.mean(axis=0)) / (X.std(axis=0) + 0.1)
+
+
+def words(rng, rows, columns):
+    """Unit rows that share no column are equally far apart but for their rounding."""
+    X = sum(one_hot(rng, rows, columns) * rng.uniform(1, 2, (rows, 1)) for _ in range(2))
+    return X / np.linalg.norm(X, axis=1, keepdims=True)
+
+
+def repeats(rng, rows, columns):
+    X = rng.standard_normal((rows, columns))
+    X[rng.random(rows) < 0.6] = X[0]
+    return X + (np.arange(rows) > rows // 2)[:, None] * rng.normal(0, 0.1, X.shape)
+
+
+def far_groups(rng, rows, columns, groups=3):
+    places = 3000 * rng.standard_normal((groups, columns))
+    return places[rng.integers(groups, size=rows)] + rng.standard_normal((rows, columns))
+
+
+def few_far_rows(rng, rows, columns):
+    X = rng.standard_normal((rows, columns))
+    X[-9:] *= 10.0 ** np.arange(4, 13)[:, None]
+    return X
+
+
+def corners(rng, rows, columns):
+    """Dense rows that are equally far from all of the first ones."""
+    X = rng.choice([-1.0, 1.0], (rows, columns))
+    X[:100, :50] = 1
+    X[100::4, 50:] = 0
+    return X
+
+
+def fit_both_ways(X, clusters, iterations=3, weights=None):
+    """Holds a fit to the portable kernels' bits and to float64. Returns the kernels that it ran."""
+    model = KMeans(clusters, init=X[:clusters], max_iter=iterations, tol=0)
+    with smalt.profile() as report:
+        labels, centres = model.fit(X, sample_weight=weights).labels_, model.cluster_centers_
+    assert_exact(X[-200:], centres, labels[-200:])
+    with smalt.settings.override(portable=True):
+        np.testing.assert_array_equal(model.fit(X, sample_weight=weights).labels_, labels)
+    np.testing.assert_array_equal(model.cluster_centers_, centres)
+    return " ".join(f"{kernel.name} {kernel.variant}" for kernel in report.kernels)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "make", [one_hot, standardised, words, repeats, far_groups, few_far_rows, corners]
+)
+def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
+    X = make(np.random.default_rng(0), 700 if tuned == "cpu" else 9000, 131).astype(dtype)
+    if dtype == np.float64 and make in (far_groups, few_far_rows):
+        X += 1e6 * np.round(X, -3)  # It takes more to defeat a filter in float64.
+    kernels = fit_both_ways(X, 70)
+    if tuned != "cpu":
+        assert "SettleCrowd" in kernels
+    elif make is not standardised:
+        assert "vector direct" in kernels
+
+
+@each_dtype
+def test_a_sparse_row_takes_the_first_of_its_nearest_centres(tuned, dtype):
+    """Centres 40 and 41 are nearer than the rest by one last bit, and centre 3 repeats."""
+    centres = np.eye(100, 200, dtype=dtype)
+    centres[[40, 41], [40, 41]] = np.nextafter(dtype(1), dtype(0))
+    centres[50:80] = centres[3]
+    columns = np.arange(4000) % 200
+    expected = np.where((columns < 50) | ((columns >= 80) & (columns < 100)), columns, 40)
+    labels = assigned(tuned, centres, np.eye(200, dtype=dtype)[columns])
+    np.testing.assert_array_equal(labels, expected)
+
+
+def test_a_long_fit_of_far_groups_skips_the_first_search(tuned):
+    """The second search then keeps the Hamerly bounds."""
+    X = far_groups(np.random.default_rng(0), 3000, 9).astype(np.float32) * np.float32(1e-6)
+    fit_both_ways(X, 150, iterations=30)
+    if tuned == "cpu":
+        with smalt.profile() as report:
+            KMeans(150, init=X[:150], max_iter=5, tol=0).fit(X)
+        searches = {k.variant: k.launches for k in report.kernels if "FilterAndAssign" in k.name}
+        assert searches.pop("vector direct") == 6
+        assert list(searches.values()) == [1]
+
+
+@pytest.mark.parametrize(("columns", "clusters"), [(3300, 9), (4001, 140), (140_000, 3)])
+def test_very_wide_rows(tuned, columns, clusters):
+    X = blobs(clusters + (9 if tuned == "cpu" else 150), columns, np.float32, centres=1)
+    assert ("FilterAndAssign" if tuned == "cpu" else "TensorSearch") in fit_both_ways(
+        X, clusters, iterations=1
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8])
+@pytest.mark.parametrize("columns", [3, 45, 300])
+def test_narrow_rows_give_the_bits_of_their_widened_copy(on_device, dtype, columns):
+    device = _core.find_device(on_device)
+    rows, clusters = {"cpu": (600, 70), "gpu": (20_000, 300)}.get(device.kind, (12, 2))
+    X = np.random.default_rng(0).uniform(0, 255, (rows, columns + 1)).astype(dtype)
+    for stored in (X[:, 1:], np.asfortranarray(X[:, 1:])):
+        fits = []
+        for values in (stored, np.ascontiguousarray(stored, np.float32)):
+            model, labels = (
+                _core.KMeans(device, clusters=clusters, max_iterations=2),
+                np.empty(rows, np.int32),
+            )
+            fit = model.fit(_interop.borrow(values, "X"), None, _interop.borrow(labels, "labels"))
+            fits.append((fit.inertia, fit.shift_threshold, labels.tobytes()))
+        assert fits[0] == fits[1]
+
+
+@pytest.mark.huge
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("columns", "clusters", "dtype", "weighted"),
+    [
+        (33, 5, np.float32, False),
+        (256, 16, np.float32, True),
+        (130, 700, np.float32, False),
+        (200, 1300, np.float32, True),
+        (384, 300, np.float64, False),
+        (1000, 20, np.float64, False),
+    ],
+)
+def test_sorted_moves_give_the_same_sums(columns, clusters, dtype, weighted):
+    X = blobs(2**24 // columns + 1, columns, dtype, centres=200)
+    weights = np.random.default_rng(0).uniform(0, 2, len(X)).astype(dtype) if weighted else None
+    assert "SumMoves" in fit_both_ways(X, clusters, weights=weights)
+    centres = KMeans(clusters, init=X[:clusters], max_iter=1).fit(X, sample_weight=weights)
+    labels = with_centres(X[:clusters]).predict(X)
+    assert_means(X[:, :3], labels, centres.cluster_centers_[:, :3], weights)
+
+
+@pytest.mark.huge
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("columns", "clusters", "groups", "dtype"),
+    [(128, 64, 2, np.float32), (99, 300, 40, np.float32), (500, 6, 9, np.float64)],
+)
+def test_far_groups_get_an_origin_each(columns, clusters, groups, dtype):
+    rng = np.random.default_rng(0)
+    X = far_groups(rng, 2**26 // columns + 1, columns, groups).astype(dtype)
+    X[-100:] += 10.0 ** rng.uniform(0, 4, (100, 1))  # Some stray towards other regions.
+    assert "FindRegions" in fit_both_ways(X, clusters, iterations=2)
