@@ -1,19 +1,15 @@
 """Exact nearest neighbours among a fixed set of centroids."""
 
-from operator import index
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from smalt import _core, _interop
-from smalt._core import Array, Device, Metric
-from smalt._devices import device_was_chosen, resolve_device
+from smalt._clustering import READ_AS_STORED, converted, device_for_host_rows, integer, metric_named
+from smalt._core import Array
 
 _PICKLE_VERSION = 1
-_READ_IN_PLACE = ("float32", "float64", "float16", "bfloat16", "uint8")
-# Below this many products, a CPU is done before a GPU has started.
-_WORTH_A_GPU = 1 << 30
 
 
 class Codebook:
@@ -27,9 +23,7 @@ class Codebook:
     def __init__(
         self, centroids: Any, metric: Literal["euclidean", "cosine"] = "euclidean"
     ) -> None:
-        if not isinstance(metric, str) or metric not in Metric.__members__:
-            raise ValueError(f"metric is {metric!r}; give 'euclidean' or 'cosine'")
-        self._core = _core.Codebook(_borrow_reals(centroids, "centroids"), Metric[metric])
+        self._core = _core.Codebook(_borrow_reals(centroids, "centroids"), metric_named(metric))
         self._centroids = self._core.centres()
 
     @property
@@ -54,15 +48,16 @@ class Codebook:
         or infinity gets NaN and -1.
         """
         count, columns = self._centroids.shape
-        if not 1 <= _as_integer(k) <= count:
+        k = integer(k, "k")
+        if not 1 <= k <= count:
             raise ValueError(f"k is {k}; it must be from 1 to the number of centroids, {count}")
         rows = _borrow_reals(X, "X")
         shape = rows.shape
         if len(shape) != 2 or shape[1] != columns:
             raise ValueError(f"X has shape {tuple(shape)}; it must be (rows, {columns})")
         is_float64 = self._core.is_float64 or rows.dtype == "float64"
-        device = rows.device or device_for_host_rows(shape[0], columns, count, is_float64)
-        shape[1] = index(k)
+        device = rows.device or device_for_host_rows(shape[0] * columns, count, is_float64)
+        shape[1] = k
         distances = _interop.empty_of_kind(X, shape, "float64" if is_float64 else "float32")
         indices = _interop.empty_of_kind(X, shape, "int64")
         self._core.search(
@@ -95,24 +90,6 @@ class Codebook:
         Codebook.__init__(self, centroids, state["metric"])
 
 
-def device_for_host_rows(rows: int, columns: int, centres: int, float64: bool) -> Device:
-    if rows * columns * (centres + 16) < _WORTH_A_GPU and not device_was_chosen():
-        return _core.find_device("cpu")
-    return resolve_device(float64=float64)
-
-
-def _as_integer(k: Any) -> int:
-    try:
-        return index(k)
-    except TypeError:
-        raise TypeError(f"k is {k!r}; give an integer") from None
-
-
 def _borrow_reals(array: Any, what: str) -> Array:
-    """Integers on the host become float64, as they do in NumPy's arithmetic."""
     borrowed = _interop.borrow(array, what)
-    if borrowed.dtype in _READ_IN_PLACE:
-        return borrowed
-    if borrowed.device is not None:
-        raise TypeError(f"{what} has dtype {borrowed.dtype}; convert it to float32")
-    return _interop.borrow(np.asarray(array, np.float64), what)
+    return borrowed if borrowed.dtype in READ_AS_STORED else converted(array, "float64", what)

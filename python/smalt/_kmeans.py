@@ -10,13 +10,10 @@ from typing import Any, Literal
 import numpy as np
 
 from smalt import _core, _interop
+from smalt._clustering import READ_AS_STORED, converted, device_for_host_rows, integer, metric_named
 from smalt._core import Array, Device
-from smalt._devices import device_was_chosen, resolve_device
 
 _SEEDINGS = ("k-means++", "random")
-_READ_AS_STORED = ("float16", "bfloat16", "float32", "float64", "uint8")
-# Below this many products in one pass, a CPU is done before a GPU has started.
-_WORTH_A_GPU = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -72,14 +69,14 @@ def kmeans(
         "max_iterations": _count(max_iter, "max_iter"),
         "tolerance": _tolerance(tol),
         "seed": _seed(seed),
-        "metric": _metric(metric),
+        "metric": metric_named(metric),
     }
     X = _stacked(X, 2, "X")
     rows = _interop.borrow(X, "X")
     if len(rows.shape) not in (2, 3):
         raise ValueError(f"X has shape {tuple(rows.shape)}; give (n, d), or (batch, n, d)")
-    if rows.dtype not in _READ_AS_STORED:
-        rows = _converted(X, "float64", "X")
+    if rows.dtype not in READ_AS_STORED:
+        rows = converted(X, "float64", "X")
     work = "float64" if rows.dtype == "float64" else "float32"
     *batch, n, d = rows.shape
     weights = centres = None
@@ -91,7 +88,7 @@ def kmeans(
         raise ValueError(f"init is {init!r}; give 'k-means++', 'random' or an array of centroids")
 
     found = _core.fit_kmeans(
-        rows.device or _device_for_host_rows(rows, index(k), (weights, centres)),
+        rows.device or _device_for(rows, index(k), (weights, centres)),
         rows,
         weights,
         centres,
@@ -112,15 +109,8 @@ def kmeans(
     return Clustering(*results)
 
 
-def _integer(value: Any, name: str) -> int:
-    try:
-        return index(value)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; give an integer") from None
-
-
 def _count(value: Any, name: str) -> int:
-    if _integer(value, name) < 1:
+    if integer(value, name) < 1:
         raise ValueError(f"{name} is {value}; give 1 or more")
     return min(index(value), sys.maxsize)
 
@@ -136,15 +126,9 @@ def _tolerance(tol: Any) -> float:
 def _seed(seed: Any) -> int:
     if seed is None:
         return int(np.random.randint(1 << 32, dtype=np.uint32))  # noqa: NPY002
-    if not 0 <= _integer(seed, "seed") < 1 << 32:
+    if not 0 <= integer(seed, "seed") < 1 << 32:
         raise ValueError(f"seed is {seed}; give one from 0 to 2**32 - 1, or None")
     return index(seed)
-
-
-def _metric(name: Any) -> _core.Metric:
-    if name not in ("euclidean", "cosine"):
-        raise ValueError(f"metric is {name!r}; give 'euclidean' or 'cosine'")
-    return _core.Metric[name]
 
 
 def _stacked(array: Any, dimensions: int, what: str) -> Any:
@@ -167,15 +151,6 @@ def _shape_of(array: Any, what: str) -> tuple[int, ...]:
     return tuple(array.shape if hasattr(array, "shape") else _interop.borrow(array, what).shape)
 
 
-def _converted(array: Any, dtype: str, what: str) -> Array:
-    if _interop.is_tensor(array):
-        array = array.detach().to(getattr(sys.modules["torch"], dtype))
-    else:
-        with np.errstate(over="ignore"):  # The core names a value that is too large.
-            array = (array if hasattr(array, "astype") else np.asarray(array)).astype(dtype)
-    return _interop.borrow(array, what)
-
-
 def _for_problems(
     array: Any, batch: list[int], shape: tuple[int, ...], dtype: str, what: str
 ) -> Array:
@@ -184,7 +159,7 @@ def _for_problems(
     borrowed = _interop.borrow(array, what)
     given = tuple(borrowed.shape)
     if given in (shape, (*batch, *shape)):
-        return borrowed if borrowed.dtype == dtype else _converted(array, dtype, what)
+        return borrowed if borrowed.dtype == dtype else converted(array, dtype, what)
     if not batch:
         raise ValueError(f"{what} has shape {given}; it must have {shape}")
     # The first problem that lacks its part.
@@ -195,10 +170,8 @@ def _for_problems(
     )
 
 
-def _device_for_host_rows(rows: Array, k: int, others: tuple[Array | None, ...]) -> Device:
+def _device_for(rows: Array, k: int, others: tuple[Array | None, ...]) -> Device:
     for array in others:
         if array is not None and array.device is not None:
             return array.device
-    if not device_was_chosen() and math.prod(rows.shape) * (k + 16) < _WORTH_A_GPU:
-        return _core.find_device("cpu")
-    return resolve_device(float64=rows.dtype == "float64")
+    return device_for_host_rows(math.prod(rows.shape), k, rows.dtype == "float64")

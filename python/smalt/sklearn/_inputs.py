@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
 from smalt import _core, _interop
-from smalt._codebook import device_for_host_rows
+from smalt._clustering import device_for_host_rows
 from smalt._core import Array, Codebook, Device, Metric
 from smalt.sklearn._predict import codebook_for, has_fitted_width
 
@@ -62,7 +62,7 @@ class Rows:
     def device(self, clusters: int) -> Device:
         if self.array.device is not None:
             return self.array.device
-        return device_for_host_rows(self.count, self.columns, clusters, self.work == "float64")
+        return device_for_host_rows(self.count * self.columns, clusters, self.work == "float64")
 
     def prepare_fit(self, clusters: int) -> Device:
         """On the CPU, copies rows whose values are not neighbours, such as a DataFrame's."""
