@@ -17,14 +17,15 @@ TEST_P(CodebookOnCuda, TeamsOfLanesMeasureDistances) {
   using enum kmeans::SearchStep;
   const auto form = cuda::RowForm::of(DType::float32, Matrix::row_major<Half>(nullptr, 16, 128));
   EXPECT_EQ(form.lanes, 8);
-  for (const kmeans::SearchStep step : {scan, select_nearest, report_labels, sum_inertia}) {
+  for (const kmeans::SearchStep step : {scan, select_few, report_labels, sum_inertia}) {
     expect_no_spills(cuda::search_source(step, form));
   }
 }
 
 TEST_P(CodebookOnCuda, TheFilterKeepsItsTileInRegisters) {
   if (gpu().capability < 80) GTEST_SKIP() << "it has no tensor cores that we use";
-  expect_no_spills(cuda::rounding_source(DType::float64, 32, true));
+  const auto form = cuda::RowForm::of(DType::float64, Matrix::row_major<double>(nullptr, 16, 768));
+  expect_no_spills(cuda::rounding_source(form, true));
   for (const int tile : {16, 64}) expect_no_spills(cuda::score_source(tile));
 }
 

@@ -32,7 +32,8 @@ class DistanceTable {
 };
 
 // The portable kernels of these names can be replaced by ones that take the same arguments.
-enum class SearchStep : u8 { scan, select_nearest, report_labels, sum_inertia };
+// SelectNearest has two steps: for lists that fit in the scratchpad, and for those that do not.
+enum class SearchStep : u8 { scan, select_few, select_many, report_labels, sum_inertia };
 
 struct SearchKernel {
   const Kernel* kernel = nullptr;
@@ -59,6 +60,12 @@ class TunedCodebook {
                                                            const Centres<T>& /*centres*/,
                                                            T /*scale*/) const {
     return nullptr;
+  }
+  // Does as an Assigner does without sums, and heeds the flag as a Job's. For centres that it has
+  // no quicker way for, it returns false and launches nothing.
+  virtual bool label(const Queue& /*queue*/, const Query<T>& /*query*/, View<i32> /*labels*/,
+                     View<i32> /*nonfinite_flag*/) const {
+    return false;
   }
   virtual SearchKernel kernel(SearchStep /*step*/, const Matrix& /*rows*/) const { return {}; }
 };

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from smalt import _interop
-from smalt._bench import Result, Workload, _datasets, compile_seconds, count_text, median_seconds
+from smalt._bench import Result, Workload, _datasets, compile_seconds, median_seconds
 from smalt._bench._datasets import Floats
+from smalt._bench.kmeans import resident
 from smalt._codebook import Codebook
 from smalt._core import Device
 from smalt._devices import use_device
@@ -48,7 +49,7 @@ class Case:
             rows, centres, columns, self.k = min(rows, 2), min(centres, 40), 2, min(self.k, 4)
         points = _datasets.mixture(rows + centres, columns)
         self.rows, self.centres = points[:rows], points[rows:]
-        self.size = f"{count_text(rows)} x {columns}, {self.k} of {count_text(centres)}"
+        self.size = f"{rows:,} x {columns}, {self.k} of {centres:,}"
         has_torch = importlib.util.find_spec("torch") is not None
         self.on_cuda = device.name.startswith("cuda") and has_torch
         self.X = self._resident(self.rows)
@@ -56,7 +57,7 @@ class Case:
     def _resident(self, array: Floats) -> Any:
         if self.on_cuda:
             return importlib.import_module("torch").from_numpy(array).to(self.device.name)
-        return array if self.device.kind == "cpu" else _interop.to_device(array, self.device)
+        return resident(array, self.device)
 
     def time(self, call: Callable[[], object], rounds: int = 5) -> float:
         return median_seconds(lambda _: call(), self.device.synchronize, rounds)
@@ -73,7 +74,7 @@ class Case:
                 raise RuntimeError(f"{name}: row {row}'s centres differ from float64's")
 
     def peers(self) -> dict[str, float]:
-        calls = {}
+        calls: dict[str, Callable[[Any], Callable[[], object]]] = {}
         if self.on_cuda or self.device.kind == "cpu":
             calls["torch"] = self._torch
         if self.device.kind == "cpu":

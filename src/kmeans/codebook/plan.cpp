@@ -1,6 +1,7 @@
 #include "kmeans/codebook/plan.hpp"
 
 #include <bit>
+#include <numeric>
 
 namespace smalt::kmeans {
 namespace {
@@ -10,8 +11,8 @@ constexpr i64 kTileRows = 192;
 constexpr i64 kSmallestGroup = 32;
 
 // The fewest rows for the assignment step. Its saving for a row is that of a few hundred scores,
-// plus one for each centre. That has to make up for rounding the centres, and it needs a tile of rows
-// for each compute unit.
+// plus one for each centre. That has to make up for rounding the centres, and it needs a tile of
+// rows for each compute unit.
 i64 rows_worth_assigning(const DeviceInfo& device, i64 count, i64 columns) {
   constexpr i64 kScoresPerSelection = 200;
   constexpr i64 kScoresPerRoundedValue = 16;
@@ -49,8 +50,10 @@ SearchPlan<T>::SearchPlan(Device device, const Prepared<T>& prepared, i64 rows, 
     return std::max<i64>(most < kTileRows ? most : most / kTileRows * kTileRows, 1);
   };
 
-  // Labels, Hamerly gaps or shortlists, and a float16 copy of the rows where products want one.
-  search_bytes = 40 + (info.fastest_precision == DType::float16 ? 2 * i64{centres.columns} : 0);
+  search_bytes = sizeof(i32);
+  if (const auto* assigners = device.tuned<Tuned<T>>()) {
+    search_bytes += assigners->workspace(info, centres.columns, centres.count).per_row;
+  }
   // Where launches are cheap, a chunk stays in the cache for the pass that measures the distances.
   const i64 fewest = rows_worth_assigning(info, centres.count, centres.columns);
   const i64 cached = std::max(units * kCachedValuesPerUnit / (centres.columns + 2), 16 * fewest);
@@ -72,16 +75,18 @@ SearchPlan<T>::SearchPlan(Device device, const Prepared<T>& prepared, i64 rows, 
   if (filter != nullptr) search_bytes += i64{sizeof(RowRounding)} + filter->bytes_per_row();
   // The rows and their scores are read twice, so they should stay in the cache.
   i64 most = units * std::max(kCachedValuesPerUnit / (pitch + centres.columns), kLeastRowsPerUnit);
-  if (filter == nullptr) most = std::min(most, units * kQuickProductsPerUnit / centres.values.size());
+  if (filter == nullptr)
+    most = std::min(most, units * kQuickProductsPerUnit / centres.values.size());
   chunk_rows = fitting(most);
 }
 
 template <class T>
 LaunchShape plan_selection(const Queue& queue, SelectNearest<T>& kernel, int team_size,
                            Buffer<u8>& memory) {
-  constexpr i64 kLargestGroup = 512;
+  constexpr i64 kLargestGroup = 256;
   constexpr i64 kSlotsPerResult = 4;  // Then an eighth more than k survive.
-  constexpr i64 kGroupsPerUnit = 256;
+  constexpr i64 kMostSpareSlots = 2048;
+  constexpr i64 kGroupsPerUnit = 128;
   const DeviceInfo& device = queue.device().info();
   const i64 rows = kernel.data.rows.rows;
   const i64 count = kernel.centres.count;
@@ -93,15 +98,20 @@ LaunchShape plan_selection(const Queue& queue, SelectNearest<T>& kernel, int tea
       shape_for_tasks(device, rows, rows * (count + (k + 4) * (kernel.centres.columns + 64)) / 4);
   shape.group_size = kSmallestGroup;
   if (device.throughput.needs_many_members()) {
-    // Many rows keep the device busy with small groups. A long list limits how many can be resident.
+    // Many rows keep the device busy with small groups. A long list limits how many can be
+    // resident.
     const i64 share = device.compute_units * i64{device.throughput.members_per_unit} / 2 / rows;
     const i64 useful = std::max(count / 4, 2 * k * team_size);
-    const i64 size = std::clamp(std::max(std::min(share, useful), k / 2), kSmallestGroup, kLargestGroup);
+    const i64 size =
+        std::clamp(std::max(std::min(share, useful), k / 2), kSmallestGroup, kLargestGroup);
     shape.group_size = static_cast<int>(std::bit_floor<u64>(size));
     shape.groups = std::min(rows, device.compute_units * kGroupsPerUnit);
   }
   const i64 members = std::min(shape.group_size, device.max_group_size);
-  const i64 slots = round_up(std::max(kSlotsPerResult * k, members), Scores::kPadding);
+  // With many centres, more slots spare most scores their second look.
+  const i64 wanted =
+      std::max({kSlotsPerResult * k, 4 * members, std::min(count / 32, kMostSpareSlots)});
+  const i64 slots = round_up(wanted, std::lcm(4 * members, Scores::kPadding));
   kernel.slots = static_cast<int>(has_scores ? std::min(slots, padded) : 0);
   kernel.capacity = static_cast<int>(std::min(round_up(2 * k + 32, Scores::kPadding), padded));
   if (kernel.scratch_bytes() > device.scratchpad_bytes) {

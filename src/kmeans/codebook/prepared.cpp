@@ -1,9 +1,28 @@
 #include "kmeans/codebook/prepared.hpp"
 
+#include <string_view>
+#include <unordered_map>
+
 #include "kmeans/algorithm/survey.hpp"
 #include "kmeans/call.hpp"
 
 namespace smalt::kmeans {
+namespace {
+
+// Empty if no two centres have the same bits. A quantiser's unused codes often do, by the hundred.
+std::vector<i32> count_earlier_copies(const Matrix& host) {
+  const i64 bytes = host.columns * size_of(host.dtype);
+  std::unordered_map<std::string_view, i32> seen(host.rows);
+  std::vector<i32> counts(host.rows);
+  for (i64 centre = 0; centre < host.rows; ++centre) {
+    counts[centre] =
+        seen[std::string_view(static_cast<const char*>(host.data) + centre * bytes, bytes)]++;
+    check_interrupt();
+  }
+  return std::ssize(seen) < host.rows ? counts : std::vector<i32>();
+}
+
+}  // namespace
 
 template <class T>
 Prepared<T>::Prepared(Device device, const Matrix& host, Metric metric)
@@ -14,7 +33,8 @@ Prepared<T>::Prepared(Device device, const Matrix& host, Metric metric)
                 .metric = metric},
                1, {}),
       centres_{dataset_.job().data.rows.template values<const T>(), static_cast<int>(host.rows),
-               static_cast<int>(host.columns)} {
+               static_cast<int>(host.columns)},
+      earlier_copies_(device.queue(), count_earlier_copies(host)) {
   Survey<T>::glance(dataset_, 0);
   dataset_.queue().synchronize();
 }

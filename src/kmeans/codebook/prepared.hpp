@@ -45,6 +45,9 @@ class Prepared {
   const Frame<T>& frame() const { return dataset_.job().frame; }
   T scale() const { return dataset_.units().bulk_scale; }
 
+  // See SelectNearest.
+  View<const i32> earlier_copies() const { return earlier_copies_.view(); }
+
   const CentreFilter* filter(const TunedCodebook<T>& tuned) const;
   const DistanceTable<T>* distance_table(const TunedCodebook<T>& tuned) const;
   // As the device has them.
@@ -54,6 +57,7 @@ class Prepared {
   std::vector<T> widened_;
   Dataset<T> dataset_;  // Whose rows are the centres.
   Centres<T> centres_;
+  Buffer<i32> earlier_copies_;
   Lazy<CentreFilter> filter_;
   Lazy<DistanceTable<T>> distance_table_;
   Lazy<std::vector<T>> host_centres_;

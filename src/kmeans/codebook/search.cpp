@@ -140,30 +140,39 @@ void Search<T>::find_or_throw(const SearchPlan<T>& plan, Chunk& chunk, const Mat
 }
 
 template <class T>
+bool Search<T>::label(const Chunk& chunk, View<i32> labels, View<i32> nonfinite_flag) const {
+  const Query<T> own = query(chunk);
+  const auto* direct = queue_.device().template tuned<TunedCodebook<T>>();
+  if (direct != nullptr && direct->label(queue_, own, labels, nonfinite_flag)) return true;
+
+  Job<T> job = chunk.job();
+  job.data = own.data;
+  job.frame = prepared_.frame();
+  const Tuned<T>* tuned = chunk.tuned();
+  const bool flags = tuned != nullptr && tuned->flags_nonfinite(job);
+  if (flags) job.nonfinite_flag = nonfinite_flag;
+  queue_.fill(labels.data(), 0xff, labels.size() * i64{sizeof(i32)});
+  const auto progress = Buffer<i32>::zeros(queue_, kProgressWords);
+  std::unique_ptr<Assigner<T>> assigner = tuned != nullptr ? tuned->assigner(job) : nullptr;
+  if (!assigner) assigner = std::make_unique<ExhaustiveAssigner<T>>(job, kernel_of<Assign<T>>());
+  assigner->assign({own.data, own.centres, labels, {}, progress.view()});
+  return flags;
+}
+
+template <class T>
 void Search<T>::assign(const Chunk& chunk, const Results<T>& results) const {
   const Query<T> own = query(chunk);
   const bool is_direct = results.indices.dtype == DType::int32 && results.indices.row_stride == 1;
   const Buffer<i32> copy(queue_, is_direct ? 0 : chunk.rows());
   const View<i32> labels = is_direct ? results.indices.template values<i32>() : copy.view();
-  queue_.fill(labels.data(), 0xff, labels.size() * i64{sizeof(i32)});
-  const auto progress = Buffer<i32>::zeros(queue_, kProgressWords);
-
-  Job<T> job = chunk.job();
-  job.data = own.data;
-  job.frame = prepared_.frame();
   // With few centres, a second look at the rows would take as long as the first.
-  const Tuned<T>* tuned = chunk.tuned();
-  const bool is_complete = is_direct && !results.has_distances() && !results.is_cosine() &&
-                           tuned != nullptr && tuned->flags_nonfinite(job);
-  if (is_complete) job.nonfinite_flag = results.nonfinite_flag;
-  std::unique_ptr<Assigner<T>> assigner = tuned != nullptr ? tuned->assigner(job) : nullptr;
-  if (!assigner) assigner = std::make_unique<ExhaustiveAssigner<T>>(job, kernel_of<Assign<T>>());
-  assigner->assign({own.data, own.centres, labels, {}, progress.view()});
-  if (is_complete) return;
+  const bool has_flagged = label(chunk, labels, results.nonfinite_flag);
+  if (has_flagged && is_direct && !results.has_distances() && !results.is_cosine()) return;
 
   const SearchKernel report = kernel(SearchStep::report_labels, chunk);
   launch(report, ReportLabels<T>{own, labels, results},
-         shape_for_items(job.device(), chunk.rows() * report.team_size, chunk.columns() + 16));
+         shape_for_items(queue_.device().info(), chunk.rows() * report.team_size,
+                         chunk.columns() + 16));
 }
 
 template <class T>
@@ -173,19 +182,21 @@ void Search<T>::select(const SearchPlan<T>& plan, const Chunk& chunk,
   const Buffer<float> values(queue_, padded_rows * plan.pitch);
   const Buffer<RowRounding> roundings(queue_, plan.filter != nullptr ? padded_rows : 0);
   SelectNearest<T> selection{query(chunk), {values.view(), plan.pitch, roundings.view()}, results};
+  selection.earlier_copies = prepared_.earlier_copies();
   if (plan.method == Method::filter) {
     plan.filter->score(queue_, selection.data.rows, selection.scores);
   } else if (plan.method == Method::scan) {
     const SearchKernel tuned = kernel(SearchStep::scan, chunk);
     const Scan<T> scan{query(chunk), selection.scores};
     launch(tuned, scan,
-           shape_for_items(queue_.device().info(), scan.pairs() * tuned.team_size,
-                           chunk.columns() / 4 + 16));
+           shape_for_items(queue_.device().info(),
+                           scan.pairs() * tuned.team_size / (tuned.team_size == 1 ? 4 : 1),
+                           chunk.columns() + 64));
   }
-  const SearchKernel tuned = kernel(SearchStep::select_nearest, chunk);
+  const SearchKernel tuned = kernel(SearchStep::select_few, chunk);
   Buffer<u8> memory;
   const LaunchShape shape = plan_selection(queue_, selection, tuned.team_size, memory);
-  launch(tuned, selection, shape);
+  launch(memory.size() == 0 ? tuned : kernel(SearchStep::select_many, chunk), selection, shape);
 }
 
 template <class T>

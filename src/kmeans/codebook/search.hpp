@@ -33,6 +33,8 @@ class Search {
 
   void find(const SearchPlan<T>& plan, const Chunk& chunk, Results<T> results) const;
   void find_or_throw(const SearchPlan<T>& plan, Chunk& chunk, const Matrix& labels) const;
+  // Tells whether it has set the flag for any row that is not finite.
+  bool label(const Chunk& chunk, View<i32> labels, View<i32> nonfinite_flag) const;
   void assign(const Chunk& chunk, const Results<T>& results) const;
   void select(const SearchPlan<T>& plan, const Chunk& chunk, const Results<T>& results) const;
   void transform_by_tiles(Chunk& chunk, const Matrix& distances) const;

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
@@ -15,6 +16,7 @@ from hypothesis.extra.numpy import arrays
 import smalt
 from kmeans.support import LABEL_TOLERANCE, blobs, sized, squared_distances
 from smalt import Codebook, _core, _interop
+from smalt._bench import codebook as bench
 
 pytestmark = pytest.mark.usefixtures("on_device")
 
@@ -72,6 +74,7 @@ def kernels_of(call):
         (131, 1000, 100, 100),
         (5, 600, 520, 600),
         (3000, 50, 40, 1),
+        (9001, 7, 3, 1),
     ],
 )
 def test_searches_are_exact(device, variant, dtype, metric, rows, count, columns, k):
@@ -94,13 +97,13 @@ def test_every_method_gives_the_same_bits(device):
     assert "SelectNearest" not in kernels
     has_filter = device == "cpu" or device.startswith("cuda")
     for rows, k, scorer in [
-        (1, 1, "Scan<"),
-        (1, 7, "Scan<"),
+        (1, 1, r"Scan\b"),
+        (1, 7, r"Scan\b"),
         (500, 1, "::Score"),
         (500, 30, "::Score"),
     ]:
         found, kernels = kernels_of(lambda rows=rows, k=k: codebook.search(X[:rows], k))
-        assert (scorer if has_filter else "Scan<") in kernels
+        assert re.search(scorer if has_filter else r"Scan\b", kernels)
         assert found[0][:, :1].tobytes() == distances[:rows].tobytes()
         assert np.array_equal(found[1][:, :1], indices[:rows])
 
@@ -367,3 +370,12 @@ def test_bad_centroids_are_refused(centres, metric, error, message):
 def test_bad_searches_are_refused(shape, k, error, message):
     with pytest.raises(error, match=message):
         Codebook(blobs(5, 3, np.float32)).search(np.zeros(shape, np.float32), k)
+
+
+def test_the_benchmark_checks_its_answer(device, monkeypatch):
+    found = _core.find_device(device)
+    monkeypatch.setattr(bench, "median_seconds", lambda *_: 1.0)
+    assert [result.task for result in bench.serve(found, False)] == ["Codebook", "predict"]
+    monkeypatch.setattr(bench, "Codebook", lambda centres: Codebook(centres[::-1]))
+    with pytest.raises(RuntimeError, match="differ from float64's"):
+        list(bench.serve(found, False))

@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 
 import smalt
-from kmeans.support import a_few_roundings, assert_exact, blobs, squared_distances, with_centres
+from kmeans.support import (
+    a_few_roundings,
+    assert_exact,
+    blobs,
+    rows_to_assign,
+    squared_distances,
+    with_centres,
+)
 from smalt.sklearn import SphericalKMeans, _predict
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -89,6 +96,24 @@ def test_the_quick_check_of_rows_lets_nothing_through():
     model.feature_names_in_ = np.array(["a", "b", "c"], object)
     with pytest.warns(UserWarning, match="does not have valid feature names"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("count", [1, 6])
+def test_many_rows_with_a_few_short_centres(device, dtype, count):
+    """Most rows lie halfway between two centres."""
+    rng = np.random.default_rng(0)
+    data = rng.integers(4, size=(rows_to_assign(device, count, 2) + 70, 2)).astype(dtype)
+    centres = 2 * rng.integers(2, size=(count, 2)).astype(dtype)
+    model = with_centres(centres)
+    with smalt.profile() as profile:
+        labels = model.predict(data)
+    assert np.array_equal(labels, squared_distances(data, centres).argmin(axis=1))
+    is_direct = device == "cpu" and not smalt.settings.portable
+    assert any("LabelDirectly" in kernel.name for kernel in profile.kernels) == is_direct
+    data[-1, 1] = -np.inf
+    with pytest.raises(ValueError, match="infinity"):
+        model.predict(data)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,4 +1,5 @@
 // Offers the CPU's tuned Codebook kernels.
+#include "backends/cpu/codebook/label.hpp"
 #include "backends/cpu/codebook/scan.hpp"
 #include "backends/cpu/codebook/score.hpp"
 #include "backends/cpu/codebook/table.hpp"
@@ -51,9 +52,10 @@ class VectorFilter final : public kmeans::CentreFilter {
     const kmeans::Pass<float> pass{.centres = {narrowed.view(), centres.count, columns},
                                    .progress = progress.view()};
     packed_ = Buffer<float>(queue, padded * (columns + 1));
-    queue.launch(kmeans::FrameCentres<float>{pass, {origin.view(), 1}, bound_.range,
-                                             Scorer::kCentres, columns + 1, packed_.view()},
-                 shape_for_items(device, padded, columns));
+    queue.launch(
+        kmeans::FrameCentres<float>{
+            pass, {origin.view(), 1}, bound_.range, Scorer::kCentres, columns + 1, packed_.view()},
+        shape_for_items(device, padded, columns));
     if constexpr (is_same<Scorer, IntegerScorer>) {
       const i64 runs = padded / Scorer::kCentres;
       Buffer<float> rounded(queue, runs * Scorer::run_size(columns));
@@ -141,6 +143,18 @@ class VectorCodebook final : public kmeans::TunedCodebook<T> {
     return std::make_unique<VectorTable<T>>(queue, centres, scale);
   }
 
+  bool label(const Queue& queue, const kmeans::Query<T>& query, View<i32> labels,
+             View<i32> nonfinite_flag) const override {
+    constexpr i64 kMostOperations = 160;  // For a row.
+    using Kernel = LabelDirectly<T>;
+    const i64 operations = query.centres.count * (query.data.rows.columns + 2);
+    if (query.data.columns() > Kernel::kMostColumns || operations > kMostOperations) return false;
+    queue.launch(Kernel{query, labels, nonfinite_flag},
+                 shape_for_items(queue.device().info(), ceil_div(labels.size(), Kernel::kRows),
+                                 Kernel::kRows * (operations / kLanes<T> + 4)));
+    return true;
+  }
+
   kmeans::SearchKernel kernel(kmeans::SearchStep step, const Matrix& rows) const override {
     if (step != kmeans::SearchStep::scan || rows.columns < kLanes<T>) return {};
     return {&kernel_of<VectorScan<T>>()};
@@ -150,7 +164,7 @@ class VectorCodebook final : public kmeans::TunedCodebook<T> {
 template <class T>
 struct OfferCodebook {
   RegisterKernels<KernelList<ScoreCentres<T, NativeScorer<float>>, ScoreCentres<T, IntegerScorer>,
-                             MeasureTable<T>, VectorScan<T>>>
+                             MeasureTable<T>, VectorScan<T>, LabelDirectly<T>>>
       kernels;
   backend::RegisterExtension<kmeans::TunedCodebook<T>, VectorCodebook<T>> extension;
 };

@@ -1,5 +1,5 @@
-// The CPU's Scan, for rows too few to fill a panel and at least a vector wide. It measures a row from
-// several centres at once, with the columns in a vector's lanes.
+// The CPU's Scan, for rows too few to fill a panel and at least a vector wide. It measures a row
+// from several centres at once, with the columns in a vector's lanes.
 #pragma once
 
 #include "backends/cpu/simd/vector.hpp"
@@ -24,6 +24,7 @@ struct VectorScan : kmeans::Scan<T> {
 
  private:
   static constexpr int kCentres = 8;
+  static constexpr int kLineBytes = 64;
   static constexpr i64 kPiece = 1024;  // Columns that are widened together.
 
   SMALT_INLINE void measure(i64 row, i64 first) const {
@@ -33,8 +34,14 @@ struct VectorScan : kmeans::Scan<T> {
     for (int c = 0; c < kCentres; ++c) {
       points[c] = &centres.values[min(first + c, i64{centres.count} - 1) * columns];
     }
+    // The hardware's prefetcher does not follow so many short streams.
+    const auto* ahead = reinterpret_cast<const u8*>(points[kCentres - 1] + columns);
     Vector<T> sums[kCentres] = {};
     const auto add = [&](const T* values, i64 column, auto keep) __attribute__((always_inline)) {
+      SMALT_UNROLL
+      for (int line = 0; line < kCentres * kVectorBytes / kLineBytes; ++line, ahead += kLineBytes) {
+        __builtin_prefetch(ahead);
+      }
       const Vector<T> scaled = load(values) * scale;
       SMALT_UNROLL
       for (int c = 0; c < kCentres; ++c) {

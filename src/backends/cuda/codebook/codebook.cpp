@@ -17,19 +17,18 @@ class TensorFilter final : public kmeans::CentreFilter {
       : frame_(frame),
         count_(centres.count),
         blocks_(kmeans::half_columns(centres.columns) / HalfBlock::kColumns),
-        lanes_(blocks_ > 32 ? 32 : 4),
         bound_(kmeans::half_bound(centres.columns)),
-        round_rows_(shared_kernel(rounding_source(dtype_of<T>, lanes_, false))),
         small_tiles_(shared_kernel(score_source(kSmallTile))),
         large_tiles_(shared_kernel(score_source(kLargeTile))),
         centres_(queue, round_up(i64{count_}, kLargeTile) * blocks_) {
     const i64 padded = centres_.size() / blocks_;
     const auto extremes = Buffer<u32>::zeros(queue, 2);
     const Matrix points = Matrix::row_major(centres.values.data(), count_, centres.columns);
-    queue.launch(shared_kernel(rounding_source(dtype_of<T>, lanes_, true)),
+    const RowForm form = RowForm::of(dtype_of<T>, points);
+    queue.launch(shared_kernel(rounding_source(form, true)),
                  kmeans::RoundToHalves<T>{
                      points, padded, frame, bound_.range, centres_.view(), {}, extremes.view()},
-                 shape_for_items(queue.device().info(), padded * lanes_));
+                 shape_for_items(queue.device().info(), padded * form.rounding_lanes()));
     queue.download(&extremes_, extremes.data(), extremes.bytes());
   }
 
@@ -41,10 +40,12 @@ class TensorFilter final : public kmeans::CentreFilter {
     scores.bound = bound_;
     scores.extremes = extremes_;
     const Buffer<HalfBlock> copies(queue, round_up(rows.rows, kLargeTile) * blocks_);
-    queue.launch(round_rows_,
-                 kmeans::RoundToHalves<T>{
-                     rows, rows.rows, frame_, bound_.range, copies.view(), scores.roundings, {}},
-                 shape_for_items(device, rows.rows * lanes_));
+    const RowForm form = RowForm::of(dtype_of<T>, rows);
+    queue.launch(
+        *round_rows_.get(form, [&] { return &shared_kernel(rounding_source(form, false)); }),
+        kmeans::RoundToHalves<T>{
+            rows, rows.rows, frame_, bound_.range, copies.view(), scores.roundings, {}},
+        shape_for_items(device, rows.rows * form.rounding_lanes()));
     const auto groups = [&](i64 tile) {
       return ceil_div(rows.rows, 2 * tile) * ceil_div(i64{count_}, 2 * tile);
     };
@@ -63,10 +64,9 @@ class TensorFilter final : public kmeans::CentreFilter {
   kmeans::Frame<T> frame_;
   int count_;
   int blocks_;
-  int lanes_;
   kmeans::FilterBound<float> bound_;
   kmeans::CentreExtremes<float> extremes_{};
-  const Kernel& round_rows_;
+  mutable Memo<RowForm, const Kernel*> round_rows_;
   const Kernel& small_tiles_;
   const Kernel& large_tiles_;
   Buffer<HalfBlock> centres_;
@@ -75,8 +75,8 @@ class TensorFilter final : public kmeans::CentreFilter {
 template <class T>
 class CudaCodebook final : public kmeans::TunedCodebook<T> {
  public:
-  // A filter takes one launch more than Scan. With very few columns it saves nothing, since both are
-  // as quick as their scores can be stored.
+  // A filter takes one launch more than Scan. With very few columns it saves nothing, since both
+  // are as quick as their scores can be stored.
   bool prefers_filter(const DeviceInfo& device, const kmeans::Centres<T>& centres,
                       i64 rows) const override {
     constexpr int kFewColumns = 4;

@@ -9,12 +9,33 @@
 namespace smalt::cuda {
 namespace {
 
-const char* type_of(DType work) { return work == DType::float64 ? "double" : "float"; }
+const char* type_of(DType dtype) {
+  switch (dtype) {
+    case DType::float64: return "double";
+    case DType::float16: return "smalt::Half";
+    case DType::bfloat16: return "smalt::BFloat16";
+    case DType::uint8: return "smalt::u8";
+    default: return "float";
+  }
+}
+
+std::string team_of(const RowForm& form) {
+  if (!form.has_quads) return concat("smalt::cuda::Lanes<", form.lanes, ">");
+  return concat("smalt::cuda::QuadLanes<", form.lanes, ", ",
+                form.is_aligned ? type_of(form.rows) : "void", ">");
+}
+
+// The width stays a variable, so a new one seldom needs compiling.
+std::string for_rows(const std::string& type, const RowForm& form) {
+  return concat(std::boolalpha, "smalt::cuda::Specialised<", type, ", smalt::DType::", form.rows,
+                ", 0, ", form.is_contiguous, ">");
+}
 
 const char* name_of(kmeans::SearchStep step) {
   switch (step) {
     case kmeans::SearchStep::scan: return "Scan";
-    case kmeans::SearchStep::select_nearest: return "SelectNearest";
+    case kmeans::SearchStep::select_few:
+    case kmeans::SearchStep::select_many: return "SelectNearest";
     case kmeans::SearchStep::report_labels: return "ReportLabels";
     default: return "SumInertia";
   }
@@ -22,33 +43,42 @@ const char* name_of(kmeans::SearchStep step) {
 
 }  // namespace
 
-// distance() takes its columns 16 to a lane at a time.
 RowForm RowForm::of(DType work, const Matrix& rows) {
-  const auto lanes = static_cast<u32>(std::clamp<i64>(rows.columns / 16, 1, 32));
-  return {work, rows.dtype, rows.column_stride == 1, static_cast<int>(std::bit_floor(lanes))};
+  const i64 load_bytes = std::min(4 * size_of(rows.dtype), 16);
+  const bool is_contiguous = rows.column_stride == 1;
+  const bool has_quads = rows.columns % 4 == 0;
+  const bool is_aligned = is_contiguous && has_quads &&
+                          reinterpret_cast<std::uintptr_t>(rows.data) % load_bytes == 0 &&
+                          rows.row_stride * size_of(rows.dtype) % load_bytes == 0;
+  const auto blocks = static_cast<u32>(ceil_div(rows.columns, kmeans::kSquaresPerBlock));
+  return {work,      rows.dtype, is_contiguous,
+          has_quads, is_aligned, static_cast<int>(std::min(std::bit_ceil(blocks), 32U))};
 }
 
 KernelSource search_source(kmeans::SearchStep step, const RowForm& form) {
-  KernelSource source{
-      .name = concat("kmeans::", name_of(step)),
-      .variant = "teams",
-      .type = concat(std::boolalpha, "smalt::cuda::ForRowsOf<smalt::kmeans::", name_of(step), "<",
-                     type_of(form.work), ", smalt::cuda::Lanes<", form.lanes,
-                     ">>, smalt::DType::", form.rows, ", ", form.is_contiguous, ">"),
-      .source = "#include \"backends/cuda/codebook/teams.cuh\"\n"};
-  if (step == kmeans::SearchStep::select_nearest) {
-    source.group_size = 512;
-    source.groups_per_unit = 1;
+  using enum kmeans::SearchStep;
+  std::string type =
+      concat("smalt::kmeans::", name_of(step), "<", type_of(form.work), ", ", team_of(form), ">");
+  if (step == select_few) type = concat("smalt::cuda::InSharedMemory<", type, ">");
+  KernelSource source{.name = concat("kmeans::", name_of(step)),
+                      .variant = "teams",
+                      .type = for_rows(type, form),
+                      .source = "#include \"backends/cuda/codebook/teams.cuh\"\n"};
+  if (step == select_few || step == select_many) {
+    // It waits on one load after another, so it wants many resident warps.
+    source.group_size = 256;
+    source.groups_per_unit = step == select_few && form.work == DType::float32 ? 3 : 2;
   }
   return source;
 }
 
-KernelSource rounding_source(DType work, int lanes, bool of_centres) {
+KernelSource rounding_source(const RowForm& form, bool of_centres) {
+  const std::string type = concat(
+      std::boolalpha, "smalt::kmeans::RoundToHalves<", type_of(form.work), ", smalt::cuda::Lanes<",
+      form.rounding_lanes(), ">, smalt::cuda::FragmentLayout<", of_centres, ">>");
   return {.name = of_centres ? "kmeans::RoundCentres" : "kmeans::RoundRows",
           .variant = "fragments",
-          .type = concat(std::boolalpha, "smalt::kmeans::RoundToHalves<", type_of(work),
-                         ", smalt::cuda::Lanes<", lanes, ">, smalt::cuda::FragmentLayout<",
-                         of_centres, ">>"),
+          .type = for_rows(type, form),
           .source = "#include \"backends/cuda/codebook/score.cuh\"\n"};
 }
 

@@ -10,15 +10,19 @@ struct RowForm {
   DType work;  // float32 or float64.
   DType rows;
   bool is_contiguous;
-  int lanes;  // That share a distance.
+  bool has_quads;   // The width is a multiple of four.
+  bool is_aligned;  // Four values of a row can be one load.
+  int lanes;        // That share a distance.
 
   static RowForm of(DType work, const Matrix& rows);
+  // Those that round a point for the filter. A few write whole sectors; a warp suits a wide one.
+  int rounding_lanes() const { return lanes == 32 ? 32 : 4; }
   auto operator<=>(const RowForm&) const = default;
 };
 
 KernelSource search_source(kmeans::SearchStep step, const RowForm& form);
 // RoundToHalves, for ScoreTiles.
-KernelSource rounding_source(DType work, int lanes, bool of_centres);
+KernelSource rounding_source(const RowForm& form, bool of_centres);
 KernelSource score_source(int tile);
 
 }  // namespace smalt::cuda

@@ -14,14 +14,14 @@ class Ranking {
  public:
   // `capacity` is a multiple of 4.
   static constexpr i64 bytes(i64 capacity) {
-    return (capacity + kSlack) * i64{sizeof(Scaled<T>) + 2 * sizeof(T) + 4 * sizeof(i32)};
+    return capacity * i64{sizeof(Scaled<T>) + 2 * sizeof(T) + 4 * sizeof(i32)};
   }
 
   SMALT_INLINE Ranking(const Group& group, const Query<T>& query, View<u8> memory, int capacity)
       : group_(group), query_(query) {
     i64 used = 0;
     const auto take = [&]<class Value>(View<Value>& array) {
-      const i64 size = (capacity + kSlack) * i64{sizeof(Value)};
+      const i64 size = capacity * i64{sizeof(Value)};
       array = memory.slice(used, size).template as<Value>();
       used += size;
     };
@@ -34,14 +34,14 @@ class Ranking {
     take(is_tied_);
   }
 
-  // The caller appends candidates here. There is room for one beyond the capacity.
+  // The caller appends candidates here.
   SMALT_INLINE View<i32> centres() const { return centres_; }
 
   // Measures the entries from `measured` up to `count`, and puts the k nearest of all in front.
   SMALT_INLINE void rank(i64 row, int measured, int count, int k) {
-    for (const i64 slot : team_rows<Team>(group_, count - measured)) {
-      const T square = distance<Team>(query_.data, row, query_.centres[centres_[measured + slot]]);
-      if (Team::rank() == 0) squares_[measured + slot] = square;
+    for (const int i : team_entries(measured, count)) {
+      const T square = query_.template measure<Team>(row, centres_[i]);
+      if (Team::rank() == 0) squares_[i] = square;
     }
     group_.barrier();
     if (count <= 1) return;
@@ -58,11 +58,23 @@ class Ranking {
   SMALT_INLINE void report(i64 row, const Results<T>& results) const {
     const View<T> distances = spare_squares_;
     if (results.has_distances()) {
-      for (const i64 i : team_rows<Team>(group_, results.k())) {
-        const T found = results.template reported<Team>(query_, row, centres_[i], squares_[i]);
-        if (Team::rank() == 0) distances[i] = found;
+      const int k = results.k();
+      const auto is_usable = [&](int i) {
+        return is_in_range<T>(squares_[i], query_.data.columns());
+      };
+      int any_unusable = 0;
+      for (const int i : group_.each(k)) {
+        distances[i] = results.reported(squares_[i], query_.data.scale);
+        any_unusable |= is_usable(i) ? 0 : 1;
       }
-      group_.barrier();
+      if (group_.max(any_unusable) != 0) {
+        for (const int i : team_entries(0, k)) {
+          if (is_usable(i)) continue;
+          const T found = results.template remeasured<Team>(query_, row, centres_[i]);
+          if (Team::rank() == 0) distances[i] = found;
+        }
+        group_.barrier();
+      }
     }
     for (const int i : group_.each(results.k())) {
       results.write(row, i, centres_[i], results.has_distances() ? running_max(distances, i) : 0);
@@ -71,15 +83,19 @@ class Ranking {
   }
 
  private:
-  static constexpr int kSlack = 4;
   static constexpr int kSortedByCounting = target::Member::kSerial ? 256 : 32;
+
+  SMALT_INLINE Range<int> team_entries(int first, int end) const {
+    return {first + group_.rank() / Team::kSize, end, group_.size() / Team::kSize};
+  }
 
   // Squares are never negative or NaN, so their bits order as integers.
   SMALT_INLINE auto key(int i) const {
+    const T square = squares_[i];
     if constexpr (is_same<T, float>) {
-      return bit_cast<i32>(squares_[i]);
+      return bit_cast<i32>(square);
     } else {
-      return bit_cast<i64>(squares_[i]);
+      return bit_cast<i64>(square);
     }
   }
 
@@ -134,8 +150,7 @@ class Ranking {
   // Corrects the order of sorted entries that are close to each other.
   SMALT_INLINE void settle(i64 row, int count) {
     constexpr int kExponentOfZero = -(1 << 20);
-    for (const i64 slot : team_rows<Team>(group_, count)) {
-      const auto i = static_cast<int>(slot);
+    for (const int i : team_entries(0, count)) {
       if (!(i > 0 && are_close(i - 1, i)) && !(i + 1 < count && are_close(i, i + 1))) continue;
       Scaled<T> found = precise_distance<Team>(query_.data, row, query_.centres[centres_[i]]);
       found = Scaled<T>::of(found.value, found.exponent);

@@ -36,13 +36,14 @@ struct Results {
   constexpr bool is_cosine() const { return !is_zero.empty(); }
   SMALT_INLINE bool has_no_direction(i64 row) const { return is_cosine() && is_zero[row] != 0; }
 
-  // The distance to report, given the pair's distance().
+  // The distance to report, from a distance() that is in range.
+  SMALT_INLINE T reported(T square, T scale) const {
+    const T unscale = power_of_two<T>(-leading_exponent(scale));
+    return is_cosine() ? square * unscale * unscale / 2 : sqrt(square) * unscale;
+  }
+  // The same for a pair whose distance() is not.
   template <class Team>
-  SMALT_INLINE T reported(const Query<T>& query, i64 row, int centre, T square) const {
-    const T unscale = 1 / query.data.scale;
-    if (is_in_range(square, query.data.columns())) {
-      return is_cosine() ? square * unscale * unscale / 2 : sqrt(square) * unscale;
-    }
+  SMALT_INLINE T remeasured(const Query<T>& query, i64 row, int centre) const {
     const T root = precise_distance<Team>(query.data, row, query.centres[centre]).root();
     return is_cosine() ? root * root / 2 : root;
   }
@@ -79,11 +80,13 @@ struct ReportLabels : Query<T> {
     for (const i64 row : team_items<Team>(group, labels.size())) {
       const bool leads = Team::rank() == 0;
       const int label = labels[row];
-      const T square = distance<Team>(data, row, centres[label]);
+      const T square = this->template measure<Team>(row, label);
       if (results.has_no_direction(row)) {
         if (leads) results.write_without_direction(row, 0);
       } else if (is_finite(square) || is_finite_row(row)) {
-        const T found = results.template reported<Team>(*this, row, label, square);
+        const T found = is_in_range(square, data.columns())
+                            ? results.reported(square, data.scale)
+                            : results.template remeasured<Team>(*this, row, label);
         if (leads) results.write(row, 0, label, found);
       } else if (leads) {
         results.write_nonfinite(group, row, 0);
@@ -129,15 +132,15 @@ struct SumInertia : Query<T> {
         const i64 row = spans.first(span) + slot;
         const T weight = data.weight(row);
         if (weight == 0) continue;
-        const auto centre = centres[labels[row]];
-        const T square = distance<Team>(data, row, centre);
+        const int label = labels[row];
+        const T square = this->template measure<Team>(row, label);
         const T term = square * weight;
         if (square > least && abs(term) > least && abs(term) < most) {
           const Wide<T> sum = Wide<T>::sum(high, Team::rank() == 0 ? term : 0);
           high = sum.high;
           low += sum.low;
         } else {
-          const Scaled<T> exact = precise_distance<Team>(data, row, centre);
+          const Scaled<T> exact = precise_distance<Team>(data, row, centres[label]);
           if (Team::rank() != 0) continue;
           extreme += Scaled<T>::of(exact.value, exact.exponent) * Scaled<T>::of({weight, 0});
         }
