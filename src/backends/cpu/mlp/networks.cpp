@@ -80,8 +80,8 @@ class CpuNetworks final : public nn::TunedNetworks {
   bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,
                 std::span<const nn::GridLevel> /*levels*/) override {
     const bool scatter = task == nn::GridTask::table_gradient;
-    if (order > 0 || (scatter && pass.stochastic) || !GridBlock::serves(pass)) return false;
-    BlockedGrid kernel{pass, task};
+    if ((scatter && pass.stochastic) || !GridBlock::serves(pass)) return false;
+    BlockedGrid kernel{pass, task, order};
     // One thread takes all of a level, so the order of its sums is fixed.
     if (scatter) kernel.pass.work.block_rows = pass.work.rows;
     if (task == nn::GridTask::forward) {  // The fewer threads read a level, the better.
