@@ -167,7 +167,7 @@ TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   for (const nn::GridTask task : {forward, table_gradient}) {
     using enum cuda::GridKernel::Role;
     for (const auto role : {coarse_levels, fine_levels}) {
-      EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{task, form, role, true}.source())), 0);
+      EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{task, form, role}.source())), 0);
     }
   }
   const nn::ScalarFeatures blob{nn::ScalarFeatures::Kind::one_blob, 64};

@@ -6,6 +6,7 @@
 
 #include "kernels/nn/elementwise.hpp"
 #include "nn/encoding/grid_layout.hpp"
+#include "runtime/jit/rehearsal.hpp"
 #include "smalt/backend/tuned_networks.hpp"
 #include "smalt/error.hpp"
 
@@ -83,6 +84,9 @@ class Grid final : public Encoding {
                int columns) const override {
     const GridPass pass = make_pass(workspace, inputs, output, {});
     const int used = pass.work.slices * layout_.features;
+    // A later change of max_level must compile nothing.
+    note_if_rehearsing(workspace.queue(), kernel_of<MapColumns>());
+    note_if_rehearsing(workspace.queue(), kernel_of<SpoilRows>());
     fill_columns(workspace, output, used, columns - used, 0);
     if (used < width() &&
         output.has(0)) {  // Those zeros must not hide an input that is not finite.
@@ -159,8 +163,7 @@ class Grid final : public Encoding {
 
   bool run_tuned(Workspace& workspace, GridTask task, const GridPass& pass, int order) const {
     return tuned_ != nullptr && entries_are_aligned(pass) &&
-           tuned_->run_grid(workspace, task, pass, order,
-                            std::span(layout_.levels).first(pass.work.slices));
+           tuned_->run_grid(workspace, task, pass, order, layout_.levels);
   }
 
   template <template <int, int, int> class Kernel, class... Rest>

@@ -20,6 +20,7 @@ from networks.support import (
     mlp,
     uniform,
 )
+from smalt import _core
 
 SMALL = mlp(16, 1)
 
@@ -104,7 +105,10 @@ def test_a_new_max_level_compiles_nothing(device):
             model.train_step(x, y)
         return {(kernel.name, kernel.variant) for kernel in report.kernels}
 
+    kernels_at(None)
+    compiling = _core.compile_stats().seconds
     assert kernels_at(1) == kernels_at(3)
+    assert _core.compile_stats().seconds == compiling
     assert not [name for name, _ in kernels_at(0) if "Grid" in name]
     assert np.isnan(model(np.full((1, 3), np.nan))).all()
 
@@ -135,13 +139,14 @@ def test_max_level_is_checked():
 
 
 @pytest.mark.huge
-@pytest.mark.parametrize("features", [1, 2, 8])
-def test_many_rows_along_rays(features, device):
-    """Enough for a GPU to keep the coarse levels in shared memory, at two orders."""
-    encoding = grid(5, n_features_per_level=features, log2_hashmap_size=17, per_level_scale=2.5)
+@pytest.mark.parametrize(("features", "shuffled"), [(1, True), (2, False), (2, True), (8, True)])
+def test_many_rows(features, shuffled, device):
+    """Enough for a GPU to keep the coarse levels in shared memory, unless the rows follow rays."""
+    encoding = grid(4, n_features_per_level=features, log2_hashmap_size=17, per_level_scale=3)
     module = NativeModule(device, 3, None, encoding, None, "float32")
     x = np.linspace(uniform(701, 3), uniform(701, 3, seed=1), 101, axis=1, dtype="f").reshape(-1, 3)
-    params, upstream = uniform(module.native.n_params), uniform(len(x), 5 * features) - 0.5
+    x = np.random.default_rng(0).permutation(x) if shuffled else x
+    params, upstream = uniform(module.native.n_params), uniform(len(x), 4 * features) - 0.5
     leaves = [torch.from_numpy(a).double().requires_grad_() for a in (x, params, upstream)]
     total = (reference.Network(3, None, encoding, None)(*leaves[:2]) * leaves[2]).sum()
     for directions in ([], [(x, None)]):
@@ -151,3 +156,13 @@ def test_many_rows_along_rays(features, device):
         assert error(actual[0], dx) < TOLERANCE["float32"]
         assert error(actual[1], dparams) < TOLERANCE["float32"]
         total = (dx * leaves[0].detach()).sum()
+
+
+@pytest.mark.huge
+def test_a_rows_input_gradient_does_not_depend_on_its_batch(device):
+    """A GPU takes a large batch through a large table in several launches."""
+    encoding = grid(15, log2_hashmap_size=19, base_resolution=32)
+    module = NativeModule(device, 3, None, encoding, None, "float32")
+    x, params, upstream = uniform(1 << 17, 3), uniform(module.native.n_params), uniform(1 << 17, 30)
+    whole, part = (module.backward(x[:n], params, upstream[:n])[0] for n in (len(x), 1000))
+    assert np.array_equal(whole[:1000], part)

@@ -6,8 +6,14 @@
 
 namespace smalt::cuda {
 
-inline constexpr int kGatheredRows = 256;  // By a block of GridGather, of as many threads.
+inline constexpr int kGridBlockSize = 256;
+inline constexpr int kGatheredRows = 256;  // By a block of GridGather.
 inline constexpr int kScatteredRun = 8;    // The rows that a set of lanes takes in GridScatter.
+// GridSlopes adds this many levels at a time to its result, so a launch that ends after a multiple
+// of them changes no bit.
+inline constexpr int kLevelsSummed = 4;
+// GridStaged keeps copies of a level's sums while they fit in this many floats.
+inline constexpr int kCopiedSums = 8192;
 
 // Which planes are present, as bits, and their types.
 struct PlanesForm {
@@ -32,6 +38,17 @@ struct GridForm {
   // entry of eight has lanes of its own.
   constexpr int parts() const { return ceil_div(features, 4); }
   constexpr int lanes() const { return 2 * parts(); }
+  constexpr int sets_of_lanes() const { return kGridBlockSize / lanes(); }
+  constexpr int scattered_rows() const { return sets_of_lanes() * kScatteredRun; }
+};
+
+// GridStaged takes these for a gather too.
+struct ScatterArguments {
+  nn::GridPass pass;
+  bool level_by_level = false;  // Otherwise the levels' blocks alternate.
+  // GridStaged and GridScatter are both launched for this many levels, and the rows decide which
+  // of them does the work; see rows_are_coherent.
+  int contested_levels = 0;
 };
 
 template <PlanesForm Form>

@@ -13,13 +13,10 @@ SMALT_INLINE void load_with_line(const float* from, float* values) {
   if constexpr (Count == 2) {
     asm("ld.global.L2::128B.v2.f32 {%0, %1}, [%2];" : "=f"(values[0]), "=f"(values[1]) : "l"(from));
     return;
-  } else if constexpr (Count % 4 == 0) {
-    SMALT_UNROLL
-    for (int i = 0; i < Count; i += 4) {
-      asm("ld.global.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
-          : "=f"(values[i]), "=f"(values[i + 1]), "=f"(values[i + 2]), "=f"(values[i + 3])
-          : "l"(from + i));
-    }
+  } else if constexpr (Count == 4) {
+    asm("ld.global.L2::128B.v4.f32 {%0, %1, %2, %3}, [%4];"
+        : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3])
+        : "l"(from));
     return;
   }
 #endif
@@ -78,7 +75,7 @@ struct GridGather {
   static constexpr bool kByRow = LevelsTogether > 0;
   static constexpr int kLevels = kByRow ? LevelsTogether : 1;
   static constexpr int kColumns = kLevels * Form.features;
-  static constexpr int kThreads = kGatheredRows;
+  static constexpr int kThreads = kGridBlockSize;
   static constexpr int kValueBytes = size_of(Form.output.values);
 
   struct Task {
@@ -199,38 +196,55 @@ struct GridGather {
 // it needs no atomics, and the order of the sum is fixed.
 template <GridForm Form>
 struct GridSlopes {
-  using Lane = RowLane<Form>;
-
   nn::GridPass given;
 
   SMALT_INLINE void operator()(Group& /*group*/) const {
     const nn::GridPass pass = in_form<Form>(given);
     const int own = blockIdx.x * (blockDim.x / Lane::kLanes) + Lane::set();
     const int row = min(own, pass.work.rows - 1);
-    float totals[Form.dims] = {};
+    const auto finishes = [&](int d) {
+      return own == row && threadIdx.x % Lane::kLanes == d % Lane::kLanes;
+    };
+    float gradient[Form.dims];
+    SMALT_UNROLL
+    for (int d = 0; d < Form.dims; ++d) gradient[d] = finishes(d) ? pass.input_gradient.load(row, d) : 0;
 #pragma unroll 1
-    for (int index = 0; index < pass.work.slices; ++index) {
-      with_mixing(pass.levels[index], [&](const nn::GridLevel& level) {
-        const typename Lane::Cell cell(pass, level, row);
-        typename Lane::Real upstream[Lane::kFeatures];
-        cell.read_gradient(Lane::part_of(index), row, upstream);
+    for (int first = 0; first < pass.work.slices; first += kLevelsSummed) {
+      float totals[Form.dims] = {};
+#pragma unroll 1
+      for (int index = first; index < min(first + kLevelsSummed, pass.work.slices); ++index) {
+        add_level(pass, index, row, totals);
+      }
+      SMALT_UNROLL
+      for (int d = 0; d < Form.dims; ++d) {
         SMALT_UNROLL
-        for (int c = 0; c < Lane::kCorners; ++c) {
-          const int corner = Lane::corner(c);
-          cell.add_slopes(corner, Lane::part_of(cell.entry(corner)), upstream, totals);
+        for (int distance = 1; distance < Lane::kLanes; distance *= 2) {
+          totals[d] += __shfl_xor_sync(~0U, totals[d], distance);
         }
-      });
+        gradient[d] += totals[d];
+      }
     }
     SMALT_UNROLL
     for (int d = 0; d < Form.dims; ++d) {
-      float total = totals[d];
-      SMALT_UNROLL
-      for (int distance = 1; distance < Lane::kLanes; distance *= 2) {
-        total += __shfl_xor_sync(~0U, total, distance);
-      }
-      if (own != row || threadIdx.x % Lane::kLanes != d % Lane::kLanes) continue;
-      pass.input_gradient.store(row, d, pass.input_gradient.load(row, d) + total);
+      if (finishes(d)) pass.input_gradient.store(row, d, gradient[d]);
     }
+  }
+
+ private:
+  using Lane = RowLane<Form>;
+
+  static SMALT_INLINE void add_level(const nn::GridPass& pass, int index, int row,
+                                     float (&totals)[Form.dims]) {
+    with_mixing(pass.levels[index], [&](const nn::GridLevel& level) {
+      const typename Lane::Cell cell(pass, level, row);
+      typename Lane::Real upstream[Lane::kFeatures];
+      cell.read_gradient(Lane::part_of(index), row, upstream);
+      SMALT_UNROLL
+      for (int c = 0; c < Lane::kCorners; ++c) {
+        const int corner = Lane::corner(c);
+        cell.add_slopes(corner, Lane::part_of(cell.entry(corner)), upstream, totals);
+      }
+    });
   }
 };
 

@@ -5,7 +5,6 @@
 #include <optional>
 #include <tuple>
 
-#include "backends/cuda/mlp/networks.hpp"
 #include "backends/cuda/runtime/gpu.hpp"
 #include "backends/cuda/runtime/initializer.hpp"
 #include "backends/cuda/runtime/memo.hpp"
@@ -71,10 +70,10 @@ auto key_of(const PlanesForm& form) {
 }
 
 auto key_of(const GridKernel& kernel) {
-  const auto& [task, form, role, level_by_level, levels_together] = kernel;
+  const auto& [task, form, role, levels_together] = kernel;
   const auto& [order, dims, features, interpolation, input, output, table_varies] = form;
-  return std::tuple(task, role, level_by_level, levels_together, order, dims, features,
-                    interpolation, key_of(input), key_of(output), table_varies);
+  return std::tuple(task, role, levels_together, order, dims, features, interpolation,
+                    key_of(input), key_of(output), table_varies);
 }
 
 const Kernel& kernel_for(const GridKernel& wanted) {
@@ -90,69 +89,161 @@ bool has_tuned_kernels(GridTask task, const nn::GridPass& pass, Levels levels) {
          (task != GridTask::table_gradient || (aligned && !pass.stochastic));
 }
 
-// Launches the first levels with their tables staged in shared memory, and returns how many. It
-// takes as many as it can while each block makes at least twice as many accesses as it stages
-// entries.
-int run_coarse_levels(const Queue& queue, GridTask task, const GridForm& form, nn::GridPass pass,
-                      Levels levels) {
-  constexpr i64 kWorthABlock = 1 << 13;
-  const Gpu gpu = Gpu::of(queue.device().info());
-  const auto rows_for = [&](int count) {
-    // From Hopper on, programmatic dependent launch runs the finer levels at the same time, so they
-    // get their share of the multiprocessors.
-    const i64 sharing = gpu.capability >= 90 ? std::ssize(levels) : count;
-    const int shares = std::max<int>(gpu.multiprocessors / (sharing * pass.features), 1);
-    return round_up(ceil_div(pass.work.rows, shares), 32);
-  };
-  int count = 0;
-  i64 staged = 0;
-  i64 largest = 0;
-  for (int taken = 1; taken <= std::ssize(levels); ++taken) {
-    largest = std::max<i64>(largest, levels[taken - 1].entries);
-    if (largest * i64{sizeof(float)} > gpu.shared_bytes) break;
-    if (i64{rows_for(taken)} << pass.dims < std::max(2 * largest, kWorthABlock)) continue;
-    count = taken;
-    staged = largest;
+// The blocks that should share a multiprocessor, as measured. Zero leaves it to the compiler.
+int blocks_per_multiprocessor(GridTask task, const GridForm& form) {
+  if (form.order > 0) {
+    const bool small =
+        form.order == 1 && form.dims <= 3 && form.features <= 2 && !form.table_varies;
+    return small && task != GridTask::input_gradient ? 4 : 0;
   }
-  // The finer levels keep the caches busy, so a gather gains nothing unless it can stage them all.
-  if (count == 0 || (task == GridTask::forward && count < std::ssize(levels))) return 0;
-  pass.work = {count, pass.work.rows, rows_for(count)};
-  queue.launch(kernel_for({task, form, Role::coarse_levels}), pass,
-               {pass.work.tasks() * pass.features, kStagedBlockSize, staged * i64{sizeof(float)}});
-  return count;
+  if (task == GridTask::forward) return 4;
+  if (form.dims > 3) return 0;
+  return task == GridTask::input_gradient && (form.dims < 3 || form.features <= 2) ? 6 : 4;
 }
 
-// For a row-major result: enough levels to fill a sector of each row. Otherwise zero.
-int levels_gathered_together(const GridForm& form, const nn::GridPass& pass) {
-  const int highest = std::bit_width(static_cast<u32>(form.output.present)) - 1;
-  const Matrix& output = pass.output.plane[highest];
-  if (output.column_stride != 1 || output.row_stride == 1) return 0;
-  const int planes = std::popcount(static_cast<u32>(form.output.present));
-  const int most = std::min<int>(std::bit_floor(static_cast<u32>(32 / planes / form.features)), 4);
-  return std::clamp<int>(32 / (form.features * size_of(output.dtype)), 1, most);
-}
+// One task's launches. `levels` are all the grid's, and the pass may use only the first few. The
+// choice of kernels rests on all of them, so that a change in that number compiles nothing.
+class Launcher {
+ public:
+  Launcher(const Queue& queue, const GridForm& form, const nn::GridPass& pass, Levels levels)
+      : queue_(queue),
+        gpu_(Gpu::of(queue.device().info())),
+        form_(form),
+        pass_(pass),
+        levels_(levels) {}
 
-void run_gather(const Queue& queue, GridKernel kernel, nn::GridPass pass) {
-  static_assert(kGatheredRows == kNetworkBlockSize);
-  const GridForm& form = kernel.form;
-  const int together = kernel.levels_together = levels_gathered_together(form, pass);
-  pass.work.block_rows = kGatheredRows;
-  const i64 row_bytes = together == 0 ? form.features * size_of(form.output.values)
-                                      : std::popcount(static_cast<u32>(form.output.present)) *
-                                            (together * form.features + 1) * i64{sizeof(float)};
-  const i64 runs = ceil_div(pass.work.slices, std::max(together, 1));
-  queue.launch(kernel_for(kernel), pass,
-               {runs * pass.work.blocks(), kNetworkBlockSize, kGatheredRows * row_bytes});
-}
+  void gather() const {
+    // The finer levels keep the caches busy, so staging gains nothing unless it takes them all.
+    if (form_.order == 0 && levels_to_stage() == std::ssize(levels_)) {
+      return stage(GridTask::forward, {pass_}, pass_.work.slices);
+    }
+    const int together = levels_gathered_together();
+    const i64 row_bytes =
+        together == 0 ? form_.features * size_of(form_.output.values)
+                      : output_planes() * (together * form_.features + 1) * i64{sizeof(float)};
+    nn::GridPass pass = pass_;
+    pass.work.block_rows = kGatheredRows;
+    const i64 runs = ceil_div(pass.work.slices, std::max(together, 1));
+    queue_.launch(kernel_for({GridTask::forward, form_, Role::all_levels, together}), pass,
+                  {runs * pass.work.blocks(), kGridBlockSize, kGatheredRows * row_bytes});
+  }
 
-void run_scatter(const Queue& queue, GridKernel kernel, nn::GridPass pass) {
-  // A larger table is taken level by level, so that it stays in cache. A smaller one's levels
-  // run together, so that the few entries of the coarse ones are not all that is being updated.
-  constexpr i64 kCachedTableSize = 4 << 20;
-  kernel.level_by_level = pass.table_gradient.size() > kCachedTableSize;
-  pass.work.block_rows = kNetworkBlockSize / kernel.form.lanes() * kScatteredRun;
-  queue.launch(kernel_for(kernel), pass, {pass.work.tasks(), kNetworkBlockSize});
-}
+  // A large batch takes a few levels in each launch, so that they stay in the cache.
+  void add_slopes() const {
+    constexpr i64 kRowsWorthALaunch = 1 << 17;
+    const int levels = pass_.work.slices;
+    const bool splits = pass_.work.rows >= kRowsWorthALaunch &&
+                        values_in(0, levels) > 2 * kCachedValues &&
+                        values_in(levels - 1, levels) <= kCachedValues / 2;
+    const Kernel& kernel = kernel_for({GridTask::input_gradient, form_});
+    for (int first = 0; first < levels;) {
+      int end = splits ? first + kLevelsSummed : levels;
+      while (end < levels && values_in(first, end + kLevelsSummed) <= kCachedValues)
+        end += kLevelsSummed;
+      nn::GridPass part = pass_;
+      part.work.slices = std::min(end, levels) - first;
+      part.levels = pass_.levels.slice(first, part.work.slices);
+      part.output = pass_.output.column_range(i64{first} * form_.features,
+                                              i64{part.work.slices} * form_.features);
+      queue_.launch(kernel, part,
+                    {ceil_div(part.work.rows, form_.sets_of_lanes()), kGridBlockSize});
+      first = end;
+    }
+  }
+
+  void scatter() const {
+    const int stageable = levels_to_stage();
+    const int staged = std::min(stageable, pass_.work.slices);
+    if (stageable == std::ssize(levels_)) return stage(GridTask::table_gradient, {pass_}, staged);
+    // A larger table is taken level by level, so that it stays in cache. A smaller one's levels
+    // run together, so that the few entries of the coarse ones are not all that is being updated.
+    ScatterArguments arguments{pass_, pass_.table_gradient.size() > kCachedValues, staged};
+    if (staged > 0) stage(GridTask::table_gradient, arguments, staged);
+    arguments.pass.work.block_rows = form_.scattered_rows();
+    const i64 staged_values = form_.order > 0 ? 0
+                                              : form_.sets_of_lanes() * (kScatteredRun + 1) *
+                                                    (form_.dims + form_.features);
+    const Role role = staged > 0 ? Role::fine_levels : Role::all_levels;
+    queue_.launch(
+        kernel_for({GridTask::table_gradient, form_, role}), arguments,
+        {arguments.pass.work.tasks(), kGridBlockSize, staged_values * i64{sizeof(float)}});
+  }
+
+ private:
+  static constexpr i64 kCachedValues = 4 << 20;  // Of a table, that stay in the L2 cache.
+
+  int output_planes() const { return std::popcount(static_cast<u32>(form_.output.present)); }
+
+  i64 values_in(int first, int end) const {
+    const nn::GridLevel& last = levels_[std::min(end, pass_.work.slices) - 1];
+    return (last.first_entry + last.entries - levels_[first].first_entry) * form_.features;
+  }
+
+  // For a row-major result: enough to fill a sector of each row, if their tables leave each other
+  // room in the cache and the blocks still fill the GPU a few times. Otherwise zero.
+  int levels_gathered_together() const {
+    constexpr i64 kLeastBlocksEach = 10;
+    constexpr int kSectorBytes = 32;
+    constexpr int kMostStagedColumns = 32;
+    const int highest = std::bit_width(static_cast<u32>(form_.output.present)) - 1;
+    const Matrix& output = pass_.output.plane[highest];
+    if (output.column_stride != 1 || output.row_stride == 1) return 0;
+    const int most = std::min<int>(
+        levels_.size() <= 8 ? 8 : 4,
+        std::bit_floor(static_cast<u32>(kMostStagedColumns / output_planes() / form_.features)));
+    const int together =
+        std::clamp<int>(kSectorBytes / (form_.features * size_of(output.dtype)), 1, most);
+    const i64 blocks =
+        ceil_div(pass_.work.rows, kGatheredRows) * ceil_div(std::ssize(levels_), together);
+    if (blocks >= kLeastBlocksEach * gpu_.multiprocessors) return together;
+    return form_.features > 2 ? 1 : 0;
+  }
+
+  // For each block of GridStaged, when it takes `staged` of so many levels. From Hopper on,
+  // programmatic dependent launch runs the others at the same time, so they get their share of the
+  // multiprocessors. Staging does each feature apart, so with many it needs more than its share.
+  int staged_rows(int staged, int levels) const {
+    const int sharing = gpu_.capability < 90 ? staged
+                        : form_.features > 2 ? std::min(levels, 2 * staged)
+                                             : levels;
+    const int shares = std::max(gpu_.multiprocessors / (sharing * form_.features), 1);
+    return round_up(ceil_div(pass_.work.rows, shares), 32);
+  }
+
+  // As many of the first levels as fit in shared memory, while each block makes at least twice as
+  // many accesses as it stages entries. With many features, only those levels that are so small
+  // that atomics in device memory would queue for them.
+  int levels_to_stage() const {
+    constexpr i64 kWorthABlock = 1 << 13;
+    constexpr i64 kCrowdedEntries = 8192;
+    const int levels = static_cast<int>(levels_.size());
+    const i64 most = form_.features > 2 ? kCrowdedEntries : gpu_.shared_bytes / i64{sizeof(float)};
+    int count = 0;
+    i64 largest = 0;
+    for (int taken = 1; taken <= levels; ++taken) {
+      largest = std::max<i64>(largest, levels_[taken - 1].entries);
+      if (largest > most) break;
+      const i64 accesses = i64{staged_rows(taken, levels)} << form_.dims;
+      if (accesses >= std::max(2 * largest, kWorthABlock)) count = taken;
+    }
+    return count;
+  }
+
+  void stage(GridTask task, ScatterArguments arguments, int count) const {
+    nn::RowSlices& work = arguments.pass.work;
+    work = {count, work.rows, staged_rows(count, work.slices)};
+    i64 floats = std::ranges::max(levels_.first(count), {}, &nn::GridLevel::entries).entries;
+    if (task == GridTask::table_gradient) floats = std::max<i64>(floats, kCopiedSums);
+    queue_.launch(kernel_for({task, form_, Role::coarse_levels}), arguments,
+                  {work.tasks() * form_.features, kStagedBlockSize, floats * i64{sizeof(float)}});
+  }
+
+  const Queue& queue_;
+  Gpu gpu_;
+  GridForm form_;
+  const nn::GridPass& pass_;
+  Levels levels_;
+};
 
 }  // namespace
 
@@ -170,7 +261,7 @@ KernelSource GridKernel::source() const {
             .group_size = kStagedBlockSize};
   }
   const std::string type =
-      scatter ? concat("smalt::cuda::GridScatter<", fixed, ", ", level_by_level, ">")
+      scatter ? concat("smalt::cuda::GridScatter<", fixed, ">")
       : task == GridTask::forward
           ? concat("smalt::cuda::GridGather<", fixed, ", ", levels_together, ">")
           : concat("smalt::cuda::GridSlopes<", fixed, ">");
@@ -179,32 +270,18 @@ KernelSource GridKernel::source() const {
           .type = role == Role::fine_levels ? concat("smalt::cuda::Alongside<", type, ">") : type,
           .source =
               concat("#include \"backends/cuda/grid/", scatter ? "scatter" : "gather", ".cuh\"\n"),
-          .group_size = kNetworkBlockSize,
-          .groups_per_unit = task == GridTask::forward && form.order == 0 ? 4 : 0};
+          .group_size = kGridBlockSize,
+          .groups_per_unit = blocks_per_multiprocessor(task, form)};
 }
 
-bool run_tuned_grid(const Queue& queue, GridTask task, nn::GridPass pass, int order,
+bool run_tuned_grid(const Queue& queue, GridTask task, const nn::GridPass& pass, int order,
                     Levels levels) {
   const std::optional<GridForm> form = form_of(task, pass, order);
   if (!form || !has_tuned_kernels(task, pass, levels)) return false;
-  const bool stages = task == GridTask::table_gradient || (task == GridTask::forward && order == 0);
-  const int done = stages ? run_coarse_levels(queue, task, *form, pass, levels) : 0;
-  pass.work.slices -= done;
-  if (pass.work.slices == 0) return true;
-  if (done > 0) {
-    pass.levels = pass.levels.slice(done, pass.work.slices);
-    pass.output =
-        pass.output.column_range(i64{done} * pass.features, i64{pass.work.slices} * pass.features);
-  }
-  const GridKernel kernel{task, *form, done > 0 ? Role::fine_levels : Role::all_levels};
-  if (task == GridTask::forward) {
-    run_gather(queue, kernel, pass);
-  } else if (task == GridTask::table_gradient) {
-    run_scatter(queue, kernel, pass);
-  } else {
-    queue.launch(kernel_for(kernel), pass,
-                 {ceil_div(pass.work.rows, kNetworkBlockSize / form->lanes()), kNetworkBlockSize});
-  }
+  const Launcher launcher(queue, *form, pass, levels);
+  if (task == GridTask::forward) launcher.gather();
+  if (task == GridTask::input_gradient) launcher.add_slopes();
+  if (task == GridTask::table_gradient) launcher.scatter();
   return true;
 }
 

@@ -10,20 +10,19 @@ struct GridKernel {
   enum class Role : u8 {
     all_levels,
     coarse_levels,  // In shared memory.
-    fine_levels,    // While the coarse ones run.
+    fine_levels,    // While the coarse ones run, which it takes too if they are left to it.
   };
 
   nn::GridTask task;
   GridForm form;
   Role role = Role::all_levels;
-  bool level_by_level = false;
   int levels_together = 0;  // By a block that gathers into a row-major result; otherwise zero.
 
   KernelSource source() const;
 };
 
 // As nn::TunedNetworks::run_grid.
-bool run_tuned_grid(const Queue& queue, nn::GridTask task, nn::GridPass pass, int order,
+bool run_tuned_grid(const Queue& queue, nn::GridTask task, const nn::GridPass& pass, int order,
                     std::span<const nn::GridLevel> levels);
 
 }  // namespace smalt::cuda

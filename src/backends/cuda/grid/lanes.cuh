@@ -30,4 +30,18 @@ struct RowLane {
   }
 };
 
+// Whether most of a sample of rows share their coarsest cell with the next row, as a ray's samples
+// do. Sums in registers then beat sums in shared memory. Every warp finds the same answer.
+template <int Dims>
+SMALT_INLINE bool rows_are_coherent(const nn::GridPass& pass) {
+  const nn::GridLevel level = pass.levels[0];
+  const int row = threadIdx.x % 32 * ((pass.work.rows - 1) / 32);
+  const nn::GridCell<0, Dims, 1> cell(pass, level, row);
+  const nn::GridCell<0, Dims, 1> next(pass, level, min(row + 1, pass.work.rows - 1));
+  bool same = true;
+  SMALT_UNROLL
+  for (int d = 0; d < Dims; ++d) same &= cell.lower(d) == next.lower(d);
+  return __popc(__ballot_sync(~0U, same)) > 16;
+}
+
 }  // namespace smalt::cuda

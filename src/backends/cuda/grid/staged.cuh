@@ -3,7 +3,7 @@
 // takes one feature of one level, for `block_rows` rows.
 #pragma once
 
-#include "backends/cuda/grid/form.cuh"
+#include "backends/cuda/grid/lanes.cuh"
 
 namespace smalt::cuda {
 
@@ -28,7 +28,7 @@ class StagedLevel {
       float accumulator[2] = {};
       SMALT_UNROLL
       for (int c = 0; c < kCorners; ++c)
-        accumulator[c % 2] = fma(cell.weight(c), at(cell, c), accumulator[c % 2]);
+        accumulator[c % 2] = fma(cell.weight(c), staged()[entry_of(cell, c)], accumulator[c % 2]);
       if (row >= end_row_) return;
       pass_.output.store(row, column_, accumulator[0] + accumulator[1]);
       pass_.keep_overflow(row, column_, accumulator[0] + accumulator[1]);
@@ -36,10 +36,14 @@ class StagedLevel {
   }
 
   // The table's gradient: sums it with atomics in shared memory, then adds it to device memory
-  // once.
+  // once. Lanes would queue for the entries of a small level, so they get copies of their own.
   SMALT_INLINE void scatter(const Group& group) const {
-    for (u32 entry = threadIdx.x; entry < level_.entries; entry += kThreads) staged()[entry] = 0;
+    int copies = 32;
+    while (copies > 1 && level_.entries * copies > kCopiedSums) copies /= 2;
+    const u32 size = level_.entries * copies;
+    for (u32 i = threadIdx.x; i < size; i += kThreads) staged()[i] = 0;
     __syncthreads();
+    float* own = staged() + (threadIdx.x & (copies - 1));
     for_each_row<true>([&](const Cell& cell, int row, Real upstream) {
       pass_.screen(group, nn::component(upstream, 0));
       float terms[kCorners];
@@ -48,13 +52,15 @@ class StagedLevel {
         terms[c] = nn::highest(cell.weight(c) * (row < end_row_ ? upstream : Real(0.F)));
       if (sum_neighbours(cell, terms) && row < end_row_) {
         SMALT_UNROLL
-        for (int c = 0; c < kCorners; ++c) atomicAdd(&at(cell, c), terms[c]);
+        for (int c = 0; c < kCorners; ++c) atomicAdd(own + entry_of(cell, c) * copies, terms[c]);
       }
     });
     __syncthreads();
     float* gradient = pass_.table_gradient.data() + first_value();
     for (u32 entry = threadIdx.x; entry < level_.entries; entry += kThreads) {
-      const float sum = staged()[entry];
+      float sum = 0;
+      // Each lane starts at another copy, and so in another bank.
+      for (int i = 0; i < copies; ++i) sum += staged()[entry * copies + ((entry + i) & (copies - 1))];
       if (sum != 0) atomicAdd(gradient + entry * Form.features, sum);
     }
   }
@@ -90,8 +96,8 @@ class StagedLevel {
   }
 
   static SMALT_INLINE float* staged() { return reinterpret_cast<float*>(target::shared_memory); }
-  SMALT_INLINE float& at(const Cell& cell, int corner) const {
-    return staged()[static_cast<u32>(cell.entry(corner) - level_.first_entry)];
+  SMALT_INLINE u32 entry_of(const Cell& cell, int corner) const {
+    return static_cast<u32>(cell.entry(corner) - level_.first_entry);
   }
   SMALT_INLINE i64 first_value() const {
     return level_.first_entry * Form.features + column_ % Form.features;
@@ -129,12 +135,13 @@ class StagedLevel {
 
 template <GridForm Form, bool Scatter>
 struct GridStaged {
-  nn::GridPass given;
+  ScatterArguments given;
 
   SMALT_INLINE void operator()(Group& group) const {
     // Programmatic dependent launch: the fine levels' kernel may start now; see Alongside.
     target::admit_next_kernel();
-    const nn::GridPass pass = in_form<Form>(given);
+    const nn::GridPass pass = in_form<Form>(given.pass);
+    if (Scatter && given.contested_levels > 0 && rows_are_coherent<Form.dims>(pass)) return;
     const int columns = pass.work.slices * Form.features;
     const int column = blockIdx.x % columns;
     with_mixing(pass.levels[column / Form.features], [&](const nn::GridLevel& level) {
