@@ -22,14 +22,16 @@ _X = 2
 is_transforming = torch._C._are_functorch_transforms_active
 
 
-def outputs(function: Function, dtype: torch.dtype, *tensors: Tensor | None) -> Tensor:
+def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
     """Takes x, params and the directions' parts."""
     if is_transforming():
         y: Tensor = _TransformedOutputs.apply(function, dtype, *tensors)
     elif len(tensors) > 2 and (batch := LegacyBatch.of(tensors)):
         y = batch.wrapped(_batched_outputs(batch, function, dtype))
-    else:
+    elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
         y = _apply_outputs(function, dtype, *tensors)
+    else:
+        y = function.forward(tensors[0], tensors[1], pairs(tensors[2:]), dtype)
     return y
 
 
@@ -39,12 +41,12 @@ def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Dire
         return None, None
     x, params, upstream, *parts = tensors
     if is_transforming():
-        found: Direction = _TransformedGradients.apply(function, tuple(wanted), *tensors)
+        found = _spread(wanted, _TransformedGradients.apply(function, tuple(wanted), *tensors))
     elif (parts or may_be_legacy_batch(upstream)) and (batch := LegacyBatch.of(tensors)):
         dx, dparams = _batched_gradients(batch, function, wanted)
         found = batch.wrapped(dx), batch.wrapped(dparams)
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        found = _apply_gradients(function, wanted, *tensors)
+        found = _spread(wanted, _apply_gradients(function, wanted, *tensors))
     else:
         found = function.backward(x, params, upstream, pairs(parts), wanted)
     return found
@@ -75,19 +77,22 @@ class Outputs(torch.autograd.Function):
         with forward_ad._set_fwd_grad_enabled(True):
             x, params, *parts = _primals(ctx)
             varied = _varied_directions(parts, tangents[:2], tangents[2:])
-            return total([outputs(ctx.function, ctx.option, x, params, *each) for each in varied])
+            return _total([outputs(ctx.function, ctx.option, x, params, *each) for each in varied])
 
 
 class Gradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, function: Function, wanted: Sequence[bool], *tensors: Any) -> Direction:
-        _save(ctx, function, wanted, tensors)
-        x, params, upstream, *parts = tensors
-        return function.backward(x, params, upstream, pairs(parts), wanted)
+    """It gives only those that are wanted: forward mode in PyTorch 2.1 fails on a None."""
 
     @staticmethod
-    def backward(ctx: Any, *direction: Tensor | None) -> Any:
-        if all(part is None for part in direction):
+    def forward(ctx: Any, function: Function, wanted: Sequence[bool], *tensors: Any) -> Any:
+        _save(ctx, function, wanted, tensors)
+        x, params, upstream, *parts = tensors
+        return _present(function.backward(x, params, upstream, pairs(parts), wanted))
+
+    @staticmethod
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        direction = _spread(ctx.option, given)
+        if direction[0] is None and direction[1] is None:
             return (None,) * len(ctx.needs_input_grad)
         x, params, upstream, *parts = _saved(ctx)
         point = x, params, upstream
@@ -98,7 +103,7 @@ class Gradients(torch.autograd.Function):
         return None, None, *own, for_upstream, *_for_directions(ctx, point, parts, direction)
 
     @staticmethod
-    def jvp(ctx: Any, _function: None, _wanted: Any, *tangents: Tensor | None) -> Direction:
+    def jvp(ctx: Any, _function: None, _wanted: Any, *tangents: Tensor | None) -> Any:
         with forward_ad._set_fwd_grad_enabled(True):
             x, params, upstream, *parts = _primals(ctx)
             varied = [
@@ -107,7 +112,7 @@ class Gradients(torch.autograd.Function):
             if tangents[2] is not None:
                 varied.append([tangents[2], *parts])
             terms = [gradients(ctx.function, ctx.option, x, params, *each) for each in varied]
-            return total([dx for dx, _ in terms]), total([dparams for _, dparams in terms])
+            return _present(total_gradients(terms))
 
 
 # `apply`'s Python layer serves torch.func alone, and takes a sixth of a small call's time.
@@ -135,17 +140,16 @@ class _TransformedOutputs(Outputs):
 
 class _TransformedGradients(Gradients):
     @staticmethod
-    def forward(*inputs: Any) -> Direction:  # type: ignore[override]
+    def forward(*inputs: Any) -> Any:
         function, wanted, x, params, upstream, *parts = inputs
-        found: Direction = function.backward(x, params, upstream, pairs(parts), wanted)
-        return found
+        return _present(function.backward(x, params, upstream, pairs(parts), wanted))
 
     setup_context = staticmethod(_TransformedOutputs.setup_context)
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], function: Function, wanted: Any, *tensors: Any) -> Any:
         found = _batched_gradients(Batch(info.batch_size, tensors, dims[_X:]), function, wanted)
-        return found, tuple(None if each is None else 0 for each in found)
+        return _present(found), (0,) * sum(wanted)
 
 
 def _batched_outputs(batch: Batch, function: Function, dtype: torch.dtype) -> Tensor:
@@ -160,14 +164,21 @@ def _batched_gradients(batch: Batch, function: Function, wanted: Sequence[bool])
     )
 
 
+def _present(found: Direction) -> Sequence[Tensor | None]:
+    return found[1:] if found[0] is None else found[:1] if found[1] is None else found
+
+
+def _spread(wanted: Sequence[bool], present: Sequence[Tensor | None]) -> Direction:
+    return present[0] if wanted[0] else None, present[-1] if wanted[1] else None
+
+
 def _save(
     ctx: Any, function: Function, option: Any, tensors: Sequence[Any], transformed: bool = False
 ) -> None:
-    ctx.function, ctx.transformed = function, transformed
+    ctx.function, ctx.option, ctx.transformed = function, option, transformed
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
     if transformed or forward_ad._current_level >= 0:
-        ctx.option = option
         ctx.save_for_forward(*tensors)
 
 
@@ -203,7 +214,11 @@ def _varied_directions(
     ]
 
 
-def total(terms: list[Any]) -> Tensor | None:
+def total_gradients(terms: Sequence[Direction]) -> Direction:
+    return _total([dx for dx, _ in terms]), _total([dparams for _, dparams in terms])
+
+
+def _total(terms: list[Any]) -> Tensor | None:
     return None if not terms or terms[0] is None else sum(terms[1:], terms[0])
 
 

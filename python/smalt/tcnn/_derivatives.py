@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from smalt.tcnn._autograd import gradients, is_transforming, outputs, total, wanted_by
+from smalt.tcnn._autograd import gradients, is_transforming, outputs, total_gradients, wanted_by
 from smalt.tcnn._batching import may_be_legacy_batch
 from smalt.tcnn._function import (
     DTYPE_NAMES,
@@ -79,7 +79,7 @@ class _Derivatives(torch.autograd.Function):
                 *ctx.function.launch_derivatives_backward(x, params, upstream, wanted),
             )
         terms = [gradients(ctx.function, wanted, x, params, *each) for each in _terms(x, upstream)]
-        return None, None, total([dx for dx, _ in terms]), total([dparams for _, dparams in terms])
+        return None, None, *total_gradients(terms)
 
 
 def _is_plain(x: Tensor, params: Tensor) -> bool:
