@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <type_traits>
@@ -9,6 +10,8 @@
 #include "smalt/launch.hpp"
 
 namespace smalt {
+
+class Graph;
 
 namespace backend {
 class Event;
@@ -67,6 +70,9 @@ class SMALT_API Queue {
   // Later work waits for `event`, which must be of the same back end. The host does not wait.
   void wait(const Event& event) const;
   void synchronize() const;
+
+  // Calls `step` twice, to warm up and to record. Both calls take effect. See smalt/graph.hpp.
+  Graph record_graph(const std::function<void()>& step) const;
 
   // Holds `owner` until the work given so far is done. It may then be released on another thread.
   void keep_alive(std::shared_ptr<void> owner) const;

@@ -10,6 +10,7 @@
 
 #include "bindings.hpp"
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::python {
 namespace {
@@ -48,7 +49,7 @@ Array import_numpy(const AnyArray& source, bool writable) {
           .shape = {source.shape_ptr(), source.shape_ptr() + source.ndim()},
           .strides = {source.stride_ptr(), source.stride_ptr() + source.ndim()},
           .writable = writable,
-          .owner = std::make_shared<AnyArray>(source)};
+          .owner = borrowed(std::make_shared<AnyArray>(source))};
 }
 
 template <class Framework>
@@ -85,6 +86,11 @@ std::shared_ptr<void> share(nb::object owner) {
             const WithGil gil;
             Py_DECREF(static_cast<PyObject*>(object));
           }};
+}
+
+std::shared_ptr<void> borrowed(std::shared_ptr<void> owner) {
+  if (Recorder* recorder = Recorder::current()) recorder->hold(owner);
+  return owner;
 }
 
 std::optional<DType> from_dlpack(nb::dlpack::dtype type) {
@@ -159,7 +165,7 @@ void hold_until_done(std::span<const Array* const> arrays) {
   for (const Array* array : arrays) {
     if (!array->queue || !array->owner_is_foreign) continue;
     if (array->synchronous) {
-      array->queue->synchronize();
+      Recorder::repeat(*array->queue, &Queue::synchronize);
     } else {
       owners->push_back(array->owner);
       queue = &*array->queue;
@@ -183,7 +189,7 @@ void bind_arrays(nb::module_& module) {
                          .strides = to_vector(strides),
                          .queue = queue_of(device, stream),
                          .writable = writable,
-                         .owner = share(std::move(owner)),
+                         .owner = borrowed(share(std::move(owner))),
                          .synchronous = synchronous};
           },
           "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a.none(), "stream"_a, "owner"_a,

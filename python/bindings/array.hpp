@@ -40,6 +40,9 @@ struct Array {
 // Call once every array's queue follows the work, so that no library can touch one too early.
 void hold_until_done(std::span<const Array* const> arrays);
 
+// Of another library's array, when it is borrowed. A graph that is being recorded keeps it.
+std::shared_ptr<void> borrowed(std::shared_ptr<void> owner);
+
 // A reference that may be dropped without the GIL.
 std::shared_ptr<void> share(nb::object owner);
 

@@ -6,6 +6,7 @@
 
 #include "array.hpp"
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::python {
 namespace {
@@ -41,10 +42,10 @@ Array take_over(const nb::capsule& capsule, const char* used_name) {
   array.strides = tensor.strides == nullptr
                       ? row_major_strides(array.shape)
                       : std::vector<i64>(tensor.strides, tensor.strides + tensor.ndim);
-  array.owner = share(nb::capsule(managed, [](void* held) noexcept {
+  array.owner = borrowed(share(nb::capsule(managed, [](void* held) noexcept {
     auto* const owned = static_cast<Managed*>(held);
     if (owned->deleter != nullptr) owned->deleter(owned);
-  }));
+  })));
   PyCapsule_SetName(capsule.ptr(), used_name);
   return array;
 }
@@ -104,6 +105,7 @@ Array from_capsule(const nb::capsule& capsule, bool writable, const std::optiona
     reversed |= array.strides[axis] < 0;
   }
   if (!reversed) return array;
+  Recorder::refuse("a reversed array must first be copied; give a copy");
   const WithoutGil released;
   return packed_copy(array);
 }

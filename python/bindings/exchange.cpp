@@ -58,7 +58,7 @@ std::optional<Array> borrow_by_exchange(const nb::object& object) {
               .dtype = *dtype,
               .shape = {tensor.shape, tensor.shape + tensor.ndim},
               .strides = {tensor.strides, tensor.strides + tensor.ndim},
-              .owner = share(object)};
+              .owner = borrowed(share(object))};
   if (on_cuda()) {
     array.queue =
         cuda_device(tensor.device.device_id).adopt_queue(reinterpret_cast<std::uintptr_t>(stream));

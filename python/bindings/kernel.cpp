@@ -12,6 +12,7 @@
 #include "bindings.hpp"
 #include "smalt/backend/host_compiler.hpp"
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::python {
 namespace {
@@ -62,7 +63,7 @@ class Staged {
       }
       const auto padding = static_cast<i64>(reinterpret_cast<u64>(begin) % widest);
       u8* const copy = copies_.emplace_back(queue, padding + bytes).data() + padding;
-      queue.upload(copy, begin, bytes);
+      Recorder::repeat(queue, [=](const Queue& on) { on.upload(copy, begin, bytes); });
       for (auto at = first; at != last; ++at) addresses_[*at] = copy + (addresses_[*at] - begin);
     }
   }
@@ -112,7 +113,9 @@ class CustomKernel {
     for (std::size_t index = 0; index < views_.size(); ++index) {
       const Array& array = arrays[index];
       if (views_[index].writable && staged.address(index) != array.data) {
-        queue.download(array.data, staged.address(index), bytes_of(array));
+        Recorder::repeat(
+            queue, [host = array.data, copy = staged.address(index),
+                    bytes = bytes_of(array)](const Queue& on) { on.download(host, copy, bytes); });
       }
     }
     visits.clear();

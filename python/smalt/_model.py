@@ -256,6 +256,7 @@ def _borrow_reals(array: Any, what: str) -> Array:
     borrowed = borrow(array, what)
     if borrowed.dtype != "float64" and not isinstance(array, _SEQUENCES):
         return borrowed
+    _core.refuse_if_recording(f"{what} must first be converted; give a float32 array")
     if hasattr(array, "detach"):
         return borrow(array.detach().float(), what)
     with np.errstate(over="ignore"):

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 #include "smalt/model.hpp"
 
 namespace smalt::nn {
@@ -42,7 +43,13 @@ StallWatch::StallWatch(Queue home, Loss loss)
     : home_(std::move(home)), loss_(loss), record_(Buffer<i64>::zeros(home_, kStallSlots)) {}
 
 bool StallWatch::count_step(const Queue& queue) {
+  if (Recorder* recorder = Recorder::current()) {
+    recorder->after_each_replay([watch = shared_from_this()](const Queue& replayed) {
+      if (watch->count_step(replayed)) watch->report();
+    });
+  }
   if (++launched_ < next_look_) return false;
+  const Recorder::Pause pause;
   if (!passed_) passed_ = queue.record();
   if (!passed_->done()) return false;
   passed_.reset();
@@ -56,6 +63,7 @@ bool StallWatch::count_step(const Queue& queue) {
 
 void StallWatch::report() {
   if (launched_ < next_look_) return;
+  const Recorder::Pause pause;
   const Record record = read(home_, record_);
   i64 known = reported_;
   if (record[kStalls] <= known || !reported_.compare_exchange_strong(known, record[kStalls]))

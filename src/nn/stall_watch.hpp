@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <optional>
 
 #include "kernels/nn/loss.hpp"
@@ -13,7 +14,7 @@ namespace smalt::nn {
 // FinishStep keeps a record on the device, which also tells the earliest step that could complete a
 // stall. The host looks again only when the device has passed that step, so once in kStallLength
 // while all is well. It looks through a queue of its own, which has no work to wait for.
-class StallWatch {
+class StallWatch : public std::enable_shared_from_this<StallWatch> {
  public:
   StallWatch(Queue home, Loss loss);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::nn {
 namespace {
@@ -68,8 +69,8 @@ Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptio
   if (!file) {
     check_trains(*optimizer);
     check_fits_a_file(config, counted);
-  } else if (const i64 needed = file->saved == SavedState::all ? counted.bytes()
-                                                               : parameters.as<u8>().size();
+  } else if (const i64 needed =
+                 file->saved == SavedState::all ? counted.bytes() : parameters.as<u8>().size();
              needed > file->bytes) {
     throw std::invalid_argument(concat("the model file is corrupt: its config needs ", needed,
                                        " bytes, and it has ", file->bytes));
@@ -90,6 +91,7 @@ View<const float> Trainer::inference_parameters() const {
 
 void Trainer::reserve_for_step() {
   const detail::Indivisible change;
+  const Recorder::Pause pause;
   constexpr i64 kLossSlots = 128;
   if (gradient.size() == 0) gradient = Buffer<float>(home, parameters.size());
   if (!watch) watch = std::make_shared<StallWatch>(home, loss);

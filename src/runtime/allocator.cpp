@@ -4,6 +4,8 @@
 #include <bit>
 #include <limits>
 
+#include "runtime/recording/graph_state.hpp"
+#include "runtime/recording/pins.hpp"
 #include "runtime/state.hpp"
 #include "smalt/buffer.hpp"
 #include "smalt/error.hpp"
@@ -183,11 +185,18 @@ Block allocate(const Queue& queue, i64 count, i64 element_bytes) {
   if (count == 0) return {};
   QueueState& state = queue.state();
   const i64 bytes = count * element_bytes;
-  return {state.device.allocator.allocate(&state, bytes), {state.shared_from_this(), bytes}};
+  GraphState* const recording = recording_on(queue);
+  void* const spare = recording != nullptr ? recording->reuse_scratch(&state, bytes) : nullptr;
+  Block block(spare != nullptr ? spare : state.device.allocator.allocate(&state, bytes),
+              {state.shared_from_this(), bytes});
+  if (recording != nullptr) recording->note_scratch(block.get());
+  return block;
 }
 
 void ReturnToCache::operator()(void* block) const noexcept {
-  queue->device.allocator.free(queue.get(), block, bytes);
+  Recorder* const recorder = Recorder::current();
+  if (recorder != nullptr && recorder->state().keep_scratch(block, *this)) return;
+  if (!keep_if_pinned(block, *this)) queue->device.allocator.free(queue.get(), block, bytes);
 }
 
 }  // namespace smalt::detail

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt {
 namespace {
@@ -47,6 +48,23 @@ void in_packed_blocks(const Matrix& host, const Matrix& device, const Move& move
   }
 }
 
+// The device's matrix is packed.
+void upload_matrix(const Queue& queue, const Matrix& device, const Matrix& host) {
+  if (is_row_major(host)) return queue.upload(device.data, host.data, packed_bytes(host));
+  in_packed_blocks(host, device, [&](Matrix block, Matrix packed, void* to) {
+    copy_on_host(packed, block);
+    queue.upload(to, packed.data, packed_bytes(packed));
+  });
+}
+
+void download_matrix(const Queue& queue, const Matrix& host, const Matrix& device) {
+  if (is_row_major(host)) return queue.download(host.data, device.data, packed_bytes(host));
+  in_packed_blocks(host, device, [&](Matrix block, Matrix packed, const void* from) {
+    queue.download(packed.data, from, packed_bytes(packed));
+    copy_on_host(block, packed);
+  });
+}
+
 }  // namespace
 
 void check_device(const ArrayRef& array, Device device, std::string_view what) {
@@ -75,14 +93,9 @@ StagedArray::StagedArray(Queue queue, const ArrayRef& array, std::string_view wh
 StagedArray StagedArray::input(const Queue& queue, const ArrayRef& array, std::string_view what) {
   StagedArray staged(queue, array, what);
   if (staged.copy_.size() == 0) return staged;
-  if (is_row_major(array.matrix)) {
-    queue.upload(staged.copy_.data(), array.matrix.data, staged.copy_.bytes());
-  } else {
-    in_packed_blocks(array.matrix, staged.matrix_, [&](Matrix host, Matrix packed, void* device) {
-      copy_on_host(packed, host);
-      queue.upload(device, packed.data, packed_bytes(packed));
-    });
-  }
+  Recorder::repeat(queue, [copy = staged.matrix_, host = array.matrix](const Queue& on) {
+    upload_matrix(on, copy, host);
+  });
   return staged;
 }
 
@@ -92,10 +105,8 @@ StagedArray StagedArray::output(const Queue& queue, const ArrayRef& array, std::
 
 void StagedArray::finish() const {
   if (copy_.size() == 0) return;
-  if (is_row_major(original_)) return queue_.download(original_.data, copy_.data(), copy_.bytes());
-  in_packed_blocks(original_, matrix_, [&](Matrix host, Matrix packed, const void* device) {
-    queue_.download(packed.data, device, packed_bytes(packed));
-    copy_on_host(host, packed);
+  Recorder::repeat(queue_, [copy = matrix_, host = original_](const Queue& on) {
+    download_matrix(on, host, copy);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "runtime/jit/rehearsal.hpp"
+#include "runtime/recording/graph_state.hpp"
 #include "runtime/state.hpp"
 #include "runtime/trace.hpp"
 #include "smalt/error.hpp"
@@ -51,24 +52,38 @@ void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> argume
   if (shape.groups == 0 || note_if_rehearsing(*this, kernel)) return;
   shape.group_size =
       round_up(std::clamp(shape.group_size, 1, info.max_group_size), info.min_group_size);
-  detail::launch_traced(*this, {kernel.source(), kernel.load(device()), arguments, shape});
+  const backend::Launch launch{kernel.source(), kernel.load(device()), arguments, shape};
+  detail::GraphState* const recording = detail::recording_on(*this);
+  detail::launch_traced(*this, launch);
+  if (recording != nullptr) recording->add_launch(launch);
 }
 
 void Queue::upload(void* device, const void* host, i64 bytes) const {
-  if (bytes > 0) backend().upload(device, host, bytes);
+  if (bytes <= 0) return;
+  Recorder::refuse("it copies values from the host; do that before each replay");
+  backend().upload(device, host, bytes);
 }
 
 void Queue::download(void* host, const void* device, i64 bytes) const {
-  if (bytes > 0) backend().download(host, device, bytes);
+  if (bytes > 0) {
+    Recorder::refuse("it reads a result on the host; return it, and read it after a replay");
+    backend().download(host, device, bytes);
+  }
   state_->kept.release_finished();
 }
 
 void Queue::copy(void* to, const void* from, i64 bytes) const {
-  if (bytes > 0) backend().copy(to, from, bytes);
+  if (bytes <= 0) return;
+  detail::GraphState* const recording = detail::recording_on(*this);
+  backend().copy(to, from, bytes);
+  if (recording != nullptr) recording->add_copy(to, from, bytes);
 }
 
 void Queue::fill(void* device, u8 byte, i64 bytes) const {
-  if (bytes > 0) backend().fill(device, byte, bytes);
+  if (bytes <= 0) return;
+  detail::GraphState* const recording = detail::recording_on(*this);
+  backend().fill(device, byte, bytes);
+  if (recording != nullptr) recording->add_fill(device, byte, bytes);
 }
 
 Event Queue::record() const { return Event(backend().record(false)); }
@@ -86,7 +101,10 @@ void Queue::synchronize() const {
 void Queue::keep_alive(std::shared_ptr<void> owner) const { state_->kept.add(std::move(owner)); }
 
 QueueVisit::QueueVisit(Queue home, Queue guest) : home_(std::move(home)), guest_(std::move(guest)) {
-  if (home_ != guest_) guest_.wait(home_.record());
+  if (home_ == guest_) return;
+  detail::recording_on(guest_);  // Replays must visit too.
+  detail::recording_on(home_);
+  guest_.wait(home_.record());
 }
 
 QueueVisit::~QueueVisit() {

@@ -1,5 +1,4 @@
-// Launches the kernels that work on dense tensors: scans, sorts, pooling, random numbers and
-// factoring.
+// Launches the kernels that work on dense tensors: scans, sorts, pooling and factoring.
 #include "kernels/tensor/order.hpp"
 #include "tensor/planning.hpp"
 
@@ -109,16 +108,6 @@ void pool(const Queue& queue, Pooling pooling, const Windows& windows, const Ten
   });
   values.finish();
   found.finish();
-}
-
-void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter) {
-  require_type(queue, result.dtype);
-  const auto launch = [&]<class T>(T) {
-    const i64 blocks = ceil_div(result.count(), Random<T>::kPerBlock);
-    launch_items(queue, Random<T>{result.view<T>(), stream, parameter}, blocks, 100);
-    stream.first_block += blocks;
-  };
-  result.dtype == DType::boolean ? launch(u8{}) : with_compute_type(result.dtype, launch);
 }
 
 void factor(const Queue& queue, Factoring factoring, const Tensor& matrices, const Tensor& pivots,

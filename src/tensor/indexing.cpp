@@ -1,5 +1,6 @@
 // Plans gathers and scatters.
 #include "kernels/tensor/indexed.hpp"
+#include "smalt/graph.hpp"
 #include "tensor/planning.hpp"
 
 namespace smalt::tensor {
@@ -50,7 +51,7 @@ void transfer(const Queue& queue, const Tensor& indexed, const Tensor& plain,
   if (is_serial(queue) && (!ordered || abs(task.walk.operands[1].strides[0]) <= 1)) {
     task.run = kSerialRun;
   }
-  const auto fault = Buffer<i64>::zeros(queue, indices.trusted ? 0 : 1);
+  auto fault = Buffer<i64>::zeros(queue, indices.trusted ? 0 : 1);
   task.fault = fault.view();
 
   const i64 runs = task.walk.runs(task.run);
@@ -64,9 +65,14 @@ void transfer(const Queue& queue, const Tensor& indexed, const Tensor& plain,
   } else {
     bytes == 1 ? launch(u8{}) : launch(u16{});
   }
-  for (const i64 bad : fault.to_host()) {
-    if (bad != 0) refuse(bad, dim, task.limit);
-  }
+  if (indices.trusted) return;
+  const auto report = [flag = std::make_shared<Buffer<i64>>(std::move(fault)), dim,
+                       limit = task.limit](const Queue& /*queue*/) {
+    const Recorder::Pause pause;
+    if (const i64 bad = flag->to_host()[0]; bad != 0) refuse(bad, dim, limit);
+  };
+  report(queue);
+  if (Recorder* recorder = Recorder::current()) recorder->after_each_replay(report);
 }
 
 }  // namespace

@@ -156,7 +156,8 @@ struct NormalizationGradients {
 };
 SMALT_API void differentiate(const Queue& queue, const NormalizationGradients& task);
 
-// Fills a dense tensor as Random does, for its type, and advances the stream.
+// Fills a dense tensor as Random does, for its type, and advances the stream. If this is
+// recorded, the recorder must hold the stream, which replays advance too.
 SMALT_API void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter);
 
 // `tensors` are the inputs of OptimizerStep.

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <set>
 
+#include "smalt/graph.hpp"
 #include "smalt/settings.hpp"
 
 namespace smalt::shim {
@@ -155,6 +156,8 @@ bool widens(ScalarType from, ScalarType to) {
 Tensor view_of(const at::Tensor& tensor) {
   const auto dtype = dtype_for(tensor.scalar_type());
   TORCH_CHECK_NOT_IMPLEMENTED(dtype, "the smalt device has no kernel for ", tensor.scalar_type());
+  // A library's routine does not show the recorder its operands.
+  if (Recorder* recorder = Recorder::current()) recorder->hold_buffer(tensor.const_data_ptr());
   return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
           dims_of(tensor.strides())};
 }
@@ -267,6 +270,7 @@ torch::Library& library(const char* space, c10::DispatchKey key) {
 }
 
 void announce_fallback(const std::string& name) {
+  Recorder::refuse(name + " would run on the CPU; call it outside the step");
   TORCH_CHECK_NOT_IMPLEMENTED(
       !settings().strict.get(), name,
       " has no native kernel for these arguments on the smalt device, and "

@@ -5,6 +5,7 @@
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include "call.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -16,9 +17,9 @@ class Philox final : public c10::GeneratorImpl {
 
   RandomStream& stream() { return stream_; }
 
-  void set_current_seed(u64 seed) override { stream_ = {seed, 0}; }
+  void set_current_seed(u64 seed) override { move_to({seed, 0}); }
   u64 current_seed() const override { return stream_.seed; }
-  void set_offset(u64 offset) override { stream_.first_block = offset; }
+  void set_offset(u64 offset) override { move_to({stream_.seed, offset}); }
   u64 get_offset() const override { return stream_.first_block; }
   u64 seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
@@ -30,7 +31,9 @@ class Philox final : public c10::GeneratorImpl {
     TORCH_CHECK(state.is_cpu() && state.dtype() == at::kByte && state.is_contiguous() &&
                     state.numel() == sizeof stream_,
                 "a smalt generator's state is 16 bytes on the CPU, from get_state()");
-    std::memcpy(&stream_, state.data(), sizeof stream_);
+    RandomStream stream{};
+    std::memcpy(&stream, state.data(), sizeof stream);
+    move_to(stream);
   }
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase state = at::detail::empty_cpu({sizeof stream_}, at::kByte);
@@ -39,6 +42,11 @@ class Philox final : public c10::GeneratorImpl {
   }
 
  private:
+  void move_to(RandomStream stream) {
+    Recorder::refuse("it sets a generator's state; do that between replays");
+    stream_ = stream;
+  }
+
   Philox* clone_impl() const override {
     auto* copy = new Philox(device());
     copy->stream_ = stream_;
@@ -356,6 +364,9 @@ void with_random_stream(const c10::IValue& generator, c10::Device device,
   TORCH_CHECK(chosen.device().type() == kDeviceType,
               "Expected a 'smalt' device type for generator but found '", chosen.device().type(),
               "'");
+  if (Recorder* recorder = Recorder::current()) {
+    recorder->hold(std::make_shared<at::Generator>(chosen));
+  }
   const std::scoped_lock lock(chosen.mutex());
   body(chosen.get<Philox>()->stream());
 }

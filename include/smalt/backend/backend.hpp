@@ -17,7 +17,7 @@
 namespace smalt::backend {
 
 // Changes whenever anything in this folder or in the kernel language changes its layout.
-inline constexpr int kInterfaceVersion = 2;
+inline constexpr int kInterfaceVersion = 3;
 
 class SMALT_API Event {
  public:
@@ -50,6 +50,18 @@ class SMALT_API Queue {
   virtual bool is_capturing() { return false; }
 };
 
+// Work that has been given to queues once, to be given again in a single launch.
+class SMALT_API Graph {
+ public:
+  virtual ~Graph() = default;
+  // The launch's kernel outlives the graph, but its arguments do not outlive this call.
+  virtual void add_launch(const Launch& launch) = 0;
+  virtual void add_copy(void* to, const void* from, i64 bytes) = 0;
+  virtual void add_fill(void* device, u8 byte, i64 bytes) = 0;
+  // Does all of it in order, on any queue of the device, for as long as the graph lasts.
+  virtual Launch finish() = 0;
+};
+
 class SMALT_API Device {
  public:
   virtual ~Device() = default;
@@ -67,6 +79,9 @@ class SMALT_API Device {
   virtual std::unique_ptr<Queue> create_queue() = 0;
   // Zero names the default queue.
   virtual std::unique_ptr<Queue> adopt_queue(std::uintptr_t native_stream) = 0;
+
+  // Without one, the runtime replays recorded work piece by piece.
+  virtual std::unique_ptr<Graph> create_graph() { return nullptr; }
 
   // For APIs whose streams say which device they are on. The handle must be of this API.
   virtual bool owns_stream(std::uintptr_t /*native_stream*/) const { return false; }

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from smalt._core import Array
+from smalt._core import Array, refuse_if_recording
 from smalt._interop.adapter import Adapter, element_strides, is_subclass
 
 
@@ -24,6 +24,7 @@ class NumPy(Adapter):
         flags = array.flags
         is_plain = flags.c_contiguous or element_strides(array.strides, dtype.itemsize) is not None
         if not (dtype.isnative and flags.aligned and is_plain):
+            refuse_if_recording(f"{what} must first be copied; give np.ascontiguousarray(it)")
             return Array.from_numpy(np.array(array, dtype.newbyteorder("="), order="C"), False)
         return Array.from_numpy(array, flags.writeable)
 
@@ -43,6 +44,7 @@ class Masked(NumPy):
 
 def borrow_converted(array: Any, what: str) -> Array:
     """Through NumPy's conversion, which may copy."""
+    refuse_if_recording(f"{what} must first be converted; give a NumPy array or a smalt.Array")
     try:
         converted = np.asanyarray(array).view()
     except ValueError as error:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from smalt import _torch_shim
-from smalt._core import Device
+from smalt._core import Device, is_recording
 from smalt.torch import _install
 
 __all__ = [
@@ -124,8 +124,8 @@ def current_stream(device: _Place = None) -> torch.Stream:
 
 
 def is_current_stream_capturing() -> bool:
-    """Always false: the device records no graphs."""
-    return False
+    """Whether this thread is within `smalt.record`'s recorded call."""
+    return is_recording()
 
 
 def default_stream(device: _Place = None) -> torch.Stream:

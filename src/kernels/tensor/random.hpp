@@ -43,10 +43,14 @@ struct Random {
   View<T> values;
   RandomStream stream;
   u64 parameter;
+  // In a graph, where the stream stood when this replay began. `stream` then counts from there.
+  View<const RandomStream> origin;
 
   void operator()(Group& group) const {
+    RandomStream from = origin.empty() ? RandomStream{stream.seed, 0} : origin[0];
+    from.first_block += stream.first_block;
     for (const i64 item : group.items(ceil_div(values.size(), kPerBlock))) {
-      const RandomBlock block(stream.seed, stream.first_block + item);
+      const RandomBlock block(from.seed, from.first_block + item);
       SMALT_UNROLL
       for (int i = 0; i < kPerBlock; ++i) {
         if (item * kPerBlock + i < values.size()) values[item * kPerBlock + i] = value(block, i);

@@ -4,7 +4,7 @@
 
 #include "backends/cuda/runtime/compiler.hpp"
 #include "backends/cuda/runtime/gpu.hpp"
-#include "backends/cuda/runtime/queue.hpp"
+#include "backends/cuda/runtime/graph.hpp"
 #include "backends/cuda/vendor/libraries.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/error.hpp"
@@ -108,6 +108,10 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
   std::unique_ptr<backend::Queue> adopt_queue(std::uintptr_t native_stream) override {
     return std::make_unique<CudaQueue>(context_, staging_,
                                        reinterpret_cast<CUstream>(native_stream));
+  }
+
+  std::unique_ptr<backend::Graph> create_graph() override {
+    return std::make_unique<CudaGraph>(context_, staging_);
   }
 
   bool is_per_thread(std::uintptr_t native_stream) const override {

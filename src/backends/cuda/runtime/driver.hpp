@@ -42,6 +42,14 @@ namespace smalt::cuda {
   X(cuStreamWaitEvent)                 \
   X(cuStreamIsCapturing)               \
   X(cuThreadExchangeStreamCaptureMode) \
+  X(cuStreamBeginCapture)              \
+  X(cuStreamEndCapture)                \
+  X(cuGraphCreate)                     \
+  X(cuGraphDestroy)                    \
+  X(cuGraphAddChildGraphNode)          \
+  X(cuGraphInstantiateWithFlags)       \
+  X(cuGraphExecDestroy)                \
+  X(cuGraphLaunch)                     \
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \
   X(cuEventRecord)                     \

@@ -32,6 +32,8 @@ class CudaQueue final : public backend::Queue {
   void synchronize() override;
   bool is_capturing() override;
 
+  CUstream stream() const { return stream_; }
+
  private:
   Context& context_;
   Staging& staging_;

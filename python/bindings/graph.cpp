@@ -1,0 +1,39 @@
+// Recording and replaying a step.
+#include "smalt/graph.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include "array.hpp"
+
+namespace smalt::python {
+namespace {
+
+using namespace nb::literals;
+
+// Stops when told to, rather than when Python collects it.
+struct StoppableRecorder {
+  std::unique_ptr<Recorder> running = std::make_unique<Recorder>();
+};
+
+const Bindings kGraphBindings([](nb::module_& module) {
+  nb::class_<Graph>(module, "Graph").def("replay", &Graph::operator(), ReleaseGil());
+  nb::class_<StoppableRecorder>(module, "Recorder")
+      .def(nb::init<>())
+      .def(
+          "finish", [](StoppableRecorder& self) { return self.running->finish(); }, ReleaseGil())
+      .def(
+          "close", [](StoppableRecorder& self) { self.running.reset(); }, ReleaseGil())
+      .def(
+          "hold",
+          [](StoppableRecorder& self, nb::object owner) {
+            self.running->hold(share(std::move(owner)));
+          },
+          "owner"_a)
+      .def_prop_ro("has_refused",
+                   [](const StoppableRecorder& self) { return self.running->has_refused(); });
+  module.def("is_recording", [] { return Recorder::current() != nullptr; });
+  module.def("refuse_if_recording", &Recorder::refuse, "reason"_a);
+});
+
+}  // namespace
+}  // namespace smalt::python
