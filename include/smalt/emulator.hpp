@@ -37,6 +37,8 @@ class Emulator {
   virtual void configure(const EmulatorSettings& settings) = 0;
   // Of the calling thread's latest launch.
   virtual GridCounts last_counts() const = 0;
+  // Whether that launch wrote all of a value in device memory. True if the checks are off.
+  virtual bool last_launch_wrote(const void* value, i64 bytes) const = 0;
 
  protected:
   ~Emulator() = default;

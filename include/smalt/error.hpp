@@ -4,6 +4,7 @@
 
 #include <locale>
 #include <new>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -40,6 +41,9 @@ std::string concat(const Parts&... parts) {
   (out << ... << parts);
   return out.str();
 }
+
+// A shape or an index, as Python prints it: "(3, 4)" or "(3,)".
+SMALT_API std::string tuple_text(std::span<const i64> values);
 
 // Warnings go to standard error unless a front end takes them. A handler may throw.
 using WarningHandler = void (*)(const std::string& message);

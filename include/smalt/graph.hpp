@@ -47,6 +47,12 @@ class SMALT_API Recorder {
   static Recorder* current();
   // Throws if this thread is recording. `reason` completes "this cannot be recorded, because".
   static void refuse(std::string_view reason);
+  static void refuse_upload() {
+    refuse("it copies values from the host; do that before each replay");
+  }
+  static void refuse_download() {
+    refuse("it reads a result on the host; return it, and read it after a replay");
+  }
   // Runs `task` now and, if this thread is recording, at this point of each replay. On a GPU that
   // costs a replay one more submission.
   static void repeat(const Queue& queue, Task task);

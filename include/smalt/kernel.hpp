@@ -3,8 +3,10 @@
 // that is right for any group size. See docs/kernels.md.
 #pragma once
 
-#include "smalt/kernel/group.hpp"   // IWYU pragma: export
-#include "smalt/kernel/half.hpp"    // IWYU pragma: export
-#include "smalt/kernel/math.hpp"    // IWYU pragma: export
-#include "smalt/kernel/matrix.hpp"  // IWYU pragma: export
-#include "smalt/kernel/view.hpp"    // IWYU pragma: export
+#include "smalt/kernel/group.hpp"         // IWYU pragma: export
+#include "smalt/kernel/half.hpp"          // IWYU pragma: export
+#include "smalt/kernel/math.hpp"          // IWYU pragma: export
+#include "smalt/kernel/matrix.hpp"        // IWYU pragma: export
+#include "smalt/kernel/random.hpp"        // IWYU pragma: export
+#include "smalt/kernel/strided_view.hpp"  // IWYU pragma: export
+#include "smalt/kernel/view.hpp"          // IWYU pragma: export

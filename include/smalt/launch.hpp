@@ -35,7 +35,11 @@ struct KernelSource {
   // A user's own files, by the names that `source` and they include each other by.
   std::map<std::string, std::string> headers;
   // The struct's members by byte offset, where known, for the emulator's errors.
-  std::map<i64, std::string> argument_names;
+  struct Member {
+    std::string name;
+    int rank = 0;  // Of a StridedView.
+  };
+  std::map<i64, Member> members;
 };
 
 // A kernel, and what each device has made of it so far.

@@ -5,6 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <array>
 #include <functional>
 #include <numeric>
 
@@ -64,28 +65,43 @@ nb::ndarray<Framework> export_array(const Array& array, int device_type, int dev
 
 void copy_into(const Array& to, const Array& from) {
   if (to.shape != from.shape || to.dtype != from.dtype || !to.is_row_major() ||
-      !from.is_row_major() || !to.writable || to.queue.has_value() == from.queue.has_value()) {
-    throw std::invalid_argument("a copy needs like row-major arrays, one of them on the host");
+      !from.is_row_major() || !to.writable || !(to.queue || from.queue)) {
+    throw std::invalid_argument("a copy needs like row-major arrays, one of them on a device");
   }
-  const i64 bytes = to.size() * size_of(to.dtype);
-  if (to.queue) to.queue->upload(to.data, from.data, bytes);
-  if (from.queue) from.queue->download(to.data, from.data, bytes);
+  const i64 bytes = to.spanned_bytes();
+  if (!from.queue) return to.queue->upload(to.data, from.data, bytes);
+  if (!to.queue) return from.queue->download(to.data, from.data, bytes);
+  check_device({{}, from.queue}, to.queue->device(), "the source");
+  if (std::abs(static_cast<u8*>(to.data) - static_cast<u8*>(from.data)) < bytes) {
+    const Array between = Array::empty(*to.queue, from.shape, from.dtype);
+    copy_into(between, from);
+    return copy_into(to, between);
+  }
+  {
+    const QueueVisit visit(*from.queue, *to.queue);
+    to.queue->copy(to.data, from.data, bytes);
+  }
+  hold_until_done(std::array{&to, &from});
 }
 
-std::string shape_text(const std::vector<i64>& shape) {
-  std::string text;
-  for (const i64 extent : shape) text += concat(text.empty() ? "" : ", ", extent);
-  return concat("(", text, shape.size() == 1 ? ",)" : ")");
+void clear(const Array& array) {
+  if (!array.queue || !array.is_row_major()) {
+    throw std::invalid_argument("only a row-major array on a device can be cleared");
+  }
+  array.queue->fill(array.data, 0, array.spanned_bytes());
+}
+
+Array view_within(Array array, i64 offset, std::vector<i64> shape, std::vector<i64> strides) {
+  array.data = static_cast<u8*>(array.data) + offset * size_of(array.dtype);
+  array.shape = std::move(shape);
+  array.strides = std::move(strides);
+  return array;
 }
 
 }  // namespace
 
 std::shared_ptr<void> share(nb::object owner) {
-  return {owner.release().ptr(), [](void* object) {
-            if (is_exiting()) return;
-            const WithGil gil;
-            Py_DECREF(static_cast<PyObject*>(object));
-          }};
+  return {owner.release().ptr(), [](void* object) { release(static_cast<PyObject*>(object)); }};
 }
 
 std::shared_ptr<void> borrowed(std::shared_ptr<void> owner) {
@@ -132,6 +148,18 @@ i64 Array::size() const {
   return std::accumulate(shape.begin(), shape.end(), i64{1}, std::multiplies{});
 }
 
+i64 Array::byte_offset_of(i64 index) const {
+  i64 offset = 0;
+  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) {
+    offset += index % shape[axis] * strides[axis];
+  }
+  return offset * size_of(dtype);
+}
+
+i64 Array::spanned_bytes() const {
+  return size() == 0 ? 0 : byte_offset_of(size() - 1) + size_of(dtype);
+}
+
 bool Array::is_row_major() const {
   i64 expected = 1;
   for (std::size_t axis = shape.size(); axis-- > 0; expected *= shape[axis]) {
@@ -142,7 +170,7 @@ bool Array::is_row_major() const {
 
 ArrayRef Array::matrix(std::string_view what) const {
   if (shape.size() != 2) {
-    throw std::invalid_argument(concat(what, " has shape ", shape_text(shape),
+    throw std::invalid_argument(concat(what, " has shape ", tuple_text(shape),
                                        "; it must have two dimensions, (rows, columns)"));
   }
   return {{data, shape[0], shape[1], shape[0] > 1 ? strides[0] : shape[1],
@@ -153,7 +181,7 @@ ArrayRef Array::matrix(std::string_view what) const {
 ArrayRef Array::column(std::string_view what) const {
   if (shape.size() != 1) {
     throw std::invalid_argument(
-        concat(what, " has shape ", shape_text(shape), "; it must have one dimension"));
+        concat(what, " has shape ", tuple_text(shape), "; it must have one dimension"));
   }
   return {{data, shape[0], 1, shape[0] > 1 ? strides[0] : 1, 1, dtype}, queue};
 }
@@ -201,6 +229,10 @@ void bind_arrays(nb::module_& module) {
           },
           "device"_a, "shape"_a, "dtype"_a, ReleaseGil())
       .def_ro("shape", &Array::shape)
+      .def_ro("strides", &Array::strides)
+      .def_prop_ro("is_row_major", &Array::is_row_major)
+      .def("view", view_within, "offset"_a, "shape"_a, "strides"_a)
+      .def("clear", clear, ReleaseGil())
       .def_ro("writable", &Array::writable)
       .def_prop_ro("dtype", [](const Array& array) { return name_of(array.dtype); })
       .def_prop_ro("device",

@@ -30,6 +30,10 @@ struct Array {
 
   i64 size() const;
   bool is_row_major() const;
+  // Of the element with this number in row-major order.
+  i64 byte_offset_of(i64 index) const;
+  // From the first element to the end of the last.
+  i64 spanned_bytes() const;
 
   // Throws unless the array has two dimensions; `what` names it.
   ArrayRef matrix(std::string_view what) const;

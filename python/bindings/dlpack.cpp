@@ -67,11 +67,7 @@ Array packed_copy(const Array& array) {
   }
   const auto packed = std::make_shared<std::vector<u8>>(array.size() * item);
   for (i64 index = 0; index < array.size(); ++index) {
-    i64 offset = 0;
-    for (i64 rest = index, axis = std::ssize(array.shape); axis-- > 0; rest /= array.shape[axis]) {
-      offset += rest % array.shape[axis] * array.strides[axis];
-    }
-    std::memcpy(packed->data() + index * item, origin + offset * item, item);
+    std::memcpy(packed->data() + index * item, origin + array.byte_offset_of(index), item);
   }
   return {.data = packed->data(),
           .dtype = array.dtype,

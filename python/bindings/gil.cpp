@@ -14,6 +14,8 @@
 namespace smalt::python {
 namespace {
 
+std::atomic<bool> may_release = true;
+std::atomic<int> releases = 0;  // Under way.
 std::atomic<bool> finalized = false;
 std::atomic<int> calls = 0;  // In the core, on all threads.
 thread_local int own_calls = 0;
@@ -63,6 +65,16 @@ void await_daemon_threads() {
       nullptr);
 }
 
+// An object's destructor may let go of the GIL, as a tensor's does. If the interpreter began to
+// shut down meanwhile, it would end that thread by unwinding, which aborts the process.
+void finish_releases() {
+  may_release = false;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+  while (releases > 0 && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
 }  // namespace
 
 WithoutGil::WithoutGil()
@@ -90,11 +102,20 @@ void prepare_for_exit() {
   pthread_atfork(nullptr, nullptr, [] {
     main_thread = pthread_self();
     calls = own_calls;
+    releases = 0;
   });
   Py_AtExit(await_daemon_threads);
+  nanobind::module_::import_("atexit").attr("register")(
+      nanobind::cpp_function(finish_releases, nanobind::call_guard<WithoutGil>()));
 }
 
-// The interpreter says that it is not initialised from the moment that it starts to shut down.
-bool is_exiting() { return Py_IsInitialized() == 0; }
+void release(PyObject* object) {
+  ++releases;
+  if (may_release && Py_IsInitialized() != 0) {
+    const WithGil gil;
+    Py_DECREF(object);
+  }
+  --releases;
+}
 
 }  // namespace smalt::python

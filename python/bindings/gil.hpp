@@ -35,7 +35,7 @@ class WithGil {
 // Call once, when the module is imported.
 void prepare_for_exit();
 
-// Once it is, objects are left to the operating system.
-bool is_exiting();
+// Drops a reference from any thread. Once the process is exiting, it is left to the system.
+void release(PyObject* object);
 
 }  // namespace smalt::python

@@ -5,14 +5,15 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cstring>
 #include <list>
+#include <ranges>
 
 #include "array.hpp"
 #include "bindings.hpp"
+#include "kernel_arrays.hpp"
 #include "smalt/backend/host_compiler.hpp"
+#include "smalt/emulator.hpp"
 #include "smalt/error.hpp"
-#include "smalt/graph.hpp"
 
 namespace smalt::python {
 namespace {
@@ -27,53 +28,37 @@ using Headers = std::map<std::string, std::string>;
 struct ViewMember {
   std::string name;
   i64 offset;
+  int rank;  // Zero for a View.
   bool writable;
+  bool is_output;
 };
-
-u8* begin_of(const Array& array) { return static_cast<u8*>(array.data); }
-i64 bytes_of(const Array& array) { return array.size() * size_of(array.dtype); }
 
 Queue queue_for(const std::vector<Array>& arrays, const Device& device) {
   for (const Array& array : arrays) {
-    if (array.queue) return *array.queue;
+    if (array.queue && array.queue->device() == device) return *array.queue;
   }
   return device.queue();
 }
 
-// Host arrays as the queue's device can reach them. Those that overlap share one copy, so that a
-// kernel sees the same aliasing on every device.
-class Staged {
- public:
-  Staged(const Queue& queue, const std::vector<Array>& arrays) {
-    std::vector<std::size_t> host;
-    for (std::size_t index = 0; index < arrays.size(); ++index) {
-      addresses_.push_back(begin_of(arrays[index]));
-      if (!arrays[index].queue && arrays[index].size() > 0) host.push_back(index);
-    }
-    if (queue.device().info().uses_host_memory) return;
-    std::ranges::sort(host, {}, [&](std::size_t index) { return arrays[index].data; });
-    for (auto first = host.begin(), last = first; first != host.end(); first = last) {
-      const u8* const begin = begin_of(arrays[*first]);
-      i64 bytes = 1;
-      int widest = 1;
-      for (; last != host.end() && begin_of(arrays[*last]) - begin < bytes; ++last) {
-        const Array& array = arrays[*last];
-        bytes = std::max(bytes, begin_of(array) - begin + bytes_of(array));
-        widest = std::max(widest, size_of(array.dtype));
-      }
-      const auto padding = static_cast<i64>(reinterpret_cast<u64>(begin) % widest);
-      u8* const copy = copies_.emplace_back(queue, padding + bytes).data() + padding;
-      Recorder::repeat(queue, [=](const Queue& on) { on.upload(copy, begin, bytes); });
-      for (auto at = first; at != last; ++at) addresses_[*at] = copy + (addresses_[*at] - begin);
-    }
+// As View and StridedView lay themselves out.
+void describe_array(std::span<std::byte> to, const ViewMember& view, const Array& array, u8* data) {
+  std::vector<i64> words{reinterpret_cast<i64>(data)};
+  if (view.rank == 0) {
+    words.push_back(array.size());
+  } else {
+    words.insert(words.end(), array.shape.begin(), array.shape.end());
+    words.insert(words.end(), array.strides.begin(), array.strides.end());
   }
+  std::ranges::copy(std::as_bytes(std::span(words)), to.begin());
+}
 
-  u8* address(std::size_t index) const { return addresses_[index]; }
-
- private:
-  std::vector<u8*> addresses_;
-  std::vector<Buffer<u8>> copies_;
-};
+std::vector<i64> unravelled(i64 number, const std::vector<i64>& shape) {
+  std::vector<i64> index(shape.size());
+  for (std::size_t axis = shape.size(); axis-- > 0; number /= shape[axis]) {
+    index[axis] = number % shape[axis];
+  }
+  return index;
+}
 
 class CustomKernel {
  public:
@@ -90,14 +75,17 @@ class CustomKernel {
     }
     const Queue queue = queue_for(arrays, device);
     std::list<QueueVisit> visits;
-    for (const Array& array : arrays) visits.emplace_back(array.queue.value_or(queue), queue);
+    for (const Array& array : arrays) {
+      if (array.queue && array.queue->device() == device) visits.emplace_back(*array.queue, queue);
+    }
 
-    const Staged staged(queue, arrays);
+    const KernelArrays staged(queue, arrays);
     i64 longest = 1;
     for (std::size_t index = 0; index < views_.size(); ++index) {
-      const View<u8> view(staged.address(index), arrays[index].size());
-      std::memcpy(&arguments.at(views_[index].offset), &view, sizeof view);
-      longest = std::max(longest, view.size());
+      const ViewMember& view = views_[index];
+      describe_array(std::span(arguments).subspan(view.offset), view, arrays[index],
+                     staged.address(index));
+      longest = std::max(longest, arrays[index].size());
     }
     const DeviceInfo& info = device.info();
     LaunchShape shape = shape_for_items(info, longest);
@@ -110,13 +98,13 @@ class CustomKernel {
         {groups.value_or(shape.groups), group_size.value_or(shape.group_size),
          scratch_bytes.value_or(std::min(kDefaultScratchBytes, info.scratchpad_bytes))});
 
-    for (std::size_t index = 0; index < views_.size(); ++index) {
-      const Array& array = arrays[index];
-      if (views_[index].writable && staged.address(index) != array.data) {
-        Recorder::repeat(
-            queue, [host = array.data, copy = staged.address(index),
-                    bytes = bytes_of(array)](const Queue& on) { on.download(host, copy, bytes); });
+    if (const auto* emulator = device.extension<Emulator>(); emulator && groups != 0) {
+      for (std::size_t index = 0; index < views_.size(); ++index) {
+        check_written(*emulator, views_[index], arrays[index], staged.address(index));
       }
+    }
+    for (std::size_t index = 0; index < views_.size(); ++index) {
+      if (views_[index].writable) staged.finish(index);
     }
     visits.clear();
     std::vector<const Array*> used(arrays.size());
@@ -130,7 +118,7 @@ class CustomKernel {
                                const std::vector<ViewMember>& views) {
     KernelSource kernel{
         .name = name, .variant = "custom", .type = type, .source = source, .headers = headers};
-    for (const ViewMember& view : views) kernel.argument_names[view.offset] = view.name;
+    for (const ViewMember& view : views) kernel.members[view.offset] = {view.name, view.rank};
     return kernel;
   }
 
@@ -139,12 +127,42 @@ class CustomKernel {
       throw std::invalid_argument(
           concat(kernel_.source().name, "'s argument '", view.name, "' ", problem...));
     };
-    if (!array.is_row_major()) {
-      refuse("is not contiguous; pass np.ascontiguousarray(it) or it.contiguous()");
+    if (view.rank == 0 && !array.is_row_major()) {
+      refuse(
+          "is not contiguous; pass np.ascontiguousarray(it) or it.contiguous(), or declare it as a "
+          "StridedView");
     }
-    if (array.queue && array.queue->device() != device) {
+    if (view.rank > 0 && std::ssize(array.shape) != view.rank) {
+      refuse("has shape ", tuple_text(array.shape), "; give an array with ", view.rank, " axes");
+    }
+    if (array.queue && array.queue->device() != device && !device.info().finds_races) {
       refuse("is on ", array.queue->device().name(), ", but an earlier one is on ", device.name(),
              "; move them to one device");
+    }
+  }
+
+  void check_written(const Emulator& emulator, const ViewMember& view, const Array& array,
+                     const u8* data) const {
+    if (!view.writable || array.size() == 0) return;
+    const auto is_written = [&](i64 index) {
+      return emulator.last_launch_wrote(data + array.byte_offset_of(index), size_of(array.dtype));
+    };
+    const auto all = std::views::iota(i64{0}, array.size());
+    const std::string& kernel = kernel_.source().name;
+    if (view.is_output) {
+      const auto first = std::ranges::find_if_not(all, is_written);
+      if (first == all.end()) return;
+      throw std::runtime_error(
+          concat("unwritten output in kernel ", kernel, " on emu:\n  nothing wrote index ",
+                 tuple_text(unravelled(*first, array.shape)), " of '", view.name, "', and ",
+                 array.size() - static_cast<i64>(std::ranges::count_if(all, is_written)),
+                 " of its ", array.size(),
+                 " values in all\n  Write them all, or declare it as a View if some may keep their "
+                 "values."));
+    }
+    if (std::ranges::none_of(all, is_written)) {
+      warn(concat(kernel, " wrote nothing to '", view.name,
+                  "' on emu; if it only reads it, declare its values const"));
     }
   }
 
@@ -169,7 +187,8 @@ const Bindings kKernelBindings([](nb::module_& module) {
       },
       "source"_a, "headers"_a);
   nb::class_<ViewMember>(module, "ViewMember")
-      .def(nb::init<std::string, i64, bool>(), "name"_a, "offset"_a, "writable"_a);
+      .def(nb::init<std::string, i64, int, bool, bool>(), "name"_a, "offset"_a, "rank"_a,
+           "writable"_a, "is_output"_a);
   nb::class_<CustomKernel>(module, "CustomKernel")
       .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>>(),
            "name"_a, "type"_a, "source"_a, "headers"_a, "views"_a)

@@ -53,6 +53,11 @@ def device_was_chosen() -> bool:
     return _selected.get() != "auto" or os.environ.get("SMALT_DEVICE", "") not in ("", "auto")
 
 
+def emulator_was_chosen() -> bool:
+    """By use_emulator or use_device."""
+    return _selected.get() == "emu"
+
+
 def _name_of(device: str | Device) -> str:
     torch = sys.modules.get("torch")
     if isinstance(device, str | Device) or (torch and isinstance(device, torch.device)):

@@ -22,6 +22,12 @@ std::string_view name_of(DType dtype) {
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 
+std::string tuple_text(std::span<const i64> values) {
+  std::string text;
+  for (const i64 value : values) text += concat(text.empty() ? "" : ", ", value);
+  return concat("(", text, values.size() == 1 ? ",)" : ")");
+}
+
 void set_warning_handler(WarningHandler handler) {
   warning_handler = handler != nullptr ? handler : print_warning;
 }

@@ -60,13 +60,13 @@ void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> argume
 
 void Queue::upload(void* device, const void* host, i64 bytes) const {
   if (bytes <= 0) return;
-  Recorder::refuse("it copies values from the host; do that before each replay");
+  Recorder::refuse_upload();
   backend().upload(device, host, bytes);
 }
 
 void Queue::download(void* host, const void* device, i64 bytes) const {
   if (bytes > 0) {
-    Recorder::refuse("it reads a result on the host; return it, and read it after a replay");
+    Recorder::refuse_download();
     backend().download(host, device, bytes);
   }
   state_->kept.release_finished();

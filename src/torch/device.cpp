@@ -377,7 +377,7 @@ at::Generator host_generator(const c10::IValue& generator, c10::Device device) {
   at::mt19937_data_pod data = engine.data();
   with_random_stream(generator, device, [&](RandomStream& stream) {
     for (std::size_t i = 0; i < data.state_.size(); i += 4) {
-      std::ranges::copy(RandomBlock(stream.seed, stream.first_block++).word, &data.state_.at(i));
+      std::ranges::copy(PhiloxBlock(stream.seed, stream.first_block++).word, &data.state_.at(i));
     }
   });
   engine.set_data(data);

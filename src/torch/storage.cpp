@@ -5,6 +5,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "call.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -154,6 +155,8 @@ void copy_between(const at::Tensor& to, const at::Tensor& from, bool waits) {
   const auto staging = [](c10::Device device, const at::Tensor& like) {
     return like.new_empty(like.sizes(), like.options().device(device));
   };
+  if (to.is_cpu()) Recorder::refuse_download();
+  if (from.is_cpu()) Recorder::refuse_upload();
   if (to.device() == from.device()) {
     at::assert_no_partial_overlap(to, from);
     convert(queue, to, from);

@@ -7,6 +7,7 @@
 #include "smalt/array.hpp"
 #include "smalt/backend/backend.hpp"
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 #include "support.hpp"
 
 namespace smalt::testing {
@@ -52,6 +53,23 @@ TEST_P(Runtime, ARehearsalLaunchesNothingAndEndsEvenIfItsWorkThrows) {
   EXPECT_EQ(status.to_host()[nn::kStepsDone], 1);
   rehearse(device_.create_queue(), step);  // Other queues are not part of it.
   EXPECT_EQ(status.to_host()[nn::kStepsDone], 2);
+}
+
+TEST_P(Runtime, AGraphRepeatsLaunchesCopiesAndFillsOnBuffersThatAreGone) {
+  const Buffer<i64> result(queue_, 2);
+  std::optional status = Buffer<i64>::zeros(queue_, nn::kStatusSlots);
+  const Graph graph = queue_.record_graph([&] {
+    queue_.launch(nn::FinishStep{status->view()}, {.group_size = 1});
+    queue_.fill(result.data(), 0xff, result.bytes());
+    queue_.copy(result.data(), status->data() + nn::kStepsDone, sizeof(i64));
+  });
+  status.reset();
+  const auto litter = Buffer<i64>::zeros(queue_, nn::kStatusSlots);
+  queue_.fill(result.data(), 0, result.bytes());
+  graph();
+  EXPECT_EQ(result.to_host(), (std::vector<i64>{3, -1}));
+  EXPECT_TRUE(throws<std::runtime_error>([&] { queue_.record_graph([&] { result.to_host(); }); },
+                                         "reads a result on the host"));
 }
 
 TEST_P(Runtime, AFreedBlockServesOnlyItsOwnQueue) {

@@ -15,6 +15,9 @@ import pytest
 
 import smalt
 
+# Kernels here share one signature, whether or not they write.
+pytestmark = pytest.mark.filterwarnings("ignore:.* wrote nothing to")
+
 BUGS = Path(__file__).resolve().with_name("kernels") / "bugs.hpp"
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 

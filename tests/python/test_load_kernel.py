@@ -168,7 +168,7 @@ def test_declarations_of_every_usual_kind_are_understood(load):
         (f"struct K {{\nint a\nint b;\n{CALL} {{}} }};", "mine.hpp:2: cannot pass `int a int b`"),
         (f"struct K {{\nsmalt::View<int> x\n{CALL} {{}} }};", "mine.hpp:2: a ';' is missing"),
         (f"\nstruct K {{\n{CALL} {{ }};", "mine.hpp:2: a '{' in this block is never closed"),
-        (f"template <int N>\nstruct K {{ {CALL} {{}} }};", "mine.hpp:1: .* parameter N"),
+        (f"template <class N>\nstruct K {{ {CALL} {{}} }};", "mine.hpp:1: .* parameter N"),
     ],
 )
 def test_a_file_that_cannot_be_called_says_why(load, text, message):

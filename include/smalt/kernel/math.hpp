@@ -16,20 +16,34 @@ namespace smalt {
   SMALT_FUNCTION float name(float x) { return target::math::native(x); } \
   SMALT_FUNCTION double name(double x) { return target::math::native(x); }
 SMALT_UNARY(abs, fabs)
+SMALT_UNARY(acos, acos)
+SMALT_UNARY(acosh, acosh)
+SMALT_UNARY(asin, asin)
+SMALT_UNARY(asinh, asinh)
+SMALT_UNARY(atan, atan)
+SMALT_UNARY(atanh, atanh)
+SMALT_UNARY(cbrt, cbrt)
 SMALT_UNARY(ceil, ceil)
 SMALT_UNARY(cos, cos)
+SMALT_UNARY(cosh, cosh)
 SMALT_UNARY(erf, erf)
+SMALT_UNARY(erfc, erfc)
 SMALT_UNARY(exp, exp)
 SMALT_UNARY(exp2, exp2)
 SMALT_UNARY(expm1, expm1)
 SMALT_UNARY(floor, floor)
 SMALT_UNARY(log, log)
+SMALT_UNARY(log10, log10)
 SMALT_UNARY(log1p, log1p)
 SMALT_UNARY(log2, log2)
 SMALT_UNARY(rint, rint)
+SMALT_UNARY(round, round)
 SMALT_UNARY(sin, sin)
+SMALT_UNARY(sinh, sinh)
 SMALT_UNARY(sqrt, sqrt)
+SMALT_UNARY(tan, tan)
 SMALT_UNARY(tanh, tanh)
+SMALT_UNARY(trunc, trunc)
 #undef SMALT_UNARY
 
 // fma rounds once on every device. multiply_add is whichever form is faster.
@@ -39,10 +53,15 @@ SMALT_UNARY(tanh, tanh)
 #else
 #define SMALT_MULTIPLY_ADD(a, b, c) fma(a, b, c)
 #endif
-#define SMALT_REAL(T)                                                          \
-  SMALT_FUNCTION T pow(T x, T y) { return target::math::pow(x, y); }           \
-  SMALT_FUNCTION T copysign(T x, T y) { return target::math::copysign(x, y); } \
-  SMALT_FUNCTION T fma(T a, T b, T c) { return target::math::fma(a, b, c); }   \
+#define SMALT_REAL(T)                                                                      \
+  SMALT_FUNCTION T rsqrt(T x) { return 1 / sqrt(x); }                                      \
+  SMALT_FUNCTION T atan2(T y, T x) { return target::math::atan2(y, x); }                   \
+  SMALT_FUNCTION T fmod(T x, T y) { return target::math::fmod(x, y); }                     \
+  SMALT_FUNCTION T hypot(T x, T y) { return target::math::hypot(x, y); }                   \
+  SMALT_FUNCTION T lerp(T from, T to, T share) { return (1 - share) * from + share * to; } \
+  SMALT_FUNCTION T pow(T x, T y) { return target::math::pow(x, y); }                       \
+  SMALT_FUNCTION T copysign(T x, T y) { return target::math::copysign(x, y); }             \
+  SMALT_FUNCTION T fma(T a, T b, T c) { return target::math::fma(a, b, c); }               \
   SMALT_FUNCTION T multiply_add(T a, T b, T c) { return SMALT_MULTIPLY_ADD(a, b, c); }
 SMALT_REAL(float)
 SMALT_REAL(double)
@@ -64,6 +83,9 @@ SMALT_ORDERED(double)
 
 SMALT_FUNCTION constexpr i32 abs(i32 x) { return x < 0 ? -x : x; }
 SMALT_FUNCTION constexpr i64 abs(i64 x) { return x < 0 ? -x : x; }
+
+SMALT_FUNCTION bool is_nan(float x) { return x != x; }   // NOLINT(misc-redundant-expression)
+SMALT_FUNCTION bool is_nan(double x) { return x != x; }  // NOLINT(misc-redundant-expression)
 #undef SMALT_FUNCTION
 
 template <class T>

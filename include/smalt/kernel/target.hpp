@@ -4,10 +4,11 @@
 //   Site         a source position, made by Site::here() as a default argument
 //   element      element(data, size, index, site): what View's operator[] returns
 //   check_slice  check_slice(data, size, first, count, site): called by View::slice
+//   check_axes   check_axes(data, sizes, rank, index, count, site): called by StridedView
 //   math         a namespace with <cmath>'s functions, overloaded for float and double
 //   Member       one member of a running group; target/serial.hpp is the smallest example
 //
-// target/unchecked.hpp supplies the first three for real hardware.
+// target/unchecked.hpp supplies the first four for real hardware.
 #pragma once
 
 #ifdef SMALT_TARGET_HEADER

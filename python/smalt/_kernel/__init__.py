@@ -1,100 +1,114 @@
-"""Custom operators: a kernel in a user's own file, called from Python."""
+"""Custom operators: a kernel in a user's own source, called from Python."""
 
-import dataclasses
 import numbers
 import os
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from smalt import _core
-from smalt._core import Array
-from smalt._devices import resolve_device
+from smalt._core import Array, Device
+from smalt._devices import emulator_was_chosen, resolve_device
 from smalt._interop import borrow
-from smalt._kernel.arguments import lay_out, scalar_bytes
-from smalt._kernel.signature import SPELLINGS, Member, Signature, read_signature
-from smalt._kernel.source import Source, line_directive
+from smalt._kernel.arguments import bind, scalar_bytes, template_arguments
+from smalt._kernel.instance import Instance, TemplateArguments, instantiate
+from smalt._kernel.random import COUNT_LAUNCH, RandomSource
+from smalt._kernel.signature import Member, Signature, read_signature
+from smalt._kernel.source import Source
+from smalt._kernel.source import Text as _Text
+
+__all__ = ["Kernel", "RandomSource", "load_kernel"]
 
 
 class Kernel:
-    """A kernel from `load_kernel`."""
+    """A kernel from `load_kernel` or `Kernel.from_source`."""
 
     def __init__(self, source: "_Text", signature: Signature) -> None:
         self._source = source
         self._signature = signature
-        self._instances: dict[tuple[str, ...], _Instance] = {}
+        self._instances: dict[TemplateArguments, Instance] = {}
+
+    @classmethod
+    def from_source(cls, text: str, name: str | None = None) -> "Kernel":
+        """As `load_kernel`, from a string."""
+        if not isinstance(text, str):
+            raise TypeError(f"text is a {type(text).__name__}; give C++ source, or use load_kernel")
+        source = Source()
+        return cls(source.of_string(text), read_signature(source, "the source", name))
 
     def __call__(
         self,
+        /,
         *arguments: Any,
         groups: int | None = None,
         group_size: int | None = None,
         scratch_bytes: int | None = None,
+        **keywords: Any,
     ) -> None:
-        """Launches the kernel, with one argument for each member of its struct, in order.
+        """Launches it, with one argument for each member of its struct, in order or by name.
 
-        A view takes a contiguous array of any shape, and the kernel writes to it in place. It runs
-        where the arrays are; if all are on the host, on the selected device.
+        A template's integer parameters are given by name too, and each value is compiled apart.
+        The kernel writes to its arrays in place. It runs where they are; if all are on the host,
+        on the selected device; and within `use_emulator`, on the emulator.
 
         By default there are enough `groups` for the longest array. `group_size` is a wish that
         only GPUs heed. `scratch_bytes` defaults to 16 KiB, or the device's scratchpad if less.
         """
-        name, members = self._signature.name, self._signature.members
-        if len(arguments) != len(members):
-            names = ", ".join(member.name for member in members)
-            raise TypeError(f"{name}({names}) takes {len(members)} arguments, not {len(arguments)}")
+        signature = self._signature
+        values = bind(signature, arguments, keywords)
         shape = (
             _option("groups", groups, 0),
             _option("group_size", group_size, 1),
             _option("scratch_bytes", scratch_bytes, 0),
         )
-        views = [pair for pair in zip(members, arguments, strict=True) if pair[0].is_view]
-        arrays = [_borrow(value, member, self._describe(member)) for member, value in views]
-        instance = self._instance_for([member for member, _ in views], arrays)
+        views = [pair for pair in zip(signature.members, values, strict=True) if pair[0].is_view]
+        arrays = [_borrow(value, member, signature.describe(member)) for member, value in views]
+        dtypes = {
+            member.name: array.dtype for (member, _), array in zip(views, arrays, strict=True)
+        }
+        chosen = template_arguments(signature, dtypes, keywords)
+        if (instance := self._instances.get(chosen)) is None:
+            instance = self._instances[chosen] = instantiate(self._source, signature, chosen)
 
         packed = bytearray(instance.size)
-        for member, offset, value in zip(
-            instance.members, instance.offsets, arguments, strict=True
-        ):
+        for member, offset, value in zip(instance.members, instance.offsets, values, strict=True):
             if not member.is_view:
-                scalar = scalar_bytes(value, member.dtype, self._describe(member))
+                scalar = scalar_bytes(value, member.dtype, signature.describe(member))
                 packed[offset : offset + len(scalar)] = scalar
-        device = next(filter(None, (array.device for array in arrays)), None) or resolve_device(
-            float64=any(member.dtype == "float64" for member in instance.members)
-        )
-        instance.kernel.launch(device, bytes(packed), arrays, *shape)
+        instance.kernel.launch(_device_for(arrays, instance), bytes(packed), arrays, *shape)
+        for source in dict.fromkeys(value for member, value in views if member.is_random):
+            _count_launch()(source._state, groups=1, group_size=1, scratch_bytes=0)
+
+    def torch_operator(
+        self,
+        name: str,
+        backward: "Kernel | None" = None,
+        *,
+        shapes: Callable[..., Mapping[str, Sequence[int]]] | None = None,
+        **keywords: Any,
+    ) -> Callable[..., Any]:
+        """Registers it as a PyTorch operator, which allocates and returns what the kernel writes.
+
+        The operator takes the other members. It works with autograd and `torch.compile`, and needs
+        PyTorch 2.4 or later.
+
+        Args:
+            name: Such as "mylibrary::blur".
+            backward: A kernel with any of this one's members, and `grad_` before the name of any
+                result, which it reads, or input, which it writes.
+            shapes: Takes the operator's arguments, and gives each result's shape by name. It may
+                raise to refuse them. Without it, all the tensors must have one shape.
+            **keywords: For each launch, such as a template's integers or `group_size`.
+        """
+        from smalt._kernel.torch_operator import register
+
+        return register(name, self, backward, shapes, keywords)
 
     def __repr__(self) -> str:
-        signature = self._signature
-        names = ", ".join(member.name for member in signature.members)
-        return f"<smalt.Kernel {signature.name}({names}) from {signature.position}>"
+        return f"<smalt.Kernel {self._signature} from {self._signature.position}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._source, self._signature)
-
-    def _describe(self, member: Member) -> str:
-        return f"{self._signature.name}'s argument {member.name!r}"
-
-    def _instance_for(self, views: list[Member], arrays: list[Array]) -> "_Instance":
-        """Checks the arrays' dtypes, and gives the template's parameters theirs."""
-        dtypes = tuple(array.dtype for array in arrays)
-        if dtypes not in self._instances:
-            parameters = self._signature.parameters
-            chosen: dict[str, str] = {}
-            for view, dtype in zip(views, dtypes, strict=True):
-                generic = view.dtype in parameters
-                wanted = chosen.setdefault(view.dtype, dtype) if generic else view.dtype
-                if dtype != wanted:
-                    reason = f", as an earlier View<{view.dtype}> is" if generic else ""
-                    raise TypeError(
-                        f"{self._describe(view)} has dtype {dtype}; it must be {wanted}{reason}"
-                    )
-            types = tuple(chosen[parameter] for parameter in parameters)
-            # What it reads from elsewhere may have changed since it was last loaded.
-            may_differ = _core.may_read_other_files(self._source.main, dict(self._source.headers))
-            instantiate = _instantiate if may_differ else _instantiate_once
-            self._instances[dtypes] = instantiate(self._source, self._signature, types)
-        return self._instances[dtypes]
 
 
 def load_kernel(path: str | os.PathLike[str], name: str | None = None) -> Kernel:
@@ -107,67 +121,17 @@ def load_kernel(path: str | os.PathLike[str], name: str | None = None) -> Kernel
     if not file.is_file():
         raise ValueError(f"there is no kernel file {str(file)!r}")
     source = Source()
-    text = _Text(source.add(file), tuple(source.headers.items()))
-    return Kernel(text, read_signature(source, str(file), name))
+    return Kernel(source.of_file(file), read_signature(source, str(file), name))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Text:
-    """What the compiler is given."""
-
-    main: str
-    headers: tuple[tuple[str, str], ...]
+@cache
+def _count_launch() -> Kernel:
+    return Kernel.from_source(COUNT_LAUNCH)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Instance:
-    """A kernel with its template's types chosen."""
-
-    kernel: _core.CustomKernel
-    members: list[Member]
-    offsets: list[int]
-    size: int
-
-
-def _instantiate(source: _Text, signature: Signature, types: tuple[str, ...]) -> _Instance:
-    chosen = dict(zip(signature.parameters, types, strict=True))
-    members = [
-        dataclasses.replace(m, dtype=chosen.get(m.dtype, m.dtype)) for m in signature.members
-    ]
-    offsets, size = lay_out(members)
-    name = signature.name
-    if signature.is_template:
-        name += f"<{', '.join(SPELLINGS[dtype][0] for dtype in types)}>"
-    conditions = [f"sizeof(::{name}) == {size}"]
-    for member in members:
-        spelled = SPELLINGS[member.dtype][0]
-        if member.is_view:
-            spelled = f"smalt::View<{'' if member.writable else 'const '}{spelled}>"
-        conditions.append(
-            f"smalt::is_same<smalt::Plain<decltype(::{name}::{member.name})>, {spelled}>"
-        )
-    file, _, line = signature.position.rpartition(":")
-    confirmation = (
-        f"\n{line_directive(file, int(line))}\nstatic_assert({' && '.join(conditions)}, "
-        '"declare each argument in the struct itself, with no macro, base class or alignas");'
-    )
-    views = [
-        _core.ViewMember(member.name, offset, member.writable)
-        for member, offset in zip(members, offsets, strict=True)
-        if member.is_view
-    ]
-    kernel = _core.CustomKernel(
-        name.replace("smalt::", ""),
-        f"::{name}",
-        source.main + confirmation,
-        dict(source.headers),
-        views,
-    )
-    return _Instance(kernel, members, offsets, size)
-
-
-# Compiled code is never unloaded, so loading one file twice must not load it twice.
-_instantiate_once = cache(_instantiate)
+def _device_for(arrays: list[Array], instance: Instance) -> Device:
+    home = None if emulator_was_chosen() else next(filter(None, (a.device for a in arrays)), None)
+    return home or resolve_device(float64=any(m.dtype == "float64" for m in instance.members))
 
 
 def _option(name: str, value: Any, lowest: int) -> int | None:
@@ -181,6 +145,10 @@ def _option(name: str, value: Any, lowest: int) -> int | None:
 
 
 def _borrow(value: Any, member: Member, what: str) -> Array:
+    if member.is_random:
+        if not isinstance(value, RandomSource):
+            raise TypeError(f"{what} is a {type(value).__name__}; give a smalt.RandomSource(seed)")
+        return borrow(value._state, what)
     # Anything else would be converted, and what the kernel wrote to the copy would be lost.
     if not (isinstance(value, Array) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{what} is a {type(value).__name__}; give a NumPy array or a tensor")

@@ -1,15 +1,15 @@
-"""A kernel's struct as bytes, laid out as the compiler does."""
+"""From a call's arguments to a kernel's struct, laid out as the compiler does."""
 
 import numbers
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from smalt._kernel.signature import Member
+from smalt._kernel.signature import Member, Signature
 
-_VIEW_BYTES = 16
-_VIEW_ALIGNMENT = 8
+_WORD = 8
 _FORMATS = {
     "float16": "=e", "bfloat16": "=H", "float32": "=f", "float64": "=d",
     "int8": "=b", "int16": "=h", "int32": "=i", "int64": "=q",
@@ -17,12 +17,68 @@ _FORMATS = {
 }  # fmt: skip
 
 
+def bind(
+    signature: Signature, arguments: Sequence[Any], keywords: Mapping[str, Any]
+) -> Sequence[Any]:
+    """A value for each member. Keywords may also name the template's numbers."""
+    count = len(signature.members)
+    if len(arguments) > count or (len(arguments) < count and not keywords):
+        raise TypeError(f"{signature} takes {count} arguments, not {len(arguments)}")
+    if not keywords:
+        return arguments
+    names = [member.name for member in signature.members]
+    numbers = [parameter.name for parameter in signature.parameters if not parameter.is_type]
+    for keyword in keywords:
+        if keyword in names[: len(arguments)]:
+            raise TypeError(f"{signature} got {keyword!r} twice")
+        if keyword not in names and keyword not in numbers:
+            raise TypeError(
+                f"{signature} has no {keyword!r}; it takes {', '.join(names + numbers)}"
+            )
+    if missing := [name for name in names[len(arguments) :] if name not in keywords]:
+        raise TypeError(f"{signature} also needs {', '.join(missing)}")
+    return [*arguments, *(keywords[name] for name in names[len(arguments) :])]
+
+
+def view_dtypes(signature: Signature, dtypes: Mapping[str, str]) -> dict[str, str]:
+    """Checks the dtypes of some views, given by name, and finds the template's types from them."""
+    chosen: dict[str, str] = {}
+    for view in signature.members:
+        if (dtype := dtypes.get(view.name)) is None:
+            continue
+        is_generic = view.dtype not in _FORMATS
+        wanted = chosen.setdefault(view.dtype, dtype) if is_generic else view.dtype
+        if dtype != wanted:
+            reason = f", as an earlier View<{view.dtype}> is" if is_generic else ""
+            raise TypeError(
+                f"{signature.describe(view)} has dtype {dtype}; it must be {wanted}{reason}"
+            )
+    return chosen
+
+
+def template_arguments(
+    signature: Signature, dtypes: Mapping[str, str], keywords: Mapping[str, Any]
+) -> tuple[str | int, ...]:
+    """Those after the last that is given keep their defaults."""
+    given: dict[str, str | int] = {**view_dtypes(signature, dtypes)}
+    for parameter in signature.parameters:
+        if parameter.dtype is not None and parameter.name in keywords:
+            value = keywords[parameter.name]
+            scalar_bytes(value, parameter.dtype, signature.describe(parameter))
+            given[parameter.name] = int(value)
+    for index, parameter in enumerate(signature.parameters):
+        if parameter.name not in given and (index < len(given) or not parameter.has_default):
+            raise TypeError(f"{signature} needs its template's {parameter.name}=, by name")
+    return tuple(given[parameter.name] for parameter in signature.parameters[: len(given)])
+
+
 def lay_out(members: Sequence[Member]) -> tuple[list[int], int]:
     """Each member's offset, and the struct's size."""
     offsets, end, widest = [], 0, 1
     for member in members:
-        size = _VIEW_BYTES if member.is_view else struct.calcsize(_FORMATS[member.dtype])
-        alignment = min(size, _VIEW_ALIGNMENT)
+        words = 1 + (2 * member.rank or 1)  # A pointer, then a size, or sizes and strides.
+        size = words * _WORD if member.is_view else struct.calcsize(_FORMATS[member.dtype])
+        alignment = min(size, _WORD)
         offsets.append(end + -end % alignment)
         end, widest = offsets[-1] + size, max(widest, alignment)
     return offsets, max(end + -end % widest, 1)

@@ -28,6 +28,7 @@ SPELLINGS = {
 }
 _DTYPES = {s.removeprefix("smalt::"): dtype for dtype, all_ in SPELLINGS.items() for s in all_}
 _CALL_OPERATOR = re.compile(r"\boperator \( \) \( (const )?Group\b")
+_VIEW = re.compile(r"(View|StridedView|Output) < (?P<element>[^,]*)( , (?P<rank>\d))? >")
 _NOT_DATA = re.compile(r"(static|static_assert|using|typedef|friend|template|enum|struct|class)\b")
 
 
@@ -37,15 +38,36 @@ class Member:
     dtype: str  # Or the name of a template parameter.
     is_view: bool
     writable: bool
+    rank: int = 0  # Of a StridedView.
+    is_output: bool = False
+    is_random: bool = False  # A RandomSource, which is a view of its state.
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """Of a template. A type comes from the arrays, and a number from a keyword."""
+
+    name: str
+    dtype: str | None  # Of a number.
+    has_default: bool
+
+    @property
+    def is_type(self) -> bool:
+        return self.dtype is None
 
 
 @dataclass(frozen=True)
 class Signature:
     name: str  # With its namespaces.
     position: str  # "file:line"
-    is_template: bool
-    parameters: tuple[str, ...]  # Those of the template that have no default.
+    parameters: tuple[Parameter, ...]
     members: tuple[Member, ...]
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(member.name for member in self.members)})"
+
+    def describe(self, part: Member | Parameter) -> str:
+        return f"{self.name}'s argument {part.name!r}"
 
 
 @dataclass
@@ -138,27 +160,44 @@ def _expand(text: str, aliases: dict[str, str]) -> str:
 def _signature(name: str, struct: _Statement, aliases: dict[str, str]) -> Signature:
     template = re.match(r"template < (.*) > (struct|class)", struct.text)
     declared = template[1].split(" , ") if template else []
-    parameters = tuple(text.split()[-1] for text in declared if "=" not in text)
-    aliases |= {parameter: parameter for parameter in parameters}
+    parameters = tuple(_parameter(text, struct.position, aliases) for text in declared)
+    types = tuple(p.name for p in parameters if p.is_type and not p.has_default)
+    aliases |= {parameter: parameter for parameter in types}
     members: list[Member] = []
     for statement in struct.body or ():
         _note_alias(statement, aliases)
         declaration = _without_initialisers(statement.text)
-        if _CALL_OPERATOR.search(declaration) and re.match(r"(const )?View <", declaration):
+        if _CALL_OPERATOR.search(declaration) and re.match(
+            r"(const )?(View|StridedView|Output) <", declaration
+        ):
             raise ValueError(f"{statement.position}: a ';' is missing after this member")
         if (
             declaration
             and not _NOT_DATA.match(declaration)
             and not re.search(r"\(|\boperator\b", declaration)
         ):
-            members += _members(declaration, statement.position, parameters, aliases)
-    for parameter in parameters:
+            members += _members(declaration, statement.position, types, aliases)
+    for parameter in types:
         if not any(member.is_view and member.dtype == parameter for member in members):
             raise ValueError(
                 f"{struct.position}: no array gives {name}'s template parameter {parameter} a "
                 f"value; use it in a View<{parameter}>, or give it a default"
             )
-    return Signature(name, struct.position, bool(template), parameters, tuple(members))
+    return Signature(name, struct.position, parameters, tuple(members))
+
+
+def _parameter(declaration: str, position: str, aliases: dict[str, str]) -> Parameter:
+    declared, equals, _ = declaration.partition(" =")
+    spelled, _, name = declared.rpartition(" ")
+    dtype = _DTYPES.get(_expand(spelled, aliases), "")
+    if "int" in dtype or dtype == "bool":
+        return Parameter(name, dtype, bool(equals))
+    if spelled not in ("class", "typename") and not equals:
+        raise ValueError(
+            f"{position}: cannot give the template parameter `{declared}` from Python; make it a "
+            "type, an integer or a bool, or give it a default"
+        )
+    return Parameter(name, None, bool(equals))
 
 
 def _without_initialisers(text: str) -> str:
@@ -177,15 +216,19 @@ def _members(
 ) -> list[Member]:
     parts = re.fullmatch(r"(.+?) (\w+(?: , \w+)*)", declaration)
     spelled = _expand(parts[1], aliases).removeprefix("const ") if parts else ""
-    view = re.fullmatch(r"View < (.*) >", spelled)
-    words = (view[1] if view else spelled).split()
+    if parts and spelled == "RandomSource":
+        return [Member(n, "uint64", True, False, is_random=True) for n in parts[2].split(" , ")]
+    view = _VIEW.fullmatch(spelled)
+    words = (view["element"] if view else spelled).split()
     element = " ".join(word for word in words if word != "const")
     dtype = element if element in parameters else _DTYPES.get(element)
     if not parts or not dtype:
         written = re.sub(r" ?([<\[]) | (?=[>\],*])", r"\1", declaration)
         raise ValueError(
             f"{position}: cannot pass `{written}` from Python; a kernel's members must be numbers "
-            "(float, double, int, smalt::i64, bool, ...) or smalt::Views of them"
+            "(float, double, int, smalt::i64, bool, ...) or smalt::Views of them, with any rank "
+            "as a digit"
         )
     writable = bool(view) and "const" not in words
-    return [Member(name, dtype, bool(view), writable) for name in parts[2].split(" , ")]
+    rank, is_output = int((view and view["rank"]) or 0), spelled.startswith("Output")
+    return [Member(n, dtype, bool(view), writable, rank, is_output) for n in parts[2].split(" , ")]

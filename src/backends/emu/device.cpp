@@ -21,6 +21,7 @@ constexpr int kComputeUnits = 3;
 constexpr i64 kShareOfHostMemory = 8;
 
 thread_local GridCounts latest_counts;
+thread_local Stamp latest_start = 0;
 
 struct Chip {
   explicit Chip(i64 capacity) : memory(capacity) {}
@@ -56,6 +57,7 @@ class EmuQueue final : public backend::ImmediateQueue {
       check_interrupt();
       lock.lock();
     });
+    latest_start = chip_.machine.start_of_last_launch();
   }
 
   void upload(void* device, const void* host, i64 bytes) override {
@@ -154,6 +156,13 @@ class EmuDevice final : public backend::Device, public Emulator {
   }
 
   GridCounts last_counts() const override { return latest_counts; }
+
+  bool last_launch_wrote(const void* value, i64 bytes) const override {
+    const std::scoped_lock lock(chip_.mutex);
+    const Block& block = chip_.memory.require(value, bytes, "a check reads");
+    return !chip_.settings.checks ||
+           block.shadow.is_written_since(block.offset_of(value), bytes, latest_start);
+  }
 
  private:
   void apply(const EmulatorSettings& settings) {

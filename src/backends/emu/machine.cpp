@@ -266,6 +266,15 @@ void Machine::refuse_slice(const void* data, i64 size, i64 first, i64 count, Lay
   });
 }
 
+void Machine::refuse_index(const void* data, const i64* sizes, int rank, const i64* index,
+                           int count, Site site) {
+  guarded([&] {
+    settle();
+    throw report().bad_index(actor(site), memory_.find(data), data, std::span(index, count),
+                             std::span(sizes, rank));
+  });
+}
+
 u8* Machine::scratch(i64 offset, i64 bytes, Site site) {
   guarded([&] {
     settle();

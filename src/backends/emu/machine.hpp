@@ -21,11 +21,15 @@ class Machine final : public target::Machine {
   GridCounts run(const backend::Launch& launch, const EmulatorSettings& settings,
                  const std::function<void()>& meanwhile);
 
+  Stamp start_of_last_launch() const { return clock_.launch; }
+
   void load(const void* data, i64 size, i64 index, Layout layout, Site site) override;
   void atomic(const void* data, i64 size, i64 index, Layout layout, Site site) override;
   void refer(const void* data, i64 size, i64 index, Layout layout, Site site) override;
   void store(const void* address, Layout layout, Site site, bool overwrites) override;
   void refuse_slice(const void* data, i64 size, i64 first, i64 count, Layout layout,
+                    Site site) override;
+  void refuse_index(const void* data, const i64* sizes, int rank, const i64* index, int count,
                     Site site) override;
   u8* scratch(i64 offset, i64 bytes, Site site) override;
   void meet(const target::Meeting& meeting, void* value) override;

@@ -1,8 +1,10 @@
 #include "backends/emu/report.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <ranges>
 
 namespace smalt::emu {
@@ -15,14 +17,34 @@ const char* verb(Use use) {
 
 std::string position(Site site) { return concat(site.file, ":", site.line); }
 
-// The line itself, if its file is on this machine.
-std::string quotation(Site site) {
-  std::ifstream file(site.file);
-  std::string text;
-  for (int line = 0; line < site.line && std::getline(file, text); ++line) {
+// The line itself, as the kernel was loaded with it, or else if its file is on this machine.
+std::string quotation(const KernelSource& kernel, Site site) {
+  const auto quote = [&](std::istream&& lines) {
+    std::string text;
+    for (int line = 0; line < site.line && std::getline(lines, text); ++line) {
+    }
+    const auto start = text.find_first_not_of(" \t");
+    return lines && start != std::string::npos ? concat("      ", text.substr(start), "\n") : "";
+  };
+  const std::string directive = concat("#line 1 \"", site.file, "\"\n");
+  for (const auto& [name, text] : kernel.headers) {
+    if (text.starts_with(directive))
+      return quote(std::istringstream(text.substr(directive.size())));
   }
-  const auto start = text.find_first_not_of(" \t");
-  return file && start != std::string::npos ? concat("      ", text.substr(start), "\n") : "";
+  return quote(std::ifstream(site.file));
+}
+
+// An index that has this offset. Empty if the strides interleave, so that it takes a search.
+std::vector<i64> index_at(i64 offset, std::span<const i64> sizes, std::span<const i64> strides) {
+  std::vector<int> axes(sizes.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater(), [&](int axis) { return strides[axis]; });
+  std::vector<i64> index(sizes.size());
+  for (const int axis : axes) {
+    index[axis] = strides[axis] == 0 ? 0 : std::min(offset / strides[axis], sizes[axis] - 1);
+    offset -= index[axis] * strides[axis];
+  }
+  return offset == 0 ? index : std::vector<i64>{};
 }
 
 i64 distance(const void* from, const void* to) {
@@ -46,18 +68,24 @@ Report::Buffer Report::identify(const Block* block, const void* address) const {
   }
   const std::string size = concat("buffer of ", block->bytes, " bytes");
   Buffer best{"a " + size, nullptr};
-  const auto& names = launch_.kernel.argument_names;
+  const auto& names = launch_.kernel.members;
   for (i64 offset = 0; offset + 8 <= std::ssize(launch_.arguments); offset += 8) {
     const void* pointer = nullptr;
     std::memcpy(static_cast<void*>(&pointer), &launch_.arguments[offset], sizeof pointer);
     if (!block->pages.holds(pointer) || distance(pointer, address) < 0) continue;
     const auto named = names.find(offset);
     if (best.start == pointer && named != names.end()) {
-      best.name += concat(" (also passed as '", named->second, "')");
+      best.name += concat(" (also passed as '", named->second.name, "')");
     } else if (distance(best.start, pointer) > 0) {
-      best = {named != names.end() ? concat("'", named->second, "'")
+      best = {named != names.end() ? concat("'", named->second.name, "'")
                                    : concat("the ", size, " at byte ", offset, " of the arguments"),
               pointer};
+      if (named == names.end() || named->second.rank == 0) continue;
+      const i64 bytes = named->second.rank * i64{sizeof(i64)};
+      best.sizes.resize(named->second.rank);
+      best.strides.resize(named->second.rank);
+      std::memcpy(best.sizes.data(), &launch_.arguments[offset + 8], bytes);
+      std::memcpy(best.strides.data(), &launch_.arguments[offset + 8 + bytes], bytes);
     }
   }
   if (best.start == nullptr) best.start = block->pages.data();
@@ -67,6 +95,9 @@ Report::Buffer Report::identify(const Block* block, const void* address) const {
 std::string Report::name_of(const Block* block, const Element& element) const {
   const Buffer buffer = identify(block, element.data);
   const i64 first = distance(buffer.start, element.data) / element.layout.size;
+  if (const auto index = index_at(first, buffer.sizes, buffer.strides); !index.empty()) {
+    return concat("index ", tuple_text(index), " of ", buffer.name);
+  }
   if (first == 0) return concat("index ", element.index, " of ", buffer.name);
   return concat("index ", static_cast<i64>(u64(first) + u64(element.index)), " of ", buffer.name,
                 " (index ", element.index, " of a slice)");
@@ -75,9 +106,9 @@ std::string Report::name_of(const Block* block, const Element& element) const {
 std::string Report::line(const Actor& actor, const std::string& deed) const {
   return concat("  tile (", actor.tile % columns_, ", ", actor.tile / columns_, ") of group ",
                 actor.group, " ", deed, "\n",
-                actor.site.line == 0
-                    ? ""
-                    : concat("    at ", position(actor.site), "\n", quotation(actor.site)));
+                actor.site.line == 0 ? ""
+                                     : concat("    at ", position(actor.site), "\n",
+                                              quotation(launch_.kernel, actor.site)));
 }
 
 Report::Error Report::error(const char* kind, const std::string& lines,
@@ -113,6 +144,15 @@ Report::Error Report::bad_slice(const Actor& actor, const Block* block, const El
   return error("out-of-bounds access",
                line(actor, concat("slices ", count, " values from ", name_of(block, first))),
                concat("The view has ", first.size, " values."));
+}
+
+Report::Error Report::bad_index(const Actor& actor, const Block* block, const void* data,
+                                std::span<const i64> index, std::span<const i64> sizes) const {
+  const Buffer buffer = identify(block, data);
+  const char* part = buffer.sizes.size() > sizes.size() ? "a part of " : "";
+  return error("out-of-bounds access",
+               line(actor, concat("accesses index ", tuple_text(index), " of ", part, buffer.name)),
+               concat("The view has shape ", tuple_text(sizes), "."));
 }
 
 Report::Error Report::uninitialised(const Actor& actor, Use use, const Block& block,

@@ -52,6 +52,8 @@ class Report {
   // Works out what is wrong with the element's address.
   Error bad_address(const Actor& actor, const Block* block, const Element& element) const;
   Error bad_slice(const Actor& actor, const Block* block, const Element& first, i64 count) const;
+  Error bad_index(const Actor& actor, const Block* block, const void* data,
+                  std::span<const i64> index, std::span<const i64> sizes) const;
   Error uninitialised(const Actor& actor, Use use, const Block& block,
                       const Element& element) const;
   Error race(const Actor& actor, Use use, const Block& block, const Element& element,
@@ -68,6 +70,9 @@ class Report {
   struct Buffer {
     std::string name;
     const void* start;
+    // Of a StridedView.
+    std::vector<i64> sizes;
+    std::vector<i64> strides;
   };
 
   Buffer identify(const Block* block, const void* address) const;

@@ -26,6 +26,14 @@ void Shadow::split_cells(int shift) {
   shift_ = shift;
 }
 
+bool Shadow::is_written_since(i64 offset, i64 bytes, Stamp since) const {
+  for (i64 cell = offset >> shift_; cell << shift_ < offset + bytes; ++cell) {
+    const auto is_recent = [&](int lane) { return lanes_[lane] && lanes_[lane][cell] >= since; };
+    if (!is_recent(kWrites) && !is_recent(first_lane(Use::atomic))) return false;
+  }
+  return true;
+}
+
 void Shadow::mark_written(i64 offset, i64 bytes, Stamp stamp) {
   fit(offset | bytes);
   std::fill_n(lane(kWrites) + (offset >> shift_), bytes >> shift_, stamp);

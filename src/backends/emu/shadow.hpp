@@ -85,6 +85,8 @@ class Shadow {
     return hazard;
   }
 
+  // Whether all of a range has been written, or updated atomically, at or after `since`.
+  bool is_written_since(i64 offset, i64 bytes, Stamp since) const;
   void mark_written(i64 offset, i64 bytes, Stamp stamp);
   // Makes a range as initialised as the one that it is being copied from.
   void copy_from(Shadow& source, i64 source_offset, i64 offset, i64 bytes);

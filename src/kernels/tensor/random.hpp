@@ -1,4 +1,4 @@
-// Random numbers from the counter-based generator Philox-4x32-10, the same on every device.
+// Tensors of random numbers, the same on every device.
 #pragma once
 
 #include "kernels/tensor/special.hpp"
@@ -9,27 +9,6 @@ namespace smalt::tensor {
 struct RandomStream {
   u64 seed;
   u64 first_block;
-};
-
-struct RandomBlock {
-  u32 word[4];
-
-  SMALT_INLINE RandomBlock(u64 seed, u64 counter)
-      : word{static_cast<u32>(counter), static_cast<u32>(counter >> 32), 0, 0} {
-    SMALT_UNROLL
-    for (u32 round = 0; round < 10; ++round) {
-      const u64 first = u64{0xd2511f53} * word[0];
-      const u64 second = u64{0xcd9e8d57} * word[2];
-      word[0] =
-          static_cast<u32>(second >> 32) ^ word[1] ^ (static_cast<u32>(seed) + round * 0x9e3779b9U);
-      word[2] = static_cast<u32>(first >> 32) ^ word[3] ^
-                (static_cast<u32>(seed >> 32) + round * 0xbb67ae85U);
-      word[1] = static_cast<u32>(second);
-      word[3] = static_cast<u32>(first);
-    }
-  }
-
-  SMALT_INLINE u64 wide(int i) const { return u64{word[2 * i]} << 32 | word[2 * i + 1]; }
 };
 
 // float and double: uniform in [0, 1), or standard normal if `parameter` is set.
@@ -50,7 +29,7 @@ struct Random {
     RandomStream from = origin.empty() ? RandomStream{stream.seed, 0} : origin[0];
     from.first_block += stream.first_block;
     for (const i64 item : group.items(ceil_div(values.size(), kPerBlock))) {
-      const RandomBlock block(from.seed, from.first_block + item);
+      const PhiloxBlock block(from.seed, from.first_block + item);
       SMALT_UNROLL
       for (int i = 0; i < kPerBlock; ++i) {
         if (item * kPerBlock + i < values.size()) values[item * kPerBlock + i] = value(block, i);
@@ -59,12 +38,12 @@ struct Random {
   }
 
  private:
-  static SMALT_INLINE T uniform(const RandomBlock& block, int i) {
+  static SMALT_INLINE T uniform(const PhiloxBlock& block, int i) {
     return static_cast<T>(sizeof(T) == 8 ? block.wide(i % 2) >> 11 : block.word[i] >> 8) *
            kEpsilon<T>;
   }
 
-  SMALT_INLINE T value(const RandomBlock& block, int i) const {
+  SMALT_INLINE T value(const PhiloxBlock& block, int i) const {
     if constexpr (is_same<T, u8>) {
       return block.word[i] < parameter;
     } else if constexpr (is_same<T, i64>) {

@@ -167,3 +167,26 @@ assert [os.waitpid(child, 0)[1] for child in children] == [0] * 4
 @pytest.mark.parametrize(("name", "bits"), [("cpu", 17), ("emu", 6)])
 def test_a_child_finds_a_busy_model_between_two_steps(name, bits):
     run_python("-Wignore", "-c", FORKS, bits, SMALT_DEVICE=name)
+
+
+EXIT_DURING_A_RELEASE = """
+import threading, time, numpy as np
+from smalt import _core
+class Owner:
+    def __del__(self, sleep=time.sleep):
+        releasing.set()
+        for _ in range(200):
+            sleep(0.001)  # Lets go of the GIL, as a tensor's destructor does.
+releasing, X = threading.Event(), np.zeros((1, 1), np.float32)
+arrays = [_core.Array.from_pointer(X.ctypes.data, "float32", (1, 1), (1, 1), None, 0, Owner())]
+threading.Thread(target=arrays.clear, daemon=True).start()
+releasing.wait()
+class Late:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+late = Late()
+"""
+
+
+def test_exit_while_another_thread_releases_an_array():
+    run_python("-c", EXIT_DURING_A_RELEASE)

@@ -6,10 +6,10 @@
 namespace smalt::target {
 
 namespace math {
-using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::ceil, ::copysign, ::cos, ::cosh,
-    ::erf, ::erfc, ::exp, ::exp2, ::expm1, ::fabs, ::floor, ::fma, ::fmod, ::hypot, ::lgamma, ::log,
-    ::log10, ::log1p, ::log2, ::nextafter, ::pow, ::rint, ::sin, ::sinh, ::sqrt, ::tan, ::tanh,
-    ::trunc;
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cbrt, ::ceil, ::copysign, ::cos,
+    ::cosh, ::erf, ::erfc, ::exp, ::exp2, ::expm1, ::fabs, ::floor, ::fma, ::fmod, ::hypot,
+    ::lgamma, ::log, ::log10, ::log1p, ::log2, ::nextafter, ::pow, ::rint, ::round, ::sin, ::sinh,
+    ::sqrt, ::tan, ::tanh, ::trunc;
 }  // namespace math
 
 extern __shared__ __align__(1024) u8 shared_memory[];

@@ -31,6 +31,15 @@ constexpr void check_slice(T* data, i64 size, i64 first, i64 count, Site site) {
   }
 }
 
+inline void check_axes(const void* data, const i64* sizes, int rank, const i64* index, int count,
+                       Site site) {
+  for (int axis = 0; axis < count; ++axis) {
+    if (index[axis] < 0 || index[axis] >= sizes[axis]) {
+      machine->refuse_index(data, sizes, rank, index, count, site);
+    }
+  }
+}
+
 class Member {
  public:
   static constexpr bool kSerial = false;

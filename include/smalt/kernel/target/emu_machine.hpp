@@ -49,6 +49,9 @@ class Machine {
 
   virtual void refuse_slice(const void* data, i64 size, i64 first, i64 count, Layout layout,
                             Site site) = 0;
+  // `index` is of the first `count` axes.
+  virtual void refuse_index(const void* data, const i64* sizes, int rank, const i64* index,
+                            int count, Site site) = 0;
   virtual u8* scratch(i64 offset, i64 bytes, Site site) = 0;
   virtual void meet(const Meeting& meeting, void* value) = 0;
 

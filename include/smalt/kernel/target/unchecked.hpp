@@ -18,4 +18,7 @@ template <class T>
 constexpr void check_slice(T* /*data*/, i64 /*size*/, i64 /*first*/, i64 /*count*/, Site /*site*/) {
 }
 
+SMALT_INLINE void check_axes(const void* /*data*/, const i64* /*sizes*/, int /*rank*/,
+                             const i64* /*index*/, int /*count*/, Site /*site*/) {}
+
 }  // namespace smalt::target

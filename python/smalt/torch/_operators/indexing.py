@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from smalt._core import is_recording
 from smalt.torch._operators.registry import aten, implements, own, require
 
 
@@ -15,6 +16,10 @@ def _from_zero(index: Tensor, size: int, dim: int) -> Tensor:
     """Checks the indices, and counts negative ones from the end."""
     if index.numel() == 0:
         return index.long()
+    if is_recording():  # A gather's check is the one kind that replays repeat.
+        wrapped = index.long() + ((index < 0) & (index >= -size)) * size
+        index.new_zeros(1).expand(size).gather(0, wrapped.flatten())
+        return wrapped
     least, most = torch.stack([index.amin(), index.amax()]).tolist()
     bad = least if least < -size else most
     require(

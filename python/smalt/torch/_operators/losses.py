@@ -70,10 +70,13 @@ def nll_loss(
         "weight tensor should be defined either for all or no classes",
     )
     dim, classes, counted, weights = _classes(x, target, weight, ignored)
-    outside = (classes < 0) | (classes >= x.size(dim))
-    if outside.any():
-        raise IndexError(f"Target {int(classes[outside][0])} is out of bounds.")
-    picked = widened(x.gather(dim, classes)).squeeze(dim)
+    try:
+        picked = widened(x.gather(dim, classes)).squeeze(dim)
+    except (IndexError, RuntimeError):
+        outside = (classes < 0) | (classes >= x.size(dim))
+        if not outside.any():
+            raise
+        raise IndexError(f"Target {int(classes[outside][0])} is out of bounds.") from None
     losses = torch.where(counted, -picked * weights, 0).view(picked.shape)
     if reduction == _NONE and x.dim() > 1:
         return losses.to(x.dtype), x.new_zeros(())
