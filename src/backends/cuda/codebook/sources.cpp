@@ -25,10 +25,10 @@ std::string team_of(const RowForm& form) {
                 form.is_aligned ? type_of(form.rows) : "void", ">");
 }
 
-// The width stays a variable, so a new one seldom needs compiling.
+// All but the smallest widths stay variables, so a new one seldom needs compiling.
 std::string for_rows(const std::string& type, const RowForm& form) {
   return concat(std::boolalpha, "smalt::cuda::Specialised<", type, ", smalt::DType::", form.rows,
-                ", 0, ", form.is_contiguous, ">");
+                ", ", form.few_columns, ", ", form.is_contiguous, ">");
 }
 
 const char* name_of(kmeans::SearchStep step) {
@@ -44,6 +44,7 @@ const char* name_of(kmeans::SearchStep step) {
 }  // namespace
 
 RowForm RowForm::of(DType work, const Matrix& rows) {
+  constexpr i64 kMostFewColumns = 4;
   const i64 load_bytes = std::min(4 * size_of(rows.dtype), 16);
   const bool is_contiguous = rows.column_stride == 1;
   const bool has_quads = rows.columns % 4 == 0;
@@ -51,8 +52,13 @@ RowForm RowForm::of(DType work, const Matrix& rows) {
                           reinterpret_cast<std::uintptr_t>(rows.data) % load_bytes == 0 &&
                           rows.row_stride * size_of(rows.dtype) % load_bytes == 0;
   const auto blocks = static_cast<u32>(ceil_div(rows.columns, kmeans::kSquaresPerBlock));
-  return {work,      rows.dtype, is_contiguous,
-          has_quads, is_aligned, static_cast<int>(std::min(std::bit_ceil(blocks), 32U))};
+  return {work,
+          rows.dtype,
+          rows.columns <= kMostFewColumns ? static_cast<int>(rows.columns) : 0,
+          is_contiguous,
+          has_quads,
+          is_aligned,
+          static_cast<int>(std::min(std::bit_ceil(blocks), 32U))};
 }
 
 KernelSource search_source(kmeans::SearchStep step, const RowForm& form) {

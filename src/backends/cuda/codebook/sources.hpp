@@ -9,6 +9,7 @@ namespace smalt::cuda {
 struct RowForm {
   DType work;  // float32 or float64.
   DType rows;
+  int few_columns;  // The width, if a loop over it would cost more than its work; else 0.
   bool is_contiguous;
   bool has_quads;   // The width is a multiple of four.
   bool is_aligned;  // Four values of a row can be one load.

@@ -1,8 +1,7 @@
 // From a row's scores to its k nearest centres. A group takes one row at a time:
 //
 // 1. Deal the scores into a few times k slots, and keep each slot's minimum. A value that k of
-// those
-//    do not exceed is at least the k-th score, and gives a limit.
+//    those do not exceed is at least the k-th score, and gives a limit.
 // 2. Collect the centres that score within the limit, which are usually a few more than k. Only the
 //    slots whose minima are within it need a second look.
 // 3. Measure those exactly, and rank them.
@@ -23,8 +22,8 @@ struct SelectNearest : Query<T> {
 
   Scores scores;
   Results<T> results;
-  // Multiples of Scores::kPadding. Unless the list holds every centre, it has room for that many
-  // besides k.
+  // Of minima, and of the list. Both are multiples of Scores::kPadding. Unless the list holds every
+  // centre, it has room for at least that many besides k.
   int slots;
   int capacity;
   // For each centre, how many earlier ones equal it; or nothing. With k of them it cannot be a
