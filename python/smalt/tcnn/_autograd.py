@@ -25,7 +25,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
     """Takes x, params and the directions' parts."""
     if is_transforming():
-        y: Tensor = _TransformedOutputs.apply(function, dtype, *tensors)
+        y: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
     elif len(tensors) > 2 and (batch := LegacyBatch.of(tensors)):
         y = batch.wrapped(_batched_outputs(batch, function, dtype))
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
@@ -41,7 +41,7 @@ def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Dire
         return None, None
     x, params, upstream, *parts = tensors
     if is_transforming():
-        found = _spread(wanted, _TransformedGradients.apply(function, tuple(wanted), *tensors))
+        found = _spread(wanted, _apply_transformed_gradients(function, tuple(wanted), *tensors))
     elif (parts or may_be_legacy_batch(upstream)) and (batch := LegacyBatch.of(tensors)):
         dx, dparams = _batched_gradients(batch, function, wanted)
         found = batch.wrapped(dx), batch.wrapped(dparams)
@@ -116,15 +116,15 @@ class Gradients(torch.autograd.Function):
 
 
 # `apply`'s Python layer serves torch.func alone, and takes a sixth of a small call's time.
-_apply_outputs: Any = super(torch.autograd.Function, Outputs).apply  # type: ignore[misc]
-_apply_gradients: Any = super(torch.autograd.Function, Gradients).apply  # type: ignore[misc]
+_apply_outputs: Any = super(torch.autograd.Function, Outputs).apply
+_apply_gradients: Any = super(torch.autograd.Function, Gradients).apply
 
 
 class _TransformedOutputs(Outputs):
     """The form that torch.func needs, which costs the host more."""
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:  # type: ignore[override]
+    def forward(*inputs: Any) -> Tensor:
         function, dtype, x, params, *parts = inputs
         y: Tensor = function.forward(x, params, pairs(parts), dtype)
         return y
@@ -150,6 +150,10 @@ class _TransformedGradients(Gradients):
     def vmap(info: Any, dims: Sequence[Any], function: Function, wanted: Any, *tensors: Any) -> Any:
         found = _batched_gradients(Batch(info.batch_size, tensors, dims[_X:]), function, wanted)
         return _present(found), (0,) * sum(wanted)
+
+
+_apply_transformed_outputs: Any = _TransformedOutputs.apply
+_apply_transformed_gradients: Any = _TransformedGradients.apply
 
 
 def _batched_outputs(batch: Batch, function: Function, dtype: torch.dtype) -> Tensor:
@@ -194,9 +198,8 @@ def _primals(ctx: Any) -> list[Any]:
 
     PyTorch calls `jvp` with forward mode off, which would make a `jvp` of a `jvp` wrong.
     """
-    return [
-        None if each is None else forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors
-    ]
+    unpack: Any = forward_ad.unpack_dual
+    return [None if each is None else unpack(each, level=0).primal for each in ctx.saved_tensors]
 
 
 def _varied_directions(

@@ -21,7 +21,7 @@ from smalt.tcnn._function import (
     is_traced,
     unsupported,
 )
-from smalt.tcnn._operators import is_compiling, is_one_row, wrong_shape
+from smalt.tcnn._operators import BEFORE_TRANSFORMS, is_compiling, is_one_row, wrong_shape
 
 
 def derivatives(
@@ -50,7 +50,7 @@ def _evaluate(
         raise wrong_shape(x, function.inputs)
     x, params = x if x.dtype in DTYPE_NAMES else x.float(), params.float().flatten()
     if _is_plain(x, params):
-        results: Sequence[Tensor] = _Derivatives.apply(function, (order, dtype), x, params)
+        results: Sequence[Tensor] = _apply(function, (order, dtype), x, params)
         return results
     return [outputs(function, dtype, x, params)] + [
         torch.stack([outputs(function, dtype, x, params, *axis * times) for axis in _axes(x)], 2)
@@ -82,6 +82,9 @@ class _Derivatives(torch.autograd.Function):
         return None, None, *total_gradients(terms)
 
 
+_apply: Any = _Derivatives.apply
+
+
 def _is_plain(x: Tensor, params: Tensor) -> bool:
     return not (is_traced(x, params) or is_transforming() or forward_ad._current_level >= 0)
 
@@ -108,3 +111,4 @@ _library.define(
     " Tensor? max_level=None) -> Tensor[]"
 )
 _library.impl("tcnn_derivatives", _evaluate, "CompositeImplicitAutograd")
+_library.impl("tcnn_derivatives", _evaluate, BEFORE_TRANSFORMS)

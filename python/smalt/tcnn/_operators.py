@@ -23,6 +23,10 @@ from smalt.tcnn._function import (
     unsupported,
 )
 
+# An operator's kernel under this key runs before any torch.func transform has seen the call, so
+# the nodes' own rules still apply.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+
 # The public name came with PyTorch 2.3.
 is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
@@ -142,9 +146,12 @@ _library.define(
     " bool[] wanted, Tensor? max_level=None) -> (Tensor, Tensor)"
 )
 _library.impl("tcnn_module", _module, "CompositeImplicitAutograd")
+_library.impl("tcnn_module", _module, BEFORE_TRANSFORMS)
 _library.impl("tcnn_forward", _forward, "CompositeExplicitAutograd")
 _library.impl("tcnn_forward", _forward_node, "Autograd")
+_library.impl("tcnn_forward", _forward_node, BEFORE_TRANSFORMS)
 _library.impl("tcnn_forward", _forward_shape, "Meta")
 _library.impl("tcnn_backward", _backward, "CompositeExplicitAutograd")
 _library.impl("tcnn_backward", _backward_node, "Autograd")
+_library.impl("tcnn_backward", _backward_node, BEFORE_TRANSFORMS)
 _library.impl("tcnn_backward", _backward_shape, "Meta")

@@ -150,7 +150,7 @@ class Module(nn.Module):
     def to_torch(self) -> nn.Module:
         """A copy in plain PyTorch, which needs no Smalt to run, unpickle or export.
 
-        It has `params`' dtype and device, and the levels that `max_level` leaves.
+        It is on `params`' device, and has the levels that `max_level` leaves.
         """
         return plain_copy(self._spec, self.params, self.max_level)
 

@@ -4,11 +4,13 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad, functional
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import smalt
 from networks import reference
 from networks.support import error, grid, mlp
 from tcnn.support import SMOOTH_MLP, make, rand
+from tcnn.test_tracers import needs_export
 
 pytestmark = pytest.mark.usefixtures("place")
 
@@ -146,3 +148,21 @@ def test_stacked_modules_train_as_they_do_apart():
     for module, own, gradient in zip(modules, x, stacked["params"].grad, strict=True):
         module(own).square().sum().backward()
         assert error(gradient, module.params.grad) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda f, _: torch.compile(f, backend="aot_eager", fullgraph=True),
+        lambda f, x: make_fx(f)(x / 2),
+    ],
+)
+@needs_export
+def test_a_transform_under_a_tracer(trace):
+    module, _ = make()
+    x = rand(4, 3, device=module.params.device)
+
+    def jacobian(points):
+        return func.jacfwd(func.jacrev(module))(points)
+
+    assert error(trace(jacobian, x)(x), jacobian(x)) < 1e-6

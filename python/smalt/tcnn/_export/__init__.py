@@ -18,15 +18,16 @@ from smalt.tcnn._function import function_of
 
 
 def plain_copy(spec: str, params: Tensor, max_level: int | None) -> nn.Module:
-    """It has the dtype and the device of `params`."""
+    """On the device of `params`. A bare MLP has its dtype too, but an encoding needs float32."""
     function, network = function_of(spec), json.loads(spec)["network"]
     layout = json.loads(function.native().encoding_layout())
-    params = params.detach()
+    if network is not None and layout["kind"] == "identity" and layout["map"] == [1, 0]:
+        views = function.named_views(params.detach())
+        return plain_mlp(views, network, function.inputs, function.outputs)
+    params = params.detach().to(torch.promote_types(params.dtype, torch.float32))
     if network is None:
         return _traced(plain_encoding(layout, function.outputs, params, max_level), params)
     views = function.named_views(params)
-    if layout["kind"] == "identity" and layout["map"] == [1, 0]:
-        return plain_mlp(views, network, function.inputs, function.outputs)
     columns = views["layers.0.weight"].shape[1]
     first = sum(view.numel() for name, view in views.items() if name.startswith("layers."))
     encoding = _traced(plain_encoding(layout, columns, params[first:], max_level), params)

@@ -85,7 +85,9 @@ class OneBlob(_Fixed):
         self.register_buffer("edges", images + torch.arange(bins + 1.0))
 
     def features(self, x: Tensor) -> Tensor:
-        u = (x.unsqueeze(-1).unsqueeze(-1) * -self.layout["count"] + self.edges).clamp(-1.0, 1.0)
+        u: Tensor = (x.unsqueeze(-1).unsqueeze(-1) * -self.layout["count"] + self.edges).clamp(
+            -1.0, 1.0
+        )
         square = u * u
         integral = u * ((square * 0.1875 - 0.625) * square + 0.9375)
         return (integral[:, :, :, 1:] - integral[:, :, :, :-1]).sum(2)

@@ -159,7 +159,8 @@ class _RandomLevels(_HashedLevels):
         word = (self.xor(*(_digits(half, self.places) for half in halves)) * self.places).sum(3)
         turn = _quotient(high, 2**27)
         below = _look_up(self.powers, turn)
-        return _quotient(word, below) + word % below * _look_up(self.powers, 32 - turn)
+        rotated: Tensor = _quotient(word, below) + word % below * _look_up(self.powers, 32 - turn)
+        return rotated
 
 
 def _look_up(column: Tensor, indices: Tensor) -> Tensor:
