@@ -1,6 +1,6 @@
 """Whole fits of MiniBatchKMeans and SphericalKMeans, with the rows already on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ _STREAMED_BATCHES = 32
 _BATCH = 1024
 
 
-def _seconds(call: Any) -> float:
+def _seconds(call: Callable[[], Any]) -> float:
     return median_within(partial(seconds_of, call))
 
 
@@ -50,7 +50,7 @@ def _minibatch(device: Device, with_peers: bool) -> Iterator[Result]:
         return model
 
     rows, resident_batches = _resident(X, device), [_resident(part, device) for part in batches]
-    tasks = {
+    tasks: dict[str, tuple[Callable[[], Any], Callable[[], Any], Floats]] = {
         "fit": (lambda: ours().fit(rows), lambda: stock().fit(X), X),
         "partial_fit": (
             partial(stream, ours, resident_batches),

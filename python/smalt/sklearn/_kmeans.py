@@ -172,4 +172,4 @@ class _CallableInit:
         init, clusters = self._estimator.init, self._estimator.n_clusters
         centres = init(self._centred, clusters, random_state=self._random_state)
         checked = initial_centres(self._estimator, centres, self._rows)
-        return np.add(checked, self._mean, dtype=np.float64, order="C")
+        return np.array(checked, np.float64, order="C") + self._mean.astype(np.float64)

@@ -4,21 +4,20 @@ ONNX has no operator for direct differences, so the graph uses norms and a produ
 from the origin, so it works in float64, and measures from the centres' median.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper
-from skl2onnx.shape_calculators.k_means import (
-    calculate_sklearn_kmeans_output_shapes as declare_shapes,
-)
 
 from smalt._core import Metric
 from smalt.sklearn._inputs import centres_array, metric_of
 
-__all__ = ["convert", "declare_shapes"]
 
-Node = Callable[..., str]
+def declare_shapes(operator: Any) -> None:
+    rows = operator.inputs[0].get_first_dimension()
+    labels, distances = operator.outputs
+    labels.type.shape = [rows]
+    distances.type.shape = [rows, len(operator.raw_operator.cluster_centers_)]
 
 
 def convert(scope: Any, operator: Any, container: Any) -> None:

@@ -53,13 +53,15 @@ BatchSampler<T>::BatchSampler(i64 rows, const std::vector<T>& weights, bool by_w
   }
   const double sum = shares_.back();
   for (double& share : shares_) share /= sum;
+  guide_.resize(rows);
+  for (i64 slot = 0, row = 0; slot < rows; ++slot) {
+    while (even_row(shares_[row + 1]) < slot) ++row;
+    guide_[slot] = static_cast<i32>(row);
+  }
 }
 
 template <class T>
 void BatchSampler<T>::draw(RandomState& random, std::span<i32> batch) const {
-  const auto even_row = [&](double uniform) {
-    return static_cast<i32>(uniform * static_cast<double>(rows_));
-  };
   if (!by_weight_) {
     for (i32& row : batch) row = static_cast<i32>(random.below(rows_));
   } else if (shares_.empty()) {
@@ -67,19 +69,12 @@ void BatchSampler<T>::draw(RandomState& random, std::span<i32> batch) const {
   } else {
     std::vector<double> uniforms(batch.size());
     for (double& uniform : uniforms) uniform = random.uniform();
-    // A guess serves if the weights are equal. The numbers that it misses go through a binary
-    // search all in step, so that their cache misses overlap.
-    std::ranges::transform(uniforms, batch.begin(), even_row);
-    std::vector<std::size_t> missed;
+    // In separate loops, so that their cache misses overlap.
+    for (std::size_t i = 0; i < batch.size(); ++i) batch[i] = guide_[even_row(uniforms[i])];
+    for (std::size_t i = 0; i < batch.size(); ++i)
+      batch[i] += shares_[batch[i] + 1] <= uniforms[i] ? 1 : 0;
     for (std::size_t i = 0; i < batch.size(); ++i) {
-      if (shares_[batch[i]] > uniforms[i] || shares_[batch[i] + 1] <= uniforms[i])
-        missed.push_back(i);
-    }
-    for (const std::size_t i : missed) batch[i] = 0;
-    for (auto length = static_cast<i32>(rows_); length > 1; length -= length / 2) {
-      for (const std::size_t i : missed) {
-        batch[i] += shares_[batch[i] + length / 2] <= uniforms[i] ? length / 2 : 0;
-      }
+      while (shares_[batch[i] + 1] <= uniforms[i]) ++batch[i];
     }
   }
 }

@@ -21,10 +21,15 @@ class BatchSampler {
   double population() const { return population_; }
 
  private:
+  i32 even_row(double uniform) const {
+    return static_cast<i32>(uniform * static_cast<double>(rows_));
+  }
+
   i64 rows_;
   bool by_weight_;
   double population_;
   std::vector<double> shares_;  // Cumulative, from 0 to 1. Empty where they are multiples of one.
+  std::vector<i32> guide_;      // By even_row(u): the first row that u can fall in.
 };
 
 // Chooses a row of the batch for each cluster that is too light, and gives those clusters the

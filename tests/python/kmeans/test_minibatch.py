@@ -49,7 +49,12 @@ CASES = {
     "a function": {"init": first_and_random, "batch_size": 30},
     "given centres": {"init": blobs(6, 3, seed=5), "batch_size": 30},
     "reassignments": {"batch_size": 20, "reassignment_ratio": 0.4},
-    "more clusters than half a batch": {"n_clusters": 40, "batch_size": 9, "max_iter": 1},
+    "more clusters than half a batch": {
+        "n_clusters": 40,
+        "batch_size": 9,
+        "max_no_improvement": 4,
+        "compute_labels": False,
+    },
     "one row": {"batch_size": 1, "max_no_improvement": 3},
     "a tolerance": {"batch_size": 40, "tol": 1e-2, "max_no_improvement": None},
     "every epoch": {"batch_size": 64, "max_iter": 3, "max_no_improvement": None},
@@ -61,7 +66,8 @@ CASES = {
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("case", CASES)
 def test_a_fit_is_scikit_learns(on_device, case, weighted):
-    X = with_outliers(blobs(sized(on_device, 2000, 120), 3))
+    # Among few rows, one would soon be made a centre twice, and scikit-learn breaks ties by noise.
+    X = with_outliers(blobs(9000 if "clusters" in case else sized(on_device, 2000, 120), 3))
     weights = np.random.default_rng(0).random(len(X)) if weighted else None
     ours, stock = pair(**{"n_clusters": 6, "max_iter": sized(on_device, 100, 3), **CASES[case]})
     assert_agree(ours.fit(X, sample_weight=weights), stock.fit(X, sample_weight=weights))

@@ -34,18 +34,36 @@ struct ScaleRows {
   }
 
   void operator()(Group& group) const {
-    with_usual_type<T>(rows, [&](const Matrix& matrix) {
-      if (target::Member::kSerial || group.size() < kUnitLanes) return a_row_each(group, matrix);
-      a_lane_each(group, matrix);
-    });
+    if constexpr (target::Member::kSerial) {
+      a_row_each(group);
+    } else if (group.size() < kUnitLanes ||
+               group.size() > kGroupSize) {  // As the emulator's may be.
+      for (const i64 row : group.items(rows.rows)) {
+        const auto value = [&](i64 column) { return element<T>(rows, row, column); };
+        write(rows, row, UnitScale<T>::of(static_cast<int>(rows.columns), value), 0, 1);
+      }
+    } else if (is_usual<T>(rows)) {
+      a_lane_each(group, as_usual<T>(rows));
+    } else {
+      a_lane_each(group, rows);
+    }
   }
 
  private:
-  SMALT_INLINE void a_row_each(const Group& group, const Matrix& matrix) const {
-    const auto columns = static_cast<int>(matrix.columns);
-    for (const i64 row : group.items(matrix.rows)) {
-      const auto value = [&](i64 column) { return element<T>(matrix, row, column); };
-      write(matrix, row, UnitScale<T>::of(columns, value), 0, 1);
+  // In loops over plain pointers, which a CPU's compiler vectorises.
+  SMALT_INLINE void a_row_each(const Group& group) const {
+    const i64 columns = rows.columns;
+    for (const i64 row : group.items(rows.rows)) {
+      T* const to = scaled.slice(row * columns, columns).data();
+      const T* const values = row_values(rows, row, 0, columns, to);
+      const auto scale =
+          UnitScale<T>::of(static_cast<int>(columns), [=](i64 column) { return values[column]; });
+      is_zero[row] = scale.is_zero() ? 1 : 0;
+      if (scale.is_zero()) {
+        for (i64 column = 0; column < columns; ++column) to[column] = stand_in<T>(column, columns);
+      } else {
+        for (i64 column = 0; column < columns; ++column) to[column] = scale(values[column]);
+      }
     }
   }
 
@@ -104,8 +122,7 @@ struct ScaleRows {
                                           int step, const Visit& visit) {
     constexpr int kInFlight = 8;
     int column = first;
-    for (; !target::Member::kSerial && column + (kInFlight - 1) * step < end;
-         column += kInFlight * step) {
+    for (; column + (kInFlight - 1) * step < end; column += kInFlight * step) {
       T values[kInFlight];
       SMALT_UNROLL
       for (int i = 0; i < kInFlight; ++i) values[i] = element<T>(matrix, row, column + i * step);
