@@ -58,7 +58,11 @@ class MiniBatchCall {
     state_.centres = means.centres.to_host();
     state_.weights = converted<double>(means.weights.to_host());
     state_.rows_since_reassignment = record.rows_since_reassignment;
-    if (labels) return {label(*source_.labelling(), means.view(), *labels), record.steps};
+    if (labels) {
+      const std::unique_ptr<Labelling<T>> labelling = source_.labelling();
+      labelling->reset();
+      return {label(*labelling, means.view(), *labels), record.steps};
+    }
     const Total mean = to_total(record.average) / std::min(options_.batch_rows, rows_);
     return {static_cast<double>(mean * sampler.population()), record.steps};
   }
@@ -181,6 +185,7 @@ class MiniBatchCall {
     std::vector<i32> labels(rows_);
     labelling.keep();
     labelling.deliver_kept(ArrayRef::host(labels.data(), rows_, 1));
+    labelling.reset();
     const Spans chunks = call_.chunks();
     for (i64 index = 0; index < chunks.count(); ++index) {
       const i64 first = chunks.first(index);
@@ -208,9 +213,8 @@ class MiniBatchCall {
     return true;
   }
 
-  // Returns the inertia.
+  // Returns the inertia. Earlier labels may stand, which lets a search skip rows.
   static double label(Labelling<T>& labelling, const Centres<T>& centres, const ArrayRef& labels) {
-    labelling.reset();
     labelling.assign(centres, {});
     const Total inertia = labelling.inertia(centres);
     labelling.keep();
