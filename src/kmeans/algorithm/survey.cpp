@@ -23,8 +23,8 @@ T largest_value(const std::vector<ColumnStats<T>>& stats) {
   return bit_cast<T>(joined<T>({stats.data(), stats.size() - 1}).largest);
 }
 
-std::vector<i64> evenly_spread(i64 rows) {
-  std::vector<i64> sample(std::min(kSampleRows, rows));
+std::vector<i64> evenly_spread(i64 rows, i64 count = kSampleRows) {
+  std::vector<i64> sample(std::min(count, rows));
   for (i64 i = 0; i < std::ssize(sample); ++i) sample[i] = i * rows / std::ssize(sample);
   return sample;
 }
@@ -144,9 +144,9 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
 }
 
 template <class T>
-Survey<T>::Survey(Source<T>& source, T reach)
+Survey<T>::Survey(Source<T>& source, T reach, i64 sample_rows)
     : weighted_(source.problem().weighted),
-      near_(source),
+      near_(source, evenly_spread(source.problem().rows, sample_rows)),
       stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
   require_finite<T>(columns(), "X", source.problem().dtype);
   require_finite<T>({&stats_.back(), 1}, "sample_weight", dtype_of<T>);

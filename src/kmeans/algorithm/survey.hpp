@@ -38,7 +38,7 @@ template <class T>
 class Survey {
  public:
   // Throws if a value is not finite. Distances to points as large as `reach` will not overflow.
-  explicit Survey(Source<T>& source, T reach = 0);
+  explicit Survey(Source<T>& source, T reach = 0, i64 sample_rows = kSampleRows);
 
   // Settles the units from a few rows, and checks nothing. They serve for labels, which are exact
   // in any units.

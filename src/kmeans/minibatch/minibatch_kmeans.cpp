@@ -74,7 +74,9 @@ class MiniBatchCall {
       centres = std::visit([](const auto& other) { return converted<T>(other); }, before_.centres);
       earlier = &centres;
     }
-    const Survey<T> survey(source_, largest_of(*earlier));
+    // The frame serves only two searches, so a small batch does not repay a large sample for it.
+    const Survey<T> survey(source_, largest_of(*earlier),
+                           std::clamp<i64>(rows_ / 64, 5, kSampleRows));
     if (earlier->empty()) {
       centres = seeding();
       earlier = &centres;
