@@ -8,7 +8,7 @@ import numpy as np
 
 from smalt._bench import Notes, Result, Workload, compile_seconds, median_within, seconds_of
 from smalt._bench._datasets import Floats, mixture, text
-from smalt._bench.kmeans import _resident, checked_inertia, describe, where_possible
+from smalt._bench.kmeans import checked_inertia, describe, resident, where_possible
 from smalt._core import Device
 from smalt._devices import use_device
 from smalt._profile import profile
@@ -49,7 +49,7 @@ def _minibatch(device: Device, with_peers: bool) -> Iterator[Result]:
             model.partial_fit(batch)
         return model
 
-    rows, resident_batches = _resident(X, device), [_resident(part, device) for part in batches]
+    rows, resident_batches = resident(X, device), [resident(part, device) for part in batches]
     tasks: dict[str, tuple[Callable[[], Any], Callable[[], Any], Floats]] = {
         "fit": (lambda: ours().fit(rows), lambda: stock().fit(X), X),
         "partial_fit": (
@@ -79,7 +79,7 @@ def _spherical(device: Device, with_peers: bool) -> Iterator[Result]:
 
     count, clusters = (1 << 20, 4096) if device.kind == "gpu" else (1 << 14, 256)
     X = text(count, 768)
-    rows, compiled = _resident(X, device), compile_seconds()
+    rows, compiled = resident(X, device), compile_seconds()
     ours, euclidean = (
         kind(clusters, init=X[:clusters], max_iter=10, tol=0) for kind in (SphericalKMeans, KMeans)
     )
