@@ -60,23 +60,29 @@ void Sampler<T, Arithmetic>::weigh(std::span<const i64> held) {
 template <class T, class Arithmetic>
 void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
   closest();
+  const i64 rows = dataset_.rows();
+  const i64 spans = dataset_.spans().count();
+  const i64 work = rows * dataset_.columns();
   if constexpr (kIsBounded) {
-    if (measure_trials_.kernel) {
-      const i64 rows = dataset_.rows();
-      if (measured_.size() != points.count * rows) {
-        measured_ = {};  // Frees it first.
-        measured_ = Buffer<T>(dataset_.queue(), points.count * rows);
-      }
-      dataset_.launch(MeasureTrials<T>{distribution().data, points, measured_.view()},
-                      ceil_div(rows, MeasureTrials<T>::kRowsPerTask), rows * dataset_.columns(),
-                      measure_trials_);
-      return dataset_.launch(TryMeasured<T>{distribution(), measured_.view(), is_first},
-                             dataset_.spans().count(), 4 * measured_.size());
+    // Of so few rows, the draws would otherwise measure about as many again as the round does.
+    const bool is_short =
+        spans <= i64{2} * points.count && points.count <= MeasureTrials<T>::kMostPoints;
+    const i64 stored = measure_trials_.kernel || is_short ? points.count * rows : 0;
+    if (measured_.size() != stored) {
+      measured_ = {};  // Frees it first.
+      measured_ = Buffer<T>(dataset_.queue(), stored);
     }
+    if (!measure_trials_.kernel) {
+      return dataset_.launch(TrySeeds<T>{distribution(), points, is_first, {}, measured_.view()},
+                             spans, work, try_seeds_);
+    }
+    dataset_.launch(MeasureTrials<T>{distribution().data, points, measured_.view()},
+                    ceil_div(rows, MeasureTrials<T>::kRowsPerTask), work, measure_trials_);
+    dataset_.launch(TryMeasured<T>{distribution(), measured_.view(), is_first}, spans, 4 * stored);
+  } else {
+    dataset_.launch(TrySeedsUnbounded<T>{distribution(), points, is_first}, spans, work,
+                    try_seeds_);
   }
-  using Try = std::conditional_t<kIsBounded, TrySeeds<T>, TrySeedsUnbounded<T>>;
-  dataset_.launch(Try{distribution(), points, is_first}, dataset_.spans().count(),
-                  dataset_.rows() * dataset_.columns(), try_seeds_);
 }
 
 template <class T, class Arithmetic>

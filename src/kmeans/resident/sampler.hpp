@@ -50,7 +50,7 @@ class Sampler {
   Substitute try_seeds_;
   Substitute draw_seeds_;
   Substitute measure_trials_;
-  Buffer<Square> measured_;  // Empty unless that is used.
+  Buffer<Square> measured_;  // The last round's distances, if they are stored.
   Buffer<typename Arithmetic::Mass> masses_;
   Buffer<Square> closest_;
   Buffer<u8> held_;

@@ -5,6 +5,7 @@ import os
 import pickle
 import signal
 import time
+from functools import partial
 
 import dask
 import dask.array as da
@@ -74,6 +75,13 @@ def test_distributed_seeds_are_those_of_scikit_learn(client):
     X = blobs(4000, 5)
     _, rows = kmeans_plusplus(da.from_array(X, (200, 5)), 6, random_state=0)
     assert np.array_equal(rows, stock_kmeans_plusplus(X, 6, random_state=0)[1])
+
+
+def test_distributed_pools_give_the_seeds_in_memory(client, on_device, monkeypatch):
+    monkeypatch.setattr(_core, "KMeans", partial(_core.KMeans, pooled=True))
+    X, clusters = blobs(sized(on_device, 3000, 100), 20, np.float32), sized(on_device, 16, 3)
+    _, rows = kmeans_plusplus(da.from_array(X, (len(X) // 3, 20)), clusters, random_state=0)
+    assert np.array_equal(rows, kmeans_plusplus(X, clusters, random_state=0)[1])
 
 
 @pytest.mark.parametrize(("stage", "exchange"), [("seeding", 8), ("iterating", 18)])

@@ -57,7 +57,7 @@ def test_a_cpu_scores_integers_and_seeds_in_vectors(device, monkeypatch):
     kernels = kernels_of(lambda: KMeans(200, max_iter=1, random_state=0).fit_transform(X))
     for word, variant in (
         ("FilterAndAssign", "vector int16"),
-        ("MeasureTrials", "vector"),
+        ("TrySeeds", "vector"),
         ("MeasureTable", "vector"),
     ):
         assert {kernel.variant for kernel in kernels if word in kernel.name} == {variant}

@@ -58,6 +58,7 @@ struct TrySeeds {
   Points<T> points;
   bool is_first;  // `closest` holds nothing yet.
   Tasks tasks;
+  View<T> measured = {};  // If present, gets the distances, as [point][row], for DrawSeeds.
 
   void operator()(Group& group) const {
     Tile tile(group, distribution.data);
@@ -80,6 +81,11 @@ struct TrySeeds {
           const auto count = static_cast<int>(tiles.size(index));
           fetch(group, first_row, closest.slice(0, count), weights, is_first && first == 0);
           tile.measure(first_row, count, points, first, squares);
+          for (int point = 0; point < (measured.empty() ? 0 : batch); ++point) {
+            const i64 at = (first + point) * distribution.spans.rows + first_row;
+            for (const int slot : group.each(count))
+              measured[at + slot] = T{squares[point * rows + slot]};
+          }
           for (const int slot : group.each(first == 0 ? count : 0)) {
             const T nearer = min(T{closest[slot]}, T{squares[slot]});
             closest[slot] = nearer;
@@ -126,7 +132,7 @@ struct DrawSeeds {
   View<const Wide<T>> uniforms;
   View<i64> drawn;   // -1 where no mass is left. Any row will then do for a point, and row 0 does.
   Points<T> points;  // For TrySeeds, if any are wanted.
-  // If present, the distances to the last round's points, as MeasureTrials left them.
+  // If present, the distances to the last round's points, which then need no measuring.
   View<const Square> measured = {};
 
   void operator()(Group& group) const {
