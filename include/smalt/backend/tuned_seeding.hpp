@@ -11,8 +11,8 @@ namespace smalt::kmeans {
 class Marker {
  public:
   virtual ~Marker() = default;
-  // Writes all the marks of the pool's candidates.
-  virtual void mark(const Marking& marking) = 0;
+  // Writes all the marks of the pool's candidates. The rows' distances are to so many seeds.
+  virtual void mark(const Marking& marking, i64 seeds) = 0;
 };
 
 // The kernels that call measure(). They must share one team, so that they agree to the bit.

@@ -9,7 +9,7 @@ class PortableMarker final : public Marker {
  public:
   explicit PortableMarker(const Job<float>& job) : job_(job) {}
 
-  void mark(const Marking& marking) override {
+  void mark(const Marking& marking, i64 /*seeds*/) override {
     const Centres<float>& candidates = marking.candidates;
     const Buffer<float> packed(job_.queue,
                                i64{round_up(candidates.count, kQuad)} * candidates.columns);
@@ -76,17 +76,16 @@ Centres<float> PoolScorer::candidates() const {
           dataset_.columns()};
 }
 
-void PoolScorer::mark(Buffer<float> values) {
+void PoolScorer::mark(Buffer<float> values, i64 seeds) {
   candidates_ = std::move(values);
   const i64 words = candidates().count * pitch_;
   if (marks_.size() < words) {
     marks_ = {};  // Frees it first. Growing by doubling keeps the allocator's cache small.
     marks_ = Buffer<u32>(dataset_.queue(), std::min(2 * words, kMostCandidates * pitch_));
   }
-  marker_->mark({dataset_.job().data,
-                 candidates(),
-                 closest_.view(),
-                 {marks_.view().slice(0, words), pitch_}});
+  marker_->mark(
+      {dataset_.job().data, candidates(), closest_.view(), {marks_.view().slice(0, words), pitch_}},
+      seeds);
 }
 
 std::vector<u32> PoolScorer::download_marks() const {
@@ -153,7 +152,7 @@ std::vector<i64> DevicePooledSeeding::walk(const PoolPlan& plan) {
   Buffer<float> values(queue, rows.size() * dataset_.columns());
   queue.launch(GatherRows<float>{dataset_.job().data.rows, rows.view(), values.view()},
                shape_for_items(dataset_.device(), values.size()));
-  scorer_.mark(std::move(values));
+  scorer_.mark(std::move(values), seed_count_);
   const Buffer<u8> rejections = scorer_.rejections(drawn.view(), plan.unit);
 
   const int width = plan.trials + 1;
@@ -172,6 +171,7 @@ std::vector<i64> DevicePooledSeeding::walk(const PoolPlan& plan) {
   std::vector<i64> seeds;
   for (const i32 candidate : kept_in(lines.to_host(), width))
     seeds.push_back(drawn_rows[candidate]);
+  seed_count_ += std::ssize(seeds);
   return seeds;
 }
 

@@ -33,7 +33,7 @@ class PoolScorer {
   RowMasses masses(int unit) const { return {dataset_.job().data, closest_.view(), unit}; }
 
   // Begins a pool with these row-major candidates, and reads all the rows to mark them.
-  void mark(Buffer<float> candidates);
+  void mark(Buffer<float> candidates, i64 seeds);
   // Marks::words
   std::vector<u32> download_marks() const;
 
@@ -67,6 +67,7 @@ class DevicePooledSeeding final : public PooledSeeding {
   MassSampler sampler_;
   PoolScorer scorer_;
   bool is_first_ = true;
+  i64 seed_count_ = 0;
 };
 
 }  // namespace smalt::kmeans

@@ -64,10 +64,7 @@ void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
   const i64 spans = dataset_.spans().count();
   const i64 work = rows * dataset_.columns();
   if constexpr (kIsBounded) {
-    // Of so few rows, the draws would otherwise measure about as many again as the round does.
-    const bool is_short =
-        spans <= i64{2} * points.count && points.count <= MeasureTrials<T>::kMostPoints;
-    const i64 stored = measure_trials_.kernel || is_short ? points.count * rows : 0;
+    const i64 stored = measure_trials_.kernel || stores_distances_ ? points.count * rows : 0;
     if (measured_.size() != stored) {
       measured_ = {};  // Frees it first.
       measured_ = Buffer<T>(dataset_.queue(), stored);
@@ -124,6 +121,8 @@ DeviceGreedySeeding<T, Arithmetic>::DeviceGreedySeeding(const Dataset<T>& datase
       candidates_(dataset.queue(), 2 * trials),
       seeds_(dataset.queue(), dataset.job().clusters),
       coordinates_(Buffer<T>::zeros(dataset.queue(), round_up(trials + 1, kQuad) * columns_)) {
+  if (dataset.rows() <= kMostShortRows && trials < MeasureTrials<T>::kMostPoints)
+    sampler_.store_distances();
   sampler_.weigh({});
 }
 

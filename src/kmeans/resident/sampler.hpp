@@ -29,6 +29,8 @@ class Sampler {
 
   // Gives the first trial the masses of the weights alone.
   void weigh(std::span<const i64> held);
+  // Makes try_seeds() keep its distances for the next draws, as it always does for wide rows.
+  void store_distances() { stores_distances_ = true; }
   void try_seeds(const Points<T>& points, bool is_first);
   // By the first trial's masses.
   std::vector<i64> draw(std::span<const double> uniforms) const;
@@ -50,6 +52,7 @@ class Sampler {
   Substitute try_seeds_;
   Substitute draw_seeds_;
   Substitute measure_trials_;
+  bool stores_distances_ = false;
   Buffer<Square> measured_;  // The last round's distances, if they are stored.
   Buffer<typename Arithmetic::Mass> masses_;
   Buffer<Square> closest_;

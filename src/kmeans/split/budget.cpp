@@ -51,10 +51,11 @@ Workspace workspace(Device device, const Input& input, const Demands& demands) {
                           static_cast<int>(demands.clusters));
 }
 
-Workspace seeding_workspace(Device device, i64 width, const Demands& demands) {
+Workspace seeding_workspace(Device device, const Matrix& rows, const Demands& demands) {
+  const i64 width = rows.columns + 1;
   const i64 value = size_of(demands.work);
   Workspace needs;
-  if (width > MeasureTrials<float>::kFewestColumns)
+  if (width > MeasureTrials<float>::kFewestColumns || rows.rows <= kMostShortRows)
     needs.per_row = std::min<i64>(demands.trials + 1, MeasureTrials<float>::kMostPoints) * value;
   if (demands.work != DType::float32 || demands.clusters < kFewestPooledClusters) return needs;
   // Pooled seeding has a row's marks, its float16 copy, and each candidate in three forms.
@@ -98,7 +99,7 @@ Footprint::Footprint(Device device, const Input& input, const Demands& demands) 
   work_per_row += demands.result_bytes + (demands.is_wide ? 3 * value : 0);
   fixed = kSmallBlocks + (trials + 64) * width * value;
   // Seeding ends before a search begins, so the two share their room.
-  const Workspace seeding = seeding_workspace(device, width, demands);
+  const Workspace seeding = seeding_workspace(device, input.rows.matrix, demands);
   work_per_row += std::max(search.per_row, seeding.per_row);
   fixed += std::max(search.fixed, seeding.fixed);
   // More than any device has, without overflow.

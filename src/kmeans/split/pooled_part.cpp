@@ -24,7 +24,8 @@ PooledPart::PooledPart(i64 seeding_id, const Problem& problem, const Access& acc
   const Dataset<float>& dataset = access.load();
   std::vector<i64> every(problem.rows);
   std::iota(every.begin(), every.end(), 0);
-  weights_ = read_rows<float>(dataset.queue(), ArrayRef{dataset.job().data.weights, dataset.queue()}, every);
+  weights_ = read_rows<float>(dataset.queue(),
+                              ArrayRef{dataset.job().data.weights, dataset.queue()}, every);
   for (i64 row = 0; row < problem.rows; ++row) {
     if (weights_[row] <= 0) closest_[row] = {};
   }
@@ -43,8 +44,8 @@ bool PooledPart::catch_up(const PoolRequest& request, const Access& access) {
     pool_id_ = 0;
     while (seed_count_ < request.seed_count) {
       // Doubling keeps the marks few.
-      std::vector<i32> all(std::min({seed_count_ + 1, request.seed_count - seed_count_,
-                                     i64{kMostCandidates}}));
+      std::vector<i32> all(
+          std::min({seed_count_ + 1, request.seed_count - seed_count_, i64{kMostCandidates}}));
       std::iota(all.begin(), all.end(), 0);
       keep(all, std::span(request.seeds).subspan(seed_count_ * columns_, all.size() * columns_),
            access);
@@ -115,7 +116,7 @@ std::optional<std::vector<u64>> PooledPart::gains(const PoolRequest& request, co
 PoolScorer PooledPart::score(std::span<const float> candidates, const Access& access) const {
   PoolScorer scorer(access.load());
   scorer.queue().upload(scorer.closest().data(), closest_.data(), scorer.closest().bytes());
-  scorer.mark({scorer.queue(), candidates});
+  scorer.mark({scorer.queue(), candidates}, seed_count_);
   access.meanwhile();
   return scorer;
 }
@@ -143,7 +144,8 @@ std::optional<PooledPart::Captures> PooledPart::list_captures(const PoolScorer& 
   for (i32 candidate = 0; candidate < std::ssize(captures); ++candidate) {
     for (i64 word = 0; word < pitch; ++word) {
       for (u32 bits = words[candidate * pitch + word]; bits != 0; bits &= bits - 1) {
-        pairs.push_back({static_cast<i32>(word * Marks::kRowsPerWord + lowest_bit(bits)), candidate, {}});
+        pairs.push_back(
+            {static_cast<i32>(word * Marks::kRowsPerWord + lowest_bit(bits)), candidate, {}});
         if (pairs.size() == batch) flush();
       }
       if (room < 0) return std::nullopt;

@@ -149,6 +149,16 @@ def test_no_filter_changes_a_seed(device, pooled, monkeypatch, hazard, columns):
     assert weights is None or weights[seeds].all()
 
 
+def test_groups_far_apart_get_an_origin_each(device, pooled, monkeypatch):
+    if not device.startswith("cuda"):
+        pytest.skip("only the filter on tensor cores has regions")
+    monkeypatch.setattr("smalt.settings.portable", False)
+    X, _ = with_hazard(whole_numbers(1501, 21), "far groups")
+    with smalt.profile() as report:
+        seeds_of(X, 50)
+    assert launches(report, "FindRegions") > 0
+
+
 @pytest.mark.parametrize("hazard", HAZARDS)
 def test_the_potential_is_that_of_one_round_at_a_time(device, monkeypatch, hazard):
     if device == "emu":

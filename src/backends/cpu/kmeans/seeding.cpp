@@ -18,7 +18,7 @@ class VectorMarker final : public kmeans::Marker {
         running_(Buffer<i32>::zeros(job.queue, kmeans::kProgressWords)),
         slicer_(kmeans::pool_slicer(job, i64{1} << 33)) {}
 
-  void mark(const kmeans::Marking& marking) override {
+  void mark(const kmeans::Marking& marking, i64 /*seeds*/) override {
     const int columns = job_.data.columns();
     const i64 runs = ceil_div(marking.candidates.count, Scorer::kCentres);
     auto bound = kmeans::FilterBound<float>::native(columns);

@@ -1,6 +1,9 @@
 #include "backends/cuda/kmeans/seeding.hpp"
 
+#include <utility>
+
 #include "backends/cuda/kmeans/arguments.cuh"
+#include "backends/cuda/kmeans/half_frame.hpp"
 #include "backends/cuda/kmeans/marking.cuh"
 #include "backends/cuda/kmeans/planner.hpp"
 #include "smalt/backend/registry.hpp"
@@ -21,44 +24,36 @@ KernelSource rounding_kernel(const char* name, int lanes, int points_per_tile) {
 }
 
 // Rounds the rows to float16 once, and the candidates for each pool.
-class TensorMarker final : public kmeans::Marker {
+class TensorFilter {
  public:
-  TensorMarker(const kmeans::Job<float>& job, const MarkingPlan& plan)
+  TensorFilter(const kmeans::Job<float>& job, const MarkingPlan& plan,
+               const std::optional<kmeans::Regions<float>>& regions)
       : job_(job),
         round_candidates_(shared_kernel(plan.round_candidates)),
         mark_(shared_kernel(plan.mark)),
         scratch_bytes_(plan.scratch_bytes),
-        bound_(kmeans::half_bound(job.data.columns())),
-        blocks_(kmeans::half_columns(job.data.columns()) / kmeans::HalfBlock::kColumns),
+        frame_(job, plan.bound, plan.find_regions, regions, kmeans::kMostCandidates),
+        blocks_(plan.depth / kmeans::HalfBlock::kColumns),
         roundings_(job.queue, round_up(job.data.rows.rows, kTile)),
         rows_(job.queue, roundings_.size() * blocks_),
         candidates_(job.queue, kmeans::kMostCandidates * blocks_),
         extremes_(Buffer<u32>::zeros(job.queue, 2)),
         slicer_(kmeans::pool_slicer(job, i64{1} << 37)) {
-    job.queue.launch(shared_kernel(plan.round_rows),
-                     kmeans::RoundToHalves<float>{job.data.rows,
-                                                  roundings_.size(),
-                                                  job.frame,
-                                                  bound_.range,
-                                                  rows_.view(),
-                                                  roundings_.view(),
-                                                  {}},
-                     shape_for_items(job.device(), kRowRoundingLanes * roundings_.size()));
+    frame_.round(shared_kernel(plan.round_rows), kRowRoundingLanes,
+                 {.points = job.data.rows,
+                  .count = roundings_.size(),
+                  .blocks = rows_.view(),
+                  .roundings = roundings_.view()});
   }
 
-  void mark(const kmeans::Marking& marking) override {
+  void mark(const kmeans::Marking& marking) {
     const Queue& queue = job_.queue;
     const kmeans::Centres<float>& pool = marking.candidates;
-    queue.launch(round_candidates_,
-                 kmeans::RoundToHalves<float>{
-                     Matrix::row_major(pool.values.data(), pool.count, pool.columns),
-                     kmeans::kMostCandidates,
-                     job_.frame,
-                     bound_.range,
-                     candidates_.view(),
-                     {},
-                     extremes_.view()},
-                 shape_for_items(job_.device(), kmeans::kMostCandidates * kCandidateRoundingLanes));
+    frame_.round(round_candidates_, kCandidateRoundingLanes,
+                 {.points = Matrix::row_major(pool.values.data(), pool.count, pool.columns),
+                  .count = kmeans::kMostCandidates,
+                  .blocks = candidates_.view(),
+                  .extremes = extremes_.view()});
     queue.fill(marking.marks.words.data(), 0, marking.marks.words.size() * i64{sizeof(u32)});
     slicer_.run(queue, job_.poll, marking.closest.size(), [&](i64 first, i64 count) {
       const i64 padded = round_up(count, kTile);
@@ -66,7 +61,7 @@ class TensorMarker final : public kmeans::Marker {
                    MarkingArguments{marking.slice(first, count),
                                     rows_.view().slice(first * blocks_, padded * blocks_),
                                     candidates_.view(), roundings_.view().slice(first, padded),
-                                    bound_, job_.frame.scale},
+                                    frame_.bound(), frame_.scale()},
                    {std::min<i64>(padded / kTile, job_.device().compute_units), kSearchThreads,
                     scratch_bytes_});
     });
@@ -79,13 +74,40 @@ class TensorMarker final : public kmeans::Marker {
   const Kernel& round_candidates_;
   const Kernel& mark_;
   i64 scratch_bytes_;
-  kmeans::FilterBound<float> bound_;
+  HalfFrame<float> frame_;
   i64 blocks_;  // In each point's copy.
   Buffer<kmeans::RowRounding> roundings_;
   Buffer<kmeans::HalfBlock> rows_;
   Buffer<kmeans::HalfBlock> candidates_;
   Buffer<u32> extremes_;  // Unused, but they tell RoundToHalves that its points are centres.
   kmeans::Slicer slicer_;
+};
+
+// Groups of rows that lie far apart need an origin each. But a region's filter rules out nothing
+// for a row whose nearest seed is in another, so it takes over only when each can have a seed.
+class TensorMarker final : public kmeans::Marker {
+ public:
+  TensorMarker(const kmeans::Job<float>& job, MarkingPlan plan)
+      : job_(job),
+        plan_(std::move(plan)),
+        regional_plan_(
+            plan_marking(Gpu::of(job.device()), job.data.columns() + kmeans::kRegionColumns)),
+        regions_(regional_plan_ ? kmeans::find_regions(job) : std::nullopt) {}
+
+  void mark(const kmeans::Marking& marking, i64 seeds) override {
+    if (regions_ && regional_plan_ &&
+        seeds * job_.data.columns() >= std::ssize(regions_->origins)) {
+      filter_.emplace(job_, *regional_plan_, std::exchange(regions_, std::nullopt));
+    }
+    (filter_ ? *filter_ : filter_.emplace(job_, plan_, std::nullopt)).mark(marking);
+  }
+
+ private:
+  const kmeans::Job<float>& job_;
+  MarkingPlan plan_;
+  std::optional<MarkingPlan> regional_plan_;
+  std::optional<kmeans::Regions<float>> regions_;  // Until the filter has them.
+  std::optional<TensorFilter> filter_;
 };
 
 class TunedSeeding final : public kmeans::TunedSeeding {
@@ -125,6 +147,13 @@ std::optional<MarkingPlan> plan_marking(const Gpu& gpu, int columns) {
   const i64 stage_bytes = TensorArguments::stage_bytes(kmeans::kMostCandidates, chunk);
   const i64 stages = std::min((gpu.shared_bytes - kSpareSharedBytes) / stage_bytes, kMostStages);
   return MarkingPlan{
+      kmeans::half_bound(columns),
+      depth,
+      {.name = "kmeans::FindRegions",
+       .variant = "teams",
+       .type = concat("smalt::kmeans::FindRegions<float, smalt::cuda::Lanes<",
+                      TensorPlan::kRegionLanes, ">>"),
+       .source = "#include \"backends/cuda/kmeans/warp.cuh\"\n"},
       rounding_kernel("kmeans::RoundRows", kRowRoundingLanes, TensorArguments::kRowsPerTile),
       rounding_kernel("kmeans::RoundCandidates", kCandidateRoundingLanes, kmeans::kMostCandidates),
       {.name = "kmeans::TensorMarks",

@@ -4,10 +4,14 @@
 #include <optional>
 
 #include "backends/cuda/runtime/gpu.hpp"
+#include "kernels/kmeans/filter.hpp"
 
 namespace smalt::cuda {
 
 struct MarkingPlan {
+  kmeans::FilterBound<float> bound;
+  int depth;  // The GEMM's K.
+  KernelSource find_regions;
   KernelSource round_rows;
   KernelSource round_candidates;
   KernelSource mark;

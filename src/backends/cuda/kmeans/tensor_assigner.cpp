@@ -1,7 +1,7 @@
 #include "backends/cuda/kmeans/tensor_assigner.hpp"
 
 #include "backends/cuda/kmeans/arguments.cuh"
-#include "kmeans/algorithm/regions.hpp"
+#include "backends/cuda/kmeans/half_frame.hpp"
 #include "smalt/backend/backend.hpp"
 
 namespace smalt::cuda {
@@ -41,49 +41,6 @@ std::pair<MoveBuckets, i64> plan_buckets(const Job<T>& job) {
   const i64 sets = std::min(kWantedBuckets, rows / kRowsPerKey) / buckets.keys();
   return {buckets, std::max<i64>(sets, 1) * buckets.keys()};
 }
-
-// The float16 copies' frame: the job's own, or one for each of several regions.
-template <class T>
-class HalfFrame {
- public:
-  HalfFrame(const Job<T>& job, const TensorPlan& plan,
-            const std::optional<kmeans::Regions<T>>& regions)
-      : job_(job), frame_(job.frame), bound_(plan.bound) {
-    if (!regions) return;
-    find_ = &shared_kernel(plan.find_regions);
-    origins_ = Buffer<T>(job.queue, regions->origins);
-    frame_ = {origins_.view(), regions->scale};
-    bound_.range = regions->range;
-    reach_ = regions->reach();
-    regions_ = Buffer<u8>(job.queue, std::max<i64>(job.data.rows.rows, job.clusters));
-  }
-
-  const kmeans::FilterBound<float>& bound() const { return bound_; }
-
-  // Fills in the frame's part of `arguments`, and launches that kernel.
-  void round(const Kernel& kernel, int lanes, kmeans::RoundToHalves<T> arguments) const {
-    arguments.frame = frame_;
-    arguments.range = bound_.range;
-    arguments.regions = regions_.view();
-    if (find_) {
-      job_.queue.launch(
-          *find_,
-          kmeans::FindRegions<T>{arguments.points, frame_.origin, frame_.scale, reach_,
-                                 regions_.view()},
-          shape_for_items(job_.device(), arguments.points.rows * TensorPlan::kRegionLanes));
-    }
-    job_.queue.launch(kernel, arguments, shape_for_items(job_.device(), arguments.count * lanes));
-  }
-
- private:
-  const Job<T>& job_;
-  kmeans::Frame<T> frame_;
-  kmeans::FilterBound<float> bound_;
-  const Kernel* find_ = nullptr;
-  T reach_ = 0;
-  Buffer<T> origins_;
-  Buffer<u8> regions_;
-};
 
 // Launches the kernels of moves.cuh.
 template <class T>
@@ -143,7 +100,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         search_(shared_kernel(plan_.search)),
         resolve_(shared_kernel(plan_.resolve)),
         settle_(shared_kernel(plan_.settle)),
-        frame_(job, plan_, regions),
+        frame_(job, plan_.bound, plan_.find_regions, regions, job.clusters),
         row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
         groups_(std::min<i64>(ceil_div(warp_tiles(), warps()),
                               job.device().compute_units * plan_.search.groups_per_unit)),

@@ -37,9 +37,9 @@ struct Square {
   }
 };
 
-// Bounds the relative error of a Square from measure().
+// Bounds the relative error of a Square from measure(), or of a distance from StagedTile.
 SMALT_INLINE float square_error(int columns) {
-  return static_cast<float>(columns + 32) * Real<float>::kEpsilon;
+  return static_cast<float>(columns / 16 + 80) * Real<float>::kEpsilon;
 }
 
 // Sums the squares of a row's differences from a point. Both are multiplied by `before` ahead of
@@ -85,7 +85,8 @@ struct SquareSummer {
     const auto add_all = [&]<int Width>(float (&sums)[Width], i64& at) {
       for (; at + Width <= count; at += Width) {
         SMALT_VECTORISE
-        for (int i = 0; i < Width; ++i) sums[i] = add(values[at + i], point[first + at + i], sums[i]);
+        for (int i = 0; i < Width; ++i)
+          sums[i] = add(values[at + i], point[first + at + i], sums[i]);
       }
     };
     i64 done = 0;
@@ -123,8 +124,9 @@ struct SquareSummer {
     const u64 offsets = reinterpret_cast<u64>(rows.data) / sizeof(float) | rows.row_stride;
     if (is_usual<float>(rows) && (offsets | rows.columns) % kQuad == 0) {
       const auto ours = rows.values<const float>().slice(rows.offset(row, 0), rows.columns);
-      return add_all.template operator()<4>([&](int at) -> Quad { return ours.as<const Quad>()[at]; },
-                     [&](int at) -> Quad { return point.as<const Quad>()[at]; });
+      return add_all.template operator()<4>(
+          [&](int at) -> Quad { return ours.as<const Quad>()[at]; },
+          [&](int at) -> Quad { return point.as<const Quad>()[at]; });
     }
     const auto quads_of = [](const auto& value) {
       return [value](int at) {
@@ -133,8 +135,9 @@ struct SquareSummer {
         return quad;
       };
     };
-    return add_all.template operator()<1>(quads_of([&](int column) { return element<float>(rows, row, column); }),
-                   quads_of([&](int column) -> float { return point[column]; }));
+    return add_all.template operator()<1>(
+        quads_of([&](int column) { return element<float>(rows, row, column); }),
+        quads_of([&](int column) -> float { return point[column]; }));
   }
 };
 
@@ -146,7 +149,8 @@ SMALT_INLINE Square measure(const Matrix& rows, i64 row, View<const float> point
   constexpr int kGrow = 90;
   for (int shift = 0;;) {
     const float sum = SquareSummer{rows, row, point, power_of_two<float>(min(shift, 0)),
-                                        power_of_two<float>(max(shift, 0))}.sum<Team>();
+                                   power_of_two<float>(max(shift, 0))}
+                          .sum<Team>();
     const bool is_reliable =
         is_finite(sum) && sum > least_reliable_square<float>(static_cast<int>(rows.columns));
     if (is_reliable || shift != 0) return Square::of(sum, -2 * shift);

@@ -7,6 +7,9 @@
 
 namespace smalt::kmeans {
 
+// For so few rows TrySeeds stores its distances too, or the draws would measure as many again.
+inline constexpr i64 kMostShortRows = 4096;
+
 // The arguments of a back end's kernel that sets `squares` to the scaled squared distances.
 template <class T>
 struct MeasureTrials {
