@@ -18,8 +18,8 @@ SMALT_INLINE View<const float> point_of(const Centres<float>& candidates, i64 ca
   return candidates.values.slice(candidate * candidates.columns, candidates.columns);
 }
 
-// Sets rejections[seed][candidate] to whether the candidate is rejected if the other becomes a seed.
-// Only a candidate later in the pool can be.
+// Sets rejections[seed][candidate] to whether the candidate is rejected if the other becomes a
+// seed. Only a candidate later in the pool can be.
 template <class Team = Solo>
 struct FindRejections {
   static constexpr const char* kHeader = "kernels/kmeans/seeding/walk.hpp";
@@ -38,17 +38,18 @@ struct FindRejections {
         const i64 seed = pair / candidates.count;
         const i64 later = pair % candidates.count;
         const bool is_rejected =
-            later > seed && !Candidate(drawn[later]).survives(
-                                measure<Team>(values, later, point_of(candidates, seed)), unit);
+            later > seed &&
+            !Candidate(drawn[later])
+                 .survives(measure<Team>(values, later, point_of(candidates, seed)), unit);
         if (Team::rank() == 0) rejections[pair] = u8{is_rejected};
       }
     }
   }
 };
 
-// The course of a walk, with a line for each round. A line names candidates: the seed that the round
-// before it kept, and then its own trials. -1 stands for none, and the walk ends at the first line
-// without trials.
+// The course of a walk, with a line for each round. A line names candidates: the seed that the
+// round before it kept, and then its own trials. -1 stands for none, and the walk ends at the first
+// line without trials.
 struct Script {
   View<i32> lines;
   View<u64> gains;  // Of each trial, at its place in `lines`.
@@ -128,7 +129,7 @@ template <class Team = Solo>
 struct TryCandidates {
   static constexpr const char* kHeader = "kernels/kmeans/seeding/walk.hpp";
   static constexpr int kMostTaskBits = 7;
-  static constexpr int kGroupsPerUnit = 3;
+  static constexpr int kGroupsPerUnit = 2;  // With more, some GPUs spill registers.
 
   RowMasses masses;
   Centres<float> candidates;
@@ -154,11 +155,14 @@ struct TryCandidates {
     }
     const Spans tasks{ceil_div(masses.closest.size(), Marks::kRowsPerWord), task_words};
     for (const i64 task : group.tasks(tasks.count())) {
-      const int listed = list_rows(group, staged, tasks.first(task), static_cast<int>(tasks.size(task)));
+      const int listed =
+          list_rows(group, staged, tasks.first(task), static_cast<int>(tasks.size(task)));
       const auto first_row = static_cast<int>(tasks.first(task) * Marks::kRowsPerWord);
-      for (const int entry : Range(group.rank() / Team::kSize, listed, group.size() / Team::kSize)) {
+      for (const int entry :
+           Range(group.rank() / Team::kSize, listed, group.size() / Team::kSize)) {
         if constexpr (requires { Team::prefetch(masses.data.rows, 0); })
-          Team::prefetch(masses.data.rows, first_row + staged.slots[min(entry + Team::kAhead, listed - 1)]);
+          Team::prefetch(masses.data.rows,
+                         first_row + staged.slots[min(entry + Team::kAhead, listed - 1)]);
         try_row(group, staged, first_row, staged.slots[entry]);
       }
       group.barrier();
@@ -191,7 +195,8 @@ struct TryCandidates {
     const auto for_each_slot = [&](const auto& visit) {
       for (const int word : group.each(words)) {
         u32 any = 0;
-        for (int place = 0; place < width(); ++place) any |= staged.words[(place << task_bits) + word];
+        for (int place = 0; place < width(); ++place)
+          any |= staged.words[(place << task_bits) + word];
         for (; any != 0; any &= any - 1) visit(word * Marks::kRowsPerWord + lowest_bit(any));
       }
     };
@@ -202,7 +207,8 @@ struct TryCandidates {
     return group.max(end);
   }
 
-  SMALT_INLINE void try_row(const Group& group, const Staged& staged, int first_row, u32 slot) const {
+  SMALT_INLINE void try_row(const Group& group, const Staged& staged, int first_row,
+                            u32 slot) const {
     const i64 row = first_row + slot;
     u32 places = 0;
     for (int place = 0; place < width(); ++place) {
