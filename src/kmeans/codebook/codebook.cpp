@@ -8,6 +8,7 @@
 #include "kmeans/codebook/search.hpp"
 #include "runtime/state.hpp"
 #include "smalt/backend/threads.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt {
 namespace {
@@ -128,6 +129,7 @@ void Codebook::search(const ArrayRef& rows, const ArrayRef& distances, const Arr
   state_->run(call, [&](const auto& search) { search.nearest(indices, distances); });
   // Once freed, the preparation's memory would be reused in the default queue's order alone.
   if (call.queue != used.queue()) call.queue.keep_alive(state_);
+  if (Recorder* const recorder = Recorder::current()) recorder->hold(state_);
 }
 
 void Codebook::predict(const ArrayRef& rows, const ArrayRef& labels,

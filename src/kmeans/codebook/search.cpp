@@ -5,6 +5,7 @@
 #include "kmeans/checks.hpp"
 #include "kmeans/resident/sampler.hpp"
 #include "kmeans/split/budget.hpp"
+#include "smalt/graph.hpp"
 #include "smalt/settings.hpp"
 
 namespace smalt::kmeans {
@@ -151,11 +152,17 @@ bool Search<T>::label(const Chunk& chunk, View<i32> labels, View<i32> nonfinite_
   const Tuned<T>* tuned = chunk.tuned();
   const bool flags = tuned != nullptr && tuned->flags_nonfinite(job);
   if (flags) job.nonfinite_flag = nonfinite_flag;
-  queue_.fill(labels.data(), 0xff, labels.size() * i64{sizeof(i32)});
-  const auto progress = Buffer<i32>::zeros(queue_, kProgressWords);
-  std::unique_ptr<Assigner<T>> assigner = tuned != nullptr ? tuned->assigner(job) : nullptr;
-  if (!assigner) assigner = std::make_unique<ExhaustiveAssigner<T>>(job, kernel_of<Assign<T>>());
-  assigner->assign({own.data, own.centres, labels, {}, progress.view()});
+  // An Assigner may look at the rows and plan by what it sees, so a graph has to run it anew.
+  Recorder::repeat(queue_, [job, tuned, centres = own.centres, labels](const Queue& queue) {
+    Job<T> current = job;
+    current.queue = queue;
+    queue.fill(labels.data(), 0xff, labels.size() * i64{sizeof(i32)});
+    const auto progress = Buffer<i32>::zeros(queue, kProgressWords);
+    std::unique_ptr<Assigner<T>> assigner = tuned != nullptr ? tuned->assigner(current) : nullptr;
+    if (!assigner)
+      assigner = std::make_unique<ExhaustiveAssigner<T>>(current, kernel_of<Assign<T>>());
+    assigner->assign({current.data, centres, labels, {}, progress.view()});
+  });
   return flags;
 }
 

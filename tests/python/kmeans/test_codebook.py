@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import smalt
-from kmeans.support import LABEL_TOLERANCE, blobs, sized, squared_distances
+from kmeans.support import LABEL_TOLERANCE, blobs, rows_to_assign, sized, squared_distances
 from smalt import Codebook, _core, _interop
 from smalt._bench import codebook as bench
 
@@ -287,6 +287,23 @@ def test_a_search_can_be_captured_in_a_cuda_graph(device, rows):
     X.normal_()
     graph.replay()
     assert all(map(torch.equal, recorded, codebook.search(X)))
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("many", "k"), [(False, 5), (True, 5), (True, 1)])
+def test_a_recorded_search_takes_any_rows_and_outlives_its_codebook(device, metric, many, k):
+    count, columns = sized(device, (200, 32), (40, 2))
+    rows = rows_to_assign(device, count, columns) if many else 3
+    rows = sized(device, rows, rows if k == 1 else 3)
+    X, centres = blobs(rows, columns, np.float32), blobs(count, columns, np.float32, seed=1)
+    x, codebooks = smalt.array(X, device=device), [Codebook(centres, metric)]
+    graph = smalt.record(lambda: codebooks[0].search(x, k))
+    codebooks[0] = Codebook(-centres, metric)
+    codebooks[0].search(x, k)  # Takes any memory that the first one has freed.
+    X[::2] *= 1e9  # No filter rules anything out for these.
+    x[:] = X
+    found = [np.asarray(array) for array in graph()]
+    assert_nearest(X[:40], centres, [array[:40] for array in found], metric)
 
 
 def test_memory_does_not_grow_with_the_rows(device):
