@@ -63,7 +63,7 @@ def kmeans(
         seed: From 0 to 2**32 - 1, or None for one from `numpy.random`. Every problem uses the same,
             so `kmeans(X[i], k, seed=seed)` has the bits of problem i on the same device.
     """
-    options = {
+    options: dict[str, Any] = {
         "clusters": _count(k, "k"),
         "starts": _count(n_init, "n_init"),
         "max_iterations": _count(max_iter, "max_iter"),
@@ -133,6 +133,10 @@ def _seed(seed: Any) -> int:
 
 def _stacked(array: Any, dimensions: int, what: str) -> Any:
     """Joins a list that has an array of so many dimensions for each problem."""
+    if getattr(array, "is_nested", False) or (
+        isinstance(array, np.ndarray) and array.dtype == object and array.ndim
+    ):
+        array = list(array)
     if not isinstance(array, list | tuple) or not array:
         return array
     if len(_shape_of(array[0], f"problem 0: {what}")) != dimensions:

@@ -42,6 +42,10 @@ template <class T>
 struct BatchPlan {
   SteppedKernel seed;     // Takes GreedyArguments.
   SteppedKernel iterate;  // Takes IterateArguments.
+  // Of greedy seeding: the rows of a span, and the fewest spans that keep a group busy.
+  i64 seeding_span = 0;
+  i64 seeding_spans_per_task = 1;
+  bool keeps_measures = false;  // Whether seeding fills GreedyArguments::measured.
   Framing framing;
   i64 rows_per_task = 0;  // The fewest that keep a group's search busy.
   // If present, it is called once the fits have begun, and needs so much memory for each.

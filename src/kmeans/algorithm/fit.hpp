@@ -25,13 +25,18 @@ class Fit {
 
  private:
   Buffer<T> initial_centres(Source<T>& source);
+  // Moves on to the next start's initial centres.
+  void advance();
+  // Takes all the starts as one batch, if the rows suit that. It leaves the labels to run().
+  void run_jointly(Source<T>& source);
 
   const Survey<T>& survey_;
   const KMeansOptions& options_;
   Seeder<T> seeder_;
   std::optional<Total> tolerance_;
   i64 start_ = 0;
-  std::vector<T> given_;  // This start's initial centres, if the caller has given them.
+  std::vector<T> given_;   // This start's initial centres, if the caller has given them.
+  std::vector<T> chosen_;  // Those of the first starts, if they were chosen for a batch.
   WithCentres<KMeansFit, T> best_;
   Total least_inertia_ = 0;
 };

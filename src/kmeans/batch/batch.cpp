@@ -25,6 +25,8 @@ DType require_problems(const KMeansProblems& problems, const KMeansOptions& opti
       options.progress) {
     throw std::invalid_argument("of the options' callbacks a batch takes only poll; use KMeans");
   }
+  if (options.given_centres)
+    throw std::invalid_argument("a batch takes its initial centres in KMeansProblems");
   require_within("the number of problems", problems.count, 0, kMostRows);
   Input input{problems.rows.first, {}, options.metric, options.float64};
   if (problems.weights) input.weights = problems.weights->first;

@@ -28,8 +28,10 @@ void lay_out_seeding(BatchSeeding<T>& seeding, i64 trials, i64 drawn, i64 cluste
 template <class T>
 JointFits<T>::JointFits(Queue queue, const BatchShape& shape, const KMeansOptions& options)
     : queue_(std::move(queue)), shape_(shape), options_(options) {
-  // A span ends in a sum over the group, which many members need more rows to repay.
-  spans_ = {shape.rows, queue_.device().info().throughput.needs_many_members() ? 1024 : 256};
+  // A draw goes through the spans, and then through one span's rows. Each span also costs a sum
+  // over the group, which many members need more rows to repay.
+  const bool has_many = queue_.device().info().throughput.needs_many_members();
+  spans_ = {shape.rows, has_many ? 1024 : shape.rows <= 2048 ? 64 : 256};
   choose_kernels();
 }
 
@@ -39,6 +41,7 @@ void JointFits<T>::choose_kernels() {
   plan_ = {
       .seed = portable_steps(device, kernel_of<SeedGreedily<T>>(), StagedTile<T>::kScratchBytes),
       .iterate = portable_steps(device, kernel_of<IterateFits<T>>(), 0),
+      .seeding_span = spans_.length,
       .rows_per_task = Assign<T>::kRowsPerTask};
   if (const auto* tuned = queue_.device().template tuned<TunedBatches<T>>())
     tuned->improve(plan_, device, shape_);
@@ -53,8 +56,6 @@ std::optional<JointFits<T>> JointFits<T>::plan(const Queue& queue, const KMeansP
   // Up to this, sharing the rounds' launches gains more than pooling the candidates would.
   constexpr i64 kMostSeedingWork = i64{1} << 29;
   constexpr i64 kMostBytes = i64{1} << 30;
-  // The next call finds this much in the allocator's cache.
-  constexpr i64 kSliceBytes = i64{240} << 20;
 
   const Matrix& rows = problems.rows.first.matrix;
   if (local_trials(options) > kMostTrials || options.clusters * rows.columns > kMostCentreValues)
@@ -81,7 +82,12 @@ std::optional<JointFits<T>> JointFits<T>::plan(const Queue& queue, const KMeansP
   const bool has_budget = !settings().kmeans_memory.get().empty();
   const i64 bytes =
       joint.bytes_per_problem(problems, has_budget ? Sums::kUsualDepth : kCommonDepth);
-  i64 room = std::max(kSliceBytes, bytes);
+  // A slice has enough problems that the device is seldom left with a few of them.
+  constexpr i64 kProblemsPerUnit = 16;
+  constexpr i64 kLeastSliceBytes = i64{64} << 20;
+  const DeviceInfo& device = queue.device().info();
+  const i64 wanted = std::max(kProblemsPerUnit * device.compute_units * bytes, kLeastSliceBytes);
+  i64 room = std::max(std::min({wanted, 2 * kMostBytes, device.memory_bytes / 8}), bytes);
   if (has_budget) room = std::min(room, memory_budget(queue.device()));
   if (room < bytes) return std::nullopt;
   joint.slice_length_ = ceil_div(problems.count, ceil_div(problems.count, room / bytes));
@@ -240,9 +246,11 @@ void JointFits<T>::survey(const Problems<T>& problems, View<const T> given) cons
 template <class T>
 GreedyArguments<T> JointFits<T>::greedy_layout() const {
   const i64 trials = local_trials(options_);
-  GreedyArguments<T> kernel{{.starts = options_.starts, .spans = spans_}, static_cast<int>(trials)};
+  GreedyArguments<T> kernel{{.starts = options_.starts, .spans = {shape_.rows, plan_.seeding_span}},
+                            static_cast<int>(trials)};
   lay_out_seeding(kernel, trials, 2 * trials, shape_.clusters);
   kernel.arena.add(kernel.closest, shape_.rows);
+  kernel.arena.add(kernel.measured, plan_.keeps_measures ? (trials + 1) * shape_.rows : 0);
   kernel.arena.add(kernel.coordinates, round_up(trials + 1, kQuad) * shape_.columns);
   return kernel;
 }
@@ -258,8 +266,9 @@ void JointFits<T>::seed_greedily(const Problems<T>& problems, View<T> centres) c
   const Buffer<Wide<T>> numbers = uniforms(options_.starts * kernel.uniforms_per_start());
   kernel.uniforms = numbers.view();
   const i64 fits = problems.units.size() * options_.starts;
+  const Spans tasks{shape_.rows, plan_.seeding_span * plan_.seeding_spans_per_task};
   Stepper stepper(queue_, plan_.seed, fits,
-                  {spans_.count(), spans_.size(0) * kernel.trials * (2 * shape_.columns + 32)});
+                  {tasks.count(), tasks.size(0) * kernel.trials * (2 * shape_.columns + 32)});
   stepper.place(kernel.arena, kernel.copy, shape_.rows * shape_.columns);
   if (stepper.is_whole()) return stepper.launch(kernel);
 

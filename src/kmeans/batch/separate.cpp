@@ -8,6 +8,7 @@
 #include "kmeans/batch/packed.hpp"
 #include "kmeans/split/budget.hpp"
 #include "smalt/backend/threads.hpp"
+#include "smalt/settings.hpp"
 
 namespace smalt::kmeans {
 namespace {
@@ -35,19 +36,35 @@ std::vector<double> read_centres(const Queue& queue, const ArrayRef& centres) {
   return {values.begin(), values.end()};
 }
 
+// A fit reads its rows hundreds of times. A CPU's caches hold far more of a thin strip of a wider
+// matrix once that has been copied.
+bool repays_packing(const DeviceInfo& device, const Matrix& rows) {
+  constexpr i64 kThinBytes = 512;
+  constexpr i64 kMostValues = 1 << 24;
+  const bool is_thin =
+      rows.row_stride != rows.columns && rows.columns * size_of(rows.dtype) < kThinBytes;
+  return device.uses_host_memory && (is_thin || (rows.columns > 1 && rows.column_stride != 1)) &&
+         rows.rows * rows.columns <= kMostValues && settings().kmeans_memory.get().empty();
+}
+
+template <class T>
 void fit_one(const Queue& queue, const KMeansProblems& problems, i64 problem, KMeansOptions options,
              Clusterings& results) {
   const auto on_queue = [&](ArrayRef array) {
     if (array.queue) array.queue = queue;
     return array;
   };
-  const ArrayRef rows = on_queue(problems.rows[problem]);
+  ArrayRef rows = on_queue(problems.rows[problem]);
+  Packed<T> copy;
+  if (repays_packing(queue.device().info(), rows.matrix)) {
+    copy = Packed<T>(queue, {rows}, 1);
+    rows.matrix = copy.stack().first;
+  }
   KMeans::OptionalArray weights;
   if (problems.weights) weights = on_queue((*problems.weights)[problem]);
   if (problems.initial_centres) {
     options.initial_centres = [&, given = (*problems.initial_centres)[problem]] {
-      return results.dtype == DType::float64 ? read_centres<double>(queue, given)
-                                             : read_centres<float>(queue, given);
+      return read_centres<T>(queue, given);
     };
   }
   const i64 count = rows.matrix.rows;
@@ -112,6 +129,7 @@ void fit_on_workers(const Queue& queue, const KMeansProblems& problems,
   const bool overlaps = workers > 1 && device.info().throughput.runs_behind_host;
   if (overlaps) queue.synchronize();
   const auto caller = std::this_thread::get_id();
+  const auto fit = results.dtype == DType::float64 ? fit_one<double> : fit_one<float>;
   std::atomic<i64> next = 0;
   FirstFailure failure;
   backend::parallel_for(workers, [&](i64 worker) {
@@ -125,7 +143,7 @@ void fit_on_workers(const Queue& queue, const KMeansProblems& problems,
       };
       try {
         polled.poll();
-        blaming(problems, problem, [&] { fit_one(own, problems, problem, polled, results); });
+        blaming(problems, problem, [&] { fit(own, problems, problem, polled, results); });
       } catch (const std::invalid_argument&) {
         failure.note(problem);
       } catch (const FirstFailure::Abandoned&) {

@@ -1,5 +1,7 @@
 """smalt.kmeans: a batch is its problems' separate fits, and each of those is exact."""
 
+import signal
+import time
 import warnings
 
 import numpy as np
@@ -14,7 +16,9 @@ from kmeans.support import (
     a_few_roundings,
     assert_exact,
     assert_means,
+    assert_same_fit,
     blobs,
+    run_python,
     sized,
     within,
 )
@@ -212,13 +216,46 @@ def test_small_problems_take_one_launch_for_each_stage(device, variant):
 def test_large_problems_are_ordinary_fits_side_by_side(device, metric):
     if device == "emu":
         pytest.skip("too large to emulate")
-    X = np.random.default_rng(0).standard_normal((3, 300, 600)).astype(np.float16)
+    X = np.random.default_rng(0).standard_normal((2, 260, 4100)).astype(np.float16)
     with smalt.profile() as report:
         fit = assert_separate_fits(X, 256, init=X[:, :256], max_iter=2, metric=metric)
     assert not launches(report, "IterateFits")
     kind = SphericalKMeans if metric == "cosine" else KMeans
     X = X.astype(np.float32)
     assert_like_estimator(X, 256, fit, kind, init=X[:, :256], max_iter=2)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(("columns", "k"), [(8, 256), (128, 1000), (128, 64), (200, 300)])
+def test_wide_problems_share_the_tensor_cores(device, columns, k, metric):
+    if not device.startswith("cuda"):
+        pytest.skip("only CUDA has this search")
+    X = problems(5, 9001, columns, np.float16)
+    init = X[:, :k].astype(np.float32)
+    init[1, -3:] = 1000 if metric == "euclidean" else init[1, 0]  # Empty clusters.
+    options = {"init": init, "max_iter": 4}
+    with smalt.profile() as report:
+        fit = smalt.kmeans(
+            _interop.to_device(X, _core.find_device(device)), k, metric=metric, **options
+        )
+    assert launches(report, "TensorSearch") == 5
+    fit = smalt.Clustering(*map(_interop.to_numpy, vars(fit).values()))
+    assert_same_bits(fit, 1, alone(X, k, 1, metric=metric, **options))
+    kind = SphericalKMeans if metric == "cosine" else KMeans
+    assert_like_estimator(X[:2].astype(np.float32), k, fit, kind, **options)
+
+
+@pytest.mark.huge
+def test_a_problem_of_ties_leaves_the_others_together(device):
+    if not device.startswith("cuda"):
+        pytest.skip("only CUDA has this search")
+    X = problems(3, 20_000, 256)
+    X[1] = np.eye(256)[np.arange(20_000) % 256]
+    with smalt.profile() as report:
+        fit = assert_separate_fits(X, 128, init=X[:, :128], max_iter=2)
+    assert launches(report, "UpdateCentres") == 2 * fit.n_iter[1]
+    assert_like_estimator(X, 128, fit, init=X[:, :128], max_iter=2)
 
 
 def test_an_unusual_problem_leaves_the_others_together(device):
@@ -229,6 +266,26 @@ def test_an_unusual_problem_leaves_the_others_together(device):
     assert launches(report, "IterateFits")
     assert launches(report, "UpdateCentres")
     assert_like_estimator(X, 4, fit, random_state=0)
+
+
+@pytest.mark.parametrize("kind", [KMeans, SphericalKMeans])
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+@pytest.mark.parametrize("largest", [1, 9.96921e36])
+def test_the_estimators_starts_run_as_a_batch(device, kind, init, largest, capsys):
+    """With `verbose` they run in turn. So they do, from the same seeds, beside a fill value."""
+    X = with_value(blobs(sized(device, 500, 50), 3, np.float32), (5, 0), largest)
+    weights = np.arange(len(X)) % 3
+    states = [np.random.RandomState(0), np.random.RandomState(0)]
+    with smalt.profile() as report:
+        together = kind(4, init=init, n_init=3, random_state=states[0]).fit(X, None, weights)
+    assert launches(report, "SurveyProblems")
+    if largest == 1:
+        assert not launches(report, "UpdateCentres")
+    in_turn = kind(4, init=init, n_init=3, random_state=states[1], verbose=1).fit(X, None, weights)
+    assert capsys.readouterr().out.count("Initialization complete") == 3
+    assert_same_fit(together, in_turn)
+    assert together.inertia_ == in_turn.inertia_
+    assert states[0].random_sample() == states[1].random_sample()
 
 
 def subspaces(matrix, width):
@@ -257,7 +314,7 @@ def test_results_stay_on_the_device(device):
     assert_same_fields(fit, smalt.kmeans(X, 3, seed=0), _interop.to_numpy)
 
 
-@pytest.mark.parametrize(("width", "k"), [(3, 4), (600, 256)])
+@pytest.mark.parametrize(("width", "k"), [(3, 4), (4100, 256)])
 def test_tensors_give_tensors(device, width, k):
     if not device.startswith(("cpu", "cuda")):
         pytest.skip("PyTorch may not have this device")
@@ -278,6 +335,45 @@ def test_a_budget_cuts_the_batch_into_slices(device):
         sliced = smalt.kmeans(X, 3, max_iter=3, seed=0)
     assert launches(report, "ChooseStarts") > 1
     assert_same_fields(sliced, whole)
+
+
+def test_memory_grows_in_proportion_to_the_problems(device):
+    if device == "emu":
+        pytest.skip("too large to emulate")
+    found, X = _core.find_device(device), problems(200, 256, 3)
+
+    def peak(count):
+        _core.reset_peak_memory(found)
+        before = _core.memory_stats(found).in_use
+        smalt.kmeans(X[:count], 8, max_iter=2, seed=0)
+        return _core.memory_stats(found).peak_in_use - before
+
+    assert 0 < peak(200) <= 11 * peak(20)
+
+
+@pytest.mark.parametrize(("rows", "k"), [(2000, 64), (50_000, 1000)])
+def test_a_signal_ends_a_batch(device, rows, k):
+    """Uninterrupted, these would take minutes."""
+    if device == "emu":
+        pytest.skip("too large to emulate")
+    X = np.broadcast_to(blobs(rows, 3, np.float32), (20_000_000 // rows, rows, 3))
+    smalt.kmeans(X[:1], k, init="random", max_iter=1)  # Compiles.
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    started = time.process_time()
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            smalt.kmeans(X, k, init="random", n_init=50, tol=0)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+    assert time.process_time() - started < 2 * smalt.settings.num_threads + 2
+
+
+def test_numpy_is_all_that_it_needs():
+    script = "import smalt, sys; smalt.kmeans([[0], [1], [5]], 2); print(*sys.modules)"
+    loaded = run_python("-c", script, SMALT_DEVICE="cpu").split()
+    assert not {"sklearn", "scipy", "torch"} & set(loaded)
 
 
 def test_weights_and_centroids_can_serve_every_problem(device):
@@ -312,6 +408,7 @@ ONES = np.ones((4, 20))
     ("arguments", "message"),
     [
         ({"X": [X3[0], X3[1], X3[2, :7]]}, r"problem 2: X has shape \(7, 2\).* \(20, 2\)"),
+        ({"X": np.array([X3[0], X3[1, :9]], object)}, r"problem 1: X has shape \(9, 2\)"),
         ({"X": with_value(X3, np.s_[2:, 3, 1], np.nan)}, "problem 2: .*NaN.* column 1"),
         ({"X": with_value(X3, (3, 19, 0), -np.inf)}, "problem 3: .*infinity"),
         ({"k": 21}, "problem 0: n_samples=20 .* n_clusters=21"),
@@ -349,7 +446,7 @@ def test_bad_input_names_the_problem_and_the_value(device, arguments, message):
 def test_the_first_bad_problem_is_named_among_large_ones(device):
     if device == "emu":
         pytest.skip("too large to emulate")
-    X = np.random.default_rng(0).random((7, 300, 600), np.float32)
+    X = np.random.default_rng(0).random((5, 260, 4100), np.float32)
     X[3:, 0, 5] = np.nan
     with pytest.raises(ValueError, match=r"problem 3: .*NaN.* column 5"):
         smalt.kmeans(X, 256, init=X[0, :256], max_iter=1)

@@ -161,7 +161,7 @@ bool prefers_direct(const Gpu& gpu, const KMeansShape& shape) {
   constexpr int kAlways = 8;
   constexpr int kMostColumns = 32;
   constexpr i64 kFewProducts = 512;
-  if (shape.columns > kMostColumns) return false;
+  if (shape.columns > kMostColumns || shape.shuns_direct) return false;
   return shape.columns <= kAlways || i64{shape.columns} * shape.clusters <= kFewProducts ||
          gpu.matrix_unit() == MatrixUnit::none;
 }

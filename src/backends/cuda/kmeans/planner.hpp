@@ -20,6 +20,7 @@ struct KMeansShape {
   int clusters;
   bool are_adjacent = false;  // Whether a row's values lie next to each other.
   bool has_regions = false;   // See kernels/kmeans/regions.hpp.
+  bool shuns_direct = false;  // Asks for tensor cores however few the columns are.
 };
 
 template <class T>

@@ -44,7 +44,8 @@ struct GreedyArguments : BatchSeeding<T> {
   int end_round;
   Slot<T> closest;
   Slot<T> coordinates;
-  Slot<T> copy;  // Of the rows, if they are on chip.
+  Slot<T> measured;  // See DrawSeeds. Empty, unless a back end's `Try` has such a member.
+  Slot<T> copy;      // Of the rows, if they are on chip.
 
   constexpr i64 uniforms_per_start() const { return 1 + i64{this->problems.clusters - 1} * trials; }
 };
@@ -88,10 +89,13 @@ struct SeedGreedily : GreedyArguments<T> {
             fit % starts * this->uniforms_per_start() + max(1 + i64{round - 1} * trials, i64{0});
         run_step(part, DrawSeeds<T>{round == 0 ? by_weight : by_mass, drawn_in(round - 1),
                                     seeds.slice(max(round - 1, 0), 1),
-                                    this->uniforms.slice(used, drawn.size()), drawn, points});
+                                    this->uniforms.slice(used, drawn.size()), drawn, points,
+                                    this->measured.in(memory)});
       }
-      if (steps.has(Base::kTry) && !drawn.empty())
-        run_step(part, Try{by_mass, points, round == 0, Tasks{0, spans.count()}});
+      if (!steps.has(Base::kTry) || drawn.empty()) continue;
+      Try trial{by_mass, points, round == 0, Tasks{0, spans.count()}};
+      if constexpr (requires { trial.measured; }) trial.measured = this->measured.in(memory);
+      run_step(part, trial);
     }
     if (steps.has(Base::kGather)) this->gather(part, data, seeds, fit);
   }
