@@ -98,7 +98,8 @@ int blocks_per_multiprocessor(GridTask task, const GridForm& form) {
   }
   if (task == GridTask::forward) return 4;
   if (form.dims > 3) return 0;
-  return task == GridTask::input_gradient && (form.dims < 3 || form.features <= 2) ? 6 : 4;
+  if (task == GridTask::table_gradient) return 4;
+  return form.dims < 3 ? 6 : form.features > 2 ? 4 : 0;
 }
 
 // One task's launches. `levels` are all the grid's, and the pass may use only the first few. The
@@ -138,8 +139,9 @@ class Launcher {
     const Kernel& kernel = kernel_for({GridTask::input_gradient, form_});
     for (int first = 0; first < levels;) {
       int end = splits ? first + kLevelsSummed : levels;
-      while (end < levels && values_in(first, end + kLevelsSummed) <= kCachedValues)
+      while (end < levels && values_in(first, end + kLevelsSummed) <= kCachedValues) {
         end += kLevelsSummed;
+      }
       nn::GridPass part = pass_;
       part.work.slices = std::min(end, levels) - first;
       part.levels = pass_.levels.slice(first, part.work.slices);
