@@ -82,10 +82,12 @@ struct FilterBound {
   bool is_usable() const { return kLeastInverseRoot * root_accumulation <= 1; }
 
   // Every rival, which is a centre that is truly as near as the best-scoring one, scores at most
-  // this. `best` is that score or any number above it; `norm` and `residual` are the row's.
+  // this. `best` is that score or any number above it; `norm` and `residual` are the row's. `Quick`
+  // saves a few operations, and gives a looser threshold for a row that is far from every centre.
+  template <bool Quick = false>
   SMALT_INLINE S threshold(S best, S norm, S residual, CentreExtremes<S> centres) const {
     // Step 1: the distance that the best score stands for.
-    const S best_distance = sqrt(max(norm * norm + 2 * best, S{0}));
+    const S best_distance = sqrt(max(multiply_add(S{2}, best, norm * norm), S{0}));
     // Step 2: a rival lies within that distance of the row, which bounds its norm. The errors below
     // grow with this norm, so one far-off centre does not loosen the threshold for every row.
     const S norm_bound = (norm + best_distance) *
@@ -94,18 +96,23 @@ struct FilterBound {
     const S rival_norm = min(norm_bound, centres.norm);
     // Step 3: the error of each of the two scores, and how much farther than the best-scoring
     // centre a rival can appear because the three points were rounded.
-    const S score_error = accumulation * rival_norm * (rival_norm / 2 + norm) + floor;
-    const S displacement = 2 * (residual + min(rounding * rival_norm, centres.residual) + floor);
-    const S limit =
-        best + 2 * score_error +
-        displacement * (best_distance + kDistanceErrorPerRoot * root_accumulation * norm_bound +
-                        distance_floor + displacement);
+    const S score_error =
+        multiply_add(accumulation * rival_norm, multiply_add(rival_norm, S{0.5}, norm), floor);
+    const S centre_residual = min(rounding * rival_norm, centres.residual) + floor;
+    const S displacement = 2 * (residual + centre_residual);
+    const S reach = best_distance + kDistanceErrorPerRoot * root_accumulation * norm_bound +
+                    distance_floor + displacement;
+    // The row's residual moves both scores alike, but for its product with the centres' difference.
+    const S rounded =
+        Quick ? displacement * reach
+              : 2 * (centre_residual * reach + residual * min(reach, rival_norm + displacement));
+    const S limit = multiply_add(S{2}, score_error, best) + rounded;
     // If a rival could have been replaced by padding, or anything was NaN, nothing is ruled out.
     return norm_bound < range ? limit : infinity<S>();
   }
   // For a filter that measures neither residuals nor the centres' extremes.
   SMALT_INLINE S threshold(S best, S norm) const {
-    return threshold(best, norm, rounding * norm, {range, range});
+    return threshold<true>(best, norm, rounding * norm, {range, range});
   }
 
   // Adding this makes every score of a row positive, so that their bits order as integers. An exact

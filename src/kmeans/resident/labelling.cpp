@@ -1,5 +1,7 @@
 #include "kmeans/resident/labelling.hpp"
 
+#include <cstring>
+
 namespace smalt::kmeans {
 namespace {
 
@@ -88,23 +90,37 @@ template <class Arithmetic>
 std::vector<std::pair<Total, i64>> DeviceLabelling<T>::farthest_in(const Centres<T>& centres,
                                                                    i64 count) const {
   using Square = typename Arithmetic::Square;
-  const Buffer<Square> distances(dataset_.queue(), dataset_.rows());
+  constexpr i64 kMostReads = 8;
+  const Spans spans = dataset_.spans();
+  const auto distances = Buffer<Square>::zeros(dataset_.queue(), spans.count() * spans.length);
   // The farthest rows lie in as many spans at most, so only those are read.
   std::vector<std::pair<Total, i64>> far_spans;
-  for (const auto& cost : costs<Arithmetic>(centres, distances.view())) {
+  for (const auto& cost : costs<Arithmetic>(centres, distances.view().slice(0, spans.rows))) {
     far_spans.emplace_back(to_total(cost.farthest), std::ssize(far_spans));
   }
   keep_greatest(far_spans, count);
 
   std::vector<std::pair<Total, i64>> ranked;
-  const Spans spans = dataset_.spans();
-  std::vector<Square> host(spans.length);
-  for (const auto& [farthest, span] : far_spans) {
-    dataset_.queue().download(host.data(), distances.data() + spans.first(span),
-                              spans.size(span) * i64{sizeof(Square)});
-    for (i64 slot = 0; slot < spans.size(span); ++slot) {
-      const Total square = to_total(host[slot]);
-      if (square >= 0) ranked.emplace_back(square, spans.first(span) + slot);
+  const Total least =
+      std::ssize(far_spans) == count && count > 0 ? std::max<Total>(far_spans.back().first, 0) : 0;
+  // A span is a row of this matrix, so that a few reads serve many.
+  const Matrix by_span = Matrix::row_major(distances.view().template as<T>().data(), spans.count(),
+                                           spans.length * i64{sizeof(Square) / sizeof(T)});
+  const Spans reads{std::ssize(far_spans), ceil_div(spans.count(), kMostReads)};
+  for (i64 read = 0; read < reads.count(); ++read) {
+    std::vector<i64> chosen;
+    for (i64 i = 0; i < reads.size(read); ++i)
+      chosen.push_back(far_spans[reads.first(read) + i].second);
+    const std::vector<T> values =
+        read_rows<T>(dataset_.queue(), ArrayRef{by_span, dataset_.queue()}, chosen);
+    for (i64 i = 0; i < std::ssize(chosen); ++i) {
+      for (i64 slot = 0; slot < spans.size(chosen[i]); ++slot) {
+        Square found;
+        std::memcpy(&found, &values[(i * spans.length + slot) * (sizeof(Square) / sizeof(T))],
+                    sizeof found);
+        if (to_total(found) >= least)
+          ranked.emplace_back(to_total(found), spans.first(chosen[i]) + slot);
+      }
     }
     if (std::ssize(ranked) > 8 * count) keep_greatest(ranked, count);
   }

@@ -121,9 +121,19 @@ def test_a_long_fit_of_far_groups_skips_the_first_search(tuned):
         assert list(searches.values()) == [1]
 
 
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize(
+    ("columns", "clusters", "groups", "dtype"),
+    [(14, 3000, 150, np.float32), (130, 1100, 50, np.float32), (700, 333, 4, np.float64)],
+)
+def test_rows_with_more_survivors_than_a_shortlist_names(columns, clusters, groups, dtype):
+    X = far_groups(np.random.default_rng(0), 9001, columns, groups).astype(dtype)
+    assert "RescoreRows" in fit_both_ways(X, clusters)
+
+
 @pytest.mark.parametrize(("columns", "clusters"), [(3300, 9), (4001, 140), (140_000, 3)])
 def test_very_wide_rows(tuned, columns, clusters):
-    X = blobs(clusters + (9 if tuned == "cpu" else 150), columns, np.float32, centres=1)
+    X = blobs(clusters + (17 if tuned == "cpu" else 150), columns, np.float32, centres=1)
     assert ("FilterAndAssign" if tuned == "cpu" else "TensorSearch") in fit_both_ways(
         X, clusters, iterations=1
     )

@@ -180,7 +180,8 @@ class TunedKMeans final : public kmeans::Tuned<T> {
  private:
   static bool serves(const Job<T>& job) {
     using Search = FilterAndAssign<T, NativeScorer<T>>;
-    return job.clusters <= Search::kMostClusters &&
+    constexpr i64 kFewestRows = 17;  // That repay copying the centres for a filter.
+    return job.data.rows.rows >= kFewestRows && job.clusters <= Search::kMostClusters &&
            DirectScorer<T>::bound(job.data.columns()).is_usable() &&
            Search::scratch_bytes(job.data.columns(), job.clusters) <= job.device().scratchpad_bytes;
   }

@@ -38,6 +38,8 @@ struct TensorArguments {
   static constexpr int kParts = 4;  // The lanes that share a row of the accumulator.
   static constexpr int kRowsPerWarp = 16;
   static constexpr int kRowsPerTile = kSearchWarps * kRowsPerWarp;
+  // With fewer centres no part has more runs than a shortlist can name.
+  static constexpr int kFewestRescored = 2 * kParts * kSlots + 1;
   using Entry = kmeans::Shortlist<kSlots, kParts>;
 
   View<const kmeans::HalfBlock> rows;
@@ -49,6 +51,7 @@ struct TensorArguments {
   kmeans::FilterBound<float> bound;
   kmeans::Shortlists lists;  // One for each warp.
   int row_tiles;
+  View<float> thresholds = {};  // If present, gets those of the listed rows, for RescoreRows.
 
   // A pipeline stage holds `chunk` float16 columns of a tile of rows and of a tile of centres, and
   // has two 8-byte mbarriers.
@@ -57,17 +60,17 @@ struct TensorArguments {
   }
 };
 
-// The rows that ResolveRows leaves to SettleCrowd.
+// Rows that one kernel leaves to a later one.
 struct Crowd {
   static constexpr int kFewestCandidates = 16;
-  // A tile measures a centre about this many times as fast as a team does.
-  static constexpr int kTileSpeedUp = 8;
 
   View<u32> rows;   // If empty, none are left.
   View<u32> count;  // One word, zero at first.
+  int most_kept;    // ResolveRows leaves a row that has more candidates.
 
-  SMALT_INLINE bool takes(int candidates, int clusters) const {
-    return !rows.empty() && candidates > max(kFewestCandidates, clusters / kTileSpeedUp);
+  SMALT_INLINE bool takes(int candidates) const { return !rows.empty() && candidates > most_kept; }
+  SMALT_INLINE void add(const Group& group, u32 row) const {
+    rows[group.atomic_add(count, 0, 1U)] = row;
   }
 };
 
@@ -137,6 +140,33 @@ template <class T>
 struct SumArguments {
   kmeans::Pass<T> pass;
   MoveArguments moves;
+};
+
+template <class T>
+struct RescoreArguments {
+  static constexpr int kRows = 32;
+  static constexpr int kPitch = kRows + 2;  // Of the staged blocks. Padded against conflicts.
+  static constexpr int kMostSurvivors = 96;
+
+  struct Shared {
+    i32 survivors[kRows][kMostSurvivors];
+    i32 counts[kRows];
+    float thresholds[kRows];
+  };
+
+  kmeans::Pass<T> pass;
+  View<const kmeans::HalfBlock> rows;
+  View<const kmeans::HalfBlock> centres;
+  int blocks;  // Of a point.
+  int rows_per_tile;
+  int centres_per_tile;
+  View<const float> thresholds;
+  Crowd wanted;
+  Crowd crowd;  // Gets the rows that have more survivors.
+
+  static constexpr i64 scratch_bytes(i64 blocks) {
+    return sizeof(Shared) + blocks * kPitch * sizeof(kmeans::HalfBlock);
+  }
 };
 
 template <class T>

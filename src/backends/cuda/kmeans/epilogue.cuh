@@ -14,10 +14,14 @@ namespace smalt::cuda {
 // The float16 copies lie in global memory just as the GEMM reads them from shared memory:
 // [tile][block of 8 columns][point]. Any range of a tile's columns is then contiguous, so a 1-D TMA
 // copy loads it, with no tensor map.
+SMALT_INLINE i64 tile_block(i64 point, int block, int blocks, int points_per_tile) {
+  return (point / points_per_tile * blocks + block) * points_per_tile + point % points_per_tile;
+}
+
 template <int Points>
 struct TileLayout {
   static SMALT_INLINE i64 block(i64 point, int block, int blocks) {
-    return (point / Points * blocks + block) * Points + point % Points;
+    return tile_block(point, block, blocks, Points);
   }
 };
 
@@ -34,6 +38,8 @@ SMALT_INLINE Fragment<Columns> load_fragments(View<const kmeans::HalfBlock> rows
 
 // An accumulator fragment gives a lane two adjacent centres out of every eight. So centres are
 // permuted within each 64, such that a lane's 16 scores belong to 16 consecutive centres.
+inline constexpr int kPermutedCentres = 64;
+
 template <int Points>
 struct CentreLayout {
   static SMALT_INLINE i64 block(i64 centre, int block, int blocks) {
@@ -41,6 +47,11 @@ struct CentreLayout {
     return TileLayout<Points>::block(place, block, blocks);
   }
 };
+
+// The inverse of that permutation.
+SMALT_INLINE int centre_at(int place) {
+  return place / 64 * 64 + place % 8 / 2 * 16 + place % 64 / 8 * 2 + place % 2;
+}
 
 // What one lane keeps of one row's scores: the minimum of each slot, and the three least minima of
 // runs.
@@ -137,8 +148,9 @@ class KeyMinima {
 // Filters a warp's 16 rows at a time, against `CentreTiles` tiles of `Centres` centres. As in the
 // accumulator, lanes 4r to 4r + 3 share row r, the upper, and row r + 8, the lower. Even lanes
 // compute the upper row's offset and threshold, odd lanes the lower's, and they swap them by
-// shuffles.
-template <int Centres, int CentreTiles>
+// shuffles. With `Narrow` rows this epilogue takes longer than the GEMM, and every operation
+// counts.
+template <int Centres, int CentreTiles, bool Narrow = false>
 class FilterEpilogue {
  public:
   struct RowInputs {
@@ -149,7 +161,8 @@ class FilterEpilogue {
   SMALT_INLINE FilterEpilogue(const Group& group, const TensorArguments& arguments)
       : arguments_(arguments),
         extremes_{arguments.extremes[0], arguments.extremes[1]},
-        list_((static_cast<u32>(group.index()) * blockDim.x + threadIdx.x) / 32) {}
+        length_(&arguments.lists.lengths[list_of(group)]),
+        entries_(&arguments.lists.words[list_of(group) * arguments.lists.capacity]) {}
 
   // This lane's loads from global memory. Callers issue them a tile ahead, to hide their latency.
   SMALT_INLINE RowInputs inputs(u32 first_row) const {
@@ -184,15 +197,19 @@ class FilterEpilogue {
   }
 
   SMALT_INLINE void finish() const {
-    if (lane() == 0) arguments_.lists.lengths[list_] = listed_;
+    if (lane() == 0) *length_ = listed_;
   }
 
  private:
   using Entry = TensorArguments::Entry;
   static constexpr int kParts = TensorArguments::kParts;
   static constexpr int kRuns = Centres / (TensorArguments::kSlots * kParts);
+  static constexpr bool kMayRescore = Centres * CentreTiles >= TensorArguments::kFewestRescored;
   using Row = KeyMinima<kRuns * CentreTiles>;
 
+  static SMALT_INLINE i64 list_of(const Group& group) {
+    return __shfl_sync(~0U, (static_cast<u32>(group.index()) * blockDim.x + threadIdx.x) / 32, 0);
+  }
   static SMALT_INLINE bool is_odd() { return lane() % 2 != 0; }
 
   SMALT_INLINE void append_shortlists(u32 upper, const RowInputs& inputs, float offset,
@@ -201,9 +218,9 @@ class FilterEpilogue {
     i32 best = is_odd() ? rows[1].best_run() : rows[0].best_run();
     best = min(best, __shfl_xor_sync(~0U, is_odd() ? rows[0].best_run() : rows[1].best_run(), 1));
     best = min(best, __shfl_xor_sync(~0U, best, 2));
-    const float own =
-        arguments_.bound.threshold(Row::upper_bound_of(best, offset), inputs.rounding.norm,
-                                   inputs.rounding.residual, extremes_);
+    const float own = arguments_.bound.template threshold<Narrow>(
+        Row::upper_bound_of(best, offset), inputs.rounding.norm, inputs.rounding.residual,
+        extremes_);
     const float other = __shfl_xor_sync(~0U, own, 1);
 
     const int part = lane() % kParts;
@@ -211,7 +228,8 @@ class FilterEpilogue {
     for (int half = 0; half < 2; ++half) {
       const u32 row = upper + 8 * half;
       // Phase 2: vote on which rows have a survivor other than their label.
-      const i32 limit = rows[half].key_of(is_odd() == (half == 1) ? own : other);
+      const float threshold = is_odd() == (half == 1) ? own : other;
+      const i32 limit = rows[half].key_of(threshold);
       const u32 slots = rows[half].surviving_slots(limit);
       const bool is_listed = rows[half].may_change(inputs.labels[half], part, slots, limit);
       u32 votes =
@@ -222,6 +240,8 @@ class FilterEpilogue {
       if ((votes >> (lane() - part) & 1) != 0) {
         u32* entry = entries_ + i64{listed_ + ballot_rank(votes, lane() - part)} * Entry::kWords;
         if (part == 0) entry[0] = row;
+        if (kMayRescore && part == 1 && !arguments_.thresholds.empty())
+          arguments_.thresholds[row] = threshold;
         entry[1 + part] = rows[half].shortlist_word(slots, limit);
       }
       listed_ += __popc(votes);
@@ -230,8 +250,8 @@ class FilterEpilogue {
 
   const TensorArguments& arguments_;
   kmeans::CentreExtremes<float> extremes_;
-  u32 list_;
-  u32* entries_ = arguments_.lists.words.data() + list_ * arguments_.lists.capacity;
+  u32* length_;  // Of this warp's list.
+  u32* entries_;
   int listed_ = 0;
 };
 

@@ -33,6 +33,12 @@ std::string for_any_width(const std::string& type, const KMeansShape& shape) {
                 ", 0, ", shape.are_adjacent, ">");
 }
 
+// Unrolling the loops over columns gains little unless they are few.
+std::string for_few_or_any(const std::string& type, const KMeansShape& shape) {
+  constexpr int kMostUnrolled = 32;
+  return shape.columns <= kMostUnrolled ? specialised(type, shape) : for_any_width(type, shape);
+}
+
 KernelSource bounded(KernelSource kernel, int group_size, int groups_per_unit) {
   kernel.group_size = group_size;
   kernel.groups_per_unit = groups_per_unit;
@@ -47,13 +53,10 @@ KernelSource kernel(const char* name, std::string variant, const char* header, s
 }
 
 KernelSource portable(const char* name, const KMeansShape& shape, const std::string& team = "") {
-  // Unrolling the loops over columns gains little unless they are few.
-  constexpr int kMostUnrolled = 32;
   const std::string type =
       concat("smalt::kmeans::", name, "<", work_type(shape), team.empty() ? "" : ", ", team, ">");
-  return kernel(
-      name, team.empty() ? "specialised" : "teams", "warp.cuh",
-      shape.columns <= kMostUnrolled ? specialised(type, shape) : for_any_width(type, shape));
+  return kernel(name, team.empty() ? "specialised" : "teams", "warp.cuh",
+                for_few_or_any(type, shape));
 }
 
 template <class T>
@@ -148,6 +151,20 @@ SearchPlan streamed_search(const Gpu& gpu, int columns, int clusters) {
   return {search, TensorArguments::kRowsPerTile, centres, stages * stage_bytes, block};
 }
 
+// It sums all the products in one accumulator, so the search's bound must allow for that.
+std::optional<KernelSource> plan_rescore(const Gpu& gpu, const KMeansShape& shape, int columns) {
+  const i64 bytes = RescoreArguments<float>::scratch_bytes(columns / kmeans::HalfBlock::kColumns) +
+                    kSpareSharedBytes;
+  if (shape.clusters < TensorArguments::kFewestRescored || columns > kLongestSum ||
+      bytes > gpu.shared_bytes)
+    return std::nullopt;
+  KernelSource rescore =
+      kernel("RescoreRows", "mma.sync", "rescore.cuh",
+             for_any_width(concat("smalt::cuda::RescoreRows<", work_type(shape), ">"), shape));
+  rescore.source.insert(0, "#define SMALT_MMA_SYNC\n");
+  return bounded(rescore, kSearchThreads, 2);
+}
+
 SearchPlan plan_search(const Gpu& gpu, int columns, int clusters) {
   if (auto plan = resident_search(gpu, columns, clusters)) return *plan;
   if (auto plan = stationary_search(gpu, columns, clusters)) return *plan;
@@ -201,7 +218,7 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
         256, is_double ? 2 : 4);
   };
   // Narrow rows are moved by the teams that resolve them, which takes more lanes.
-  const std::string resolvers = row_team(shape, shape.columns <= 32 ? 4 : 16);
+  const std::string resolvers = row_team(shape, shape.columns <= 32 ? 8 : 16);
   TensorPlan plan{
       .find_regions = by_teams("FindRegions", TensorPlan::kRegionLanes),
       .round_rows = rounding("RoundRows", shape, row_lanes, "TileLayout", search.rows_per_tile),
@@ -212,15 +229,17 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
       .search = search.kernel,
       .resolve = bounded(
           kernel("ResolveRows", "teams", "resolve.cuh",
-                 for_any_width(concat("smalt::cuda::ResolveRows<", work, ", ", resolvers, ">"),
-                               shape)),
+                 for_few_or_any(concat("smalt::cuda::ResolveRows<", work, ", ", resolvers, ">"),
+                                shape)),
           512, is_double ? 1 : 2),
+      .rescore = plan_rescore(gpu, shape, columns),
       .settle =
           bounded(kernel("SettleCrowd", "tiled", "crowd.cuh",
                          for_any_width(concat("smalt::cuda::SettleCrowd<", work, ">"), shape)),
                   256, is_double ? 1 : 2),
       .bound = kmeans::half_bound(coded, search.block),
       .half_columns = columns,
+      .rows_per_tile = search.rows_per_tile,
       .centres_per_tile = search.centres_per_tile,
       .row_lanes = row_lanes,
       .centre_lanes = centre_lanes,

@@ -34,7 +34,7 @@ struct DirectPlan {
   i64 scratch_bytes;  // Besides the LabelWriter's.
 };
 
-// Only `search` is compiled for the number of columns, and then for 16 of them at once.
+// Beyond a few columns only `search` is compiled for their number, and then for 16 numbers at once.
 struct TensorPlan {
   static constexpr int kRegionLanes = 8;
 
@@ -44,9 +44,11 @@ struct TensorPlan {
   KernelSource round_centres;
   KernelSource search;
   KernelSource resolve;
+  std::optional<KernelSource> rescore;  // If a block's rows fit in shared memory.
   KernelSource settle;
   kmeans::FilterBound<float> bound;
   int half_columns;
+  int rows_per_tile;
   int centres_per_tile;
   int row_lanes;     // That round one row,
   int centre_lanes;  // and one centre.

@@ -21,11 +21,11 @@ struct ResidentSearch : TensorArguments {
     group.barrier();
     const u32 first_tile = shared_address(staged.data());
 
-    FilterEpilogue<Centres, CentreTiles> epilogue(group, *this);
+    Epilogue epilogue(group, *this);
     const auto block = static_cast<u32>(group.index());
     const auto blocks = static_cast<u32>(group.count());
     const u32 end = row_tiles * u32{kRowsPerTile};
-    const u32 step = blocks * blockDim.x / 32 * kRowsPerWarp;
+    const u32 step = blocks * (blockDim.x / kWarpgroupSize) * kTileRows;
     const u32 own = warp_in_warpgroup() * kRowsPerWarp;
     // The clamp keeps the prefetch that follows the last tile within bounds.
     const auto load = [&](u32 start) {
@@ -53,11 +53,12 @@ struct ResidentSearch : TensorArguments {
   }
 
  private:
+  using Epilogue = FilterEpilogue<Centres, CentreTiles, (Columns <= 32)>;
   static constexpr int kBlocks = Columns / kmeans::HalfBlock::kColumns;
 
   struct Loaded {
     Fragment<Columns> values;
-    typename FilterEpilogue<Centres, CentreTiles>::RowInputs inputs;
+    typename Epilogue::RowInputs inputs;
   };
 };
 

@@ -6,7 +6,7 @@
 namespace smalt::cuda {
 
 // A lane takes one shortlist. A sole candidate is the label, and a row with very many is left to
-// SettleCrowd. The rest are measured by the warp's teams, in turns.
+// RescoreRows or SettleCrowd. The rest are measured by the warp's teams, in turns.
 template <class T, class Team>
 struct ResolveRows : ResolveArguments<T> {
   using Base = ResolveArguments<T>;
@@ -51,9 +51,9 @@ struct ResolveRows : ResolveArguments<T> {
         label = centre;
       });
     }
-    const bool is_crowded = crowd.takes(candidates, pass.centres.count);
+    const bool is_crowded = crowd.takes(candidates);
     if (is_crowded) {
-      crowd.rows[group.atomic_add(crowd.count, 0, 1U)] = row;
+      crowd.add(group, row);
       label = previous;
     }
 

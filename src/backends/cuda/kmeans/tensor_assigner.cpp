@@ -16,6 +16,10 @@ constexpr i64 kValuesForSorting = i64{1} << 22;
 constexpr double kProductsForCrowd = 0x1p26;
 constexpr double kProductsForRegions = 0x1p34;
 
+// How many centres each of these kernels gets through while ResolveRows measures one.
+constexpr int kRescoreSpeedUp = 64;
+constexpr int kSettleSpeedUp = 8;
+
 constexpr int kWidestUnsorted = 32;  // Columns. A warp would mostly idle in SumMoves.
 constexpr i64 kWantedBuckets = 4096;
 constexpr i64 kMostPairs = 16384;
@@ -116,6 +120,11 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         products_of(job, job.clusters) >= kProductsForCrowd) {
       crowded_ = Buffer<u32>(job.queue, job.data.rows.rows);
       squares_ = Buffer<kmeans::Wide<T>>(job.queue, job.clusters);
+      if (plan_.rescore) {
+        rescore_ = &shared_kernel(*plan_.rescore);
+        rescored_ = Buffer<u32>(job.queue, job.data.rows.rows);
+        thresholds_ = Buffer<float>(job.queue, job.data.rows.rows);
+      }
     }
     allocate_counters();
     reload();
@@ -148,9 +157,10 @@ class TensorAssigner final : public kmeans::Assigner<T> {
                   .omitted = duplicates_});
     slicer_.run(queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
       if (first > 0)
-        queue.fill(crowd_count_.data(), 0, (1 + buckets_.sizes.size()) * i64{sizeof(u32)});
+        queue.fill(crowd_counts_.data(), 0, (2 + buckets_.sizes.size()) * i64{sizeof(u32)});
       const Pass<T> part = pass.slice(first, count);
       resolve(part, search(part, first));
+      if (rescore_) rescore(part, first);
       if (crowded_.size() > 0) settle(part);
     });
   }
@@ -161,14 +171,14 @@ class TensorAssigner final : public kmeans::Assigner<T> {
     const i64 described = squares_.size();
     const i64 table = kmeans::DescribeCentres<T>::table_size(described);
     const auto [buckets, sizes] = plan_buckets(job_);
-    counters_ = Buffer<u32>(job_.queue, 2 + described + table + 1 + sizes);
+    counters_ = Buffer<u32>(job_.queue, 2 + described + table + 2 + sizes);
     auto next = [&, used = i64{0}](i64 length) mutable {
       return counters_.view().slice(std::exchange(used, used + length), length);
     };
     extremes_ = next(2);
     duplicates_ = next(described);
     table_ = next(table);
-    crowd_count_ = next(1);
+    crowd_counts_ = next(2);
     buckets_ = buckets;
     buckets_.sizes = next(sizes);
   }
@@ -185,7 +195,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         TensorArguments{rows_.view().slice(first * blocks_per_point(), padded * blocks_per_point()),
                         centres_.view(), roundings_.view().slice(first, padded),
                         extremes_.template as<const float>(), pass.labels, pass.progress,
-                        frame_.bound(), lists, static_cast<int>(tiles)},
+                        frame_.bound(), lists, static_cast<int>(tiles), thresholds_.view()},
         {groups, plan_.search.group_size, plan_.scratch_bytes});
     return lists;
   }
@@ -193,7 +203,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   void resolve(const Pass<T>& pass, const kmeans::Shortlists& lists) {
     const bool sorts = !buckets_.sizes.empty() && !pass.sums.words.empty() &&
                        pass.sums.depth <= kmeans::Sums::kUsualDepth;
-    ResolveArguments<T> arguments{pass, lists, crowd(), {}};
+    ResolveArguments<T> arguments{pass, lists, rescore_ ? rescored() : crowd(), {}};
     if (sorts) {
       arguments.pass.sums = {};
       arguments.buckets = buckets_;
@@ -207,6 +217,17 @@ class TensorAssigner final : public kmeans::Assigner<T> {
     sorter_->update_sums(pass, lists);
   }
 
+  void rescore(const Pass<T>& pass, i64 first) const {
+    const i64 skipped = first * blocks_per_point();
+    job_.queue.launch(*rescore_,
+                      RescoreArguments<T>{pass, rows_.view().slice(skipped, rows_.size() - skipped),
+                                          centres_.view(), static_cast<int>(blocks_per_point()),
+                                          plan_.rows_per_tile, plan_.centres_per_tile,
+                                          thresholds_.view(), rescored(), crowd()},
+                      {i64{job_.device().compute_units} * rescore_->source().groups_per_unit,
+                       kSearchThreads, RescoreArguments<T>::scratch_bytes(blocks_per_point())});
+  }
+
   void settle(const Pass<T>& pass) const {
     job_.queue.launch(settle_, CrowdArguments<T>{pass, job_.frame, notes(), crowd()},
                       {i64{job_.device().compute_units} * plan_.settle.groups_per_unit,
@@ -214,7 +235,15 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   }
 
   kmeans::CentreNotes<T> notes() const { return {squares_.view(), duplicates_}; }
-  Crowd crowd() const { return {crowded_.view(), crowd_count_}; }
+  Crowd crowd() const {
+    return {crowded_.view(), crowd_counts_.slice(0, 1), most_kept(kSettleSpeedUp)};
+  }
+  Crowd rescored() const {
+    return {rescored_.view(), crowd_counts_.slice(1, 1), most_kept(kRescoreSpeedUp)};
+  }
+  int most_kept(int speed_up) const {
+    return std::max(Crowd::kFewestCandidates, job_.clusters / speed_up);
+  }
   i64 warps() const { return plan_.search.group_size / 32; }
   i64 warp_tiles() const { return row_tiles_ * kSearchWarps; }
   i64 blocks_per_point() const { return plan_.half_columns / kmeans::HalfBlock::kColumns; }
@@ -238,11 +267,14 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   kmeans::Slicer slicer_;
   Buffer<u32> crowded_;  // Empty if SettleCrowd is not used.
   Buffer<kmeans::Wide<T>> squares_;
+  const Kernel* rescore_ = nullptr;  // If it is used.
+  Buffer<u32> rescored_;
+  Buffer<float> thresholds_;
   Buffer<u32> counters_;
   View<u32> extremes_;
   View<u32> duplicates_;
   View<u32> table_;
-  View<u32> crowd_count_;
+  View<u32> crowd_counts_;
   MoveBuckets buckets_{};
   std::optional<MoveSorter<T>> sorter_;
 };
@@ -284,7 +316,7 @@ kmeans::Workspace tensor_workspace(const KMeansShape& shape) {
   // The lists have equal room, which can be up to twice what their rows could need.
   const i64 lists = 2 * TensorArguments::Entry::kWords * kWord + 1;
   const i64 moves = shape.columns > kWidestUnsorted ? 2 * i64{sizeof(SortedMove)} + 1 : 0;
-  const i64 per_row = copy + i64{sizeof(kmeans::RowRounding)} + lists + moves + kWord + 1;
+  const i64 per_row = copy + i64{sizeof(kmeans::RowRounding)} + lists + moves + 3 * kWord + 1;
   // A centre has a squared norm, a mark, a region, a share of the hash table, and two buckets.
   const i64 per_centre = copy + 2 * value + 9 * kWord;
   return {(shape.clusters + kWidestTile) * per_centre + kWidestTile * per_row, per_row};
