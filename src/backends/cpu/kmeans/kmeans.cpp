@@ -3,6 +3,7 @@
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "kernels/kmeans/seeding/rounds.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::cpu {
 namespace {
@@ -87,7 +88,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   template <class Arguments>
   Tally launch(const Arguments& whole, i64 due, kmeans::Slicer& slicer) const {
     const kmeans::Pass<T>& pass = whole.pass;
-    const auto tally = Buffer<i64>::zeros(job_.queue, kTallyWords);
+    // A replay could not decide on a second search, so a recorded first one leaves it no rows.
+    const auto tally = Buffer<i64>::zeros(job_.queue, Recorder::current() ? 0 : kTallyWords);
     slicer.run(job_.queue, job_.poll, pass.data.rows.rows, [&](i64 first, i64 count) {
       const Arguments part{whole.slice(first, count), whole.nonfinite_flag, tally.view(),
                            whole.notes, whole.takes_only_crowded};
@@ -103,7 +105,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       }
       job_.queue.launch(part, shape);
     });
-    return tally.to_host();
+    return tally.size() == 0 ? Tally(kTallyWords) : tally.to_host();
   }
 
   Tally search_directly(kmeans::NativeSearch<T> whole, i64 due, bool only_crowded) {

@@ -3,6 +3,7 @@
 #include "backends/cuda/kmeans/arguments.cuh"
 #include "backends/cuda/kmeans/half_frame.hpp"
 #include "smalt/backend/backend.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::cuda {
 namespace {
@@ -295,7 +296,7 @@ std::unique_ptr<kmeans::Assigner<T>> tensor_assigner(const Job<T>& job) {
   constexpr int kClustersThatAreFree = 256;
   const bool is_long =
       products_of(job, std::max(job.clusters, kClustersThatAreFree)) >= kProductsForRegions;
-  const bool may_wait = is_long && !job.queue.backend().is_capturing();
+  const bool may_wait = is_long && !Recorder::current() && !job.queue.backend().is_capturing();
   const Gpu gpu = Gpu::of(job.device());
   KMeansShape shape = shape_of(job);
   if (const auto regions = may_wait ? kmeans::find_regions(job) : std::nullopt) {
