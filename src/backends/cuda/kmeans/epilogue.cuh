@@ -161,8 +161,8 @@ class FilterEpilogue {
   SMALT_INLINE FilterEpilogue(const Group& group, const TensorArguments& arguments)
       : arguments_(arguments),
         extremes_{arguments.extremes[0], arguments.extremes[1]},
-        length_(&arguments.lists.lengths[list_of(group)]),
-        entries_(&arguments.lists.words[list_of(group) * arguments.lists.capacity]) {}
+        list_(list_of(group)),
+        entries_(&arguments.lists.words[list_ * arguments.lists.capacity]) {}
 
   // This lane's loads from global memory. Callers issue them a tile ahead, to hide their latency.
   SMALT_INLINE RowInputs inputs(u32 first_row) const {
@@ -197,7 +197,7 @@ class FilterEpilogue {
   }
 
   SMALT_INLINE void finish() const {
-    if (lane() == 0) *length_ = listed_;
+    if (lane() == 0) arguments_.lists.lengths[list_] = listed_;
   }
 
  private:
@@ -207,7 +207,8 @@ class FilterEpilogue {
   static constexpr bool kMayRescore = Centres * CentreTiles >= TensorArguments::kFewestRescored;
   using Row = KeyMinima<kRuns * CentreTiles>;
 
-  static SMALT_INLINE i64 list_of(const Group& group) {
+  // The shuffle tells the compiler that the warp agrees, which saves registers.
+  static SMALT_INLINE u32 list_of(const Group& group) {
     return __shfl_sync(~0U, (static_cast<u32>(group.index()) * blockDim.x + threadIdx.x) / 32, 0);
   }
   static SMALT_INLINE bool is_odd() { return lane() % 2 != 0; }
@@ -250,7 +251,7 @@ class FilterEpilogue {
 
   const TensorArguments& arguments_;
   kmeans::CentreExtremes<float> extremes_;
-  u32* length_;  // Of this warp's list.
+  u32 list_;
   u32* entries_;
   int listed_ = 0;
 };
