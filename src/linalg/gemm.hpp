@@ -7,6 +7,6 @@
 namespace smalt::linalg {
 
 // On the device's tuned kernel if it has one. See TunedGemm for `precision`.
-void multiply(const Queue& queue, const Gemm& product, DType precision);
+SMALT_API void multiply(const Queue& queue, const Gemm& product, DType precision);
 
 }  // namespace smalt::linalg

@@ -15,18 +15,12 @@ void for_each_derivative(Workspace& workspace, const Inputs& inputs, const AxisD
                          const Body& body) {
   if (all.value.data != nullptr) body(inputs, all.value);
   const int axes = static_cast<int>(inputs.x.plane[0].columns);
-  // Each window of `axes` values in this row is a unit vector.
-  const Matrix units =
-      Matrix::row_major(workspace.zeros<float>(2 * axes - 1).data(), 1, 2 * axes - 1);
-  fill_columns(workspace, {{units}}, axes - 1, 1, 1);
+  const UnitVectors directions(workspace, axes, inputs.rows());
   for (int axis = 0; axis < axes; ++axis) {
     check_interrupt();
-    Matrix direction = units.column_range(axes - 1 - axis, axes);
-    direction.rows = inputs.rows();
-    direction.row_stride = 0;
     Inputs jets = inputs;
     for (const Matrix& matrix : {all.first, all.second}) {
-      jets.x.plane[1 << jets.order++] = direction;
+      jets.x.plane[1 << jets.order++] = directions.along(axis);
       if (matrix.data == nullptr) continue;
       Matrix part = matrix.column_range(axis, matrix.columns / axes);
       part.column_stride *= axes;
@@ -49,6 +43,7 @@ void add_to(const Workspace& workspace, View<float> sums, View<float> terms) {
 
 void forward_along_axes(const Network& network, Workspace& workspace, const Inputs& inputs,
                         const AxisDerivatives& results) {
+  if (network.fuses(results)) return network.forward_along_axes(workspace, inputs, results);
   for_each_derivative(workspace, inputs, results, [&](const Inputs& jets, const Matrix& part) {
     network.forward(workspace, jets, part);
   });
@@ -56,6 +51,9 @@ void forward_along_axes(const Network& network, Workspace& workspace, const Inpu
 
 void backward_along_axes(const Network& network, Workspace& workspace, const Inputs& inputs,
                          const AxisDerivatives& upstream, const Gradients& gradients) {
+  if (network.fuses(upstream)) {
+    return network.backward_along_axes(workspace, inputs, upstream, gradients);
+  }
   Gradients term = gradients;
   term.parameters = workspace.take<float>(gradients.parameters.size());
   if (gradients.input.data != nullptr) {

@@ -170,6 +170,10 @@ bool Module::grid_indexing_is_ambiguous() const {
 void Module::forward(const ModuleCall& call, const Matrix& output) const {
   const nn::Inputs inputs = checked_inputs(*network_, call);
   nn::check_matrix(output, "the output", n_output_dims(), inputs.rows());
+  if (network_->fuses_ensemble(inputs, call.members)) {
+    nn::Workspace workspace(call.queue, call.allocator);
+    return network_->forward(workspace, inputs, output, static_cast<int>(call.members));
+  }
   for_each_member(*network_, call, [&](nn::Workspace& workspace, const Member& member) {
     network_->forward(workspace, member.of(inputs), member.of(output));
   });
@@ -181,6 +185,11 @@ void Module::backward(const ModuleCall& call, const Matrix& output_gradient,
   nn::check_matrix(output_gradient, "the output's gradient", n_output_dims(), inputs.rows());
   const nn::Gradients gradients =
       checked_gradients(*network_, call, input_gradient, parameter_gradient);
+  if (network_->fuses_ensemble(inputs, call.members)) {
+    nn::Workspace workspace(call.queue, call.allocator);
+    return network_->backward(workspace, inputs, {.target = output_gradient}, gradients,
+                              static_cast<int>(call.members));
+  }
   for_each_member(*network_, call, [&](nn::Workspace& workspace, const Member& member) {
     network_->backward(workspace, member.of(inputs), {.target = member.of(output_gradient)},
                        member.of(gradients));

@@ -1,5 +1,7 @@
 #include "nn/network.hpp"
 
+#include <utility>
+
 #include "kernels/nn/elementwise.hpp"
 #include "smalt/error.hpp"
 
@@ -74,17 +76,26 @@ std::vector<ParameterBlock> Network::parameter_blocks() const {
 
 // Chunks bound the memory for encoded features, and for what the launches of a split MLP hand on.
 // Their size depends on no thread count, so neither does the order of any sum.
-template <class Body>
-void Network::for_each_chunk(Workspace& workspace, const Inputs& inputs, const Body& body) const {
-  const i64 budget = workspace.device().kind == DeviceKind::gpu ? 64 << 20 : 2 << 20;
-  const i64 row_values = i64{round_up(encoding_->width() + 1, MlpShape::kPadding)} << inputs.order;
-  const i64 hidden_values = mlp_ ? i64{mlp_->shape().fan_out(0)} * (mlp_->shape().layers() + 2) : 1;
-  const i64 most = (i64{1} << 30) / hidden_values;
-  const i64 chunk = round_up(input_map_ ? most : std::min(most, budget / row_values), 64);
-  for (i64 first = 0; first < inputs.rows(); first += chunk) {
-    Workspace memory = workspace.nested();
-    body(memory, inputs.row_range(first, std::min(chunk, inputs.rows() - first)), first);
+i64 Network::chunk_rows(int components) const {
+  const i64 row_values = i64{round_up(encoding_->width() + 1, MlpShape::kPadding)} * components;
+  i64 hidden_values = 1;
+  if (mlp_) {
+    const MlpShape& shape = mlp_->shape();
+    hidden_values = i64{std::max(shape.width, shape.fan_out(0))} * (shape.layers() + 2);
   }
+  const i64 most = (i64{1} << 30) / hidden_values;
+  const i64 budget = device_.info().throughput.chunk_values;
+  return round_up(input_map_ ? most : std::min(most, budget / row_values), 64);
+}
+
+// A member with many rows keeps the device busy by itself, and may have a faster kernel alone.
+bool Network::fuses_ensemble(const Inputs& inputs, i64 members) const {
+  constexpr i64 kWorkWorthALaunch = 1 << 28;
+  constexpr i64 kMostParameters = 1 << 28;  // They are all copied.
+  return members > 1 && mlp_ && encoding_->parameter_count() == 0 && inputs.rows() > 0 &&
+         inputs.rows() <= chunk_rows(1 << inputs.order) &&
+         inputs.rows() / members * mlp_parameters_ < kWorkWorthALaunch &&
+         members * mlp_parameters_ <= kMostParameters && mlp_->fuses_jets(inputs);
 }
 
 Inputs Network::for_encoding(Inputs inputs) const {
@@ -92,18 +103,45 @@ Inputs Network::for_encoding(Inputs inputs) const {
   return inputs;
 }
 
-MlpCall Network::encode(Workspace& workspace, const Inputs& inputs) const {
-  MlpCall call{.inputs = inputs, .map = input_map_.value_or(InputMap{})};
-  call.inputs.parameters = inputs.parameters.slice(0, mlp_parameters_);
-  if (input_map_) return call;
-  const bool by_column = inputs.order > 0 || !encoding_->prefers_rows(device_);
-  const MlpShape& shape = mlp_->shape();  // NOLINT(bugprone-unchecked-optional-access)
-  const bool in_range = shape.precision != DType::float16 || encoding_->is_bounded();
-  for (int s = 0; s <= inputs.highest_plane(); ++s) {
-    const DType dtype = s == 0 && in_range ? shape.precision : DType::float32;
-    call.inputs.x.plane[s] = workspace.matrix(inputs.rows(), shape.inputs, dtype, by_column);
+Gradients Network::for_encoding(Gradients gradients, i64 first_row, i64 rows) const {
+  if (gradients.input.data != nullptr) gradients.input = gradients.input.row_range(first_row, rows);
+  if (!gradients.parameters.empty()) {
+    gradients.parameters =
+        gradients.parameters.slice(mlp_parameters_, encoding_->parameter_count());
   }
-  encoding_->forward(workspace, for_encoding(inputs), call.inputs.x, shape.inputs);
+  return gradients;
+}
+
+MlpCall Network::encode(Workspace& workspace, const Inputs& inputs, int members) const {
+  MlpCall call{.inputs = inputs, .members = members, .map = input_map_.value_or(InputMap{})};
+  call.inputs.parameters = inputs.parameters.slice(0, mlp_parameters_ * members);
+  if (input_map_) return call;
+  const Mlp& mlp = *mlp_;  // NOLINT(bugprone-unchecked-optional-access)
+  const int columns = mlp.shape().inputs;
+  // Trained features may outgrow float16. If the MLP can look those up, the rest stay narrow.
+  const bool half = mlp.shape().precision == DType::float16;
+  const bool trained = encoding_->parameter_count() > 0;
+  const bool narrow =
+      !half || (encoding_->is_bounded() && (!trained || mlp.reads_overflow(inputs.order)));
+  const bool overflows = half && narrow && trained;
+
+  // A caller's allocator may be slow, so the matrices share one block.
+  const bool by_column = inputs.order > 0 || !encoding_->prefers_rows(device_);
+  const i64 rows = inputs.rows();
+  const i64 size = rows * columns;
+  const DType of_values = narrow ? mlp.shape().precision : DType::float32;
+  const i64 floats = size * (inputs.highest_plane() + int{overflows});
+  u8* next = workspace.take<u8>(size * size_of(of_values) + floats * i64{sizeof(float)}).data();
+  const auto take = [&](DType dtype) {
+    void* data = std::exchange(next, next + size * size_of(dtype));
+    return Matrix{data, rows, columns, by_column ? 1 : columns, by_column ? rows : 1, dtype};
+  };
+  for (int s = 0; s <= inputs.highest_plane(); ++s) {
+    call.inputs.x.plane[s] = take(s == 0 ? of_values : DType::float32);
+  }
+  Inputs own = for_encoding(inputs);
+  if (overflows) own.overflow = call.inputs.overflow = take(DType::float32);
+  encoding_->forward(workspace, own, call.inputs.x, columns);
   // The MLP spreads one feature that is not finite over its row's outputs.
   if (encoding_->spoiled_features() == Spoiled::perhaps_none) {
     spoil_rows(workspace, inputs, call.inputs.x.plane[0]);
@@ -111,25 +149,26 @@ MlpCall Network::encode(Workspace& workspace, const Inputs& inputs) const {
   return call;
 }
 
-void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output) const {
+void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
+                      int members) const {
   forwards_.run(workspace.queue(), inputs.order,
-                [&] { launch_forward(workspace, inputs, output); });
+                [&] { launch_forward(workspace, inputs, output, members); });
 }
 
 void Network::backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                       const Gradients& gradients) const {
+                       const Gradients& gradients, int members) const {
   const int kind = inputs.order << 2 | int{gradients.input.data != nullptr} << 1 |
                    int{gradients.parameters.empty()};
   backwards_.run(workspace.queue(), kind,
-                 [&] { launch_backward(workspace, inputs, objective, gradients); });
+                 [&] { launch_backward(workspace, inputs, objective, gradients, members); });
 }
 
-void Network::launch_forward(Workspace& workspace, const Inputs& inputs,
-                             const Matrix& output) const {
-  for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
+void Network::launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
+                             int members) const {
+  const auto run = [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Planes result = highest_only(chunk, output.row_range(first, chunk.rows()));
     if (mlp_) {
-      MlpCall call = encode(memory, chunk);
+      MlpCall call = encode(memory, chunk, members);
       call.output = result;
       mlp_->forward(memory, call);
     } else {
@@ -139,35 +178,41 @@ void Network::launch_forward(Workspace& workspace, const Inputs& inputs,
     if (chunk.order > 0 || (!mlp_ && encoding_->spoiled_features() != Spoiled::all)) {
       spoil_rows(memory, chunk, result.plane[chunk.highest_plane()]);
     }
-  });
+  };
+  for_each_chunk(workspace, inputs, 1 << inputs.order, run);
+}
+
+View<float> Network::prepare_gradients(const Workspace& workspace, const Inputs& inputs,
+                                       const Gradients& gradients, int members) const {
+  const View<float> all = gradients.parameters;
+  const View<float> of_mlp = all.slice(0, all.empty() ? 0 : mlp_parameters_ * members);
+  const i64 overwritten = inputs.rows() == 0 ? 0 : of_mlp.size();
+  const View<u8> cleared = all.slice(overwritten, all.size() - overwritten).as<u8>();
+  workspace.queue().fill(cleared.data(), 0, cleared.size());
+  if (gradients.input.data != nullptr && !input_map_) {
+    workspace.queue().fill(gradients.input.data, 0, gradients.input.extent() * i64{sizeof(float)});
+  }
+  return of_mlp;
 }
 
 void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
-                              const Objective& objective, const Gradients& gradients) const {
+                              const Objective& objective, const Gradients& gradients,
+                              int members) const {
+  const View<float> of_mlp = prepare_gradients(workspace, inputs, gradients, members);
   const bool for_input = gradients.input.data != nullptr;
-  const bool for_parameters = !gradients.parameters.empty();
-  const View<float> of_mlp = gradients.parameters.slice(0, for_parameters ? mlp_parameters_ : 0);
-  const View<float> of_encoding =
-      gradients.parameters.slice(of_mlp.size(), gradients.parameters.size() - of_mlp.size());
-  // Encodings add to their gradients.
-  const View<u8> cleared = (inputs.rows() == 0 ? gradients.parameters : of_encoding).as<u8>();
-  workspace.queue().fill(cleared.data(), 0, cleared.size());
-  if (!for_input && !for_parameters) return;
-  if (for_input && !input_map_) {
-    workspace.queue().fill(gradients.input.data, 0, gradients.input.extent() * i64{sizeof(float)});
-  }
+  if (!for_input && gradients.parameters.empty()) return;
 
-  for_each_chunk(workspace, inputs, [&](Workspace& memory, const Inputs& chunk, i64 first) {
+  const auto run = [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Matrix target = objective.target.row_range(first, chunk.rows());
-    const Gradients own{for_input ? gradients.input.row_range(first, chunk.rows()) : Matrix{},
-                        of_encoding, gradients.deterministic, objective.status};
+    Gradients own = for_encoding(gradients, first, chunk.rows());
+    own.status = objective.status;
     if (!mlp_) return encoding_->backward(memory, chunk, {{target}}, outputs(), own);
-    MlpCall call = encode(memory, chunk);
+    MlpCall call = encode(memory, chunk, members);
     call.objective = objective;
     call.objective.target = target;
     call.gradient = of_mlp;
     call.accumulate = first > 0;
-    const bool through_encoding = !input_map_ && (for_input || !of_encoding.empty());
+    const bool through_encoding = !input_map_ && (for_input || !own.parameters.empty());
     const int columns = mlp_->shape().inputs;
     if (input_map_) call.input_gradient = highest_only(chunk, own.input);
     for (int s = 0; s <= chunk.highest_plane() && through_encoding; ++s) {
@@ -177,7 +222,8 @@ void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
     if (through_encoding) {
       encoding_->backward(memory, for_encoding(chunk), call.input_gradient, columns, own);
     }
-  });
+  };
+  for_each_chunk(workspace, inputs, 1 << inputs.order, run);
 }
 
 void check_matrix(const Matrix& matrix, std::string_view what, int columns,

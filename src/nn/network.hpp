@@ -1,6 +1,8 @@
 // An encoding, and the MLP that it feeds if there is one.
 #pragma once
 
+#include <algorithm>
+
 #include "nn/mlp/mlp.hpp"
 #include "runtime/jit/rehearsal.hpp"
 
@@ -31,19 +33,47 @@ class Network {
   std::vector<float> initial_parameters(u64 seed) const;
   std::vector<ParameterBlock> parameter_blocks() const;
 
-  void forward(Workspace& workspace, const Inputs& inputs, const Matrix& output) const;
+  // Whether one call should take a whole ensemble, laid out as JetPass says. Only then may
+  // `members` be more than 1.
+  bool fuses_ensemble(const Inputs& inputs, i64 members) const;
+  void forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
+               int members = 1) const;
   // Overwrites the gradients that are present. That of the input must be row-major float32.
   void backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                const Gradients& gradients) const;
+                const Gradients& gradients, int members = 1) const;
+
+  // The same for inputs of order 0, with every axis in one pass of the MLP. The last two are
+  // only for derivatives that are fused.
+  bool fuses(const AxisDerivatives& wanted) const;
+  void forward_along_axes(Workspace& workspace, const Inputs& inputs,
+                          const AxisDerivatives& results) const;
+  void backward_along_axes(Workspace& workspace, const Inputs& inputs,
+                           const AxisDerivatives& upstream, const Gradients& gradients) const;
 
  private:
+  class AxisPass;
+
+  i64 chunk_rows(int components) const;
+  // Calls body(memory, chunk, its first row).
   template <class Body>
-  void for_each_chunk(Workspace& workspace, const Inputs& inputs, const Body& body) const;
-  void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output) const;
+  void for_each_chunk(Workspace& workspace, const Inputs& inputs, int components,
+                      const Body& body) const {
+    const i64 chunk = chunk_rows(components);
+    for (i64 first = 0; first < inputs.rows(); first += chunk) {
+      Workspace memory = workspace.nested();
+      body(memory, inputs.row_range(first, std::min(chunk, inputs.rows() - first)), first);
+    }
+  }
+  void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
+                      int members) const;
   void launch_backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                       const Gradients& gradients) const;
+                       const Gradients& gradients, int members) const;
+  // Clears what the encoding will add to, and returns the MLP's part of the parameters' gradient.
+  View<float> prepare_gradients(const Workspace& workspace, const Inputs& inputs,
+                                const Gradients& gradients, int members) const;
+  Gradients for_encoding(Gradients gradients, i64 first_row, i64 rows) const;
   Inputs for_encoding(Inputs inputs) const;
-  MlpCall encode(Workspace& workspace, const Inputs& inputs) const;
+  MlpCall encode(Workspace& workspace, const Inputs& inputs, int members) const;
 
   Device device_;
   int inputs_;

@@ -166,7 +166,7 @@ TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{input_gradient, form}.source())), 0);
   for (const nn::GridTask task : {forward, table_gradient}) {
     using enum cuda::GridKernel::Role;
-    for (const auto role : {coarse_levels, fine_levels}) {
+    for (const auto role : {coarse_levels, task == forward ? all_levels : fine_levels}) {
       EXPECT_EQ(spilled_bytes(compile(cuda::GridKernel{task, form, role}.source())), 0);
     }
   }
@@ -174,6 +174,7 @@ TEST_P(NetworksOnCuda, EncodingsAndProductsDoNotSpill) {
   EXPECT_EQ(spilled_bytes(compile(cuda::encode_source(blob, DType::float16, true))), 0);
   if (gpu().capability >= 80) {
     EXPECT_EQ(spilled_bytes(compile(cuda::gemm_source(true, false))), 0);
+    EXPECT_EQ(spilled_bytes(compile(cuda::gemm_source(false, false, true))), 0);
   }
 }
 

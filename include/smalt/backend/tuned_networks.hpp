@@ -8,7 +8,7 @@
 
 #include "kernels/nn/encodings.hpp"
 #include "kernels/nn/grid_cell.hpp"
-#include "kernels/nn/mlp.hpp"
+#include "kernels/nn/mlp_jets.hpp"
 #include "smalt/backend/workspace.hpp"
 
 namespace smalt::nn {
@@ -28,6 +28,19 @@ class FusedMlp {
   // Takes the partials from the workspace, if `sum_gradients`.
   virtual std::optional<Partials> backward(Workspace& workspace, MlpPass pass,
                                            bool sum_gradients) = 0;
+  // Whether a pass may have an MlpPass::overflow.
+  virtual bool reads_overflow() const { return false; }
+};
+
+// The same for jets and ensembles, and for plain values that FusedMlp has declined. Parameters have
+// any alignment. Every value has float32's range, whatever the precision.
+class FusedJets {
+ public:
+  virtual ~FusedJets() = default;
+  // The other two are called only if this holds.
+  virtual bool serves(JetForm form, Loss loss) = 0;
+  virtual void forward(Workspace& workspace, const JetPass& pass) = 0;
+  virtual Partials backward(Workspace& workspace, JetPass pass, bool sum_gradients) = 0;
 };
 
 enum class GridTask : u8 { forward, input_gradient, table_gradient };
@@ -38,10 +51,14 @@ class TunedNetworks {
 
   virtual ~TunedNetworks() = default;
 
+  // Either may return null.
   virtual std::unique_ptr<FusedMlp> plan_mlp(Device device, const MlpShape& shape) = 0;
+  virtual std::unique_ptr<FusedJets> plan_jets(Device /*device*/, const MlpShape& /*shape*/) {
+    return nullptr;
+  }
 
   // The table's gradient may be summed in any order, unless the device's groups have one member.
-  // `levels` is the host's copy of the pass's.
+  // `levels` is the host's copy of all the grid's, of which the pass may use only the first few.
   virtual bool run_grid(Workspace& /*workspace*/, GridTask /*task*/, const GridPass& /*pass*/,
                         int /*order*/, std::span<const GridLevel> /*levels*/) {
     return false;

@@ -14,6 +14,7 @@ struct Gemm {
   bool accumulate = false;
   int splits = 1;
   i64 split_stride = 0;
+  bool infinities_matter = true;  // If not, a result that is not finite may be any such value.
 
   constexpr i64 split_depth() const { return ceil_div(left.columns, splits); }
   Matrix result_of(i64 split) const {

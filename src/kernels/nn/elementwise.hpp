@@ -55,6 +55,47 @@ struct MapColumns {
   }
 };
 
+// Completes a float32 matrix that has only the values which were too large for its float16 twin.
+struct FillInOverflow {
+  static constexpr const char* kHeader = "kernels/nn/elementwise.hpp";
+
+  Matrix narrow;
+  Matrix overflow;
+
+  void operator()(Group& group) const {
+    Extent::of(overflow).for_each(group, [&](i64 row, i64 column) {
+      const float value = narrow.load(row, column);
+      if (abs(value) != infinity<float>()) overflow.store(row, column, value);
+    });
+  }
+};
+
+// Copies the first `length` of every `stride` values, which are the parameters of one MLP or of
+// several, or their gradients. Those of hidden layers are multiplied by `factor`.
+struct ScaleHiddenLayers {
+  static constexpr const char* kHeader = "kernels/nn/elementwise.hpp";
+
+  View<const float> from;
+  View<float> to;
+  i64 length;
+  i64 stride;
+  i64 parameters;  // Of one MLP.
+  i64 end_of_weights;
+  i64 first_bias;
+  i64 end_of_biases;
+  float factor;
+
+  void operator()(Group& group) const {
+    for (const i64 i : group.items(to.size())) {
+      const i64 within = i % stride;
+      if (within >= length) continue;
+      const i64 at = within < parameters ? within : within % parameters;
+      const bool hidden = at < end_of_weights || (first_bias <= at && at < end_of_biases);
+      to[i] = from[i] * (hidden ? factor : 1.F);
+    }
+  }
+};
+
 // Fills with NaN each row of `output` whose row of `input` is not all finite.
 struct SpoilRows {
   static constexpr const char* kHeader = "kernels/nn/elementwise.hpp";

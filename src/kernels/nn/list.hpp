@@ -24,10 +24,11 @@ using JetKernels =
                         EncodeBackward<HarmonicFeatures, Order>>{});
 
 // Nearly every grid has two or three dimensions and two features.
-using Kernels = decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} +
-                         GridKernels<0, 2, 2>{} + GridKernels<0, 3, 2>{} +
-                         KernelList<RedoInFloat32, MapColumns, SpoilRows, EvaluateLoss,
-                                    AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
-                                    SumSquares, NovogradStep, WrapperStep>{});
+using Kernels =
+    decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} + GridKernels<0, 2, 2>{} +
+             GridKernels<0, 3, 2>{} +
+             KernelList<RedoInFloat32, MapColumns, FillInOverflow, ScaleHiddenLayers, SpoilRows,
+                        EvaluateLoss, AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
+                        SumSquares, NovogradStep, WrapperStep>{});
 
 }  // namespace smalt::nn

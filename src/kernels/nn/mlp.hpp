@@ -7,23 +7,46 @@
 
 namespace smalt::nn {
 
-// The parameters are each layer's row-major (fan_out x fan_in) matrix, then any biases.
+// The parameters are each layer's row-major (fan_out x fan_in) matrix, then any biases. A matrix's
+// columns are the units of the layer below, then the network's inputs if the layer reads those.
 struct MlpShape {
   static constexpr int kPadding = 16;
+  static constexpr int kMaxListed = 63;  // Hidden layers, with skips or with widths that differ.
 
   int inputs = 0;  // Padded.
-  int width = 0;
+  int width = 0;   // Of the widest hidden layer.
   int hidden_layers = 0;
   int outputs = 0;  // Not padded, though the last matrix is.
   Activation activation = Activation::relu;
   Activation output_activation = Activation::none;
   bool biases = false;
   DType precision = DType::float32;  // Of the weights and activations that enter products.
+  u64 skips = 0;                     // Bit l is set if layer l > 0 also reads the inputs.
+  u16 widths[kMaxListed] = {};       // All zero if every hidden layer has `width`.
 
+  // Whether it is a plain chain of hidden layers of one width.
+  constexpr bool is_uniform() const { return skips == 0 && widths[0] == 0; }
   constexpr int layers() const { return hidden_layers + 1; }
-  constexpr int fan_in(int layer) const { return layer == 0 ? inputs : width; }
+  constexpr int units(int layer) const {
+    if (layer == hidden_layers) return outputs;
+    return widths[0] == 0 ? width : widths[layer];
+  }
+  constexpr int units_below(int layer) const { return layer == 0 ? 0 : units(layer - 1); }
+  constexpr bool reads_inputs(int layer) const {
+    return layer == 0 || (layer <= kMaxListed && (skips >> layer & 1) != 0);
+  }
+  constexpr int fan_in(int layer) const {
+    return units_below(layer) + (reads_inputs(layer) ? inputs : 0);
+  }
   constexpr int fan_out(int layer) const {
-    return layer == hidden_layers ? round_up(outputs, kPadding) : width;
+    return layer == hidden_layers ? round_up(outputs, kPadding) : units(layer);
+  }
+  // If so, every row of every matrix starts at such a multiple too.
+  constexpr bool widths_are_multiples_of(int factor) const {
+    for (int layer = 0; layer < hidden_layers; ++layer) {
+      if (units(layer) % factor != 0) return false;
+    }
+    return true;
   }
   constexpr Activation activation_of(int layer) const {
     return layer == hidden_layers ? output_activation : activation;
@@ -41,11 +64,11 @@ struct MlpShape {
     return offset;
   }
   constexpr i64 bias_offset(int layer) const {
-    return weight_offset(layers()) + i64{layer} * width;
+    i64 offset = weight_offset(layers());
+    for (int earlier = 0; earlier < layer; ++earlier) offset += fan_out(earlier);
+    return offset;
   }
-  constexpr i64 parameter_count() const {
-    return biases ? bias_offset(hidden_layers) + fan_out(hidden_layers) : weight_offset(layers());
-  }
+  constexpr i64 parameter_count() const { return bias_offset(biases ? layers() : 0); }
 
   // A partial sum covers some of the rows: the gradient, then the loss, then padding.
   constexpr i64 partial_stride() const { return round_up(parameter_count() + 1, kPadding); }
@@ -92,6 +115,7 @@ struct MlpPass {
   Matrix input_gradient;  // Optional; as wide as the input.
   float input_gradient_scale = 1;
   View<float> partials;  // Optional; see MlpShape::partial_stride.
+  Matrix overflow;       // Optional. Where a float16 input is infinite, this has its true value.
 };
 
 }  // namespace smalt::nn

@@ -1,5 +1,6 @@
 // The MLP in float32, for the rows that strayed from a fused float16 kernel's range; see range.hpp.
 // It is rarely needed and is part of many kernels, so its code is small and takes few registers.
+// The shape has no skip connections.
 #pragma once
 
 #include "kernels/nn/mlp.hpp"
@@ -63,7 +64,7 @@ class Float32Mlp {
   }
 
   SMALT_INLINE int last() const { return shape_.hidden_layers; }
-  SMALT_INLINE int units(int layer) const { return layer < last() ? shape_.width : shape_.outputs; }
+  SMALT_INLINE int units(int layer) const { return shape_.units(layer); }
   // The first column of a layer's sums, which become its deltas on the way back.
   SMALT_INLINE int sums(int layer) const {
     return kInputs + widest(shape_) + (backward_ ? layer * shape_.width : 0);
@@ -77,11 +78,9 @@ class Float32Mlp {
     return pass_.partials.slice(group_.index() * shape_.partial_stride(), shape_.partial_stride());
   }
   SMALT_INLINE int weights(int layer) const {
-    return layer == 0 ? 0 : (shape_.inputs + (layer - 1) * shape_.width) * shape_.width;
+    return static_cast<int>(shape_.weight_offset(layer));
   }
-  SMALT_INLINE int biases(int layer) const {
-    return weights(last()) + shape_.fan_in(last()) * shape_.fan_out(last()) + layer * shape_.width;
-  }
+  SMALT_INLINE int biases(int layer) const { return static_cast<int>(shape_.bias_offset(layer)); }
 
   // Calls visit(row, column).
   template <class Visit>
@@ -151,7 +150,11 @@ class Float32Mlp {
       if (layer > 0) {
         value = activate<float>(shape_.activation, at(row, sums(layer - 1) + column));
       } else if (column < pass_.input.columns) {
-        value = finite_or_nan(pass_.map(pass_.input.load(first_ + row, column)));
+        value = pass_.input.load(first_ + row, column);
+        if (abs(value) == infinity<float>() && pass_.overflow.data != nullptr) {
+          value = pass_.overflow.load(first_ + row, column);
+        }
+        value = finite_or_nan(pass_.map(value));
       }
       at(row, kInputs + column) = value;
     });
@@ -162,11 +165,13 @@ class Float32Mlp {
     for (int layer = 0; layer <= last(); ++layer) {
       make_inputs(layer);
       const int fan_in = shape_.fan_in(layer);
+      const int matrix = weights(layer);
+      const int bias = biases(layer);
       multiply(
           count_, units(layer), fan_in, [&](int row, int in) { return at(row, kInputs + in); },
-          [&](int out, int in) { return pass_.parameters[weights(layer) + out * fan_in + in]; },
+          [&](int out, int in) { return pass_.parameters[matrix + out * fan_in + in]; },
           [&](int row, int out, float sum) {
-            if (shape_.biases) sum += pass_.parameters[biases(layer) + out];
+            if (shape_.biases) sum += pass_.parameters[bias + out];
             at(row, sums(layer) + out) = sum;
           });
     }
@@ -199,15 +204,17 @@ class Float32Mlp {
 
   SMALT_INLINE void add_gradients(int layer) const {
     if (layer < last()) make_inputs(layer);
+    const int matrix = weights(layer);
+    const int bias = biases(layer);
     SMALT_ROLLED
     for (const int out : group_.each(shape_.biases ? units(layer) : 0)) {
-      partial()[biases(layer) + out] += column_sum(sums(layer) + out);
+      partial()[bias + out] += column_sum(sums(layer) + out);
     }
     const int fan_in = shape_.fan_in(layer);
     multiply(
         fan_in, units(layer), count_, [&](int in, int row) { return at(row, kInputs + in); },
         [&](int out, int row) { return at(row, sums(layer) + out); },
-        [&](int in, int out, float sum) { partial()[weights(layer) + out * fan_in + in] += sum; });
+        [&](int in, int out, float sum) { partial()[matrix + out * fan_in + in] += sum; });
   }
 
   SMALT_INLINE void backward() const {
@@ -217,10 +224,11 @@ class Float32Mlp {
       if (sums_gradients()) add_gradients(layer);
       if (layer == 0 && pass_.input_gradient.data == nullptr) return;
       const int fan_in = shape_.fan_in(layer);
+      const int matrix = weights(layer);
       multiply(
           count_, fan_in, units(layer),
           [&](int row, int out) { return at(row, sums(layer) + out); },
-          [&](int in, int out) { return pass_.parameters[weights(layer) + out * fan_in + in]; },
+          [&](int in, int out) { return pass_.parameters[matrix + out * fan_in + in]; },
           [&](int row, int in, float sum) { at(row, kInputs + in) = sum; });
       for_cells(count_, fan_in, [&](int row, int column) {
         const float gradient = at(row, kInputs + column);

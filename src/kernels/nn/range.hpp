@@ -10,7 +10,6 @@
 namespace smalt::nn {
 
 SMALT_INLINE float quiet_nan() { return bit_cast<float>(0x7fc00000U); }
-SMALT_INLINE bool is_nan(float x) { return !(abs(x) <= infinity<float>()); }
 
 // Activations would hide an infinity.
 SMALT_INLINE float finite_or_nan(float x) { return multiply_add(x, 0.F, x); }

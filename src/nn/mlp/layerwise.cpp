@@ -29,15 +29,14 @@ class Layerwise {
 
   void forward() {
     for_each_chunk(2, [&](Workspace& memory, i64 first, i64 rows) {
-      Planes input = load_input(memory, first, rows);
-      const int widest = std::max(shape_.width, shape_.outputs);
-      const Planes sums = memory.planes(order(), rows, widest);
+      const Planes inputs = load_input(memory, first, rows);
+      const Planes sums = memory.planes(order(), rows, std::max(shape_.width, shape_.outputs));
       const Planes hidden = memory.planes(order(), rows, shape_.width);
       for (int layer = 0; layer < shape_.layers(); ++layer) {
-        const Planes own = sums.column_range(0, units(layer));
-        apply_weights(layer, input, own);
-        input = layer < shape_.hidden_layers ? hidden : call_.output.row_range(first, rows);
-        activate(layer, own, input);
+        const Planes own = sums.column_range(0, shape_.units(layer));
+        apply_weights(layer, hidden.column_range(0, shape_.units_below(layer)), inputs, own);
+        activate(layer, own,
+                 layer < shape_.hidden_layers ? hidden : call_.output.row_range(first, rows));
       }
     });
   }
@@ -57,14 +56,14 @@ class Layerwise {
   }
 
  private:
+  // A layer's matrix has columns for the units below, then perhaps for the network's inputs.
+  enum class Part : u8 { below, inputs };
+
   int order() const { return call_.inputs.order; }
-  int units(int layer) const {
-    return layer < shape_.hidden_layers ? shape_.width : shape_.outputs;
-  }
 
   template <class Body>
   void for_each_chunk(int arrays, const Body& body) const {
-    const i64 budget = workspace_.device().kind == DeviceKind::gpu ? 64 << 20 : 4 << 20;
+    const i64 budget = std::max<i64>(workspace_.device().throughput.chunk_values, 4 << 20);
     const i64 row_floats =
         (i64{arrays} * shape_.width + 2 * shape_.inputs + 2 * shape_.outputs) * planes_;
     const i64 chunk = std::max<i64>(budget / row_floats / 128 * 128, 128);
@@ -90,35 +89,44 @@ class Layerwise {
   }
 
   template <class T>
-  Matrix weights_in(T* parameters, int layer) const {
-    return Matrix::row_major(parameters + shape_.weight_offset(layer), units(layer),
-                             shape_.fan_in(layer));
+  Matrix weights_in(T* parameters, int layer, Part part) const {
+    const Matrix whole = Matrix::row_major(parameters + shape_.weight_offset(layer),
+                                           shape_.units(layer), shape_.fan_in(layer));
+    const int below = shape_.units_below(layer);
+    return part == Part::below ? whole.column_range(0, below)
+                               : whole.column_range(below, shape_.inputs);
   }
   template <class T>
   Matrix biases_in(T* parameters, int layer) const {
-    return Matrix::row_major(parameters + shape_.bias_offset(layer), 1, units(layer));
+    return Matrix::row_major(parameters + shape_.bias_offset(layer), 1, shape_.units(layer));
   }
   Matrix ones(i64 rows) const { return {one_.data, rows, 1, 0, 0}; }
 
-  void multiply(const linalg::Gemm& product, DType precision) const {
+  void multiply(linalg::Gemm product, DType precision) const {
+    product.infinities_matter = false;
     linalg::multiply(workspace_.queue(), product, precision);
   }
 
-  // result = left x the layer's matrix, which is transposed on the way forward.
-  void multiply_jets(int layer, const Planes& left, bool forward, const Planes& result) const {
+  // result = left x a part of the layer's matrix, which is transposed on the way forward; or +=.
+  void multiply_jets(int layer, Part part, const Planes& left, bool forward, const Planes& result,
+                     bool accumulate) const {
     for (int s = 0; s < planes_; ++s) {
       for (int t = 0; t <= s; ++t) {
         if ((t & s) != t || weights_.plane[t].empty()) continue;
-        const Matrix matrix = weights_in(weights_.plane[t].data(), layer);
-        multiply(
-            {left.plane[s ^ t], forward ? matrix.transposed() : matrix, result.plane[s], t > 0},
-            shape_.precision);
+        const Matrix matrix = weights_in(weights_.plane[t].data(), layer, part);
+        multiply({left.plane[s ^ t], forward ? matrix.transposed() : matrix, result.plane[s],
+                  accumulate || t > 0},
+                 shape_.precision);
       }
     }
   }
 
-  void apply_weights(int layer, const Planes& input, const Planes& sums) const {
-    multiply_jets(layer, input, true, sums);
+  void apply_weights(int layer, const Planes& below, const Planes& inputs,
+                     const Planes& sums) const {
+    if (layer > 0) multiply_jets(layer, Part::below, below, true, sums, false);
+    if (shape_.reads_inputs(layer)) {
+      multiply_jets(layer, Part::inputs, inputs, true, sums, layer > 0);
+    }
     for (int s = 0; s < planes_ && shape_.biases; ++s) {
       const View<const float> parameters = call_.inputs.parameters.plane[s];
       if (parameters.empty()) continue;
@@ -176,43 +184,56 @@ class Layerwise {
     return deltas;
   }
 
-  void add_to_partials(int layer, const Planes& input, const Planes& deltas) const {
+  void add_to_partials(int layer, const Planes& below, const Planes& inputs,
+                       const Planes& deltas) const {
+    float* const partial = partials_.values.data();
     const auto add = [&](const Matrix& left, const Matrix& right, const Matrix& result) {
       multiply({left.transposed(), right, result, true, partials_.count, shape_.partial_stride()},
                shape_.precision);
     };
     const int highest = planes_ - 1;
     for (int s = 0; s < planes_; ++s) {
-      add(deltas.plane[s], input.plane[highest ^ s], weights_in(partials_.values.data(), layer));
+      if (layer > 0) {
+        add(deltas.plane[s], below.plane[highest ^ s], weights_in(partial, layer, Part::below));
+      }
+      if (shape_.reads_inputs(layer)) {
+        add(deltas.plane[s], inputs.plane[highest ^ s], weights_in(partial, layer, Part::inputs));
+      }
     }
     if (shape_.biases) {
-      add(ones(input.plane[0].rows), deltas.plane[highest],
-          biases_in(partials_.values.data(), layer));
+      add(ones(deltas.plane[0].rows), deltas.plane[highest], biases_in(partial, layer));
     }
   }
 
   void backward_chunk(Workspace& memory, i64 first, i64 rows) const {
-    std::vector<Planes> inputs{load_input(memory, first, rows)};
+    const Planes inputs = load_input(memory, first, rows);
+    std::vector<Planes> below(1);  // Each layer's operand; the first layer has only the inputs.
     std::vector<Planes> sums;
     for (int layer = 0; layer < shape_.layers(); ++layer) {
-      apply_weights(layer, inputs[layer],
-                    sums.emplace_back(memory.planes(order(), rows, units(layer))));
-      if (layer == shape_.hidden_layers) break;
-      activate(layer, sums[layer], inputs.emplace_back(memory.planes(order(), rows, shape_.width)));
+      const auto take = [&] { return memory.planes(order(), rows, shape_.units(layer)); };
+      apply_weights(layer, below[layer], inputs, sums.emplace_back(take()));
+      if (layer < shape_.hidden_layers) activate(layer, sums[layer], below.emplace_back(take()));
     }
+    const bool for_inputs = call_.input_gradient.has(planes_ - 1);
+    const Planes of_inputs = memory.planes(order(), for_inputs ? rows : 0, shape_.inputs);
+    bool reached_inputs = false;
     Planes deltas = output_deltas(memory, sums.back(), first, rows);
     for (int layer = shape_.hidden_layers; layer >= 0; --layer) {
-      if (!call_.gradient.empty()) add_to_partials(layer, inputs[layer], deltas);
-      if (layer == 0 && !call_.input_gradient.has(planes_ - 1)) return;
-      multiply_jets(layer, deltas, false, inputs[layer]);  // The inputs have served.
-      deltas = inputs[layer];
-      if (layer > 0) apply_slopes(layer - 1, sums[layer - 1], deltas, deltas);
+      if (!call_.gradient.empty()) add_to_partials(layer, below[layer], inputs, deltas);
+      if (for_inputs && shape_.reads_inputs(layer)) {
+        multiply_jets(layer, Part::inputs, deltas, false, of_inputs, reached_inputs);
+        reached_inputs = true;
+      }
+      if (layer == 0) break;
+      multiply_jets(layer, Part::below, deltas, false, below[layer], false);  // Which has served.
+      deltas = below[layer];
+      apply_slopes(layer - 1, sums[layer - 1], deltas, deltas);
     }
     const Planes result = call_.input_gradient.row_range(first, rows);
     for (int s = 0; s < planes_; ++s) {
       if (!result.has(s)) continue;
       const InputMap scale{call_.map.scale * call_.objective.scale, 0};
-      memory.launch_items(MapColumns{deltas.plane[s], result.plane[s], scale},
+      memory.launch_items(MapColumns{of_inputs.plane[s], result.plane[s], scale},
                           rows * result.plane[s].columns);
     }
   }

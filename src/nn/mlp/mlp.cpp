@@ -1,129 +1,180 @@
 #include "nn/mlp/mlp.hpp"
 
-#include <cmath>
+#include <algorithm>
 
+#include "kernels/nn/elementwise.hpp"
 #include "kernels/nn/step.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::nn {
 namespace {
 
-constexpr int kMaxHiddenLayers = 256;
-constexpr int kMaxWidth = 1 << 14;
-
-Activation read_activation(const Config& config, const char* key, std::string_view fallback) {
-  using enum Activation;
-  return config.choice<Activation>(key, fallback,
-                                   {{"None", none},
-                                    {"ReLU", relu},
-                                    {"LeakyReLU", leaky_relu},
-                                    {"Exponential", exponential},
-                                    {"Sigmoid", sigmoid},
-                                    {"Tanh", tanh},
-                                    {"Sine", sine},
-                                    {"SiLU", silu},
-                                    {"Softplus", softplus},
-                                    {"Squareplus", squareplus},
-                                    {"Linear", none}});
-}
-
-MlpShape read_shape(const Config& config, int inputs, int outputs, DType precision) {
-  const bool swiftnet = config.choice<bool>("otype", "MLP",
-                                            {{"FullyFusedMLP", false},
-                                             {"MegakernelMLP", false},
-                                             {"CutlassMLP", false},
-                                             {"MLP", false},
-                                             {"SwiftNetMLP", true}});
-  const i64 depth = config.integer("n_hidden_layers", swiftnet ? 2 : 5, 0, kMaxHiddenLayers);
-  const i64 width = config.integer("n_neurons", swiftnet ? 64 : 128, depth > 0 ? 1 : 0, kMaxWidth);
-  return {round_up(inputs, MlpShape::kPadding),
-          static_cast<int>(width),
-          static_cast<int>(depth),
-          outputs,
-          read_activation(config, "activation", "ReLU"),
-          read_activation(config, "output_activation", "None"),
-          config.flag("use_biases", false),
-          precision};
-}
-
-}  // namespace
-
-Mlp::Mlp(Device device, const Config& config, int inputs, int outputs, DType precision)
-    : shape_(read_shape(config, inputs, outputs, precision)),
-      tuned_(device.tuned<TunedNetworks>()),
-      fused_(tuned_ != nullptr ? tuned_->plan_mlp(device, shape_) : nullptr) {}
-
-// Xavier's uniform distribution, or SIREN's for sines. Biases start at zero and take no draws.
-void Mlp::initialize(Pcg32& random, std::span<float> parameters) const {
-  std::ranges::fill(parameters, 0);
-  for (int layer = 0; layer < shape_.layers(); ++layer) {
-    const auto fan_in = static_cast<float>(shape_.fan_in(layer));
-    const auto fan_out = static_cast<float>(shape_.fan_out(layer));
-    float range = std::sqrt(6 / (fan_in + fan_out));
-    if (shape_.activation == Activation::sine)
-      range = layer == 0 ? 30 / fan_in : std::sqrt(6 / fan_in);
-    const i64 end = shape_.weight_offset(layer + 1);
-    for (i64 i = shape_.weight_offset(layer); i < end; ++i) {
-      parameters[i] = random.uniform() * 2 * range - range;
-    }
-  }
-}
-
-std::vector<ParameterBlock> Mlp::parameter_blocks() const {
-  std::vector<ParameterBlock> blocks;
-  for (int layer = 0; layer < shape_.layers(); ++layer) {
-    blocks.push_back({concat("layers.", layer, ".weight"), shape_.weight_offset(layer),
-                      shape_.fan_out(layer), shape_.fan_in(layer)});
-    if (shape_.biases) {
-      blocks.push_back(
-          {concat("layers.", layer, ".bias"), shape_.bias_offset(layer), shape_.fan_out(layer), 0});
-    }
-  }
-  return blocks;
-}
-
-std::optional<MlpPass> Mlp::fused_pass(Workspace& workspace, const MlpCall& call) const {
-  if (!fused_ || call.inputs.order > 0) return std::nullopt;
+MlpPass pass_of(Workspace& workspace, const MlpCall& call) {
   View<const float> parameters = call.inputs.parameters.plane[0];
   if (reinterpret_cast<std::uintptr_t>(parameters.data()) % 16 != 0) {
     const View<float> aligned = workspace.take<float>(parameters.size());
     workspace.queue().copy(aligned.data(), parameters.data(), aligned.as<u8>().size());
     parameters = aligned;
   }
-  return MlpPass{call.inputs.x.plane[0],
-                 call.map,
-                 parameters,
-                 call.output.plane[0],
-                 call.objective.target,
-                 call.objective.loss,
-                 call.input_gradient.plane[0],
-                 call.objective.scale};
+  return {.input = call.inputs.x.plane[0],
+          .map = call.map,
+          .parameters = parameters,
+          .output = call.output.plane[0],
+          .target = call.objective.target,
+          .loss = call.objective.loss,
+          .input_gradient = call.input_gradient.plane[0],
+          .input_gradient_scale = call.objective.scale,
+          .overflow = call.inputs.overflow};
 }
 
-void Mlp::forward(Workspace& workspace, const MlpCall& call) const {
-  Workspace temporary = workspace.nested();
-  const auto pass = fused_pass(temporary, call);
-  if (!pass || !fused_->forward(temporary, *pass)) forward_layerwise(temporary, shape_, call);
-}
-
-void Mlp::backward(Workspace& workspace, const MlpCall& call) const {
-  Workspace temporary = workspace.nested();
-  std::optional<Partials> partials;
-  if (const auto pass = fused_pass(temporary, call)) {
-    partials = fused_->backward(temporary, *pass, !call.gradient.empty());
+// Plane s of a backward pass on jets is the gradient, with respect to the component that has the
+// directions which s lacks, of the outputs' highest component.
+JetPass jet_pass_of(const MlpCall& call) {
+  const int highest = call.inputs.highest_plane();
+  JetPass pass{.form = JetForm::of_order(call.inputs.order),
+               .map = call.map,
+               .members = call.members,
+               .parameters = call.inputs.parameters.plane[0],
+               .loss = call.objective.loss,
+               .input_gradient_scale = call.objective.scale};
+  for (int s = 0; s <= highest; ++s) {
+    pass.input.of[s] = call.inputs.x.plane[s];
+    pass.output.of[s] = call.output.plane[s];
+    pass.input_gradient.of[highest ^ s] = call.input_gradient.plane[s];
   }
-  if (!partials) partials = backward_layerwise(temporary, shape_, call);
-  if (call.gradient.empty()) return;
+  if (call.objective.target.data != nullptr) pass.output.of[highest] = call.objective.target;
+  return pass;
+}
 
-  const Objective& objective = call.objective;
-  const i64 columns = call.gradient.size() + 1;
-  LaunchShape shape = shape_for_items(workspace.device(), columns * SumPartials::kLanes,
-                                      ceil_div(partials->count, SumPartials::kLanes));
-  shape.scratch_bytes = SumPartials::kScratchBytes;
-  workspace.queue().launch(
-      SumPartials{partials->values, partials->count, shape_.partial_stride(), objective.scale,
-                  call.accumulate, call.gradient, objective.value, objective.status},
-      shape);
+// Only the first kind of fused kernel looks at the overflow itself.
+void take_in_overflow(const Workspace& workspace, Inputs& inputs) {
+  if (inputs.overflow.data == nullptr) return;
+  workspace.launch_items(FillInOverflow{inputs.x.plane[0], inputs.overflow},
+                         inputs.overflow.extent());
+  inputs.x.plane[0] = inputs.overflow;
+}
+
+}  // namespace
+
+Mlp::Mlp(Device device, const Config& config, int inputs, int outputs, DType precision)
+    : settings_(config, inputs, outputs, precision) {
+  if (auto* const tuned = device.tuned<TunedNetworks>()) {
+    fused_ = tuned->plan_mlp(device, shape());
+    jets_ = tuned->plan_jets(device, shape());
+  }
+}
+
+std::vector<ParameterBlock> Mlp::parameter_blocks() const {
+  std::vector<ParameterBlock> blocks;
+  for (int layer = 0; layer < shape().layers(); ++layer) {
+    blocks.push_back({concat("layers.", layer, ".weight"), shape().weight_offset(layer),
+                      shape().fan_out(layer), shape().fan_in(layer)});
+    if (shape().biases) {
+      blocks.push_back({concat("layers.", layer, ".bias"), shape().bias_offset(layer),
+                        shape().fan_out(layer), 0});
+    }
+  }
+  return blocks;
+}
+
+bool Mlp::fuses_values(const MlpCall& call) const {
+  return fused_ && call.inputs.order == 0 && call.members == 1;
+}
+
+bool Mlp::fuses_jets(JetForm form, Loss loss) const { return jets_ && jets_->serves(form, loss); }
+
+bool Mlp::fuses_jets(const Inputs& inputs, Loss loss) const {
+  const auto directions = std::span(inputs.parameters.plane).subspan(1);
+  return std::ranges::all_of(directions, &View<const float>::empty) &&
+         fuses_jets(JetForm::of_order(inputs.order), loss);
+}
+
+bool Mlp::reads_overflow(int order) const {
+  return fused_ && order == 0 && fused_->reads_overflow();
+}
+
+void Mlp::forward(Workspace& workspace, MlpCall call) const {
+  Workspace temporary = workspace.nested();
+  for (View<const float>& plane : call.inputs.parameters.plane) {
+    plane = with_frequency(temporary, plane);
+  }
+  if (fuses_values(call) && fused_->forward(temporary, pass_of(temporary, call))) return;
+  take_in_overflow(temporary, call.inputs);
+  if (fuses_jets(call.inputs)) return jets_->forward(temporary, jet_pass_of(call));
+  forward_layerwise(temporary, shape(), call);
+}
+
+void Mlp::backward(Workspace& workspace, MlpCall call) const {
+  Workspace temporary = workspace.nested();
+  for (View<const float>& plane : call.inputs.parameters.plane) {
+    plane = with_frequency(temporary, plane);
+  }
+  const bool sums = !call.gradient.empty();
+  std::optional<Partials> partials;
+  if (fuses_values(call)) {
+    partials = fused_->backward(temporary, pass_of(temporary, call), sums);
+  }
+  if (!partials) {
+    take_in_overflow(temporary, call.inputs);
+    partials = fuses_jets(call.inputs, call.objective.loss)
+                   ? jets_->backward(temporary, jet_pass_of(call), sums)
+                   : backward_layerwise(temporary, shape(), call);
+  }
+  sum_partials(temporary, *partials, call.objective, call.gradient, call.accumulate);
+}
+
+void Mlp::forward(Workspace& workspace, JetPass pass) const {
+  Workspace temporary = workspace.nested();
+  pass.parameters = with_frequency(temporary, pass.parameters);
+  jets_->forward(temporary, pass);
+}
+
+void Mlp::backward(Workspace& workspace, JetPass pass, View<float> gradient,
+                   bool accumulate) const {
+  Workspace temporary = workspace.nested();
+  pass.parameters = with_frequency(temporary, pass.parameters);
+  const Partials partials = jets_->backward(temporary, pass, !gradient.empty());
+  sum_partials(temporary, partials, {}, gradient, accumulate);
+}
+
+// No kernel knows of SIREN's frequency. They are given the hidden layers' parameters times it, so
+// by the chain rule their gradient needs the same factor.
+void Mlp::scale_by_frequency(const Workspace& workspace, View<const float> from, View<float> to,
+                             i64 length, i64 stride) const {
+  const int last = shape().hidden_layers;
+  workspace.launch_items(ScaleHiddenLayers{.from = from,
+                                           .to = to,
+                                           .length = length,
+                                           .stride = stride,
+                                           .parameters = shape().parameter_count(),
+                                           .end_of_weights = shape().weight_offset(last),
+                                           .first_bias = shape().bias_offset(0),
+                                           .end_of_biases = shape().bias_offset(last),
+                                           .factor = settings_.sine_frequency.value_or(1)},
+                         to.size());
+}
+
+View<const float> Mlp::with_frequency(Workspace& workspace, View<const float> parameters) const {
+  if (!settings_.sine_frequency || parameters.empty()) return parameters;
+  const View<float> scaled = workspace.take<float>(parameters.size());
+  scale_by_frequency(workspace, parameters, scaled, scaled.size(), scaled.size());
+  return scaled;
+}
+
+void Mlp::sum_partials(const Workspace& workspace, const Partials& partials,
+                       const Objective& objective, View<float> gradient, bool accumulate) const {
+  if (gradient.empty()) return;
+  const i64 stride = partials.values.size() / partials.count;
+  if (settings_.sine_frequency) {
+    scale_by_frequency(workspace, partials.values, partials.values, gradient.size(), stride);
+  }
+  const i64 columns = gradient.size() + 1;
+  LaunchShape launch = shape_for_items(workspace.device(), columns * SumPartials::kLanes,
+                                       ceil_div(partials.count, SumPartials::kLanes));
+  launch.scratch_bytes = SumPartials::kScratchBytes;
+  workspace.queue().launch(SumPartials{partials.values, partials.count, stride, objective.scale,
+                                       accumulate, gradient, objective.value, objective.status},
+                           launch);
 }
 
 }  // namespace smalt::nn

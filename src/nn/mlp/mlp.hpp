@@ -1,7 +1,8 @@
-// The multilayer perceptron: parsing, and the choice between fused and layer-by-layer kernels.
+// The multilayer perceptron: the choice between its fused and layer-by-layer kernels.
 #pragma once
 
 #include "nn/encoding/encoding.hpp"
+#include "nn/mlp/settings.hpp"
 #include "smalt/backend/tuned_networks.hpp"
 
 namespace smalt::nn {
@@ -18,6 +19,7 @@ struct Objective {
 // One MLP call. Absent results have null pointers.
 struct MlpCall {
   Inputs inputs;
+  int members = 1;  // See JetPass. There may be several only if Mlp::fuses_jets().
   InputMap map;
   Planes output;
   Objective objective;
@@ -33,19 +35,34 @@ class Mlp {
   // tiny-dpcpp-nn's name, which brings that library's defaults.
   static bool is_swiftnet(const Config& config) { return config.names("otype", "SwiftNetMLP"); }
 
-  const MlpShape& shape() const { return shape_; }
-  void initialize(Pcg32& random, std::span<float> parameters) const;
+  const MlpShape& shape() const { return settings_.shape; }
+  void initialize(Pcg32& random, std::span<float> parameters) const {
+    settings_.initialize(random, parameters);
+  }
   std::vector<ParameterBlock> parameter_blocks() const;
 
-  void forward(Workspace& workspace, const MlpCall& call) const;
-  void backward(Workspace& workspace, const MlpCall& call) const;
+  // Whether float16 inputs with an Inputs::overflow are faster than float32 ones.
+  bool reads_overflow(int order) const;
+  bool fuses_jets(JetForm form, Loss loss = Loss::external) const;
+  bool fuses_jets(const Inputs& inputs, Loss loss = Loss::external) const;
+
+  void forward(Workspace& workspace, MlpCall call) const;
+  void backward(Workspace& workspace, MlpCall call) const;
+  // These two are only for a form that is fused.
+  void forward(Workspace& workspace, JetPass pass) const;
+  void backward(Workspace& workspace, JetPass pass, View<float> gradient, bool accumulate) const;
 
  private:
-  std::optional<MlpPass> fused_pass(Workspace& workspace, const MlpCall& call) const;
+  bool fuses_values(const MlpCall& call) const;
+  void scale_by_frequency(const Workspace& workspace, View<const float> from, View<float> to,
+                          i64 length, i64 stride) const;
+  View<const float> with_frequency(Workspace& workspace, View<const float> parameters) const;
+  void sum_partials(const Workspace& workspace, const Partials& partials,
+                    const Objective& objective, View<float> gradient, bool accumulate) const;
 
-  MlpShape shape_;
-  TunedNetworks* tuned_;
+  MlpSettings settings_;
   std::unique_ptr<FusedMlp> fused_;
+  std::unique_ptr<FusedJets> jets_;
 };
 
 // The portable MLP, for any shape and any order of derivative.

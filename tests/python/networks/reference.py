@@ -253,9 +253,12 @@ class Network:
         self.config, self.precision = network_config, precision or "float64"
         self.outputs, self.shapes = outputs or self.encoding.width, []
         if network_config is not None:
-            hidden = [network_config["n_neurons"]] * network_config["n_hidden_layers"]
-            widths = [up(self.encoding.width, 16), *hidden, up(outputs, 16)]
-            self.shapes = [(rows, columns) for columns, rows in itertools.pairwise(widths)]
+            hidden, padded = network_config["n_neurons"], up(self.encoding.width, 16)
+            if not isinstance(hidden, list):
+                hidden = [hidden] * network_config["n_hidden_layers"]
+            self.skips = network_config.get("skip_connections", [])
+            pairs = enumerate(itertools.pairwise([padded, *hidden, up(outputs, 16)]))
+            self.shapes = [(rows, below + padded * (i in self.skips)) for i, (below, rows) in pairs]
         biases = self.shapes if network_config and network_config.get("use_biases") else []
         self.sizes = [rows * columns for rows, columns in self.shapes] + [b[0] for b in biases]
         self.n_params = sum(self.sizes) + self.encoding.n_params
@@ -263,12 +266,20 @@ class Network:
     def __call__(self, x, params, watch=None):
         """`watch` is shown each hidden layer's sums."""
         *pieces, table = params.split([*self.sizes, self.encoding.n_params])
-        x = self.encoding.features(x, table, self.shapes[0][1] if self.shapes else self.outputs)
+        features = self.encoding.features(
+            x, table, self.shapes[0][1] if self.shapes else self.outputs
+        )
+        x = features
         for layer, shape in enumerate(self.shapes):
-            x = rounded(x, self.precision) @ rounded(pieces[layer], self.precision).view(shape).T
+            hidden = layer + 1 < len(self.shapes)
+            frequency = self.config.get("sine_frequency", 1) if hidden else 1
+            if layer in self.skips:
+                x = torch.cat([x, features], 1)
+            weights = rounded(frequency * pieces[layer], self.precision)
+            x = rounded(x, self.precision) @ weights.view(shape).T
             if len(pieces) > len(self.shapes):
-                x = x + pieces[len(self.shapes) + layer]
-            if layer + 1 < len(self.shapes):
+                x = x + frequency * pieces[len(self.shapes) + layer]
+            if hidden:
                 if watch is not None:
                     watch(x.detach())
                 x = ACTIVATIONS[self.config.get("activation", "ReLU")](x)

@@ -57,7 +57,9 @@ ENCODINGS = {
 }  # fmt: skip
 
 
-def check_derivatives(device, inputs, outputs, encoding, network, precision="float32"):
+def check_derivatives(
+    device, inputs, outputs, encoding, network, precision="float32", moves_params=True
+):
     max_level = encoding.get("nested", [encoding])[-1].get("max_level")
     module = NativeModule(device, inputs, outputs, encoding, network, precision, max_level)
     expected = reference.Network(inputs, outputs, encoding, network, precision)
@@ -71,7 +73,7 @@ def check_derivatives(device, inputs, outputs, encoding, network, precision="flo
     x = 1.5 * x - 0.25
     upstream = uniform(rows, expected.outputs, seed=9) - 0.5
     # The reference moves along each direction by a variable step, and differentiates by those.
-    directions = [draw(1), (draw(2)[0], None)]
+    directions = [draw(1) if moves_params else (draw(1)[0], None), (draw(2)[0], None)]
     for order in range(3):
         leaves = [torch.from_numpy(a).double().requires_grad_() for a in (x, params, upstream)]
         total = (expected(*leaves[:2]) * leaves[2]).sum()
@@ -113,7 +115,9 @@ def test_higher_derivatives_of_wide_entries(features, device):
 @pytest.mark.parametrize("name", reference.ACTIVATIONS)
 def test_activations(name, device):
     network = mlp(8, 1, activation=name, output_activation=name, use_biases=True)
-    check_derivatives(device, 3, 2, {"otype": "Identity", "scale": 0.5}, network)
+    for moves_params in (True, False):
+        encoding = {"otype": "Identity", "scale": 0.5}
+        check_derivatives(device, 3, 2, encoding, network, moves_params=moves_params)
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

@@ -291,3 +291,38 @@ def test_other_rows_keep_their_input_gradients(device):
     found, of_params = case.module.backward(case.x, case.params, upstream)
     assert error(found[1:], wanted[1:]) < UNROUNDED
     assert np.isnan(of_params).any()
+
+
+@pytest.mark.parametrize("name", ["padded", "split"])
+def test_each_row_has_an_accurate_input_gradient_beside_much_larger_ones(name, device):
+    case = Case(device, *NETWORKS[name])
+    case.avoid_kinks()
+    sizes = np.resize(np.float32([1, 1e-6, 1e-12, 1e-25]), (len(case.x), 1))
+    upstream = uniform(len(case.x), case.exact.outputs) + 0.2
+    leaves = [torch.from_numpy(a).double().requires_grad_() for a in (case.x, case.params)]
+    dx, dp = torch.autograd.grad(case.exact(*leaves), leaves, torch.from_numpy(upstream * sizes))
+    found_dx, found_dp = case.module.backward(case.x, case.params, upstream * sizes)
+    assert error(found_dx / sizes, dx.numpy() / sizes) < UNROUNDED
+    assert error(found_dp, dp) < UNROUNDED
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("network", [mlp(64, 4), mlp(128, 3)], ids=["whole", "split"])
+def test_strays_in_a_long_pass(network, device):
+    """A GPU gives those to a kernel of their own."""
+    case = Case(device, 16, 3, IDENTITY, network)
+    case.x[::3] *= np.float32(1e9)
+    case.avoid_kinks()
+    copies = 2**34 // len(case.params) // len(case.x)
+    upstream = uniform(len(case.x), case.exact.outputs) + 0.2
+    leaves = [torch.from_numpy(a).double().requires_grad_() for a in (case.x, case.params)]
+    y = case.exact(*leaves)
+    dx, dp = torch.autograd.grad(y, leaves, torch.from_numpy(upstream))
+    x, upstream = (np.tile(each, (copies, 1)) for each in (case.x, upstream))
+    with smalt.profile() as report:
+        found_y = case.module.forward(x, case.params)[-len(y) :]
+        found_dx, found_dp = case.module.backward(x, case.params, upstream)
+    errors = error(found_y, y), error(found_dx[-len(y) :], dx), error(found_dp / copies, dp)
+    assert all(each < UNROUNDED for each in errors), errors
+    if any("MlpForward" in k.name and k.variant in ("wgmma", "mma.sync") for k in report.kernels):
+        assert sum(k.launches for k in report.kernels if k.name == "nn::RedoStrays") == 2

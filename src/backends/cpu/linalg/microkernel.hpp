@@ -5,6 +5,7 @@
 
 #include "backends/cpu/simd/pairs.hpp"
 #include "backends/cpu/simd/prefetch.hpp"
+#include "smalt/kernel.hpp"
 
 namespace smalt::cpu {
 
@@ -32,17 +33,26 @@ struct BlockGemm {
   PrefetchQueue* upcoming = nullptr;
 };
 
+// Some adjacent columns of a right operand.
+struct Panel {
+  const float* first;
+  i64 pitch;
+};
+
 // A tile of the result, Rows x Vectors vectors, whose accumulators stay in registers for all of K.
 template <bool Pairs, int Rows, int Vectors>
 class MicroKernel {
  public:
-  // Covers rows `top` to `end` of `Vectors` vectors of columns, whose part of `right` stays in
-  // cache.
-  __attribute__((noinline)) static void sweep(const BlockGemm& gemm, i64 top, i64 end, i64 column) {
+  // Covers rows `top` to `end` of `Vectors` vectors of columns, whose panel stays in cache.
+  __attribute__((noinline)) static void sweep(const BlockGemm& gemm, i64 top, i64 end, i64 column,
+                                              Panel panel) {
     for (; top < end; top += Rows) {
       if (gemm.upcoming != nullptr) gemm.upcoming->advance<2 * Vectors>();
       MicroKernel tile(gemm, top, column);
-      tile.main_loop();
+      if (gemm.accumulate) {
+        tile.for_each_in(gemm.result, [](auto& /*sum*/, float* old) { __builtin_prefetch(old); });
+      }
+      tile.main_loop(panel);
       tile.run_epilogue();
     }
   }
@@ -75,12 +85,12 @@ class MicroKernel {
 
   // Each step along K adds an outer product: a row of `right`, times each broadcast word of a
   // column of `left`.
-  SMALT_INLINE void main_loop() {
+  SMALT_INLINE void main_loop(Panel panel) {
     for_each([](Vector<float>& sum) { sum = Vector<float>{}; });
     const i64 row_stride = gemm_.left_row_stride;
     const i64 depth_stride = gemm_.left_depth_stride;
     const float* left = gemm_.left + top_ * row_stride;
-    const float* right = gemm_.right + column_;
+    const float* right = panel.first;
     int remaining = gemm_.depth;
     do {
       Vector<float> across[Vectors];
@@ -101,7 +111,7 @@ class MicroKernel {
         }
       }
       left += depth_stride;
-      right += columns_;
+      right += panel.pitch;
     } while (--remaining != 0);
   }
 
@@ -143,23 +153,54 @@ class MicroKernel {
   Vector<float> accumulators_[Rows][Vectors];
 };
 
+inline constexpr int kPanelVectors = kVectorRegisters / 8;
+inline constexpr int kPanelColumns = kPanelVectors * kLanes<float>;
+
+template <bool Pairs>
+void multiply_panel(const BlockGemm& gemm, int column, Panel panel) {
+  // Six rows fill the registers. Up to two tiles of four make up the rest.
+  const int in_sixes = gemm.rows - gemm.rows % 3 * 4;
+  MicroKernel<Pairs, 6, kPanelVectors>::sweep(gemm, 0, in_sixes, column, panel);
+  MicroKernel<Pairs, 4, kPanelVectors>::sweep(gemm, in_sixes, gemm.rows, column, panel);
+}
+
+// In a wide operand, a panel's rows are so far apart that they compete for a few sets of the first
+// cache. So it is copied, as much at a time as that cache holds with room to spare.
+template <bool Pairs>
+__attribute__((noinline)) void multiply_copied_panel(const BlockGemm& gemm, int column) {
+  constexpr int kDepth = kPanelColumns <= 16 ? 256 : 128;
+  alignas(kVectorBytes) float copy[kDepth * kPanelColumns];
+  for (int first = 0; first < gemm.depth; first += kDepth) {
+    BlockGemm part = gemm;
+    part.left += i64{first} * gemm.left_depth_stride;
+    part.depth = min(gemm.depth - first, kDepth);
+    part.accumulate |= first > 0;
+    if (first + kDepth < gemm.depth) part.epilogue = {};
+    for (int k = 0; k < part.depth; ++k) {
+      const float* row = gemm.right + i64{first + k} * gemm.columns + column;
+      std::memcpy(copy + k * kPanelColumns, row, kPanelColumns * sizeof(float));
+    }
+    multiply_panel<Pairs>(part, column, {copy, kPanelColumns});
+  }
+}
+
 template <bool Pairs>
 void block_gemm(const BlockGemm& gemm) {
   constexpr int kStep = kLanes<float>;
-  constexpr int kWide = kVectorRegisters / 8;
-  // Six rows fill the registers. Up to two tiles of four make up the rest.
-  const int rows = gemm.rows;
-  const int in_sixes = rows - rows % 3 * 4;
+  constexpr int kColumnsWorthACopy = 128;
+  const auto in_place = [&](int column) { return Panel{gemm.right + column, gemm.columns}; };
   int column = 0;
-  for (; column + kWide * kStep <= gemm.columns; column += kWide * kStep) {
-    MicroKernel<Pairs, 6, kWide>::sweep(gemm, 0, in_sixes, column);
-    MicroKernel<Pairs, 4, kWide>::sweep(gemm, in_sixes, rows, column);
+  for (; column + kPanelColumns <= gemm.columns; column += kPanelColumns) {
+    gemm.columns >= kColumnsWorthACopy ? multiply_copied_panel<Pairs>(gemm, column)
+                                       : multiply_panel<Pairs>(gemm, column, in_place(column));
   }
-  if constexpr (kWide * kStep > 16) {
+  if constexpr (kPanelColumns > 16) {
     for (; column + 2 * kStep <= gemm.columns; column += 2 * kStep) {
-      MicroKernel<Pairs, 8, 2>::sweep(gemm, 0, rows, column);
+      MicroKernel<Pairs, 8, 2>::sweep(gemm, 0, gemm.rows, column, in_place(column));
     }
-    if (column < gemm.columns) MicroKernel<Pairs, 8, 1>::sweep(gemm, 0, rows, column);
+    if (column < gemm.columns) {
+      MicroKernel<Pairs, 8, 1>::sweep(gemm, 0, gemm.rows, column, in_place(column));
+    }
   }
 }
 

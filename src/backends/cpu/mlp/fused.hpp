@@ -7,66 +7,9 @@
 
 #include "backends/cpu/linalg/microkernel.hpp"
 #include "backends/cpu/mlp/activations.hpp"
-#include "backends/cpu/simd/block.hpp"
-#include "kernels/nn/mlp.hpp"
+#include "backends/cpu/mlp/pack.hpp"
 
 namespace smalt::cpu {
-
-// The padded matrices of all the layers, one after another.
-inline i64 padded_offset(const nn::MlpShape& shape, int layer) {
-  i64 offset = 0;
-  for (int i = 0; i < layer; ++i) offset += i64{shape.padded_in(i)} * shape.padded_out(i);
-  return offset;
-}
-
-inline void pack_pairs([[maybe_unused]] const Block block,
-                       [[maybe_unused]] const GemmOperand operand) {
-#ifdef __AVX512BF16__
-  for (int row = 0; row < block.rows; row += 2) {
-    for (int column = 0; column < block.columns; column += kLanes<float>) {
-      store_pairs<1>(operand, block.columns, i64{row} * block.columns, column,
-                     {load(block.row(row) + column)}, {load(block.row(row + 1) + column)});
-    }
-  }
-#endif
-}
-
-// Task t lays out layer t / 2's weights as a right operand: for the forward pass if t is even.
-struct PackWeights {
-  static constexpr const char* kVariant = "fused";
-
-  nn::MlpShape shape;
-  bool pairs;
-  const float* parameters;
-  float* packed[2];  // The second is null if there will be no backward pass.
-
-  void operator()(Group& group) const {
-    for (const i64 task : group.tasks(2 * shape.layers())) {
-      if (packed[task % 2] == nullptr) continue;
-      const auto layer = static_cast<int>(task / 2);
-      Matrix weights = Matrix::row_major(parameters + shape.weight_offset(layer),
-                                         shape.fan_out(layer), shape.fan_in(layer));
-      if (task % 2 == 0) weights = weights.transposed();
-      pack(weights, packed[task % 2] + padded_offset(shape, layer));
-    }
-  }
-
- private:
-  void pack(const Matrix& weights, float* to) const {
-    constexpr int kStrip = 16;
-    const auto columns = static_cast<int>(round_up(weights.columns, 16));
-    std::vector<float> staging(2 * kStrip * columns);
-    for (i64 first = 0; first < weights.rows; first += kStrip) {
-      const Block strip{pairs ? staging.data() : to + first * columns, kStrip, columns};
-      load_block(weights.row_range(first, min(weights.rows - first, i64{kStrip})), strip, 0);
-      if (pairs) {
-        pack_pairs(strip, {strip.row(kStrip), to + first / 2 * columns});
-      } else {
-        round_block(strip, shape.precision);
-      }
-    }
-  }
-};
 
 // Task t takes `task_rows` rows and, in a backward pass, writes partial sum t.
 template <bool Pairs>
@@ -207,7 +150,7 @@ class FusedMlp<Pairs>::Worker {
   // A row whose input is not finite has its right result already.
   void look_for_strays(const Block& outputs) {
     const auto has_nan = [](const float* values, int count) {
-      return nn::is_nan(largest_magnitude(values, count));
+      return is_nan(largest_magnitude(values, count));
     };
     if (!has_nan(outputs.values, count_ * outputs.columns)) return;
     for (int row = 0; row < count_; ++row) {
@@ -218,7 +161,7 @@ class FusedMlp<Pairs>::Worker {
 
   void store_strays(const Block& outputs) const {
     for (int row = 0; row < count_; ++row) {
-      if (!any_in_row(pass_.output, row, nn::is_nan)) continue;
+      if (!any_in_row(pass_.output, row, is_nan)) continue;
       store_block({outputs.row(row), 1, outputs.columns}, pass_.output.row_range(first_ + row, 1));
     }
   }

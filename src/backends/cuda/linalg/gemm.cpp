@@ -8,13 +8,14 @@
 
 namespace smalt::cuda {
 
-KernelSource gemm_source(bool left_k_major, bool right_k_major) {
-  return {.name = "linalg::Gemm",
-          .variant = "tf32",
-          .type = concat("smalt::cuda::Tf32Gemm<", left_k_major, ", ", right_k_major, ">"),
-          .source = "#include \"backends/cuda/linalg/gemm.cuh\"\n",
-          .group_size = kGemmBlockSize,
-          .groups_per_unit = 2};
+KernelSource gemm_source(bool left_k_major, bool right_k_major, bool split) {
+  return {
+      .name = "linalg::Gemm",
+      .variant = split ? "3xtf32" : "tf32",
+      .type = concat("smalt::cuda::Tf32Gemm<", left_k_major, ", ", right_k_major, ", ", split, ">"),
+      .source = "#include \"backends/cuda/linalg/gemm.cuh\"\n",
+      .group_size = kGemmBlockSize,
+      .groups_per_unit = split ? 1 : 2};
 }
 
 namespace {
@@ -24,11 +25,13 @@ class CudaGemm final : public linalg::TunedGemm {
   bool multiply(const Queue& queue, const linalg::Gemm& product, DType precision) override {
     constexpr i64 kTile = 128;
     constexpr i64 kSharedBytes = 4 * kTile * 20 * sizeof(float);
-    if (precision == DType::float32 || Gpu::of(queue.device().info()).capability < 80) return false;
+    const bool split = precision == DType::float32;
+    if (split && product.infinities_matter) return false;  // Their remainders would be NaN.
+    if (Gpu::of(queue.device().info()).capability < 80) return false;
     const bool left = product.left.column_stride == 1;
     const bool right = product.right.row_stride == 1;
-    const Kernel* kernel =
-        gemms_.get({left, right}, [&] { return &shared_kernel(gemm_source(left, right)); });
+    const Kernel* kernel = gemms_.get(
+        {left, right, split}, [&] { return &shared_kernel(gemm_source(left, right, split)); });
     const i64 tiles =
         ceil_div(product.result.rows, kTile) * ceil_div(product.result.columns, kTile);
     queue.launch(*kernel, product, {tiles * product.splits, kGemmBlockSize, kSharedBytes});
@@ -36,7 +39,7 @@ class CudaGemm final : public linalg::TunedGemm {
   }
 
  private:
-  Memo<std::pair<bool, bool>, const Kernel*> gemms_;
+  Memo<std::array<bool, 3>, const Kernel*> gemms_;
 };
 
 const backend::RegisterExtension<linalg::TunedGemm, CudaGemm> kGemm;

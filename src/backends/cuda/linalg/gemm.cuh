@@ -1,8 +1,8 @@
-// A GEMM of float32 matrices on the tensor cores, for 16-bit models too large to fuse. TF32 has
-// float16's precision and float32's range, so operands that were rounded to 16 bits pass through
-// exactly, and deltas need no scale.
+// A GEMM of float32 matrices on the tensor cores, for whatever no fused MLP takes. Operands that
+// were rounded to 16 bits pass through TF32 exactly, and for float32 the products are `Split`.
 #pragma once
 
+#include "backends/cuda/ptx/tf32.cuh"
 #include "kernels/linalg/gemm.hpp"
 
 namespace smalt::cuda {
@@ -10,7 +10,7 @@ namespace smalt::cuda {
 // A block takes a 128 x 128 tile of the result, and each of its eight warps 64 x 32 of that, two
 // down and four across. An operand is K-major if its memory runs along the summed dimension. No
 // extent reaches 2^31.
-template <bool LeftKMajor, bool RightKMajor>
+template <bool LeftKMajor, bool RightKMajor, bool Split>
 struct Tf32Gemm {
   static constexpr int kTile = 128;
   static constexpr int kDepth = 16;
@@ -50,10 +50,10 @@ struct Tf32Gemm {
       }
     }
 
-    SMALT_INLINE void publish(u32* panel) const {
+    SMALT_INLINE void publish(float* panel) const {
       SMALT_UNROLL
       for (int i = 0; i < kShare; ++i) {
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(panel[at(own_outer(i), own_k(i))]) : "f"(staged[i]));
+        panel[at(own_outer(i), own_k(i))] = Split ? staged[i] : round_to_tf32(staged[i]);
       }
     }
   };
@@ -81,32 +81,29 @@ struct Tf32Gemm {
     next_left.fetch(product.left, top, first, end);
     next_right.fetch(right, left, first, end);
     for (int turn = 0; first < end; turn ^= 1) {
-      u32* a_panel = reinterpret_cast<u32*>(target::shared_memory) + 2 * turn * kPanelSize;
-      u32* b_panel = a_panel + kPanelSize;
+      float* a_panel = reinterpret_cast<float*>(target::shared_memory) + 2 * turn * kPanelSize;
+      float* b_panel = a_panel + kPanelSize;
       next_left.publish(a_panel);
       next_right.publish(b_panel);
       __syncthreads();
       first += kDepth;
       next_left.fetch(product.left, top, first, end);
       next_right.fetch(right, left, first, end);
+      Tf32Right b[4];
       SMALT_UNROLL
-      for (int step = 0; step < kDepth; step += 8) {
-        const int k = step + quad;
+      for (int e = 0; e < 16; ++e) {
+        const int column = warp_column + e / 4 * 8 + threadIdx.x % 32 / 4;
+        b[e / 4].value[e % 4] = b_panel[Right::at(column, e % 4 * 4 + quad)];
+      }
+      SMALT_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        Tf32Left a;
         SMALT_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const int r = row + 16 * i;
-          SMALT_UNROLL
-          for (int j = 0; j < 4; ++j) {
-            const int c = warp_column + 8 * j + threadIdx.x % 32 / 4;
-            float* d = accumulator[i][j];
-            asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-                "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                : "r"(a_panel[Left::at(r, k)]), "r"(a_panel[Left::at(r + 8, k)]),
-                  "r"(a_panel[Left::at(r, k + 4)]), "r"(a_panel[Left::at(r + 8, k + 4)]),
-                  "r"(b_panel[Right::at(c, k)]), "r"(b_panel[Right::at(c, k + 4)]));
-          }
+        for (int e = 0; e < 8; ++e) {
+          a.value[e] = a_panel[Left::at(row + 16 * i + e % 2 * 8, e / 2 * 4 + quad)];
         }
+        SMALT_UNROLL
+        for (int j = 0; j < 4; ++j) add_product<Split>(accumulator[i][j], a, b[j]);
       }
     }
 

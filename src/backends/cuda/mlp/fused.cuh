@@ -14,46 +14,12 @@
 // activation reaches device memory, unless the model is split into several launches; see MlpPlan.
 #pragma once
 
-#include "backends/cuda/mlp/relay.cuh"
+#include "backends/cuda/mlp/inputs.cuh"
+#include "backends/cuda/mlp/partial.cuh"
+#include "backends/cuda/mlp/scale.cuh"
 #include "backends/cuda/mlp/signs.cuh"
-#include "backends/cuda/mlp/weights.cuh"
 
 namespace smalt::cuda {
-
-// Words 0 to 31 hold each warp's largest delta, 32 to 63 its loss, and word 64 is for
-// force_evaluation(). This is static shared memory, so it is no part of MlpPlan's layout.
-SMALT_INLINE u32* spare_shared_memory() {
-  __shared__ u32 words[65];
-  return words;
-}
-
-// The limit on a warpgroup's scaled float16 output deltas, and whether any delta has overflowed. It
-// lives in shared memory because it is seldom used and registers are scarce.
-struct DeltaRange {
-  float ceiling;
-  u32 overflowed;
-};
-
-SMALT_INLINE volatile DeltaRange& delta_range(int warpgroup) {
-  __shared__ DeltaRange ranges[8];
-  return ranges[warpgroup];
-}
-
-// Makes ptxas compute `word` here. Left alone, it puts off work that nothing waits for, and spills
-// that work's inputs meanwhile. It cannot move this store, whose predicate depends on `word` but is
-// almost never true, and whose address nobody reads.
-SMALT_INLINE void force_evaluation(u32 word) {
-  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0xffb5a3c7; @p st.shared.u32 [%0], %1;}" ::"r"(
-                   shared_address(spare_shared_memory() + 64)),
-               "r"(word)
-               : "memory");
-}
-
-// 1 / power, for a power of two, by negating its exponent. A division would be a subroutine call,
-// which takes registers.
-SMALT_INLINE float reciprocal(float power) {
-  return bit_cast<float>(0x7f000000U - bit_cast<u32>(power));
-}
 
 template <MlpPlan P>
 class MlpWarpgroup {
@@ -66,16 +32,9 @@ class MlpWarpgroup {
   static constexpr bool kSumsGradients = P.first_summed < P.end_summed;
   // Whether no later launch of the pass reads the inputs, so that the cache may drop them.
   static constexpr bool kLastToRead = P.backward ? P.sent < 0 && !P.divided : kTop == kLast;
-  // float16 has little range, so its deltas are multiplied by scale_, a power of two that keeps
-  // those of the output layer below a ceiling.
-  static constexpr bool kScaled = P.backward && is_same<T, Half>;
   static constexpr bool kRedoes = P.redoes_strays();
-  static constexpr bool kMeasuresInputs =
-      P.sums_gradient(0) && P.tiny_inputs() == nn::TinyInputs::together;
-  static constexpr float kFirstCeiling = 0x1p9F;
-  static constexpr u32 kTwoNans = ~0U;
 
-  using InputRows = Rows<P.input, kIn, P.in_run(0)>;
+  using InputRows = cuda::InputRows<P>;
   using OutputRows = Rows<P.output, kOut, P.out_run(kLast)>;
 
  public:
@@ -90,7 +49,7 @@ class MlpWarpgroup {
       constexpr int kOnes = P.ones();
       if (threadIdx.x < kCoreMatrixBytes / 4) shared_at<u32>(kOnes)[threadIdx.x] = pack<T>(1, 1);
     }
-    if constexpr (kScaled) set_ceiling(kFirstCeiling);
+    scale_.prepare();
     fence_async_proxy();
     __syncthreads();
 
@@ -99,17 +58,21 @@ class MlpWarpgroup {
       gradients_.for_each_pair(
           [](float& first, float& second, auto /*place*/) { first = second = 0; });
       loss_ = P.backward ? 0 : weights_held;
-      scale_ = kScaled ? 0x1p100F : 1;
+      scale_.restart();
       run_tiles();
-    } while (kScaled && lowers_ceiling());
+    } while (scale_.lowers_ceiling(gradients_, loss_));
 
     // Write the block's results, then deal with rows that strayed from float16's range.
-    if constexpr (kSumsGradients || P.sums_loss) write_partial();
-    if constexpr (kRedoes) {
-      if (block_strayed()) redo(group);
-    } else if constexpr (P.reports_strays()) {
+    if constexpr (kSumsGradients || P.sums_loss) {
+      write_partial<P>(pass_.partials, index_, gradients_, scale_.inverse(), loss_);
+    }
+    if constexpr (kRedoes || P.reports_strays()) {
       const bool strayed = block_strayed();
-      if (threadIdx.x == 0) relays_.strayed[blockIdx.x] = strayed;
+      if (!kRedoes || relays_.strayed != nullptr) {
+        if (threadIdx.x == 0) relays_.strayed[blockIdx.x] = strayed;
+      } else if constexpr (kRedoes) {
+        if (strayed) redo(group);
+      }
     }
   }
 
@@ -123,7 +86,7 @@ class MlpWarpgroup {
 
   // Whether any of the block's rows needs float32; see range.hpp. It is a barrier for the block.
   SMALT_INLINE bool block_strayed() const {
-    if constexpr (kMeasuresInputs) {
+    if constexpr (P.measures_inputs()) {
       const bool tiny = nn::is_tiny(largest_input_);
       if (__syncthreads_and(tiny || largest_input_ == 0) && __syncthreads_or(tiny)) return true;
     }
@@ -134,7 +97,7 @@ class MlpWarpgroup {
   // constants, so that the compiler keeps only the code that this plan needs.
   SMALT_INLINE void redo(Group& group) const {
     static_assert(nn::Float32Mlp::kTileRows == kTileRows);
-    constexpr nn::MlpShape kShape = P.shape;
+    static constexpr nn::MlpShape kShape = P.shape;
     nn::MlpPass pass = pass_;
     pass.loss = P.loss;
     pass.input.dtype = P.input.dtype;
@@ -194,7 +157,7 @@ class MlpWarpgroup {
     load();
     do {
       prefetch(turn_ + step);
-      if constexpr (kBottom == 0) input = input_fragment(raw);
+      if constexpr (kBottom == 0) input = input_fragment<P>(pass_, row(), raw, largest_input_);
       layers_from<kBottom>(input);
       turn_ += step;
       load();
@@ -204,47 +167,6 @@ class MlpWarpgroup {
         warpgroup_barrier(index_);
       }
     } while (turn_ < rows);
-  }
-
-  // Makes the first layer's left operand: applies the Identity encoding, pads with ones, and
-  // rounds. It also looks for inputs too tiny for float16; see nn::TinyInputs.
-  SMALT_INLINE Fragment<kIn> input_fragment(typename InputRows::Elements& raw) {
-    const InputRows rows(pass_.input, row());
-    rows.arrange(raw);
-    Fragment<kIn> input;
-    float largest[2] = {};
-    SMALT_UNROLL
-    for (int i = 0; i < kIn / 2; i += 2) {
-      // This must not be a constant: ptxas 13.0 sets the registers of a GEMM's constant operands
-      // only after stmatrix has stored them.
-      const float pad = rows.has_row(i) ? nn::InputMap::kPad : 0;
-      const auto value = [&](int at) {
-        const float x = raw[at];
-        return !InputRows::has_column(at) ? pad : P.maps_input ? pass_.map(x) : x;
-      };
-      if constexpr (P.input.dtype == P.shape.precision && !P.maps_input) {
-        const u32 pad_bits = T(pad).bits;
-        input.pair[i / 2] = (InputRows::has_column(i) ? raw[i].bits : pad_bits) |
-                            (InputRows::has_column(i + 1) ? raw[i + 1].bits : pad_bits) << 16;
-      } else {
-        input.pair[i / 2] = pack<T>(value(i), value(i + 1));
-      }
-      for (int at = i; at < i + 2; ++at) {
-        if (InputRows::has_column(at))
-          largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], abs(value(at)));
-      }
-    }
-    if constexpr (kMeasuresInputs)
-      largest_input_ = fmaxf(largest_input_, fmaxf(largest[0], largest[1]));
-    if constexpr (P.tiny_inputs() == nn::TinyInputs::by_row && !P.receives) {
-      SMALT_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        largest[half] = fmaxf(largest[half], __shfl_xor_sync(~0U, largest[half], 1));
-        largest[half] = fmaxf(largest[half], __shfl_xor_sync(~0U, largest[half], 2));
-        if (nn::is_tiny(largest[half])) input.pair[half] = kTwoNans;
-      }
-    }
-    return input;
   }
 
   // Runs layer L forward, the layers above it by recursion, and then layer L backward. Returns the
@@ -335,7 +257,7 @@ class MlpWarpgroup {
     constexpr bool kPropagates = P.propagates(L);
     Accumulator<P.in(L)> gradient{};
     if constexpr (P.sums_gradient(L)) {
-      tile(kDeltaTile).store(delta);
+      tile(kDeltaTile).store(scale_.for_summing(delta));
       fence_async_proxy();
     }
     if constexpr (kPropagates) {
@@ -375,8 +297,8 @@ class MlpWarpgroup {
       if constexpr (kActivation == nn::Activation::relu) {
         activations.pair[i] = pack<T, true>(accumulator.value[2 * i], accumulator.value[2 * i + 1]);
       } else {
-        const auto first = nn::activate_with_slope(kActivation, accumulator.value[2 * i]);
-        const auto second = nn::activate_with_slope(kActivation, accumulator.value[2 * i + 1]);
+        const auto first = activate_quickly(kActivation, accumulator.value[2 * i]);
+        const auto second = activate_quickly(kActivation, accumulator.value[2 * i + 1]);
         activations.pair[i] = pack<T>(first.value, second.value);
         slopes.pair[i] = pack<T>(first.slope, second.slope);
       }
@@ -444,29 +366,20 @@ class MlpWarpgroup {
     rows.arrange(targets);
     const float luminances[2] = {luminance(accumulator, 0), luminance(accumulator, 1)};
     float losses[2] = {};
-    float largest = 0;
+    float largest[2] = {};
     SMALT_UNROLL
     for (int i = 0; i < kOut / 2; ++i) {
       const auto y = nn::activate_with_slope(kActivation, accumulator.value[i]);
       const nn::LossTerm term = nn::loss_term(kLoss, y.value, targets[i], luminances[i / 2 % 2]);
       if (OutputRows::has_column(i)) losses[i / 2 % 2] += term.value;
       accumulator.value[i] = OutputRows::has_column(i) ? term.gradient * y.slope : 0;
-      largest = fmaxf(largest, abs(accumulator.value[i]));
+      largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], abs(accumulator.value[i]));
     }
     loss_ += (rows.has_row(0) ? losses[0] : 0) + (rows.has_row(2) ? losses[1] : 0);
     force_evaluation(bit_cast<u32>(loss_));
-    if constexpr (kScaled) {
-      if (warpgroup_any(index_, largest * scale_ > range().ceiling)) rescale(largest);
-    }
+    scale_.make_room(largest, gradients_);
     // Rows past the end get a scale of zero. They repeat the last row, so they are finite if it is.
-    const float scales[2] = {rows.has_row(0) ? scale_ : 0, rows.has_row(2) ? scale_ : 0};
-    Fragment<kOut> delta;
-    SMALT_UNROLL
-    for (int i = 0; i < kOut / 4; ++i) {
-      delta.pair[i] = pack<T>(accumulator.value[2 * i] * scales[i % 2],
-                              accumulator.value[2 * i + 1] * scales[i % 2]);
-    }
-    return delta;
+    return scale_.apply(accumulator, {rows.has_row(0), rows.has_row(2)});
   }
 
   // Of the thread's upper (0) or lower (1) row, whose colours are spread over its quad.
@@ -480,159 +393,24 @@ class MlpWarpgroup {
     });
   }
 
-  // Lowers the scale so that the warpgroup's largest delta comes to between an eighth and a quarter
-  // of the ceiling. The bits of floats that are not negative order as integers do.
-  SMALT_INLINE void rescale(float largest) {
-    u32* all = spare_shared_memory() + 4 * index_;
-    const u32 of_warp = __reduce_max_sync(~0U, bit_cast<u32>(largest));
-    if (lane() == 0) all[warp_in_warpgroup()] = of_warp;
-    warpgroup_barrier(index_);
-    const float exponent =
-        bit_cast<float>(max(max(all[0], all[1]), max(all[2], all[3])) & 0x7f800000U);
-    lower_scale(max(0.125F * range().ceiling * reciprocal(exponent), 0x1p-126F));
-  }
-
-  // The gradients so far were summed at the old scale, so they are converted to the new one.
-  SMALT_INLINE void lower_scale(float scale) {
-    const float ratio = scale * reciprocal(scale_);
-    scale_ = scale;
-    gradients_.for_each_pair([&](float& first, float& second, auto /*place*/) {
-      first *= ratio;
-      second *= ratio;
-    });
-    gradients_.fence_all();
-  }
-
-  // Loads the top layer's deltas, which come with the scale that their sender gave this tile. If
-  // that scale is lower than ours, we adopt it, reduced by as much as our ceiling has been. The
-  // deltas are then converted to our scale.
   SMALT_INLINE Fragment<P.units(kTop)> receive() {
     constexpr int kUnits = P.units(kTop);
     Fragment<kUnits> delta = RelayTile<P.out(kTop)>(relays_.received.tiles, row())
                                  .template load<false, kUnits>(Block<P>::first_unit());
-    if constexpr (kScaled) {
-      const float given = __shfl_sync(~0U, relays_.received.scales[row() / kTileRows], 0);
-      const float allowed = max(given * (range().ceiling / kFirstCeiling), 0x1p-126F);
-      if (allowed < scale_) lower_scale(allowed);
-      if (given != scale_) {
-        const float ratio = scale_ * reciprocal(given);
-        SMALT_UNROLL
-        for (u32& pair : delta.pair) {
-          pair = pack<T>(unpack<T>(pair, 0) * ratio, unpack<T>(pair, 1) * ratio);
-        }
-      }
-    }
+    scale_.receive(relays_.received.scales[row() / kTileRows], delta, gradients_);
+    if constexpr (P.sent >= 0) scale_.send_row_weights(relays_.sent.scales[row() / kTileRows]);
     return delta;
   }
 
-  // Relays deltas and their scale. An overflow must be noticed here, where starting again with a
-  // lower ceiling can cure it; the receiver could not.
   template <int N>
   SMALT_INLINE void send(const Fragment<N>& delta) {
     RelayTile<N>(relays_.sent.tiles, row()).store(delta);
-    if constexpr (kScaled) {
-      if (thread_in_warpgroup() == 0) relays_.sent.scales[row() / kTileRows] = scale_;
-      u32 zeros = 0;
-      SMALT_UNROLL
-      for (const u32 pair : delta.pair) zeros = propagate_nan(zeros, pair);
-      note_overflow((zeros & 0x7fff7fffU) != 0);
-    }
+    scale_.send(relays_.sent.scales[row() / kTileRows], delta);
   }
 
   SMALT_INLINE void store_input_gradient(Accumulator<kIn>& gradient) {
-    const float factor = pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1);
-    const float unscale = reciprocal(scale_);
-    SMALT_UNROLL
-    for (float& value : gradient.value) value = value * unscale * factor;
-    // Every column is a sum over all of its row's deltas, so one column shows whether any
-    // overflowed.
-    if constexpr (kScaled) note_overflow(!is_finite(0 * gradient.value[0] * gradient.value[2]));
+    scale_.remove(gradient, pass_.input_gradient_scale * (P.maps_input ? pass_.map.scale : 1));
     Rows<P.input_gradient, kIn, P.in_run(0)>(pass_.input_gradient, row()).store(gradient);
-  }
-
-  SMALT_INLINE volatile DeltaRange& range() const { return delta_range(index_); }
-
-  SMALT_INLINE void set_ceiling(float ceiling) const {
-    if (thread_in_warpgroup() != 0) return;
-    range().ceiling = ceiling;
-    range().overflowed = 0;
-  }
-
-  // A predicated store, with no branch.
-  SMALT_INLINE void note_overflow(bool overflowed) const {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p st.shared.u32 [%0], 1;}" ::"r"(
-                     shared_address(const_cast<u32*>(&range().overflowed))),
-                 "r"(u32{overflowed})
-                 : "memory");
-  }
-
-  // Only the output deltas are kept below the ceiling, so large weights can still make a hidden
-  // layer's overflow. If that has happened though the loss is finite, this lowers the ceiling and
-  // returns true, and the warpgroup does all of its tiles again.
-  SMALT_INLINE bool lowers_ceiling() {
-    constexpr float kLowestCeiling = 0x1p-12F;
-    float zero = 0;
-    gradients_.for_each_pair([&](float first, float second, auto place) {
-      if (place.count > 0) zero += 0 * first;
-      if (place.count > 1) zero += 0 * second;
-    });
-    note_overflow(!is_finite(zero));
-    const float lower = range().ceiling * 0x1p-7F;
-    if (warpgroup_any(index_, !is_finite(loss_))) return false;
-    if (!warpgroup_any(index_, range().overflowed != 0)) return false;
-    if (lower < kLowestCeiling) {
-      loss_ = nn::quiet_nan();  // Leaves it to float32.
-      return false;
-    }
-    set_ceiling(lower);
-    warpgroup_barrier(index_);
-    return true;
-  }
-
-  // Adds up the warpgroups' gradients and losses in a fixed order, and writes them as the block's
-  // partial sum, for nn::SumPartials.
-  SMALT_INLINE void write_partial() {
-    constexpr i64 kStride = P.shape.partial_stride();
-    constexpr i64 kLossAt = P.shape.parameter_count();
-    constexpr int kOthers = P.warpgroups - 1;
-    const float unscale = reciprocal(scale_);
-    float* of_warp = reinterpret_cast<float*>(spare_shared_memory()) + 32;
-    // Each warp sums its loss.
-    for (int distance = 16; distance > 0; distance /= 2)
-      loss_ += __shfl_xor_sync(~0U, loss_, distance);
-    if (lane() == 0) of_warp[threadIdx.x / 32] = loss_;
-    __syncthreads();  // Nobody needs the tiles or the weights any more.
-
-    // All warpgroups but the first leave their gradients in shared memory, unscaled.
-    float2* exchange = shared_at<float2>(0) + threadIdx.x;
-    if (index_ > 0) {
-      gradients_.for_each_pair([&](float first, float second, auto /*place*/) {
-        exchange[-kWarpgroupSize] = {first * unscale, second * unscale};
-        exchange += kOthers * kWarpgroupSize;
-      });
-    }
-    __syncthreads();
-    if (index_ > 0) return;
-
-    // The first adds them to its own, and stores each total at its parameter's index.
-    float* partial = pass_.partials.data() + Block<P>::index() * kStride;
-    gradients_.for_each_pair([&](float first, float second, auto place) {
-      float2 total{first * unscale, second * unscale};
-      SMALT_UNROLL
-      for (int other = 0; other < kOthers; ++other, exchange += kWarpgroupSize) {
-        total = {total.x + exchange->x, total.y + exchange->y};
-      }
-      if (P.shape.width % 2 == 0 && place.stride == 1 && place.count == 2) {
-        *reinterpret_cast<float2*>(partial + place.own + place.offset) = total;
-      } else {
-        if (place.count > 0) (partial + place.own)[place.offset] = total.x;
-        if (place.count > 1) (partial + place.own)[place.offset + place.stride] = total.y;
-      }
-    });
-    if (P.sums_loss && threadIdx.x == 0) {
-      for (int warp = 1; warp < 4 * P.warpgroups; ++warp) loss_ += of_warp[warp];
-      partial[kLossAt] = loss_;
-    }
   }
 
   SMALT_INLINE RowTile tile(int offset) const {
@@ -647,7 +425,7 @@ class MlpWarpgroup {
   GradientAccumulators<P, P.first_summed> gradients_;
   float loss_ = 0;  // NaN if a row has strayed, in a forward pass too.
   float largest_input_ = 0;
-  float scale_ = 1;
+  DeltaScale<P> scale_{index_};
 };
 
 template <MlpPlan P>

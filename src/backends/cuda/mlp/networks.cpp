@@ -5,7 +5,9 @@
 #include <tuple>
 
 #include "backends/cuda/grid/grids.hpp"
+#include "backends/cuda/mlp/jets/launcher.hpp"
 #include "backends/cuda/mlp/planner.hpp"
+#include "backends/cuda/mlp/wide/launcher.hpp"
 #include "backends/cuda/runtime/initializer.hpp"
 #include "backends/cuda/runtime/memo.hpp"
 #include "nn/mlp/redo.hpp"
@@ -41,11 +43,11 @@ auto key_of(const MlpPlan& request, bool sum_gradients) {
 class CudaMlp final : public nn::FusedMlp {
  public:
   CudaMlp(Device device, const nn::MlpShape& shape)
-      : device_(device), gpu_(Gpu::of(device.info())), shape_(shape) {}
+      : device_(device), gpu_(Gpu::of(device.info())), shape_(shape), jets_(gpu_, shape) {}
 
   bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
     const Steps steps = steps_for(pass, false, false);
-    launch(workspace, *steps, pass, {});
+    if (!steps->empty()) run(workspace, *steps, pass, 0);
     return !steps->empty();
   }
 
@@ -55,13 +57,11 @@ class CudaMlp final : public nn::FusedMlp {
     if (steps->empty()) return std::nullopt;
     const int count = blocks(pass, 1, sum_gradients);
     if (sum_gradients) pass.partials = workspace.take<float>(count * shape_.partial_stride());
-    i64 reports = 0;
-    for (const Step& step : *steps) reports += step.reports_strays ? blocks(pass, step) : 0;
-    const View<u32> strayed = reports > 0 ? workspace.take<u32>(reports) : View<u32>{};
-    launch(workspace, *steps, pass, strayed);
-    if (reports > 0) nn::redo_strays(workspace, {shape_, pass, strayed}, count);
+    run(workspace, *steps, pass, count);
     return nn::Partials{pass.partials, count};
   }
+
+  bool reads_overflow() const override { return true; }
 
  private:
   struct Step {
@@ -69,6 +69,7 @@ class CudaMlp final : public nn::FusedMlp {
     MlpPlan plan;
     int shared_bytes;
     bool reports_strays;
+    bool redoes_strays;
   };
   using Steps = std::shared_ptr<const std::vector<Step>>;
 
@@ -84,7 +85,7 @@ class CudaMlp final : public nn::FusedMlp {
       std::vector<Step> steps;
       for (const MlpLaunch& launch : plan_mlp(gpu_, request, sum_gradients)) {
         steps.push_back({&shared_kernel(launch.source), launch.plan, launch.plan.shared_bytes(),
-                         launch.plan.reports_strays()});
+                         launch.plan.reports_strays(), launch.plan.redoes_strays()});
       }
       std::vector<const Kernel*> kernels(steps.size());
       std::ranges::transform(steps, kernels.begin(), &Step::kernel);
@@ -112,6 +113,29 @@ class CudaMlp final : public nn::FusedMlp {
     return i64{blocks(pass, per_multiprocessor, !pass.partials.empty())} * step.plan.parts();
   }
 
+  // Stray rows are done again without the host waiting. The kernel over jets is much the fastest at
+  // that, but costs every pass a launch, which only a long pass can hide.
+  void run(nn::Workspace& workspace, const std::vector<Step>& steps, const nn::MlpPass& pass,
+           int partials) {
+    constexpr i64 kWorkThatHidesALaunch = i64{1} << 32;
+    const i64 gemms = pass.target.data != nullptr ? 3 : 1;
+    const bool by_jets =
+        shape_.precision == DType::float16 &&
+        gemms * pass.input.rows * shape_.parameter_count() >= kWorkThatHidesALaunch &&
+        jets_.serves({}, pass.loss);
+    i64 reports = 0;
+    for (const Step& step : steps) {
+      if (step.reports_strays || (by_jets && step.redoes_strays)) reports += blocks(pass, step);
+    }
+    const View<u32> strayed = reports > 0 ? workspace.take<u32>(reports) : View<u32>{};
+    launch(workspace, steps, pass, strayed);
+    if (by_jets) {
+      jets_.redo(workspace, pass, strayed, pass.partials.empty() ? 0 : partials);
+    } else if (reports > 0) {
+      nn::redo_strays(workspace, {shape_, pass, strayed}, partials);
+    }
+  }
+
   void launch(nn::Workspace& workspace, const std::vector<Step>& steps, const nn::MlpPass& pass,
               View<u32> strayed) const {
     const i64 tiles = ceil_div(pass.input.rows, MlpPlan::kRows);
@@ -119,7 +143,7 @@ class CudaMlp final : public nn::FusedMlp {
       return workspace.take<u8>(tiles * MlpPlan::tile_bytes(columns)).data();
     };
     const auto relay = [&](int columns) {
-      return Relay{take_tiles(columns), workspace.take<float>(tiles).data()};
+      return Relay{take_tiles(columns), workspace.take<RelayedScales>(tiles).data()};
     };
     std::map<int, Relay> activations;  // By the layer that they enter.
     MlpArguments arguments{.pass = pass, .strayed = strayed.data()};
@@ -129,12 +153,14 @@ class CudaMlp final : public nn::FusedMlp {
       if (plan.bottom > 0) arguments.activations = activations.at(plan.bottom);
       if (!plan.backward && plan.top < plan.last()) {
         // Inference needs no activations twice, so there each tile replaces the last.
-        const bool in_place = plan.bottom > 0 && !steps.back().plan.backward;
+        const bool in_place = plan.bottom > 0 && !steps.back().plan.backward &&
+                              plan.in(plan.bottom) == plan.out(plan.top);
         arguments.sent = in_place ? arguments.activations : relay(plan.out(plan.top));
         if (plan.sends_signs) arguments.sent.signs = take_tiles(MlpPlan::kSignColumns);
         activations[plan.top + 1] = arguments.sent;
       } else if (plan.sent >= 0) {
-        if (spare.tiles == nullptr) spare = relay(std::max(plan.out(0), plan.out(plan.last())));
+        if (spare.tiles == nullptr)
+          spare = relay(round_up(std::max(shape_.width, shape_.outputs), nn::MlpShape::kPadding));
         arguments.sent = spare;
       }
       const LaunchShape shape{blocks(pass, step), step.kernel->source().group_size,
@@ -148,6 +174,7 @@ class CudaMlp final : public nn::FusedMlp {
   Device device_;
   Gpu gpu_;
   nn::MlpShape shape_;
+  JetLauncher jets_;
   Memo<decltype(key_of(MlpPlan{}, false)), Steps>
       steps_;  // By layouts and types, never by the rows.
 };
@@ -155,7 +182,14 @@ class CudaMlp final : public nn::FusedMlp {
 class CudaNetworks final : public nn::TunedNetworks {
  public:
   std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
+    const Gpu gpu = Gpu::of(device.info());
+    if (WideMlp::suits(gpu, shape)) return std::make_unique<WideMlp>(gpu, shape);
+    if (gpu.matrix_unit() == MatrixUnit::none || !has_resident_kernel(shape)) return nullptr;
     return std::make_unique<CudaMlp>(device, shape);
+  }
+
+  std::unique_ptr<nn::FusedJets> plan_jets(Device device, const nn::MlpShape& shape) override {
+    return std::make_unique<JetLauncher>(Gpu::of(device.info()), shape);
   }
 
   bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,

@@ -58,6 +58,8 @@ struct MlpPlan {
   bool backward = false;
   nn::Loss loss = nn::Loss::external;
   MatrixFormat input_gradient;
+  // In float16, whether each row's deltas have a scale of their own, as input gradients need.
+  bool scales_rows = false;
 
   // A model too large for one launch is split into several, which relay values through device
   // memory. This one runs layers `bottom` to `top`. A forward launch that stops short of the last
@@ -112,6 +114,9 @@ struct MlpPlan {
   }
   constexpr nn::TinyInputs tiny_inputs() const {
     return nn::tiny_inputs(shape, input.columns, input.dtype, maps_input);
+  }
+  constexpr bool measures_inputs() const {
+    return sums_gradient(0) && tiny_inputs() == nn::TinyInputs::together;
   }
   // How many blocks share each tile of rows.
   constexpr int parts() const { return divided ? ceil_div(out(top), kRows) : 1; }
@@ -210,7 +215,11 @@ struct MlpPlan {
     for (int earlier = 0; earlier < min(layer, last()); ++earlier) offset += weight_bytes(earlier);
     return offset;
   }
-  constexpr int biases(int layer) const { return weights(shape.layers()) + layer * out(0) * 4; }
+  constexpr int biases(int layer) const {
+    int offset = weights(shape.layers());
+    for (int earlier = 0; earlier < layer; ++earlier) offset += out(earlier) * 4;
+    return offset;
+  }
 
   constexpr int shared_bytes() const {
     constexpr int kWorthRedoing = 12 << 10;
@@ -226,11 +235,17 @@ struct MlpPlan {
   }
 };
 
+// The powers of two that a tile's float16 deltas carry; see scale.cuh.
+struct RelayedScales {
+  float tile;
+  u32 rows[MlpPlan::kRows / 2];
+};
+
 // What one launch hands to a later one in device memory: 16-bit tiles of 64 rows; for float16
-// deltas, the power of two that each tile is scaled by; and for activations, perhaps their signs.
+// deltas, their scales; and for activations, perhaps their signs.
 struct Relay {
   void* tiles = nullptr;
-  float* scales = nullptr;
+  RelayedScales* scales = nullptr;
   void* signs = nullptr;
 };
 
@@ -239,7 +254,9 @@ struct MlpArguments {
   Relay activations;  // The bottom layer's input.
   Relay received;
   Relay sent;
-  u32* strayed = nullptr;  // For nn::RedoInFloat32: a word for each block.
+  // A word for each block, to say that a later launch must redo its rows. Without it, a block that
+  // can redoes them itself.
+  u32* strayed = nullptr;
 };
 
 }  // namespace smalt::cuda

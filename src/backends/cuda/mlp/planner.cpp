@@ -74,6 +74,7 @@ class Splitter {
     MlpPlan plan = request_;
     plan.backward = false;
     plan.input_gradient = {};
+    plan.scales_rows = false;
     plan.bottom = kept_at_or_below(top);
     plan.top = top;
     // Inference keeps nothing for later, so there a launch takes as many layers as fit.
@@ -154,19 +155,6 @@ int cost_of(const std::vector<MlpPlan>& plans) {
   return total;
 }
 
-std::string initializer_of(const nn::MlpShape& shape) {
-  return designated_initializer(
-      "smalt::nn::MlpShape",
-      {{"inputs", shape.inputs},
-       {"width", shape.width},
-       {"hidden_layers", shape.hidden_layers},
-       {"outputs", shape.outputs},
-       {"activation", enumerator("smalt::nn::Activation", shape.activation)},
-       {"output_activation", enumerator("smalt::nn::Activation", shape.output_activation)},
-       {"biases", shape.biases},
-       {"precision", shape.precision}});
-}
-
 std::string initializer_of(const MatrixFormat& format) {
   return designated_initializer("smalt::cuda::MatrixFormat", {{"columns", format.columns},
                                                               {"dtype", format.dtype},
@@ -177,13 +165,14 @@ std::string initializer_of(const MatrixFormat& format) {
 
 std::string initializer_of(const MlpPlan& plan) {
   return designated_initializer("smalt::cuda::MlpPlan",
-                                {{"shape", initializer_of(plan.shape)},
+                                {{"shape", shape_initializer(plan.shape)},
                                  {"input", initializer_of(plan.input)},
                                  {"maps_input", plan.maps_input},
                                  {"output", initializer_of(plan.output)},
                                  {"backward", plan.backward},
                                  {"loss", enumerator("smalt::nn::Loss", plan.loss)},
                                  {"input_gradient", initializer_of(plan.input_gradient)},
+                                 {"scales_rows", plan.scales_rows},
                                  {"bottom", plan.bottom},
                                  {"top", plan.top},
                                  {"receives", plan.receives},
@@ -229,6 +218,28 @@ std::optional<MlpLaunch> most_parallel(const Gpu& gpu, MlpPlan plan) {
 
 }  // namespace
 
+std::string shape_initializer(const nn::MlpShape& shape) {
+  std::string widths;
+  for (const u16 width : shape.widths) widths += width == 0 ? "" : concat(width, ", ");
+  return designated_initializer(
+      "smalt::nn::MlpShape",
+      {{"inputs", shape.inputs},
+       {"width", shape.width},
+       {"hidden_layers", shape.hidden_layers},
+       {"outputs", shape.outputs},
+       {"activation", enumerator("smalt::nn::Activation", shape.activation)},
+       {"output_activation", enumerator("smalt::nn::Activation", shape.output_activation)},
+       {"biases", shape.biases},
+       {"precision", shape.precision},
+       {"skips", concat(shape.skips, "UL")},
+       {"widths", concat('{', widths, '}')}});
+}
+
+bool has_resident_kernel(const nn::MlpShape& shape) {
+  return shape.precision != DType::float32 && shape.skips == 0 && shape.layers() <= kMaxLayers &&
+         std::max({shape.inputs, shape.width, shape.outputs}) <= kMaxWidth;
+}
+
 MatrixFormat format_of(const Matrix& matrix) {
   if (matrix.data == nullptr) return {};
   const i64 size = size_of(matrix.dtype);
@@ -244,15 +255,12 @@ MatrixFormat format_of(const Matrix& matrix) {
 
 std::vector<MlpLaunch> plan_mlp(const Gpu& gpu, const MlpPlan& request, bool sum_gradients) {
   const nn::MlpShape& shape = request.shape;
-  if (gpu.matrix_unit() == MatrixUnit::none || shape.precision == DType::float32 ||
-      shape.layers() > kMaxLayers ||
-      std::max({shape.inputs, shape.width, shape.outputs}) > kMaxWidth) {
-    return {};
-  }
+  if (gpu.matrix_unit() == MatrixUnit::none || !has_resident_kernel(shape)) return {};
   std::vector<MlpPlan> plans;
   for (const int warpgroups : {2, 1}) {
     MlpPlan whole = request;
     whole.warpgroups = warpgroups;
+    whole.scales_rows = shape.precision == DType::float16 && request.input_gradient.columns > 0;
     for (int span = shape.layers(); span >= 1; --span) {
       std::vector<MlpPlan> split = Splitter(gpu, whole, span, sum_gradients).plans();
       if (!split.empty() && (plans.empty() || cost_of(split) < cost_of(plans)))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/mlp/plan.cuh"
+#include "backends/cuda/ptx/quick_float.cuh"
 #include "backends/cuda/ptx/warpgroup.cuh"
 
 namespace smalt::cuda {
@@ -20,12 +21,35 @@ struct Storage<DType::bfloat16> {
   using type = BFloat16;
 };
 
+inline constexpr u32 kTwoNans = ~0U;  // In either 16-bit type.
+
 // `volatile` makes the compiler read the special register at each use. It would otherwise keep the
 // value for the whole launch, in a register that the kernel cannot spare.
 SMALT_INLINE u32 thread_in_warpgroup() {
   u32 thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   return thread % kWarpgroupSize;
+}
+
+// For a hidden layer, where both are then rounded to 16 bits.
+SMALT_INLINE nn::Dual<float> activate_quickly(nn::Activation kind, float x) {
+  const nn::Dual<QuickFloat> y = nn::activate_with_slope(kind, QuickFloat(x));
+  return {primal(y.value), primal(y.slope)};
+}
+
+// 1 / power, for a power of two, by negating its exponent. A division would be a subroutine call,
+// which takes registers.
+SMALT_INLINE float reciprocal(float power) {
+  return bit_cast<float>(0x7f000000U - bit_cast<u32>(power));
+}
+
+// The greatest power of two that is at most `x`, which is not negative.
+SMALT_INLINE float power_below(float x) { return bit_cast<float>(bit_cast<u32>(x) & 0x7f800000U); }
+
+// Over the four lanes that share a row.
+SMALT_INLINE float largest_in_quad(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0U, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0U, x, 2));
 }
 
 // A warpgroup prefetches a whole tile into the L2 cache. On Hopper, one thread asks the TMA for it.

@@ -11,6 +11,23 @@ SMALT_INLINE T* shared_at(int offset) {
   return reinterpret_cast<T*>(target::shared_memory + offset);
 }
 
+// Words 0 to 31 hold each warp's largest delta, 32 to 63 its loss, and word 64 is for
+// force_evaluation(). This is static shared memory, so it is no part of MlpPlan's layout.
+SMALT_INLINE u32* spare_shared_memory() {
+  __shared__ u32 words[65];
+  return words;
+}
+
+// Makes ptxas compute `word` here. Left alone, it puts off work that nothing waits for, and spills
+// that work's inputs meanwhile. It cannot move this store, whose predicate depends on `word` but is
+// almost never true, and whose address nobody reads.
+SMALT_INLINE void force_evaluation(u32 word) {
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %1, 0xffb5a3c7; @p st.shared.u32 [%0], %1;}" ::"r"(
+                   shared_address(spare_shared_memory() + 64)),
+               "r"(word)
+               : "memory");
+}
+
 // Which rows and units this block takes. In a divided launch, kParts adjacent blocks take the same
 // rows, which they share through the L2 cache, and 64 units each. Otherwise kParts is 1.
 template <MlpPlan P>

@@ -15,19 +15,6 @@ SMALT_INLINE void wgmma_commit() {}
 template <int Pending>
 SMALT_INLINE void wgmma_wait() {}
 
-// One warp's d += a * b, for a 16 x 16 fragment `a` and a 16 x 8 fragment `b`.
-template <class T>
-SMALT_INLINE void mma_m16n8k16(float* d, const u32* a, const u32* b) {
-#define SMALT_MMA(type)                                            \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (is_same<T, Half>) SMALT_MMA("f16");
-  if constexpr (is_same<T, BFloat16>) SMALT_MMA("bf16");
-#undef SMALT_MMA
-}
-
 // One step of 16 along K, for this warp's 16 rows. N is a multiple of 16. mma.sync takes only
 // registers, so operands in shared memory are loaded as fragments, 16 x 16 values at a time.
 template <class T, int N, class Left, class Right>

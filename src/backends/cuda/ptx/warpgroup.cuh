@@ -111,6 +111,25 @@ SMALT_INLINE u32 propagate_nan(u32 sum, u32 pair) {
   return sum;
 }
 
+// The products of two pairs of float16.
+SMALT_INLINE u32 multiply_pairs(u32 first, u32 second) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(first) : "r"(second));
+  return first;
+}
+
+// One warp's d += a * b, for a 16 x 16 fragment `a` and a 16 x 8 fragment `b`.
+template <class T>
+SMALT_INLINE void mma_m16n8k16(float* d, const u32* a, const u32* b) {
+#define SMALT_MMA(type)                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_same<T, Half>) SMALT_MMA("f16");
+  if constexpr (is_same<T, BFloat16>) SMALT_MMA("bf16");
+#undef SMALT_MMA
+}
+
 // Loads four core matrices. Lanes 8i to 8i + 7 give the addresses of the rows of number i.
 template <bool Transposed>
 SMALT_INLINE void ldmatrix_x4(u32* words, u32 address) {

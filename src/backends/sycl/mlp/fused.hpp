@@ -95,7 +95,7 @@ class MlpWorker {
     for_cells(round_up(static_cast<int>(to.columns), kStrip), to.column_stride == 1,
               [&](float sum, int row, int column) {
                 if (row >= count_ || column >= to.columns) return;
-                if (!Backward && nn::is_nan(sum)) loss_ = sum;
+                if (!Backward && is_nan(sum)) loss_ = sum;
                 to.store(first_ + row, column, sum * factor);
               });
   }

@@ -45,6 +45,8 @@ class TiledMlp final : public nn::FusedMlp {
     return nn::Partials{pass.partials, static_cast<int>(groups)};
   }
 
+  bool reads_overflow() const override { return true; }
+
  private:
   i64 blocks(const nn::MlpPass& pass) const {
     return ceil_div(pass.input.rows, plan_.block_rows());
@@ -80,7 +82,7 @@ class TiledNetworks final : public nn::TunedNetworks {
   // The tallest block that fits, since each block adds its whole gradient to memory.
   std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
     constexpr int kMostRowBits = 7;
-    if (shape.precision == DType::float32 ||
+    if (shape.precision == DType::float32 || !shape.is_uniform() ||
         nn::Float32Mlp::row_bytes(shape, true) > device.info().scratchpad_bytes) {
       return nullptr;
     }
