@@ -25,7 +25,8 @@ from smalt.tcnn.modules import Module
 _BATCHES = 4
 _CHECKED_ROWS = 2048
 _FEWER_ROWS_ON_A_CPU = 32
-_TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-2}  # ReLUs near zero flip.
+# ReLUs near zero flip.
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-2, torch.bfloat16: 0.2}
 
 Loss = Callable[[Any, Tensor], Tensor]
 
@@ -34,12 +35,12 @@ def _slope(y: Tensor, x: Tensor) -> Tensor:
     return torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0]
 
 
-def _squares(model: Any, x: Tensor) -> Tensor:
+def squares(model: Any, x: Tensor) -> Tensor:
     y: Tensor = model(x).float()
     return nn.functional.mse_loss(y, x[:, : y.shape[1]])
 
 
-def _poisson(model: Any, x: Tensor) -> Tensor:
+def poisson(model: Any, x: Tensor) -> Tensor:
     x = x.detach().requires_grad_()
     gradient = _slope(model(x).float(), x)
     laplacian = _slope(gradient[:, 0], x)[:, 0] + _slope(gradient[:, 1], x)[:, 1]
@@ -48,11 +49,11 @@ def _poisson(model: Any, x: Tensor) -> Tensor:
 
 def _poisson_by_derivatives(model: Any, x: Tensor) -> Tensor:
     if not isinstance(model, Module):
-        return _poisson(model, x)
+        return poisson(model, x)
     return (model.derivatives(x, order=2)[2].sum(2) - 1).square().mean()
 
 
-def _eikonal(model: Any, x: Tensor) -> Tensor:
+def eikonal(model: Any, x: Tensor) -> Tensor:
     x = x.detach().requires_grad_()
     distance = model(x).float()
     loss: Tensor = (_slope(distance, x).norm(dim=1) - 1).square().mean() + distance.abs().mean()
@@ -69,7 +70,7 @@ class Job:
     network: dict[str, Any] | None
     encoding: dict[str, Any] | None = None
     dtype: torch.dtype = torch.float16  # Of products, on a GPU.
-    loss: Loss = _squares
+    loss: Loss = squares
     tasks: tuple[str, ...] = ("train", "infer")
     remark: str = ""
     recorded: dict[str, float] = field(default_factory=dict)  # Seconds, on an H100 SXM.
@@ -92,7 +93,7 @@ class Job:
 
 
 _TRAIN = ("train",)
-_PINN = Job(2, 1, 17, mlp_config(64, 4) | {"activation": "Tanh"}, loss=_poisson, tasks=_TRAIN)
+_PINN = Job(2, 1, 17, mlp_config(64, 4) | {"activation": "Tanh"}, loss=poisson, tasks=_TRAIN)
 _BY_DERIVATIVES = replace(_PINN, loss=_poisson_by_derivatives, remark="by derivatives")
 _NEUS = Job(
     3,
@@ -100,7 +101,7 @@ _NEUS = Job(
     18,
     mlp_config(64, 2) | {"activation": "Softplus"},
     grid_config(16, 19, 2048, interpolation="Smoothstep"),
-    loss=_eikonal,
+    loss=eikonal,
     tasks=_TRAIN,
     recorded={"tiny-cuda-nn's grid and torch.nn": 7.15e-3},
 )
@@ -125,11 +126,7 @@ JOBS = {
 def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Result]:
     """A training step is the forward pass, the loss, the backward pass and torch.optim.Adam."""
     on_gpu, compiling_before = device.name != "cpu", compile_seconds()
-    if (
-        not on_gpu
-        and job.dtype != torch.float32
-        and job.loss in (_poisson, _poisson_by_derivatives)
-    ):
+    if not on_gpu and job.dtype != torch.float32 and job.loss in (poisson, _poisson_by_derivatives):
         return  # A CPU runs every job in float32, and this one has that row already.
     if not on_gpu and job.encoding:
         job = replace(job, encoding=job.encoding | {"log2_hashmap_size": 17}, recorded={})
@@ -201,7 +198,7 @@ def _caller(
     def call(index: int) -> None:
         x = batches[index % _BATCHES]
         with (
-            torch.autocast(x.device.type, torch.float16, enabled=autocast == torch.float16),
+            torch.autocast(x.device.type, autocast, enabled=autocast != torch.float32),
             torch.set_grad_enabled(optimizer is not None),
         ):
             result = model(x) if optimizer is None else job.loss(model, x)

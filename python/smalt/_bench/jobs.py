@@ -10,18 +10,23 @@ from smalt._core import Device
 _NAMES = ("pinn", "neus", "float32", "wide256", "wide512", "big-grid", "ensemble")
 
 
-def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
-    """Yields nothing without PyTorch, or on a device for which it has no tensors."""
+def prepare_torch(device: Device) -> bool:
+    """False without PyTorch, or on a device for which it has no tensors."""
     if importlib.util.find_spec("torch") is None:
-        return
+        return False
     import torch
-
-    from smalt._bench._jobs import JOBS, time_ensemble, time_job
 
     if device.name == "cpu":
         torch.set_num_threads(device.compute_units)
-    elif not (device.name.startswith("cuda") and torch.cuda.is_available()):
+        return True
+    return device.name.startswith("cuda") and torch.cuda.is_available()
+
+
+def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
+    if not prepare_torch(device):
         return
+    from smalt._bench._jobs import JOBS, time_ensemble, time_job
+
     if name == "ensemble":
         yield time_ensemble(device, peers)
     for job in JOBS.get(name, ()):
