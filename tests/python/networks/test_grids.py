@@ -166,3 +166,21 @@ def test_a_rows_input_gradient_does_not_depend_on_its_batch(device):
     x, params, upstream = uniform(1 << 17, 3), uniform(module.native.n_params), uniform(1 << 17, 30)
     whole, part = (module.backward(x[:n], params, upstream[:n])[0] for n in (len(x), 1000))
     assert np.array_equal(whole[:1000], part)
+
+
+@pytest.mark.parametrize("reduction", [None, "Concatenation", "Sum"])
+def test_a_table_may_pass_the_range_of_float16(reduction, device):
+    """Only some rows meet the large entries."""
+    encoding = grid(2)
+    if reduction:
+        nested = [{"otype": "OneBlob", "n_bins": 4, "n_dims_to_encode": 1}, encoding]
+        encoding = {"otype": "Composite", "nested": nested, "reduction": reduction}
+    exact, _ = make_model(3, 2, config(SMALL, encoding), device)
+    model = smalt.Model(3, 2, config(SMALL, encoding), device, "float16")
+    params = exact.params.copy()
+    params[-60::7] = 1e7
+    model.params = exact.params = params
+    x, y = uniform(300, 3), uniform(300, 2)
+    assert abs(exact(x)).max() > 1e5
+    assert error(model(x), exact(x)) < TOLERANCE["float16"]
+    assert error(model.gradients(x, y), exact.gradients(x, y)) < TOLERANCE["float16"]

@@ -35,6 +35,18 @@ def test_benchmark_models_agree_with_float32(name, place):
     check_step(name, place)
 
 
+def test_the_pde_is_solved(place, tmp_path, monkeypatch, capsys):
+    picture = tmp_path / "picture.png"
+    options = ["-o", str(picture), "--steps=100", "--points=128", "--size=24"]
+    monkeypatch.setattr(sys, "argv", ["solve_pde.py", *options])
+    runpy.run_path(str(EXAMPLES / "solve_pde.py"), run_name="__main__")
+    errors = re.findall(r"^(Smalt|torch.nn): .* s, error ([\d.e-]+)", capsys.readouterr().out, re.M)
+    assert [name for name, error in errors if float(error) < 0.1] == ["Smalt", "torch.nn"]
+    with Image.open(picture) as image:
+        pixels = np.asarray(image).astype(int)
+    assert pixels[:, :24].std() > 10 > abs(pixels[:, :24] - pixels[:, 24:]).mean()
+
+
 def test_a_job_of_the_benchmark_checks_its_answer(place, monkeypatch):
     job, device = replace(_jobs.JOBS["pinn"][2], log2_rows=11), _core.find_device(place)
     (result,) = _jobs.time_job("pinn", job, device, peers=True)

@@ -10,6 +10,7 @@ import torch
 import smalt
 from networks.support import config, error, grid, mlp, uniform
 from networks.test_derivatives import ENCODINGS
+from smalt import tcnn
 from tcnn.support import make, rand, slope
 from tcnn.test_tracers import needs_export, onnx_by_torchscript
 
@@ -57,6 +58,24 @@ def test_a_copy_has_only_the_levels_in_use(max_level):
     plain = module.to_torch()
     assert error(plain(x), module(x)) < 2e-5
     assert sum(each.numel() for each in plain.parameters()) < len(module.params)
+
+
+@pytest.mark.parametrize("encoding", [None, grid(), {"otype": "Identity", "scale": 0.5}])
+@pytest.mark.parametrize(
+    "network",
+    [
+        {"n_neurons": [8, 5, 7], "skip_connections": [1, 3], "use_biases": True},
+        mlp(8, 2, activation="Sine", output_activation="Sine", sine_frequency=3),
+    ],
+)
+def test_widths_skips_and_sines(network, encoding):
+    arguments = [network] if encoding is None else [encoding, network]
+    kind = tcnn.Network if encoding is None else tcnn.NetworkWithInputEncoding
+    module, x = kind(3, 2, *arguments, dtype=torch.float32).cpu(), rand(9, 3)
+    module.params.data.copy_(rand(len(module.params)) - 0.4)
+    stored = pickle.dumps(module.to_torch())
+    assert b"smalt" not in stored
+    assert error(pickle.loads(stored)(x), module(x)) < 2e-5
 
 
 def test_a_copy_shares_no_memory_and_can_be_trained():
