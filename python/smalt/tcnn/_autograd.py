@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import unwrap_if_dead
+from torch._C._functorch import TransformType, _add_batch_dim, _unwrap_batched, unwrap_if_dead
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 from smalt.tcnn._batching import Batch, LegacyBatch, may_be_legacy_batch
@@ -25,7 +26,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
     """Takes x, params and the directions' parts."""
     if is_transforming():
-        y: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
+        y = _transformed_outputs(function, dtype, tensors)
     elif len(tensors) > 2 and (batch := LegacyBatch.of(tensors)):
         y = batch.wrapped(_batched_outputs(batch, function, dtype))
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
@@ -154,6 +155,25 @@ class _TransformedGradients(Gradients):
 
 _apply_transformed_outputs: Any = _TransformedOutputs.apply
 _apply_transformed_gradients: Any = _TransformedGradients.apply
+
+
+def _transformed_outputs(function: Function, dtype: torch.dtype, tensors: Sequence[Any]) -> Tensor:
+    """Under `vmap` it applies the rule itself: PyTorch's way to it would double a small step."""
+    transform: Any = retrieve_current_functorch_interpreter()
+    if transform.key() == TransformType.Vmap:
+        level = transform.level()
+        exposed = [
+            (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
+            for each in tensors
+        ]
+        dims = [dim for _, dim in exposed]
+        if any(dim is not None for dim in dims):
+            with transform.lower():
+                batch = Batch(transform.batch_size(), [each for each, _ in exposed], dims)
+                y = _batched_outputs(batch, function, dtype)
+            return _add_batch_dim(y, 0, level)
+    unbatched: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
+    return unbatched
 
 
 def _batched_outputs(batch: Batch, function: Function, dtype: torch.dtype) -> Tensor:

@@ -18,8 +18,7 @@ class Batch:
     def __init__(self, size: int, tensors: Sequence[Any], dims: Sequence[int | None]) -> None:
         self._size = size
         self._tensors = [
-            each if dim is None else each.movedim(dim, 0)
-            for each, dim in zip(tensors, dims, strict=True)
+            each.movedim(dim, 0) if dim else each for each, dim in zip(tensors, dims, strict=True)
         ]
         self._batched = [dim is not None for dim in dims]
         self._like_params = {1, *range(len(tensors) - 1, 2, -2)}

@@ -173,7 +173,7 @@ def _quotient(dividend: Tensor, divisor: Tensor | int) -> Tensor:
 
 
 def _digits(values: Tensor, places: Tensor) -> Tensor:
-    return _quotient(values.unsqueeze(-1), places) % _BASE
+    return _quotient(values.unsqueeze(-1), places).remainder(_BASE)
 
 
 def _signed(state: int) -> int:
