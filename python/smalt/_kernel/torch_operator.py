@@ -5,7 +5,7 @@ Both become operators, so that torch.compile can trace either pass without runni
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from torch import Tensor
 from smalt._interop.adapter import dtype_name
 from smalt._kernel.arguments import view_dtypes
 from smalt._kernel.signature import Member, Signature
+
+if TYPE_CHECKING:
+    from torch._library.custom_ops import CustomOpDef
 
 Shapes = Callable[..., Mapping[str, Sequence[int]]]
 Values = dict[str, Any]
@@ -32,7 +35,7 @@ def register(
     backward: Launchable | None,
     shapes: Shapes | None,
     keywords: Values,
-) -> Callable[..., Any]:
+) -> "CustomOpDef":
     if not hasattr(torch.library, "custom_op"):
         raise ImportError(f"an operator needs PyTorch 2.4 or later, not {torch.__version__}")
     if not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
@@ -75,7 +78,7 @@ class _Pass:
         self._keywords = {key: value for key, value in keywords.items() if key in wanted}
         self._kernel, self._shapes = kernel, shapes
 
-    def register(self, name: str) -> Any:
+    def register(self, name: str) -> "CustomOpDef":
         taken = ", ".join(f"{_schema_type(member)} {member.name}" for member in self.inputs)
         returned = ", ".join(["Tensor"] * len(self.results))
         returned = returned if len(self.results) == 1 else f"({returned})"
