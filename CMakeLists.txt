@@ -4,7 +4,7 @@ project(smalt VERSION 0.1.0 LANGUAGES CXX)
 option(SMALT_PYTHON "Build the Python module" OFF)
 option(SMALT_TESTS "Build the C++ tests and examples" OFF)
 option(SMALT_FUZZ "Build the fuzzers, which needs clang" OFF)
-option(SMALT_UNITY "Compile each folder of host code as one unit, which halves a clean build" ON)
+option(SMALT_UNITY "Compile each component as one unit, which halves a clean build" ON)
 option(SMALT_WERROR "Make compiler warnings errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

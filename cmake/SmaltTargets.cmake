@@ -20,17 +20,18 @@ function(smalt_add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION lib/smalt)
 endfunction()
 
-# Most of a small file's time goes on the standard library's headers, so the sources of a folder are
-# compiled together. Their private names must therefore differ.
-function(smalt_unite_folders target)
+# Most of a small file's time goes on headers, and on templates that its neighbours instantiate too.
+# So a target's sources are compiled as one unit, or with BY_FOLDER one for each folder at its top,
+# and their private names must differ. A source with options of its own stays apart.
+function(smalt_unite target)
   get_target_property(sources ${target} SOURCES)
   foreach(source IN LISTS sources)
-    cmake_path(GET source PARENT_PATH folder)
-    string(REPLACE ${PROJECT_SOURCE_DIR}/ "" folder "${folder}")
-    string(MAKE_C_IDENTIFIER "${folder}" group)
-    if(group)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+    string(REPLACE ${CMAKE_CURRENT_SOURCE_DIR}/ "" path "${source}")
+    string(REGEX MATCH "^[a-z_]+" folder "${path}")
+    if(NOT BY_FOLDER IN_LIST ARGN)
+      set(folder all)
     endif()
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
   endforeach()
   # GCC takes the included sources for headers, where a private type in a class would be a fault.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)

@@ -19,7 +19,9 @@ add_custom_command(
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp linalg/*.cpp nn/*.cpp kmeans/*.cpp tensor/*.cpp)
 add_library(smalt SHARED ${sources} embedded_headers.cpp)
-smalt_unite_folders(smalt)
+smalt_unite(smalt BY_FOLDER)
+set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp
+                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(smalt::smalt ALIAS smalt)
 target_compile_features(smalt PUBLIC cxx_std_20)
 # The host code only plans and launches; -O3 would double its compile time for nothing.

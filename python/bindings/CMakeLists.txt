@@ -4,7 +4,7 @@ find_package(nanobind CONFIG REQUIRED HINTS ${hints})
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN smalt ${sources})
-smalt_unite_folders(_core)
+smalt_unite(_core)
 get_target_property(nanobind_library _core LINK_LIBRARIES)
 list(FILTER nanobind_library INCLUDE REGEX ^nanobind)
 set_target_properties(${nanobind_library} PROPERTIES UNITY_BUILD ${SMALT_UNITY}

@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-testing::AssertionResult says(const std::string& text, const char* part) {
+::testing::AssertionResult says(const std::string& text, const char* part) {
   return text.find(part) != std::string::npos ? ::testing::AssertionSuccess()
                                               : ::testing::AssertionFailure() << text;
 }

@@ -1,34 +1,53 @@
 file(GLOB sources CONFIGURE_DEPENDS runtime/*.cpp)
 smalt_add_module(smalt_backend_cpu ${sources})
-smalt_unite_folders(smalt_backend_cpu)
+smalt_unite(smalt_backend_cpu)
 
 # Everything else is compiled once for each instruction set.
-file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cpp)
-list(REMOVE_ITEM kernel_sources ${sources})
+file(GLOB_RECURSE tuned CONFIGURE_DEPENDS *.cpp)
+set(portable tables.cpp tensor/tensors.cpp)
+set(portable_kmeans kmeans/portable.cpp)
+list(TRANSFORM portable PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+list(REMOVE_ITEM tuned ${sources} ${portable} ${CMAKE_CURRENT_SOURCE_DIR}/${portable_kmeans})
 set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
     "The instruction sets to build; naming only this machine's shortens a development build")
-function(add_kernel_library name)
-  if(NOT name IN_LIST SMALT_CPU_ISAS)
-    return()
-  endif()
-  smalt_add_module(smalt_cpu_${name} ${kernel_sources})
-  # Views may overlap, so a loop over several vectorises only behind this many checks.
-  target_compile_options(smalt_cpu_${name} PRIVATE ${ARGN}
-                         $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32>)
-endfunction()
 
 # The portable kernels' short loops gain little from -O3, which would double the time to compile them.
 set(light -O2 -funswitch-loops -fversion-loops-for-strides -fvect-cost-model=dynamic
           --param=vect-epilogues-nomask=0)
-set_source_files_properties(
-  tables.cpp kmeans/portable.cpp tensor/tensors.cpp
-  PROPERTIES COMPILE_OPTIONS "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
+set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
 
-add_kernel_library(generic)
+function(add_kernels name sources)
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${sources})
+  target_link_libraries(${name} PRIVATE smalt smalt_internal)
+  # Views may overlap, so a loop over several vectorises only behind this many checks.
+  target_compile_options(
+    ${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32> ${ARGN})
+endfunction()
+
+# The portable KMeans kernels that a CPU uses wait for memory, so `kmeans_isa` may be a narrower set.
+function(add_kernel_library isa kmeans_isa)
+  if(NOT isa IN_LIST SMALT_CPU_ISAS)
+    return()
+  endif()
+  add_kernels(smalt_tuned_${isa} "${tuned}" ${flags_${isa}})
+  smalt_unite(smalt_tuned_${isa} BY_FOLDER)
+  add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${flags_${isa}})
+  if(NOT TARGET smalt_kmeans_${kmeans_isa})
+    add_kernels(smalt_kmeans_${kmeans_isa} ${portable_kmeans} "${light}" ${flags_${kmeans_isa}})
+  endif()
+  smalt_add_module(smalt_cpu_${isa})
+  target_link_libraries(smalt_cpu_${isa} PRIVATE smalt_tuned_${isa} smalt_portable_${isa}
+                                                 smalt_kmeans_${kmeans_isa})
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
-  add_kernel_library(avx2 ${avx2})
+  # Few processors still lack AVX2, so every installation need not wait for their best code.
+  set(flags_generic $<$<CONFIG:Release>:-O1>)
+  set(flags_avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
   # Kernels use the bf16 instructions only where the device's architecture is "avx512bf16".
-  add_kernel_library(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16
-                     -mprefer-vector-width=512)
+  set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16
+                   -mprefer-vector-width=512)
+  add_kernel_library(avx2 avx2)
+  add_kernel_library(avx512 avx2)
 endif()
+add_kernel_library(generic generic)

@@ -8,7 +8,7 @@ endif()
 # An object library, so that the tests can plan and compile kernels without a GPU.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(smalt_cuda OBJECT ${sources})
-smalt_unite_folders(smalt_cuda)
+smalt_unite(smalt_cuda)
 target_compile_options(smalt_cuda PRIVATE $<$<CONFIG:Release>:-O2>)
 target_link_libraries(smalt_cuda PUBLIC smalt smalt_internal CudaDriverHeader::CudaDriverHeader
                                         ${CMAKE_DL_LIBS})

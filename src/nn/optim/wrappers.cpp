@@ -152,9 +152,9 @@ std::vector<Segment> clip(const std::vector<Segment>& segments, i64 first, i64 c
 }
 
 // Parameters that no entry claims stay as they are.
-class Composite final : public Optimizer {
+class CompositeOptimizer final : public Optimizer {
  public:
-  Composite(const Config& config, const OptimizerScope& scope) {
+  CompositeOptimizer(const Config& config, const OptimizerScope& scope) {
     i64 first = 0;
     bool trains = false;
     std::string reason;
@@ -242,7 +242,7 @@ std::unique_ptr<Optimizer> make_wrapper(const Config& config, const OptimizerSco
 
 std::unique_ptr<Optimizer> make_composite(const Config& config, const OptimizerScope& scope) {
   check_depth(config, scope.name);
-  return std::make_unique<Composite>(config, scope);
+  return std::make_unique<CompositeOptimizer>(config, scope);
 }
 
 }  // namespace smalt::nn

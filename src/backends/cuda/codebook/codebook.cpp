@@ -11,9 +11,10 @@ namespace {
 using kmeans::HalfBlock;
 
 template <class T>
-class TensorFilter final : public kmeans::CentreFilter {
+class TensorCoreFilter final : public kmeans::CentreFilter {
  public:
-  TensorFilter(const Queue& queue, const kmeans::Centres<T>& centres, const kmeans::Frame<T>& frame)
+  TensorCoreFilter(const Queue& queue, const kmeans::Centres<T>& centres,
+                   const kmeans::Frame<T>& frame)
       : frame_(frame),
         count_(centres.count),
         blocks_(kmeans::half_columns(centres.columns) / HalfBlock::kColumns),
@@ -90,7 +91,7 @@ class CudaCodebook final : public kmeans::TunedCodebook<T> {
   std::unique_ptr<kmeans::CentreFilter> filter(const Queue& queue,
                                                const kmeans::Centres<T>& centres,
                                                const kmeans::Frame<T>& frame) const override {
-    return std::make_unique<TensorFilter<T>>(queue, centres, frame);
+    return std::make_unique<TensorCoreFilter<T>>(queue, centres, frame);
   }
 
   kmeans::SearchKernel kernel(kmeans::SearchStep step, const Matrix& rows) const override {

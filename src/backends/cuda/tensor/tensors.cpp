@@ -104,7 +104,7 @@ class CudaTensors final : public tensor::TunedTensors {
   std::size_t kinds_ = 0;                                               // Under the memo's lock.
 };
 
-const backend::RegisterExtension<tensor::TunedTensors, CudaTensors> kRegistration;
+const backend::RegisterExtension<tensor::TunedTensors, CudaTensors> kTensors;
 
 }  // namespace
 }  // namespace smalt::cuda
