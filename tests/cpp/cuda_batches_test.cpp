@@ -1,4 +1,4 @@
-#include "backends/cuda/batch/planner.hpp"
+#include "backends/cuda/kmeans/batch/planner.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

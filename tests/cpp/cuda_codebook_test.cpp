@@ -1,4 +1,4 @@
-#include "backends/cuda/codebook/sources.hpp"
+#include "backends/cuda/kmeans/codebook/sources.hpp"
 #include "cuda_support.hpp"
 
 namespace smalt::testing {

@@ -14,16 +14,17 @@ using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cbrt, ::ceil
 
 extern __shared__ __align__(1024) u8 shared_memory[];
 
-// From Hopper on, a kernel is launched while the one before it still runs, and waits here. Loads
-// that assume constant memory, such as __ldg, could be moved before it.
-inline void await_earlier_kernel() {
+// Programmatic dependent launch (PDL): from Hopper on, a kernel is launched while the one before it
+// still runs, and waits here. Loads that assume constant memory, such as __ldg, could be moved
+// before it.
+inline void wait_for_grid_dependency() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel's blocks start. Otherwise they start when this kernel's have ended.
-inline void admit_next_kernel() {
+inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -31,7 +32,7 @@ inline void admit_next_kernel() {
 
 template <class Kernel>
 inline void begin(const Kernel& /*kernel*/) {
-  if constexpr (!requires { typename Kernel::StartsAtOnce; }) await_earlier_kernel();
+  if constexpr (!requires { typename Kernel::DefersGridDependency; }) wait_for_grid_dependency();
 }
 
 class Member {

@@ -141,7 +141,7 @@ class FusedMlp<Pairs>::Worker {
   }
 
   // Whether the row of the matrix holds a value of which `is` is true.
-  bool any_in_row(const Matrix& matrix, int row, bool (*is)(float)) const {
+  bool any_in_row(const Matrix& matrix, int row, const auto& is) const {
     bool any = false;
     for (i64 c = 0; c < matrix.columns; ++c) any |= is(matrix.load(first_ + row, c));
     return any;
@@ -161,7 +161,7 @@ class FusedMlp<Pairs>::Worker {
 
   void store_strays(const Block& outputs) const {
     for (int row = 0; row < count_; ++row) {
-      if (!any_in_row(pass_.output, row, is_nan)) continue;
+      if (!any_in_row(pass_.output, row, [](float x) { return is_nan(x); })) continue;
       store_block({outputs.row(row), 1, outputs.columns}, pass_.output.row_range(first_ + row, 1));
     }
   }

@@ -149,16 +149,16 @@ struct GridScatter {
 
 // Runs Kernel at the same time as the kernel before it in the stream, by programmatic dependent
 // launch: it skips the griddepcontrol.wait with which every other kernel starts. The earlier kernel
-// must have called admit_next_kernel(), and must touch none of the same results. The last block
+// must have called launch_dependents(), and must touch none of the same results. The last block
 // does wait, so that this kernel ends only after that one, and later kernels follow both.
 template <class Kernel>
 struct Alongside : Kernel {
-  using StartsAtOnce = void;
+  using DefersGridDependency = void;
 
   SMALT_INLINE void operator()(Group& group) const {
     __threadfence();  // Drops stale lines from this multiprocessor's L1 cache.
     Kernel::operator()(group);
-    if (blockIdx.x == gridDim.x - 1) target::await_earlier_kernel();
+    if (blockIdx.x == gridDim.x - 1) target::wait_for_grid_dependency();
   }
 };
 

@@ -60,7 +60,8 @@ class StagedLevel {
     for (u32 entry = threadIdx.x; entry < level_.entries; entry += kThreads) {
       float sum = 0;
       // Each lane starts at another copy, and so in another bank.
-      for (int i = 0; i < copies; ++i) sum += staged()[entry * copies + ((entry + i) & (copies - 1))];
+      for (int i = 0; i < copies; ++i)
+        sum += staged()[entry * copies + ((entry + i) & (copies - 1))];
       if (sum != 0) atomicAdd(gradient + entry * Form.features, sum);
     }
   }
@@ -139,7 +140,7 @@ struct GridStaged {
 
   SMALT_INLINE void operator()(Group& group) const {
     // Programmatic dependent launch: the fine levels' kernel may start now; see Alongside.
-    target::admit_next_kernel();
+    target::launch_dependents();
     const nn::GridPass pass = in_form<Form>(given.pass);
     if (Scatter && given.contested_levels > 0 && rows_are_coherent<Form.dims>(pass)) return;
     const int columns = pass.work.slices * Form.features;

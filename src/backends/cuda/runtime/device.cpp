@@ -131,7 +131,7 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
     CUmodule module = nullptr;
     check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
     auto kernel = std::make_unique<LoadedKernel>();
-    kernel->starts_early = Gpu::of(info_).capability >= 90;
+    kernel->uses_pdl = Gpu::of(info_).capability >= 90;
     check(driver().cuModuleGetFunction(&kernel->function, module,
                                        Compiler::entry_name(source).c_str()),
           "find a kernel");

@@ -42,7 +42,7 @@ void CudaQueue::launch(const backend::Launch& launch) {
       .sharedMemBytes = static_cast<u32>(launch.shape.scratch_bytes),
       .hStream = stream_,
       .attrs = &overlap,
-      .numAttrs = kernel.starts_early ? 1U : 0U};
+      .numAttrs = kernel.uses_pdl ? 1U : 0U};
   const CUresult result = driver().cuLaunchKernelEx(&config, kernel.function, &arguments, nullptr);
   if (result != CUDA_SUCCESS) check(result, concat("launch ", launch.kernel.name).c_str());
 }

@@ -9,7 +9,7 @@ namespace smalt::cuda {
 struct LoadedKernel {
   CUfunction function = nullptr;  // Null for a LibraryCall.
   int max_group_size = 0;         // Its registers may allow fewer threads than the device does.
-  bool starts_early = false;      // See await_earlier_kernel().
+  bool uses_pdl = false;          // See wait_for_grid_dependency().
 };
 
 class CudaQueue final : public backend::Queue {

@@ -1,20 +1,20 @@
 // The tensor-core filter for a codebook: a float16 GEMM that stores every score.
 //
-// With up to a few hundred columns, storing the scores takes longer than making them. So there is no
-// pipeline in shared memory. The copies are laid out as mma.sync's fragments, and each warp loads
-// its own from the L1 cache, which it shares with the neighbours that need the same.
+// With up to a few hundred columns, storing the scores takes longer than making them. So there is
+// no pipeline in shared memory. The copies are laid out as mma.sync's fragments, and each warp
+// loads its own from the L1 cache, which it shares with the neighbours that need the same.
 #pragma once
 
 #define SMALT_MMA_SYNC
 
-#include "backends/cuda/codebook/arguments.cuh"
+#include "backends/cuda/kmeans/codebook/arguments.cuh"
 #include "backends/cuda/kmeans/warp.cuh"
 #include "backends/cuda/ptx/warpgroup.cuh"
 
 namespace smalt::cuda {
 
-// [point / 8][block][point % 8]. A warp's one load then brings eight points' next four blocks, with a
-// point in each quad of lanes. That feeds two instructions with the columns in another order than
+// [point / 8][block][point % 8]. A warp's one load then brings eight points' next four blocks, with
+// a point in each quad of lanes. That feeds two instructions with the columns in another order than
 // theirs, which is the same for both operands and so changes no product.
 //
 // Centres are also shuffled within each 16, so that a lane's results are four neighbouring scores.
@@ -43,12 +43,14 @@ struct ScoreTiles : ScoreArguments {
 
     // Main loop. K is a multiple of 16, so the last step may lack two of its blocks.
     float accumulator[Tile / 16][Tile / 8][4] = {};
-    const auto* a = reinterpret_cast<const uint4*>(rows.data()) + i64{top} * blocks + part * 8 + quad;
+    const auto* a =
+        reinterpret_cast<const uint4*>(rows.data()) + i64{top} * blocks + part * 8 + quad;
     const auto* b =
         reinterpret_cast<const uint4*>(centres.data()) + i64{left} * blocks + part * 8 + quad;
     constexpr int kUnrolled = Tile == kLargestTile ? 1 : 4;
 #pragma unroll kUnrolled
-    for (int step = 0; step < blocks / 4; ++step, a += 32, b += 32) multiply(a, b, true, accumulator);
+    for (int step = 0; step < blocks / 4; ++step, a += 32, b += 32)
+      multiply(a, b, true, accumulator);
     if (blocks % 4 != 0) multiply(a, b, part < 2, accumulator);
 
     // Epilogue: a quad stores 64 bytes of a row.

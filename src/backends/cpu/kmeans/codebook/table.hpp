@@ -38,13 +38,15 @@ struct MeasureTable : kmeans::Query<T> {
     const i64 columns = data.columns();
     T* const staged = group.scratch<T>(kStagedRows * pitch(columns)).data();
     const kmeans::Spans blocks{data.rows.rows, kStagedRows};
-    const kmeans::Spans ranges{centres.count, round_up(ceil_div(i64{centres.count}, splits), kCentres)};
+    const kmeans::Spans ranges{centres.count,
+                               round_up(ceil_div(i64{centres.count}, splits), kCentres)};
     for (const i64 task : group.tasks(blocks.count() * ranges.count())) {
       const i64 first = blocks.first(task / ranges.count());
       const i64 count = blocks.size(task / ranges.count());
       const i64 start = ranges.first(task % ranges.count());
       stage(first, count, staged);
-      for (const i64 centre : Range<i64>(start, start + ranges.size(task % ranges.count()), kCentres)) {
+      for (const i64 centre :
+           Range<i64>(start, start + ranges.size(task % ranges.count()), kCentres)) {
         for (i64 row = 0; row < count; row += kRows) {
           Tile squares;
           measure(staged + row * pitch(columns), &packed[centre * columns], squares);
@@ -66,7 +68,8 @@ struct MeasureTable : kmeans::Query<T> {
     const i64 columns = data.columns();
     const T scale = data.scale;
     for (i64 row = 0; row < round_up(count, kRows); ++row, staged += pitch(columns)) {
-      const T* values = kmeans::row_values(data.rows, first + min(row, count - 1), 0, columns, staged);
+      const T* values =
+          kmeans::row_values(data.rows, first + min(row, count - 1), 0, columns, staged);
       for (i64 column = 0; column < columns; ++column) staged[column] = values[column] * scale;
     }
   }
@@ -77,7 +80,8 @@ struct MeasureTable : kmeans::Query<T> {
     const i64 step = pitch(columns);
     for (i64 first = 0; first < columns; first += kSummed) {
       Vector<T> sums[kRows][kVectors] = {};
-      for (i64 column = first; column < min(first + kSummed, columns); ++column, points += kCentres) {
+      for (i64 column = first; column < min(first + kSummed, columns);
+           ++column, points += kCentres) {
         SMALT_UNROLL
         for (int row = 0; row < kRows; ++row) {
           const Vector<T> value = broadcast(rows[row * step + column]);

@@ -43,7 +43,8 @@ struct ScoreCentres {
       for (int row = 0; range == 0 && row < count; ++row) {
         scores.roundings[first + row] = {norms[row], scores.bound.rounding * norms[row]};
       }
-      for (const i64 block : Range(ranges.first(range), ranges.first(range) + ranges.size(range), i64{1})) {
+      for (const i64 block :
+           Range(ranges.first(range), ranges.first(range) + ranges.size(range), i64{1})) {
         score_block(scorer, block, first, count);
       }
     }

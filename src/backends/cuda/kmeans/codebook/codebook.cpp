@@ -1,6 +1,6 @@
 // Launches the tuned Codebook kernels.
-#include "backends/cuda/codebook/arguments.cuh"
-#include "backends/cuda/codebook/sources.hpp"
+#include "backends/cuda/kmeans/codebook/arguments.cuh"
+#include "backends/cuda/kmeans/codebook/sources.hpp"
 #include "backends/cuda/runtime/gpu.hpp"
 #include "backends/cuda/runtime/memo.hpp"
 #include "smalt/backend/registry.hpp"

@@ -1,8 +1,8 @@
 // Offers the CPU's tuned Codebook kernels.
-#include "backends/cpu/codebook/label.hpp"
-#include "backends/cpu/codebook/scan.hpp"
-#include "backends/cpu/codebook/score.hpp"
-#include "backends/cpu/codebook/table.hpp"
+#include "backends/cpu/kmeans/codebook/label.hpp"
+#include "backends/cpu/kmeans/codebook/scan.hpp"
+#include "backends/cpu/kmeans/codebook/score.hpp"
+#include "backends/cpu/kmeans/codebook/table.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "smalt/backend/tuned_codebook.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
@@ -169,8 +169,8 @@ struct OfferCodebook {
   backend::RegisterExtension<kmeans::TunedCodebook<T>, VectorCodebook<T>> extension;
 };
 
-const OfferCodebook<float> kFloat32;
-const OfferCodebook<double> kFloat64;
+const OfferCodebook<float> kFloat32Codebooks;
+const OfferCodebook<double> kFloat64Codebooks;
 
 }  // namespace
 }  // namespace smalt::cpu

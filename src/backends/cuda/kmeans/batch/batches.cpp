@@ -1,6 +1,6 @@
 // Offers the tuned kernels for batches of KMeans problems.
-#include "backends/cuda/batch/arguments.cuh"
-#include "backends/cuda/batch/planner.hpp"
+#include "backends/cuda/kmeans/batch/arguments.cuh"
+#include "backends/cuda/kmeans/batch/planner.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/backend/tuned_batches.hpp"
 

@@ -5,7 +5,8 @@
 
 namespace smalt::cuda {
 
-// For ScoreTiles. The copies are in a FragmentLayout, and padded to whole tiles of the largest size.
+// For ScoreTiles. The copies are in a FragmentLayout, and padded to whole tiles of the largest
+// size.
 struct ScoreArguments {
   static constexpr int kThreads = 128;  // Two warps down and two across.
   static constexpr int kLargestTile = 64;

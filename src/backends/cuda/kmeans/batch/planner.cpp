@@ -1,4 +1,4 @@
-#include "backends/cuda/batch/planner.hpp"
+#include "backends/cuda/kmeans/batch/planner.hpp"
 
 #include "backends/cuda/kmeans/arguments.cuh"
 
@@ -34,7 +34,7 @@ KernelSource seed_in_registers(const KMeansShape& shape) {
                          ", smalt::cuda::TryInRegisters<", work_of(shape), ", ", width, ", ", quads,
                          ">>"),
           .source =
-              "#include \"backends/cuda/batch/seeding.cuh\"\n"
+              "#include \"backends/cuda/kmeans/batch/seeding.cuh\"\n"
               "#include \"kernels/kmeans/batch/seeding.hpp\"\n",
           .group_size = kSearchThreads,
           .groups_per_unit = shape.work == DType::float64 ? 1 : 2};
@@ -58,7 +58,7 @@ std::optional<BatchTensorPlan> plan_batch_tensor(const Gpu& gpu, const KMeansSha
   std::optional<TensorPlan> plan = plan_tensor(gpu, planned);
   if (!plan) return std::nullopt;
 
-  const std::string header = "#include \"backends/cuda/batch/tensor.cuh\"\n";
+  const std::string header = "#include \"backends/cuda/kmeans/batch/tensor.cuh\"\n";
   const auto for_each_fit = [&](KernelSource& kernel, const char* step) {
     kernel.source += header;
     kernel.type = concat("smalt::cuda::ForEachFit<", work_of(shape),

@@ -1,7 +1,7 @@
 // A round of greedy k-means++ for the small problems of a batch.
 #pragma once
 
-#include "backends/cuda/batch/arguments.cuh"
+#include "backends/cuda/kmeans/batch/arguments.cuh"
 #include "backends/cuda/kmeans/warp.cuh"
 
 namespace smalt::cuda {

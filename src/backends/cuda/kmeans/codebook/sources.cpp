@@ -1,9 +1,9 @@
-#include "backends/cuda/codebook/sources.hpp"
+#include "backends/cuda/kmeans/codebook/sources.hpp"
 
 #include <algorithm>
 #include <bit>
 
-#include "backends/cuda/codebook/arguments.cuh"
+#include "backends/cuda/kmeans/codebook/arguments.cuh"
 #include "smalt/error.hpp"
 
 namespace smalt::cuda {
@@ -69,7 +69,7 @@ KernelSource search_source(kmeans::SearchStep step, const RowForm& form) {
   KernelSource source{.name = concat("kmeans::", name_of(step)),
                       .variant = "teams",
                       .type = for_rows(type, form),
-                      .source = "#include \"backends/cuda/codebook/teams.cuh\"\n"};
+                      .source = "#include \"backends/cuda/kmeans/codebook/teams.cuh\"\n"};
   if (step == select_few || step == select_many) {
     // It waits on one load after another, so it wants many resident warps.
     source.group_size = 256;
@@ -85,14 +85,14 @@ KernelSource rounding_source(const RowForm& form, bool of_centres) {
   return {.name = of_centres ? "kmeans::RoundCentres" : "kmeans::RoundRows",
           .variant = "fragments",
           .type = for_rows(type, form),
-          .source = "#include \"backends/cuda/codebook/score.cuh\"\n"};
+          .source = "#include \"backends/cuda/kmeans/codebook/score.cuh\"\n"};
 }
 
 KernelSource score_source(int tile) {
   return {.name = "kmeans::ScoreTiles",
           .variant = "mma.sync",
           .type = concat("smalt::cuda::ScoreTiles<", tile, ">"),
-          .source = "#include \"backends/cuda/codebook/score.cuh\"\n",
+          .source = "#include \"backends/cuda/kmeans/codebook/score.cuh\"\n",
           .group_size = ScoreArguments::kThreads,
           .groups_per_unit = 2};
 }

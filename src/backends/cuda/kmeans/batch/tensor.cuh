@@ -2,7 +2,7 @@
 // registers, so unlike DirectSearch it cannot be a step within IterateFits.
 #pragma once
 
-#include "backends/cuda/batch/arguments.cuh"
+#include "backends/cuda/kmeans/batch/arguments.cuh"
 
 namespace smalt::cuda {
 
