@@ -40,7 +40,7 @@ test: .venv/installed .venv/test-tools $(wildcard .venv/sycl)
 	$(MAKE) --no-print-directory -j 2 test-cpp test-python
 
 test-cpp: .venv/installed .venv/test-tools
-	cmake --build $(BUILD) --target smalt_all_tests
+	MAKEFLAGS= cmake --build $(BUILD) --target smalt_all_tests
 	ctest --test-dir $(BUILD) --output-on-failure
 
 # The PyTorch shim is built first, or each of pytest's workers would build it.

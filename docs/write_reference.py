@@ -1,6 +1,7 @@
 """Prints reference.md: the signature and docstring of each public Python name."""
 
 import ast
+import dataclasses
 import importlib
 import inspect
 import re
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 MODULES = ("smalt", "smalt.sklearn", "smalt.tcnn")
+PRIVATE = re.compile(r": '?_")
 INTRODUCTION = """\
 # Python reference
 
@@ -54,9 +56,8 @@ def entry(name: str, value: Any) -> Iterator[str]:
     owner = value if inspect.isclass(value) else None if callable(value) else type(value)
     function = value.__init__ if inspect.isclass(value) else value
     is_ours = inspect.isfunction(function) and function.__module__.startswith("smalt")
-    if is_ours and "'_" not in signature(
-        function
-    ):  # Users do not call one that takes private types.
+    # Users do not construct a result, or a class that takes private types.
+    if is_ours and not dataclasses.is_dataclass(value) and not PRIVATE.search(signature(function)):
         yield f"    {name}{signature(function)}"
     yield prose((owner or value).__doc__)
     yield from members(owner) if owner else ()

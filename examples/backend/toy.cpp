@@ -61,14 +61,15 @@ struct RowGemm {
   linalg::Gemm product;
 
   void operator()(Group& group) const {
-    const auto& [left, right, result, accumulate, splits, split_stride] = product;
+    const Matrix& left = product.left;
+    const Matrix& result = product.result;
     for (const i64 row : group.items(result.rows)) {
       for (i64 column = 0; column < result.columns; ++column) {
         float sum = 0;
         for (i64 k = 0; k < left.columns; ++k) {
-          sum = multiply_add(left.load(row, k), right.load(k, column), sum);
+          sum = multiply_add(left.load(row, k), product.right.load(k, column), sum);
         }
-        result.store(row, column, accumulate ? result.load(row, column) + sum : sum);
+        result.store(row, column, product.accumulate ? result.load(row, column) + sum : sum);
       }
     }
   }

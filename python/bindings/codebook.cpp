@@ -63,7 +63,9 @@ void bind_codebook(nb::module_& module) {
           "rows"_a, "weights"_a.none(), "device"_a.none(), ReleaseGil())
       .def("centres", view_of_centres)
       .def_prop_ro("count", [](const Codebook& codebook) { return codebook.centres().rows; })
-      .def_prop_ro("is_float64", [](const Codebook& codebook) { return codebook.centres().dtype == DType::float64; })
+      .def_prop_ro(
+          "is_float64",
+          [](const Codebook& codebook) { return codebook.centres().dtype == DType::float64; })
       .def_prop_ro("metric", &Codebook::metric)
       .def(
           "has_centres",

@@ -49,7 +49,10 @@ class Call {
   const StagedArray& other() const { return other_; }
 
   nn::Inputs inputs(View<const float> parameters) const {
-    return {.x = {{input_}}, .parameters = {{parameters}}, .batch = input_.rows, .max_level = max_level_};
+    return {.x = {{input_}},
+            .parameters = {{parameters}},
+            .batch = input_.rows,
+            .max_level = max_level_};
   }
 
   // Launches a whole training step, whose loss goes to `slot`.
@@ -65,8 +68,11 @@ class Call {
     }
     backward(trainer, loss, trainer.status);
     const detail::Indivisible update;
-    trainer.optimizer->step(
-        workspace_, {{trainer.status}, trainer.parameters, trainer.gradient.view(), sparse, trainer.network.mlp_parameters() + in_use});
+    trainer.optimizer->step(workspace_, {{trainer.status},
+                                         trainer.parameters,
+                                         trainer.gradient.view(),
+                                         sparse,
+                                         trainer.network.mlp_parameters() + in_use});
     workspace_.queue().launch(
         nn::FinishStep{trainer.status, trainer.watch->record(), input_, other_.matrix(), loss},
         {.group_size = 1});

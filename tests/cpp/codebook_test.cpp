@@ -52,7 +52,8 @@ TEST_P(CodebookTest, ResultsThatDoNotFitAreRefusedUnwritten) {
   EXPECT_TRUE(throws<invalid_argument>(search(1, 2, 1), "X has 2 columns"));
   EXPECT_TRUE(throws<invalid_argument>(search(1, 1, 3), "indices is 2 x 3; it must be 1 x 3"));
   const auto floats = ArrayRef::host(distances.data(), 2, 1);
-  EXPECT_TRUE(throws<TypeError>([&] { codebook_.search(floats, floats, floats, device_); }, "int64"));
+  EXPECT_TRUE(
+      throws<TypeError>([&] { codebook_.search(floats, floats, floats, device_); }, "int64"));
   EXPECT_EQ(distances, std::vector<float>(10, -1));
   EXPECT_EQ(indices, std::vector<i32>(10, -1));
 }

@@ -58,7 +58,8 @@ struct GridInputGradient {
     const Cell cell(pass, level, row);
     Jet<Order> upstream[Cell::kFeatures];
     cell.read_gradient(index, row, upstream);
-    cell.for_each_corner([&](int corner) { cell.add_slopes(corner, cell.entry(corner), upstream, totals); });
+    cell.for_each_corner(
+        [&](int corner) { cell.add_slopes(corner, cell.entry(corner), upstream, totals); });
   }
 };
 

@@ -125,8 +125,10 @@ InputBounds read_bounds(const Config& config, int dims) {
     bounds.origin.at[d] = static_cast<float>(corners[0][d]);
     bounds.extent[d] = double{static_cast<float>(corners[1][d])} - bounds.origin.at[d];
     if (bounds.extent[d] < kLeastExtent) {
-      config.reject(kKey, concat("the upper bound of input ", d, " must be above its lower one, in "
-                                 "float32 and by at least ", kLeastExtent));
+      config.reject(kKey, concat("the upper bound of input ", d,
+                                 " must be above its lower one, in "
+                                 "float32 and by at least ",
+                                 kLeastExtent));
     }
   }
   return bounds;
@@ -201,7 +203,8 @@ GridLayout::GridLayout(const Config& config, int inputs, GridType default_type)
       config.has("indexing") || backend::environment("SMALT_GRID_INDEXING");
 
   const double most_entries = type == GridType::hash    ? std::ldexp(1, table_bits)
-                              : type == GridType::tiled ? resolutions.tile_entries : INFINITY;
+                              : type == GridType::tiled ? resolutions.tile_entries
+                                                        : INFINITY;
   for (const PerAxis& scale : resolutions.scales) {
     PerAxis resolution(dims);
     for (int d = 0; d < dims; ++d) resolution[d] = std::ceil(scale[d]) + 1;
@@ -210,7 +213,8 @@ GridLayout::GridLayout(const Config& config, int inputs, GridType default_type)
         static_cast<u32>(std::min(static_cast<double>(round_up(dense, 8)), most_entries));
     const auto make_level = [&](bool old) {
       GridLevel level{levels.empty() ? 0 : entries(), size};
-      for (int d = 0; d < dims; ++d) level.scale[d] = static_cast<float>(scale[d] / bounds.extent[d]);
+      for (int d = 0; d < dims; ++d)
+        level.scale[d] = static_cast<float>(scale[d] / bounds.extent[d]);
       if (use_strides(level, resolution, old) && type == GridType::hash) {
         use_hash(level, hash, dims);
       }

@@ -24,7 +24,7 @@ using nn::Safetensors;
 constexpr std::string_view kFormat = "smalt.Model";
 constexpr int kFormatVersion = 2;
 constexpr i64 kChecksumDigits = 16;  // At most.
-constexpr i64 kLevelDigits = 10;  // The same.
+constexpr i64 kLevelDigits = 10;     // The same.
 
 // Bytes that can be read from any offset.
 struct Source {
@@ -307,8 +307,8 @@ Model Model::from_bytes(std::string_view bytes, const std::string& device,
 }
 
 void Model::save(const std::filesystem::path& path, SavedState saved) const {
-  detail::replace_file(path,
-                       [&](const detail::WriteBytes& write) { Writer(*trainer_, saved).write_to(write); });
+  detail::replace_file(
+      path, [&](const detail::WriteBytes& write) { Writer(*trainer_, saved).write_to(write); });
 }
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,

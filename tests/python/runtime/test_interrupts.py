@@ -79,6 +79,7 @@ def test_a_handler_may_save_the_model_that_it_interrupted(tmp_path):
     assert np.array_equal(smalt.Model.load(tmp_path / "model", "cpu")(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.* wrote nothing to")
 def test_an_endless_kernel_on_the_emulator(tmp_path):
     (tmp_path / "k.hpp").write_text("""struct K { smalt::View<int> x; bool go;
       void operator()(smalt::Group&) const { while (go) x[0] += 1; } };""")

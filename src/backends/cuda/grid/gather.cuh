@@ -151,7 +151,8 @@ struct GridGather {
     if (Form.table_varies) add_product(sum.slope, weight.value, value.slope);
   }
 
-  // Each plane that is present has kColumns + 1 floats for a row, which spreads rows over the banks.
+  // Each plane that is present has kColumns + 1 floats for a row, which spreads rows over the
+  // banks.
   static SMALT_INLINE Matrix staged_rows(int plane) {
     const int earlier = __popc(Form.output.present & ((1 << plane) - 1));
     float* all = reinterpret_cast<float*>(target::shared_memory);
@@ -207,7 +208,8 @@ struct GridSlopes {
     };
     float gradient[Form.dims];
     SMALT_UNROLL
-    for (int d = 0; d < Form.dims; ++d) gradient[d] = finishes(d) ? pass.input_gradient.load(row, d) : 0;
+    for (int d = 0; d < Form.dims; ++d)
+      gradient[d] = finishes(d) ? pass.input_gradient.load(row, d) : 0;
 #pragma unroll 1
     for (int first = 0; first < pass.work.slices; first += kLevelsSummed) {
       float totals[Form.dims] = {};

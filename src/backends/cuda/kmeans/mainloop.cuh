@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kmeans/arguments.cuh"
-#include "backends/cuda/kmeans/pipeline.cuh"
+#include "backends/cuda/ptx/pipeline.cuh"
 
 namespace smalt::cuda {
 

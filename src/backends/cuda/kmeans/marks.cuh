@@ -1,9 +1,9 @@
-// The tensor-core filter for pooled seeding. No score is stored: the epilogue compares each with its
-// row's threshold, and the few that pass become marks.
+// The tensor-core filter for pooled seeding. No score is stored: the epilogue compares each with
+// its row's threshold, and the few that pass become marks.
 #pragma once
 
-#include "backends/cuda/kmeans/marking.cuh"
 #include "backends/cuda/kmeans/mainloop.cuh"
+#include "backends/cuda/kmeans/marking.cuh"
 #include "backends/cuda/kmeans/warp.cuh"
 
 namespace smalt::cuda {
@@ -13,11 +13,13 @@ template <int Columns, int Chunk, int Stages>
 struct TensorMarks : MarkingArguments {
   SMALT_INLINE void operator()(Group& group) const {
     constexpr int kRowsPerTile = TensorArguments::kRowsPerTile;
-    const HalfOperands operands{rows, candidates, static_cast<int>(roundings.size() / kRowsPerTile)};
+    const HalfOperands operands{rows, candidates,
+                                static_cast<int>(roundings.size() / kRowsPerTile)};
     Mainloop<Columns, kmeans::kMostCandidates, 1, Chunk, Stages> mainloop(group, operands);
     for (int tile = blockIdx.x; tile < operands.row_tiles; tile += gridDim.x) {
       // As in the accumulator, a lane has an upper row, and the lower one 8 further on.
-      const i64 upper = i64{tile} * kRowsPerTile + threadIdx.x / 32 * TensorArguments::kRowsPerWarp + lane() / 4;
+      const i64 upper =
+          i64{tile} * kRowsPerTile + threadIdx.x / 32 * TensorArguments::kRowsPerWarp + lane() / 4;
       const RowInputs inputs[2] = {inputs_of(upper), inputs_of(upper + 8)};
       Scores scores;
       mainloop.multiply_tiles(scores);
@@ -39,7 +41,8 @@ struct TensorMarks : MarkingArguments {
   }
 
   // A lane holds a quarter of a row's scores: two of every eight.
-  SMALT_INLINE void mark_row(i64 row, const RowInputs& inputs, const Scores& scores, int half) const {
+  SMALT_INLINE void mark_row(i64 row, const RowInputs& inputs, const Scores& scores,
+                             int half) const {
     constexpr int kRun = 16;
     const float limit = kmeans::mark_threshold(bound, inputs.closest, scale, marking.data.columns(),
                                                inputs.rounding.norm, inputs.rounding.residual);

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "backends/cuda/kmeans/epilogue.cuh"
-#include "backends/cuda/kmeans/pipeline.cuh"
+#include "backends/cuda/ptx/pipeline.cuh"
 
 namespace smalt::cuda {
 

@@ -111,7 +111,7 @@ class DeltaScale {
 
   // They never change, so a launch that receives them sends them on at once, and saves a register.
   SMALT_INLINE void send_row_weights(RelayedScales& scales) const {
-    if (P.scales_rows && lane() % 4 == 0) scales.rows[thread_in_warpgroup() / 4] = row_weights_;
+    if (P.scales_rows && threadIdx.x % 4 == 0) scales.rows[quad()] = row_weights_;
   }
 
   // If the sender's scale is lower than ours, we adopt it, reduced by as much as our ceiling has
@@ -119,7 +119,7 @@ class DeltaScale {
   template <int N, class Gradients>
   SMALT_INLINE void receive(const RelayedScales& scales, Fragment<N>& deltas,
                             Gradients& gradients) {
-    if constexpr (P.scales_rows) row_weights_ = scales.rows[thread_in_warpgroup() / 4];
+    if constexpr (P.scales_rows) row_weights_ = scales.rows[quad()];
     if constexpr (kScaled) {
       const float given = __shfl_sync(~0U, scales.tile, 0);
       const float allowed = max(given * (range().ceiling / kFirstCeiling), 0x1p-126F);
@@ -160,6 +160,9 @@ class DeltaScale {
   }
 
  private:
+  // Unsigned, since a signed index would cost the widest plans a register that they lack.
+  static SMALT_INLINE u32 quad() { return threadIdx.x % 128 / 4; }
+
   SMALT_INLINE volatile DeltaRange& range() const { return delta_range(warpgroup_); }
 
   // Of the thread's upper (0) or lower (1) row.

@@ -114,8 +114,9 @@ struct DrawCandidates {
       const Place span = find(group, spans.count(), targets[draw],
                               [&](i64 index) -> u64 { return span_totals[index]; });
       const i64 first = spans.first(span.index);
-      const Place slot = find(group, spans.size(span.index), span.offset,
-                              [&](i64 index) { return masses[first + index].in_units(masses.unit); });
+      const Place slot = find(group, spans.size(span.index), span.offset, [&](i64 index) {
+        return masses[first + index].in_units(masses.unit);
+      });
       if (group.rank() != 0) continue;
       const i64 row = first + slot.index;
       candidates[draw] = Candidate{row, slot.offset, masses.closest[row], masses.data.weight(row)};

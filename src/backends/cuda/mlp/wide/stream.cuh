@@ -1,8 +1,8 @@
 // The loop over K of a GEMM whose operands stream through shared memory.
 #pragma once
 
-#include "backends/cuda/kmeans/pipeline.cuh"
 #include "backends/cuda/mlp/wide/arguments.cuh"
+#include "backends/cuda/ptx/pipeline.cuh"
 
 namespace smalt::cuda {
 
