@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
-from smalt import _core, _interop
+from smalt import _array, _core, _interop
 from smalt._clustering import device_for_host_rows
 from smalt._core import Array, Codebook, Device, Metric
 from smalt.sklearn._predict import codebook_for, has_fitted_width
@@ -151,7 +151,8 @@ def outranges_float32(weights: Any) -> bool:
     """Whether float32 would turn some of them into infinities, zeros or a few bits."""
     if _dtype_name(weights) != "float64":
         return False
-    sizes, limits = abs(weights), np.finfo(np.float32)
+    sizes = abs(weights.numpy() if isinstance(weights, _array.Array) else weights)
+    limits = np.finfo(np.float32)
     return bool((((sizes > 0) & (sizes < float(limits.tiny))) | (sizes > float(limits.max))).any())
 
 
@@ -164,7 +165,7 @@ def is_dask_frame(X: Any) -> bool:
 
 
 def is_on_device(array: Any) -> bool:
-    if isinstance(array, Array):
+    if isinstance(array, Array | _array.Array):
         return array.device is not None
     if is_tensor(array):
         return not array.is_cpu and _interop.is_reachable(array)
@@ -184,6 +185,8 @@ def to_host(array: Any) -> Any:
         return array.compute()  # NumPy would lose a frame's names, and cannot read a planned array.
     if not is_on_device(array):
         return array
+    if isinstance(array, _array.Array):
+        return array.numpy()
     if hasattr(array, "asnumpy"):  # dpnp
         return array.asnumpy()
     return array.get() if hasattr(array, "get") else _interop.to_numpy(_interop.borrow(array, "X"))
@@ -217,6 +220,8 @@ def _as_type(array: Any, dtype: str) -> Any:
         return array
     if is_tensor(array):
         return array.detach().to(getattr(sys.modules["torch"], dtype))
+    if isinstance(array, _array.Array):
+        return _array.array(array, dtype, array.device)
     return array.astype(dtype)
 
 

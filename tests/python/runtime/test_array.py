@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sklearn.cluster import KMeans as StockKMeans
 
 import smalt
+from smalt.sklearn import KMeans
 
 VALUES = np.arange(60, dtype=np.float32).reshape(3, 4, 5)
 
@@ -44,6 +46,16 @@ def test_a_model_answers_in_kind(device):
     y = model(smalt.array(x, device=device))
     assert isinstance(y, smalt.Array)
     assert_array_equal(y.numpy(), model(x))
+
+
+def test_clustering_answers_in_kind(device):
+    X = VALUES.reshape(-1, 2) ** 2
+    rows, weights = (smalt.array(values, device=device) for values in (X, np.int32(X[:, 0] + 1)))
+    labels = KMeans(3, init=X[:3]).fit(rows, sample_weight=weights).predict(rows)
+    assert isinstance(labels, smalt.Array)
+    expected = StockKMeans(3, init=X[:3]).fit(X, sample_weight=X[:, 0] + 1).labels_
+    assert_array_equal(labels.numpy(), expected)
+    assert isinstance(smalt.kmeans(rows, 3).labels, smalt.Array)
 
 
 def test_other_libraries_share_it():
