@@ -3,7 +3,10 @@
         test-sanitizers test-threads test-aarch64 fuzz test-backend test-packaging
 
 TILES ?= 3x2
-SYCL_CASES ?= --variations=1
+# Each kernel takes seconds to compile for SYCL's CPU device. These files reach most of them.
+SYCL_CASES ?= --variations=1 $(addprefix tests/python/,sycl runtime/test_recording.py \
+  $(patsubst %,networks/test_%.py,derivatives grids mlp model optimizers range shapes) \
+  $(patsubst %,kmeans/test_%.py,codebook exactness filters minibatch seeding))
 SYCL_TORCH_CASES ?= -m 'generic and quick'
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 120

@@ -357,7 +357,7 @@ def test_a_signal_ends_a_batch(device, rows, k):
     if device == "emu":
         pytest.skip("too large to emulate")
     X = np.broadcast_to(blobs(rows, 3, np.float32), (20_000_000 // rows, rows, 3))
-    smalt.kmeans(X[:1], k, init="random", max_iter=1)  # Compiles.
+    smalt.kmeans(X[:2], k, init="random", n_init=2, max_iter=1)  # Compiles.
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     started = time.process_time()
     signal.setitimer(signal.ITIMER_REAL, 0.05)

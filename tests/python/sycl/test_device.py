@@ -120,7 +120,7 @@ def devices_used(X):
 
 X = np.random.default_rng(0).random((100, 3))
 with smalt.use_device("auto"):
-    smalt.sklearn._inputs._WORTH_A_GPU = 0
+    smalt._clustering._WORTH_A_GPU = 0
     assert devices_used(X) == {"cpu"}
     assert devices_used(np.float32(X)) == {"sycl:0"}
 with smalt.use_device("sycl"), pytest.raises(ValueError, match="has no float64"):

@@ -18,7 +18,7 @@ class MlpWorker {
         rows_(plan.block_rows()),
         sums_{group.scratch<float>(plan.block_size()).data(), rows_},
         operand_{group.scratch<u16>(plan.block_size()).data(), rows_},
-        luminances_(group.scratch<float>(rows_)) {}
+        of_rows_(group.scratch<float>(rows_)) {}
 
   SMALT_INLINE void run() {
     if (sums_gradients()) {
@@ -42,6 +42,9 @@ class MlpWorker {
   }
 
  private:
+  static constexpr int kBias = 127;
+  static constexpr int kWidestShift = 100;
+
   SMALT_INLINE bool sums_gradients() const { return Backward && !pass_.partials.empty(); }
   SMALT_INLINE float* partial() const {
     return &pass_.partials[group_.index() * shape_.partial_stride()];
@@ -96,7 +99,7 @@ class MlpWorker {
               [&](float sum, int row, int column) {
                 if (row >= count_ || column >= to.columns) return;
                 if (!Backward && is_nan(sum)) loss_ = sum;
-                to.store(first_ + row, column, sum * factor);
+                to.store(first_ + row, column, sum * factor * weight_of(row));
               });
   }
 
@@ -157,14 +160,21 @@ class MlpWorker {
   SMALT_INLINE void backward() {
     differentiate_loss();
     const bool to_the_input = pass_.input_gradient.data != nullptr;
+    if (weighs_rows()) weigh_rows();
     float unit = 1;  // What the sums must be multiplied by.
     for (int layer = shape_.hidden_layers; layer >= 0; --layer) {
       const float scale = scale_for(group_.max(apply_slopes(layer, unit)));
       unit = 1 / scale;
       if (sums_gradients() && shape_.biases) add_bias_gradient(layer);
       for_patches(shape_.padded_out(layer), [&](Patch& patch, int /*number*/) {
+        Patch weighted = patch;
+        weighted.transform([&](float delta, int row, auto... /*place*/) {
+          return delta * scale * weight_of(row);
+        });
+        weighted.round(shape_.precision, operand_, {}, transposed());
+        if (!weighs_rows()) return;
         patch.transform([&](float delta, auto... /*place*/) { return delta * scale; });
-        patch.round(shape_.precision, operand_, {}, transposed());
+        patch.round(shape_.precision, operand_, {}, {});
       });
       if (sums_gradients()) add_weight_gradient(layer, unit);
       const int columns = layer > 0 || to_the_input ? shape_.padded_in(layer) : 0;
@@ -174,11 +184,35 @@ class MlpWorker {
     store(pass_.input_gradient, unit * (pass_.input_gradient_scale * pass_.map.scale));
   }
 
+  // In float16, a row far below its block's largest would lose the digits of its input gradient.
+  // So its deltas go down the layers divided by its weight, a power of two that is at most 1.
+  SMALT_INLINE bool weighs_rows() const {
+    return Backward && shape_.precision == DType::float16 && pass_.input_gradient.data != nullptr;
+  }
+  SMALT_INLINE float weight_of(int row) const { return weighs_rows() ? of_rows_[row] : 1.F; }
+
+  SMALT_INLINE void weigh_rows() const {
+    float largest = 0;
+    for (const int row : group_.each(rows_)) {
+      float own = 0;
+      for (int c = 0; c < shape_.outputs; ++c) own = max(own, abs(*sums_.at(row, c)));
+      of_rows_[row] = own;
+      largest = max(largest, own);
+    }
+    const int top = exponent_of(group_.max(largest));
+    for (const int row : group_.each(rows_)) {
+      const int below = min(top - exponent_of(of_rows_[row]), kWidestShift);
+      of_rows_[row] = two_to(-below);
+      for (int c = 0; c < shape_.outputs; ++c) *sums_.at(row, c) *= two_to(below);
+    }
+    group_.barrier();
+  }
+
   // Replaces the outputs by the loss's gradient with respect to them.
   SMALT_INLINE void differentiate_loss() {
     const bool by_luminance = pass_.loss == nn::Loss::relative_l2_luminance;
     for (const int row : group_.each(by_luminance ? rows_ : 0)) {
-      luminances_[row] = nn::luminance(shape_.outputs, [&](int c) { return *sums_.at(row, c); });
+      of_rows_[row] = nn::luminance(shape_.outputs, [&](int c) { return *sums_.at(row, c); });
     }
     group_.barrier();
     const Matrix& target = pass_.target;
@@ -187,7 +221,7 @@ class MlpWorker {
                 nn::LossTerm term{};
                 if (row < count_ && column < shape_.outputs) {
                   term = nn::loss_term(pass_.loss, sum, target.load(first_ + row, column),
-                                       by_luminance ? luminances_[row] : 0.F);
+                                       by_luminance ? of_rows_[row] : 0.F);
                 }
                 loss_ += term.value;
                 sum = term.gradient;
@@ -214,18 +248,21 @@ class MlpWorker {
   // The power of two that brings `largest` near the top of float16's range. Each block of each
   // layer has its own, so there is no state between steps.
   SMALT_INLINE float scale_for(float largest) const {
-    constexpr int kBias = 127;
-    constexpr int kMost = 100;
     if (shape_.precision != DType::float16) return 1;
-    const int exponent = static_cast<int>(bit_cast<u32>(largest) >> 23) - kBias;
-    return bit_cast<float>(static_cast<u32>(kBias + clamp(14 - exponent, -kMost - 14, kMost))
-                           << 23);
+    return two_to(clamp(14 - exponent_of(largest), -kWidestShift - 14, kWidestShift));
+  }
+
+  static SMALT_INLINE int exponent_of(float magnitude) {
+    return static_cast<int>(bit_cast<u32>(magnitude) >> 23) - kBias;
+  }
+  static SMALT_INLINE float two_to(int exponent) {
+    return bit_cast<float>(static_cast<u32>(kBias + exponent) << 23);
   }
 
   SMALT_INLINE void add_bias_gradient(int layer) const {
     for (const int column : group_.each(shape_.fan_out(layer))) {
       float total = 0;
-      for (int row = 0; row < count_; ++row) total += *sums_.at(row, column);
+      for (int row = 0; row < count_; ++row) total += *sums_.at(row, column) * weight_of(row);
       partial()[shape_.bias_offset(layer) + column] += total;
     }
   }
@@ -253,7 +290,7 @@ class MlpWorker {
   int rows_;
   Strips<float> sums_;
   Strips<u16> operand_;
-  View<float> luminances_;
+  View<float> of_rows_;  // Their luminances during the loss, and then their weights.
   i64 first_ = 0;
   int count_ = 0;
   float loss_ = 0;  // Forward, NaN if an output is.
