@@ -80,7 +80,8 @@ void fit_problems(const Queue& queue, const KMeansProblems& problems, const KMea
                   Clusterings& results) {
   const std::optional<JointFits<T>> joint = JointFits<T>::plan(queue, problems, options);
   i64 done = 0;
-  for (i64 length = joint ? joint->slice_length() : 0; length > 0 && done < problems.count;) {
+  for (i64 length = joint ? joint->slice_length() : 0;
+       joint && length > 0 && done < problems.count;) {
     length = std::min(length, problems.count - done);
     std::vector<i64> left;
     try {

@@ -28,7 +28,8 @@ class RowCopy {
   void gather(std::span<const i32> indices, View<const i32> on_device, View<i32> labels) const {
     const DeviceInfo& device = queue_.device().info();
     if (device.uses_host_memory ||
-        (input_.rows.queue && (weights_.size() == 0 || input_.weights->queue))) {
+        (input_.rows.queue &&
+         (weights_.size() == 0 || (input_.weights && input_.weights->queue)))) {
       const Data<T> data{input_.rows.matrix, input_.weights ? input_.weights->matrix : Matrix{}};
       queue_.launch(GatherBatch<T>{data, on_device, rows_.view(), weights_.view(), labels},
                     shape_for_items(device, rows_.size()));

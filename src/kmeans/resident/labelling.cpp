@@ -103,21 +103,21 @@ std::vector<std::pair<Total, i64>> DeviceLabelling<T>::farthest_in(const Centres
   std::vector<std::pair<Total, i64>> ranked;
   const Total least =
       std::ssize(far_spans) == count && count > 0 ? std::max<Total>(far_spans.back().first, 0) : 0;
+  constexpr i64 kSquareBytes = sizeof(Square);
+  constexpr i64 kValuesPerSquare = kSquareBytes / i64{sizeof(T)};
   // A span is a row of this matrix, so that a few reads serve many.
   const Matrix by_span = Matrix::row_major(distances.view().template as<T>().data(), spans.count(),
-                                           spans.length * i64{sizeof(Square) / sizeof(T)});
+                                           spans.length * kValuesPerSquare);
   const Spans reads{std::ssize(far_spans), ceil_div(spans.count(), kMostReads)};
   for (i64 read = 0; read < reads.count(); ++read) {
-    std::vector<i64> chosen;
-    for (i64 i = 0; i < reads.size(read); ++i)
-      chosen.push_back(far_spans[reads.first(read) + i].second);
+    std::vector<i64> chosen(reads.size(read));
+    for (i64 i = 0; i < reads.size(read); ++i) chosen[i] = far_spans[reads.first(read) + i].second;
     const std::vector<T> values =
         read_rows<T>(dataset_.queue(), ArrayRef{by_span, dataset_.queue()}, chosen);
     for (i64 i = 0; i < std::ssize(chosen); ++i) {
       for (i64 slot = 0; slot < spans.size(chosen[i]); ++slot) {
         Square found;
-        std::memcpy(&found, &values[(i * spans.length + slot) * (sizeof(Square) / sizeof(T))],
-                    sizeof found);
+        std::memcpy(&found, &values[(i * spans.length + slot) * kValuesPerSquare], sizeof found);
         if (to_total(found) >= least)
           ranked.emplace_back(to_total(found), spans.first(chosen[i]) + slot);
       }

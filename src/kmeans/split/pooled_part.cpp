@@ -108,7 +108,7 @@ std::optional<std::vector<u64>> PooledPart::gains(const PoolRequest& request, co
     pool_id_ = request.pool_id;
   }
   require_in_pool(request.script);
-  if (captures_) return gains_from_captures(request);
+  if (captures_) return gains_from(*captures_, request);
   if (!scorer) scorer.emplace(score(candidates_, access));
   return run_script(*scorer, request.script, request.width, request.unit);
 }
@@ -157,14 +157,14 @@ std::optional<PooledPart::Captures> PooledPart::list_captures(const PoolScorer& 
 }
 
 // What TryCandidates would find, on a copy of `closest_`, since the script may be a guess.
-std::vector<u64> PooledPart::gains_from_captures(const PoolRequest& request) {
+std::vector<u64> PooledPart::gains_from(const Captures& captures, const PoolRequest& request) {
   std::vector<Square> closest = closest_;
   const Data<float> data = masses(request.unit).data;
   std::vector<u64> gains(request.script.size());
   for (std::size_t at = 0; at < gains.size(); ++at) {
     if (request.script[at] < 0) continue;
     const bool is_seed = at % request.width == 0;
-    for (const auto [row, square] : (*captures_)[request.script[at]]) {
+    for (const auto [row, square] : captures[request.script[at]]) {
       if (!(square < closest[row])) continue;
       if (is_seed) {
         closest[row] = square;

@@ -43,7 +43,7 @@ class PooledPart {
   PoolScorer score(std::span<const float> candidates, const Access& access) const;
   std::optional<Captures> list_captures(const PoolScorer& scorer) const;
   void keep(std::span<const i32> kept, std::span<const float> candidates, const Access& access);
-  std::vector<u64> gains_from_captures(const PoolRequest& request);
+  std::vector<u64> gains_from(const Captures& captures, const PoolRequest& request);
   void require_in_pool(std::span<const i32> candidates) const;
 
   i64 seeding_id_;

@@ -248,7 +248,9 @@ class GridBlock {
     for (int row = 0; row < kBlockRows; row += kLanes<float>) {
       Vector<float> accumulators[Features] = {};
       SMALT_UNROLL
-      for (int f = 0; f < Features && adds; ++f) accumulators[f] = load(&features_[f][row]);
+      for (int f = 0; f < Features; ++f) {
+        if (adds) accumulators[f] = load(&features_[f][row]);
+      }
       const auto add = [&](int corner) __attribute__((always_inline)) {
         const u32* entries = &entries_[corner][row];
         SMALT_UNROLL

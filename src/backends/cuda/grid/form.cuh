@@ -51,13 +51,22 @@ struct ScatterArguments {
   int contested_levels = 0;
 };
 
+// NVRTC 12.0 aborts if a template argument's method is called at run time, so kernels call a
+// copy's.
+template <PlanesForm Form>
+SMALT_INLINE bool has_plane(int plane) {
+  constexpr PlanesForm kForm = Form;
+  return kForm.has(plane);
+}
+
 template <PlanesForm Form>
 SMALT_INLINE void fix_planes(nn::Planes& planes) {
   SMALT_UNROLL
   for (int s = 0; s < nn::kMaxPlanes; ++s) {
-    if (!Form.has(s)) planes.plane[s].data = nullptr;
-    if (Form.has(s) && !planes.has(s)) __builtin_unreachable();
-    planes.plane[s].dtype = Form.dtype(s);
+    constexpr PlanesForm kForm = Form;
+    if (!kForm.has(s)) planes.plane[s].data = nullptr;
+    if (kForm.has(s) && !planes.has(s)) __builtin_unreachable();
+    planes.plane[s].dtype = kForm.dtype(s);
   }
 }
 

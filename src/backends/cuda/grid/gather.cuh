@@ -129,7 +129,7 @@ struct GridGather {
     SMALT_UNROLL
     for (int s = 0; s < 1 << Form.order; ++s) {
       SMALT_UNROLL
-      for (int f = 0; f < kFeatures && Form.output.has(s); f += 2) {
+      for (int f = 0; f < kFeatures && has_plane<Form.output>(s); f += 2) {
         // Each lane finishes every other feature.
         const float even = nn::component(accumulator[f], s);
         const float odd = nn::component(accumulator[min(f + 1, kFeatures - 1)], s);
@@ -165,7 +165,7 @@ struct GridGather {
     const int column = threadIdx.x % kColumns;
     SMALT_UNROLL
     for (int s = 0; s < 1 << Form.order; ++s) {
-      if (!Form.output.has(s) || column >= columns) continue;
+      if (!has_plane<Form.output>(s) || column >= columns) continue;
 #pragma unroll 4
       for (int row = threadIdx.x / kColumns; row < rows; row += kThreads / kColumns) {
         results.plane[s].store(row, column, staged_rows(s).load(row, column));

@@ -13,7 +13,8 @@ namespace smalt::cuda {
 template <GridForm Form>
 struct RowLane {
   static constexpr int kLanes = Form.lanes();
-  static constexpr int kFeatures = Form.features / Form.parts();
+  static constexpr int kParts = Form.parts();
+  static constexpr int kFeatures = Form.features / kParts;
   static constexpr int kCorners = 1 << (Form.dims - 1);
   using Real = nn::Jet<Form.order>;
   using Cell = nn::GridCell<Form.order, Form.dims, kFeatures>;
@@ -26,7 +27,7 @@ struct RowLane {
   // This lane's part of an entry, or of a level.
   template <class Index>
   static SMALT_INLINE Index part_of(Index whole) {
-    return whole * Form.parts() + static_cast<int>(threadIdx.x / 2 % Form.parts());
+    return whole * kParts + static_cast<int>(threadIdx.x / 2 % kParts);
   }
 };
 

@@ -76,6 +76,7 @@ SMALT_INLINE bool is_reassignment_due(i64& rows_since, i64 batch_rows, i64 clust
   return is_due;
 }
 
+// NOLINTNEXTLINE(performance-enum-size): it is stored among the progress's words.
 enum class Verdict : i32 { go_on = kRunning, reassign, small_shift, no_improvement };
 
 // How far a fit has come.

@@ -39,7 +39,8 @@ struct Square {
 
 // Bounds the relative error of a Square from measure(), or of a distance from StagedTile.
 SMALT_INLINE float square_error(int columns) {
-  return static_cast<float>(columns / 16 + 80) * Real<float>::kEpsilon;
+  const int roundings = columns / 16 + 80;
+  return static_cast<float>(roundings) * Real<float>::kEpsilon;
 }
 
 // Sums the squares of a row's differences from a point. Both are multiplied by `before` ahead of

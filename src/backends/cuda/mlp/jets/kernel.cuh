@@ -302,7 +302,8 @@ class JetBlock {
       lines.template copy_to<P, Width, kExportedColumns>(exported_ + first_line * kExportedColumns +
                                                          column);
     };
-    const int first = P.inputs() + at_.exported;
+    constexpr int kInputs = P.inputs();
+    const int first = kInputs + at_.exported;
     copy.template operator()<P.out(L)>(current_, first);
     if constexpr (L > 0)
       copy.template operator()<P.below(L)>(other_than(current_), first + P.out(L));
