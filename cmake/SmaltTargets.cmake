@@ -7,6 +7,9 @@ set(SMALT_KERNEL_OPTIONS -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_compile_options(
   smalt_internal INTERFACE ${SMALT_KERNEL_OPTIONS} -Wall -Wextra
                            -Wno-missing-field-initializers $<$<BOOL:${SMALT_WERROR}>:-Werror>)
+# By default GCC starts to collect its garbage at 128 MiB, which slows large units.
+target_compile_options(smalt_internal
+                       INTERFACE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
 
 # A library that the runtime opens from lib/smalt/. It exports its entry points and nothing else.
 function(smalt_add_module name)

@@ -39,6 +39,7 @@ install(FILES tensor/operators.hpp tensor/runtime.hpp tensor/tensor.hpp
 add_subdirectory(torch)
 
 file(GLOB backends CONFIGURE_DEPENDS backends/*/CMakeLists.txt)
+list(REVERSE backends)  # The CPU's many short units then come last, and keep every core busy.
 foreach(backend IN LISTS backends)
   cmake_path(GET backend PARENT_PATH directory)
   add_subdirectory(${directory})

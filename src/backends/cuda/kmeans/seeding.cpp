@@ -180,7 +180,7 @@ KernelSource trials_kernel(DType work) {
                          ">"),
           .source = "#include \"backends/cuda/kmeans/trials.cuh\"\n",
           .group_size = kSearchThreads,
-          .groups_per_unit = 2};
+          .groups_per_unit = work == DType::float64 ? 1 : 2};  // Doubles would spill with two.
 }
 
 KernelSource measuring_kernel(const char* name, int lanes) {
