@@ -61,7 +61,8 @@ void bind_codebook(nb::module_& module) {
                                   device);
           },
           "rows"_a, "weights"_a.none(), "device"_a.none(), ReleaseGil())
-      .def("centres", view_of_centres)
+      .def("centres", view_of_centres,
+           nb::sig("def centres(self) -> numpy.typing.NDArray[numpy.floating]"))
       .def_prop_ro("count", [](const Codebook& codebook) { return codebook.centres().rows; })
       .def_prop_ro(
           "is_float64",

@@ -127,7 +127,7 @@ void bind_minibatch(nb::module_& module) {
       .def("resume", resume<float>, "centres"_a.noconvert(), "weights"_a,
            "rows_since_reassignment"_a)
       .def("resume", resume<double>, "centres"_a, "weights"_a, "rows_since_reassignment"_a)
-      .def("take_state", take_state);
+      .def("take_state", take_state, nb::sig("def take_state(self) -> tuple[typing.Any, ...]"));
 }
 
 const Bindings kMiniBatchBindings(bind_minibatch);
