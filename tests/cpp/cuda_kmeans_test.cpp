@@ -47,7 +47,8 @@ TEST_P(KMeansOnCuda, TheRemediesForDifficultRowsCompile) {
   const auto plan = cuda::plan_tensor(gpu(), kEmbeddings);
   if (!plan) GTEST_SKIP() << "it has no tensor cores that we use";
   const cuda::MovePlan moves = cuda::plan_moves(kEmbeddings, 2);
-  for (const KernelSource& kernel : {plan->find_regions, plan->describe, plan->rescore.value(),
+  if (!plan->rescore) FAIL() << "it has no second search";
+  for (const KernelSource& kernel : {plan->find_regions, plan->describe, *plan->rescore,
                                      plan->settle, moves.place, moves.sort, moves.sum}) {
     EXPECT_FALSE(compile(kernel).cubin.empty());
   }

@@ -86,6 +86,7 @@ std::optional<Regions<T>> find_regions(const Job<T>& job) {
        std::ssize(chosen) < kMostRegions && squares[next] > kFarSquared * closest / 4;) {
     const Total separation = squares[next];
     std::vector<Total> apart;
+    apart.reserve(chosen.size());
     for (const i64 origin : chosen) apart.push_back(sample.square(next, origin));
     for (i64 row = 0; row < sample.size(); ++row) {
       if (!chosen.empty() && apart[homes[row]] > 4 * squares[row]) continue;  // It is no nearer.
