@@ -49,9 +49,10 @@ import numpy as np, smalt
 from smalt._interop import to_device
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
+cpu = smalt.devices()[0]  # First, since that loads every back end.
 source, before = np.ones(3 << 20, np.uint8), resident()
 np.ones(30 << 20, np.uint8)  # malloc now serves smaller blocks from its heap.
-pairs = [(to_device(source, smalt.devices()[0]), source[:2000].copy()) for _ in range(40)]
+pairs = [(to_device(source, cpu), source[:2000].copy()) for _ in range(40)]
 survivors, full = [small for _, small in pairs], resident()
 del pairs
 smalt.empty_cache()
