@@ -8,7 +8,7 @@ namespace smalt::cuda {
 
 // `sums` is aligned to 16 bytes.
 SMALT_INLINE void add_four(float* sums, float4 terms) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && (__CUDACC_VER_MAJOR__ > 12 || __CUDACC_VER_MINOR__ >= 1)
   asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(sums)),
                "f"(terms.x), "f"(terms.y), "f"(terms.z), "f"(terms.w));
 #else
