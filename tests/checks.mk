@@ -89,7 +89,8 @@ test-aarch64: .venv/build-tools
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
 	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
 	cmake --build build/aarch64 -j $(JOBS) -t $(TESTED_TARGETS)
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/smalt_tests --gtest_brief=1
+	CXX=aarch64-linux-gnu-g++ \
+	  qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/smalt_tests --gtest_brief=1
 
 # Needs clang 16 or later. A finding lands in build/fuzz/; once it is fixed, add it to the corpus.
 fuzz: .venv/build-tools
