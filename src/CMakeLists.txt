@@ -33,8 +33,7 @@ target_link_libraries(smalt PRIVATE smalt_internal NlohmannJson::NlohmannJson Th
 set_target_properties(smalt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 # The PyTorch shim and outside back ends are compiled against these.
-install(FILES tensor/operators.hpp tensor/runtime.hpp tensor/tensor.hpp
-        DESTINATION include/smalt/portable/tensor)
+install(DIRECTORY tensor DESTINATION include/smalt/portable FILES_MATCHING PATTERN *.hpp)
 
 add_subdirectory(torch)
 
