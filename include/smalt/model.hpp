@@ -80,11 +80,33 @@ class SMALT_API Model {
   // is no step at all. The 100th skipped step in a row throws FloatingPointError, after which the
   // model can go on. No step waits for a GPU, so there the error comes once the GPU has caught up,
   // from a later step or from the value of a loss.
-  PendingLoss train_step(const ArrayRef& x, const ArrayRef& y);
-  // The gradient of the mean loss, without an update.
-  std::vector<float> gradients(const ArrayRef& x, const ArrayRef& y) const;
-  // `out` may overlap `x`, but not itself.
+  //
+  // `weights` has one column, or one for each output. The loss is the mean of each value's loss
+  // times its weight, and where that is zero the target may be NaN. The step also takes whatever
+  // backward() has added up.
+  PendingLoss train_step(const ArrayRef& x, const ArrayRef& y,
+                         const std::optional<ArrayRef>& weights = std::nullopt);
+  // The gradient of that loss alone, without an update.
+  std::vector<float> gradients(const ArrayRef& x, const ArrayRef& y,
+                               const std::optional<ArrayRef>& weights = std::nullopt) const;
+  // Uses inference_params(). `out` may overlap `x`, but not itself.
   void inference(const ArrayRef& x, const ArrayRef& out) const;
+
+  // For a loss of the caller's. forward() is inference() with params(), which backward() uses.
+  void forward(const ArrayRef& x, const ArrayRef& out) const;
+  // Adds to the sum for the next step, given the loss's gradient `dy` for the outputs of `x`.
+  // Overwrites `dx`, which may overlap the others, with the gradient for `x`. If it is interrupted,
+  // the whole sum is dropped.
+  void backward(const ArrayRef& x, const ArrayRef& dy,
+                const std::optional<ArrayRef>& dx = std::nullopt);
+  // Gives that sum to the optimizer, and clears it; see train_step(). Without one, it is no step.
+  // It runs on `queue`, or else on the device's default one.
+  void step(const std::optional<Queue>& queue = std::nullopt);
+
+  // It starts as the config's, and a schedule multiplies it. With several optimizers it is the
+  // first that is not zero, and the others keep their proportions. Recorded steps follow it.
+  float learning_rate() const;
+  void set_learning_rate(double rate);
 
   // In tiny-cuda-nn's layout. Assigning them keeps the optimizer's moments, and starts its averages
   // from them.
@@ -94,15 +116,15 @@ class SMALT_API Model {
   std::vector<float> inference_params() const;
 
   // Each grid uses this many of its levels, in training and inference. The finer ones give zeros
-  // and have a gradient of zero. Without a value, all are used.
+  // and have a gradient of zero. Without a value, all are used. Recorded steps follow it.
   std::optional<int> max_level() const;
   void set_max_level(std::optional<int> levels);
 
   i64 steps() const;
   i64 skipped_steps() const;
 
-  // A safetensors file with the config and max_level() too. Whatever happens, `path` holds either
-  // its old contents or the whole model.
+  // A safetensors file with the config, the settings above and any sum from backward(). Whatever
+  // happens, `path` holds either its old contents or the whole model.
   void save(const std::filesystem::path& path, SavedState saved = SavedState::all) const;
   // The precision is the saved model's, unless one is given.
   static Model load(const std::filesystem::path& path, const std::string& device = "auto",

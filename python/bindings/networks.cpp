@@ -40,6 +40,22 @@ std::optional<DType> parse_precision(std::string_view name) {
 
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// A vector stands for one column.
+std::optional<ArrayRef> weights_of(const Array* weights) {
+  if (weights == nullptr) return std::nullopt;
+  return weights->shape.size() == 1 ? weights->column("weights") : weights->matrix("weights");
+}
+
+ArrayRef result_in(const Array& array, std::string_view what) {
+  if (!array.writable) throw std::invalid_argument(concat(what, " cannot be written in place"));
+  return array.matrix(what);
+}
+
+void hold(const Array& x, const Array& y, const Array* third = nullptr) {
+  hold_until_done(
+      std::span<const Array* const>(std::array{&x, &y, third}).first(third != nullptr ? 3 : 2));
+}
+
 void bind_model(nb::module_& module) {
   module.def("standard_json", standard_json, "text"_a, "what"_a);
 
@@ -73,26 +89,47 @@ void bind_model(nb::module_& module) {
       .def("set_max_level", &Model::set_max_level, "levels"_a.none(), ReleaseGil())
       .def("steps", &Model::steps, ReleaseGil())
       .def("skipped_steps", &Model::skipped_steps, ReleaseGil())
+      .def("learning_rate", &Model::learning_rate)
+      .def("set_learning_rate", &Model::set_learning_rate, "rate"_a, ReleaseGil())
       .def(
           "train_step",
-          [](Model& model, const Array& x, const Array& y) {
-            PendingLoss loss = model.train_step(x.matrix("x"), y.matrix("y"));
-            hold_until_done(std::array{&x, &y});
+          [](Model& model, const Array& x, const Array& y, const Array* weights) {
+            PendingLoss loss = model.train_step(x.matrix("x"), y.matrix("y"), weights_of(weights));
+            hold(x, y, weights);
             return loss;
           },
-          ReleaseGil())
+          "x"_a, "y"_a, "weights"_a.none() = nb::none(), ReleaseGil())
       .def(
           "inference",
           [](const Model& model, const Array& x, const Array& out) {
-            if (!out.writable) throw std::invalid_argument("out cannot be written in place");
-            model.inference(x.matrix("x"), out.matrix("out"));
-            hold_until_done(std::array{&x, &out});
+            model.inference(x.matrix("x"), result_in(out, "out"));
+            hold(x, out);
           },
           ReleaseGil())
-      .def("gradients",
-           [](const Model& model, const Array& x, const Array& y) {
-             return as_numpy([&] { return model.gradients(x.matrix("x"), y.matrix("y")); });
-           })
+      .def(
+          "forward",
+          [](const Model& model, const Array& x, const Array& out) {
+            model.forward(x.matrix("x"), result_in(out, "out"));
+            hold(x, out);
+          },
+          ReleaseGil())
+      .def(
+          "backward",
+          [](Model& model, const Array& x, const Array& dy, const Array* dx) {
+            model.backward(x.matrix("x"), dy.matrix("dy"),
+                           dx != nullptr ? std::optional(result_in(*dx, "dx")) : std::nullopt);
+            hold(x, dy, dx);
+          },
+          "x"_a, "dy"_a, "dx"_a.none(), ReleaseGil())
+      .def(
+          "step", [](Model& model) { model.step(); }, ReleaseGil())
+      .def(
+          "gradients",
+          [](const Model& model, const Array& x, const Array& y, const Array* weights) {
+            return as_numpy(
+                [&] { return model.gradients(x.matrix("x"), y.matrix("y"), weights_of(weights)); });
+          },
+          "x"_a, "y"_a, "weights"_a.none())
       .def("params", [](const Model& model) { return as_numpy([&] { return model.params(); }); })
       .def("inference_params",
            [](const Model& model) { return as_numpy([&] { return model.inference_params(); }); })
@@ -115,7 +152,10 @@ void bind_model(nb::module_& module) {
                   })
       .def("to_bytes",
            [](const Model& model) {
-             const i64 size = model.file_size();
+             const i64 size = [&] {
+               const WithoutGil released;
+               return model.file_size();
+             }();
              auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
              if (!bytes.is_valid()) throw nb::python_error();
              const std::span unfilled(PyBytes_AsString(bytes.ptr()), size);

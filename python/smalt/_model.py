@@ -1,8 +1,9 @@
 """smalt.Model."""
 
 import json
+import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -65,32 +66,77 @@ class Model:
             bool(deterministic),
         )
 
-    def train_step(self, x: Any, y: Any) -> PendingLoss:
+    def train_step(self, x: Any, y: Any, weights: Any = None) -> PendingLoss:
         """Starts one optimizer step, and returns its loss; `float(loss)` waits for it.
 
-        A step whose loss or gradient is not finite changes nothing but `skipped_steps`.
+        A step whose loss or gradient is not finite changes nothing but `skipped_steps`. The step
+        also takes whatever `backward` has added up.
+
+        Args:
+            x: The inputs.
+            y: The targets.
+            weights: One for each row, or for each value. The loss is the mean of each value's loss
+                times its weight. Where that is 0, the target may be NaN.
 
         Raises:
             FloatingPointError: 100 steps in a row were skipped. No step waits for a GPU, so there
                 it comes once the GPU has caught up, from a later step or from `float(loss)`.
         """
-        return self._native.train_step(_borrow_reals(x, "x"), _borrow_reals(y, "y"))
+        return self._native.train_step(
+            _borrow_reals(x, "x"), _borrow_reals(y, "y"), _borrow_weights(weights)
+        )
 
     def __call__(self, x: Any, *, out: Any = None) -> Any:
         """The outputs, as a float32 array of `x`'s kind, or in `out`, which may be 16-bit."""
+        return self._evaluate(self._native.inference, x, out)
+
+    def forward(self, x: Any, *, out: Any = None) -> Any:
+        """As `model(x)`, but always with `params`, which are what `backward` differentiates."""
+        return self._evaluate(self._native.forward, x, out)
+
+    def backward(self, x: Any, dy: Any, dx: Any = None) -> None:
+        """Adds the gradient of a loss of your own to the sum that the next step takes.
+
+        Args:
+            x: The inputs.
+            dy: The loss's gradient with respect to `forward(x)`. It is not divided by anything.
+            dx: An array like `x`, which is overwritten with the loss's gradient for `x`.
+        """
+        result = None if dx is None else _borrow_result(dx, "dx")
+        self._native.backward(_borrow_reals(x, "x"), _borrow_reals(dy, "dy"), result)
+
+    def step(self) -> None:
+        """Gives the optimizer what `backward` has added up, and clears that.
+
+        Without a `backward` since the last step it does nothing. It fails as `train_step` does.
+        """
+        self._native.step()
+
+    def gradients(self, x: Any, y: Any, weights: Any = None) -> NDArray[np.float32]:
+        """The gradient of `train_step`'s loss with respect to `params`, without an update."""
+        return self._native.gradients(
+            _borrow_reals(x, "x"), _borrow_reals(y, "y"), _borrow_weights(weights)
+        )
+
+    def _evaluate(self, run: Callable[[Array, Array], None], x: Any, out: Any) -> Any:
         rows = _borrow_reals(x, "x")
         if out is not None:
-            if not (hasattr(out, "__dlpack__") or isinstance(out, Array)):
-                raise TypeError(f"out is a {type(out).__name__}; give an array")
-            self._native.inference(rows, borrow(out, "out", write=True))
+            run(rows, _borrow_result(out, "out"))
             return out
         result = empty_of_kind(x, (*rows.shape[:1], self._native.n_output_dims), "float32")
-        self._native.inference(rows, borrow(result, "out"))
+        run(rows, borrow(result, "out"))
         return finish(x, result)
 
-    def gradients(self, x: Any, y: Any) -> NDArray[np.float32]:
-        """The mean loss's gradient with respect to `params`, without an update."""
-        return self._native.gradients(_borrow_reals(x, "x"), _borrow_reals(y, "y"))
+    @property
+    def learning_rate(self) -> float:
+        """It starts as the config's, and a schedule multiplies it. Recorded steps follow it."""
+        return float(str(np.float32(self._native.learning_rate())))  # As it was most likely given.
+
+    @learning_rate.setter
+    def learning_rate(self, rate: float) -> None:
+        if not (isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()):
+            raise TypeError(f"learning_rate is a {type(rate).__name__}; give a number")
+        self._native.set_learning_rate(float(rate))
 
     @property
     def params(self) -> NDArray[np.float32]:
@@ -251,14 +297,36 @@ def _checked(precision: str) -> str:
     return precision
 
 
+def _borrow_result(array: Any, what: str) -> Array:
+    if not (hasattr(array, "__dlpack__") or isinstance(array, Array)):
+        raise TypeError(f"{what} is a {type(array).__name__}; give an array")
+    return borrow(array, what, write=True)
+
+
+def _borrow_weights(weights: Any) -> Array | None:
+    """Masks and counts are weights too."""
+    if weights is None:
+        return None
+    borrowed = borrow(weights, "weights")
+    if "float" in borrowed.dtype or "complex" in borrowed.dtype:
+        return _borrow_reals(weights, "weights")
+    return _as_float32(weights, borrowed, "weights")
+
+
 def _borrow_reals(array: Any, what: str) -> Array:
     """Narrows float64 and lists. Integer arrays are left to be refused: pixels need scaling."""
     borrowed = borrow(array, what)
     if borrowed.dtype != "float64" and not isinstance(array, _SEQUENCES):
         return borrowed
+    return _as_float32(array, borrowed, what)
+
+
+def _as_float32(array: Any, borrowed: Array, what: str) -> Array:
     _core.refuse_if_recording(f"{what} must first be converted; give a float32 array")
     if hasattr(array, "detach"):
         return borrow(array.detach().float(), what)
     with np.errstate(over="ignore"):
-        on_host = borrowed.device is None
-        return borrow(np.asarray(array, np.float32) if on_host else array.astype("float32"), what)
+        if borrowed.device is None:
+            return borrow(np.asarray(array, np.float32), what)
+        # One that cannot be converted is left to be refused.
+        return borrow(array.astype("float32"), what) if hasattr(array, "astype") else borrowed

@@ -186,7 +186,9 @@ View<float> Network::prepare_gradients(const Workspace& workspace, const Inputs&
                                        const Gradients& gradients, int members) const {
   const View<float> all = gradients.parameters;
   const View<float> of_mlp = all.slice(0, all.empty() ? 0 : mlp_parameters_ * members);
-  const i64 overwritten = inputs.rows() == 0 ? 0 : of_mlp.size();
+  const i64 overwritten = gradients.accumulate ? all.size()
+                          : inputs.rows() == 0 ? 0
+                                               : of_mlp.size();
   const View<u8> cleared = all.slice(overwritten, all.size() - overwritten).as<u8>();
   workspace.queue().fill(cleared.data(), 0, cleared.size());
   if (gradients.input.data != nullptr && !input_map_) {
@@ -211,7 +213,7 @@ void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
     call.objective = objective;
     call.objective.target = target;
     call.gradient = of_mlp;
-    call.accumulate = first > 0;
+    call.accumulate = gradients.accumulate || first > 0;
     const bool through_encoding = !input_map_ && (for_input || !own.parameters.empty());
     const int columns = mlp_->shape().inputs;
     if (input_map_) call.input_gradient = highest_only(chunk, own.input);

@@ -19,8 +19,13 @@ Record read(const Queue& queue, const Buffer<i64>& buffer) {
 }
 
 std::string likely_cause(const Record& record, Loss loss) {
+  if (record[kHadBatch] == 0) {
+    return "some x or dy that backward was given was probably not finite; check the loss that gave "
+           "dy, and if that is sound, start again from good params with a lower learning_rate";
+  }
   for (const auto& [name, row] :
-       {std::pair{"x", record[kBadInputRow]}, std::pair{"y", record[kBadTargetRow]}}) {
+       {std::pair{"x", record[kBadInputRow]}, std::pair{"y", record[kBadTargetRow]},
+        std::pair{"weights", record[kBadWeightRow]}}) {
     if (row < 0) continue;
     return concat("row ", row, " of ", name,
                   " holds NaN or a value that is infinite in float32; remove or replace such rows");

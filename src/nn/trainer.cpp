@@ -82,6 +82,7 @@ Trainer::Trainer(int inputs, int outputs, const Config& source, const ModelOptio
   }
   source.warn_of_typos();
   lay_out(source.member("optimizer").unread_copy(), state);
+  controls = std::make_shared<Controls>(home, optimizer->learning_rate());
 }
 
 View<const float> Trainer::inference_parameters() const {
@@ -89,16 +90,17 @@ View<const float> Trainer::inference_parameters() const {
   return kept.empty() ? parameters : kept;
 }
 
-void Trainer::reserve_for_step() {
+GradientSum& Trainer::reserve_for_step() {
   const detail::Indivisible change;
   const Recorder::Pause pause;
   constexpr i64 kLossSlots = 128;
-  if (gradient.size() == 0) gradient = Buffer<float>(home, parameters.size());
+  if (!sum) sum = std::make_unique<GradientSum>(home, parameters.size(), status);
   if (!watch) watch = std::make_shared<StallWatch>(home, loss);
   if (!losses || losses_used == kLossSlots) {
     losses = std::make_shared<Buffer<float>>(Buffer<float>::zeros(home, kLossSlots));
     losses_used = 0;
   }
+  return *sum;
 }
 
 void Trainer::assign(std::span<const float> values) const {

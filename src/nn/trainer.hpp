@@ -1,6 +1,8 @@
 // What a smalt::Model holds.
 #pragma once
 
+#include "nn/controls.hpp"
+#include "nn/gradient_sum.hpp"
 #include "nn/network.hpp"
 #include "nn/optim/optimizer.hpp"
 #include "nn/stall_watch.hpp"
@@ -23,8 +25,8 @@ struct Trainer {
 
   void assign(std::span<const float> values) const;
   View<const float> inference_parameters() const;
-  // Makes sure of `gradient`, of `watch`, and of a free slot in `losses`.
-  void reserve_for_step();
+  // Makes sure of `sum`, of `watch`, and of a free slot in `losses`.
+  GradientSum& reserve_for_step();
 
   // Being the first member, it dies after every buffer has gone to the device's cache.
   struct CacheTrimmer {
@@ -47,15 +49,14 @@ struct Trainer {
   View<i64> status;
   std::unique_ptr<Optimizer> optimizer;
   std::string config;  // With its defaults filled in.
-  std::optional<int> max_level;
+  std::shared_ptr<Controls> controls;
 
-  Buffer<float> gradient;
+  std::unique_ptr<GradientSum> sum;
   // Losses wait on the device, many to a buffer, until somebody reads them.
   std::shared_ptr<Buffer<float>> losses;
   i64 losses_used = 0;
   std::shared_ptr<StallWatch> watch;
   Rehearsals steps;
-  bool step_is_open = false;  // A backward pass has begun, whose verdict may be in `status`.
   detail::CallMutex mutex;
 };
 

@@ -87,6 +87,29 @@ TEST_P(ModelTest, LearnsInEveryPrecisionAndResumesExactly) {
   }
 }
 
+TEST_P(ModelTest, TakesTheCallersGradientWeightsAndLearningRate) {
+  Model model(1, 1, R"({"encoding": {"otype": "Identity"}, "network": {"n_hidden_layers": 0},
+                        "loss": {"otype": "L2"}, "optimizer": {"otype": "SGD", "l2_reg": 0}})",
+              {.device = GetParam(), .precision = DType::float32});
+  std::vector<float> params(model.n_params());
+  params[0] = 3;
+  model.set_params(params);
+  model.set_learning_rate(0.25);
+  float x = 2;
+  float dy = 0.5F;
+  float result = 0;
+  const auto row = [](float& value) { return ArrayRef::host(&value, 1, 1); };
+  model.backward(row(x), row(dy), row(result));
+  EXPECT_EQ(result, 1.5F);
+  Model resumed = Model::from_bytes(model.to_bytes(), GetParam());
+  resumed.backward(row(x), row(dy));
+  resumed.step();
+  EXPECT_EQ(resumed.params()[0], 2.5F);
+  model.forward(row(x), row(result));
+  EXPECT_EQ(result, 6);
+  EXPECT_EQ(model.train_step(row(x), row(x), row(dy)).value(), 8);
+}
+
 TEST_P(ModelTest, ThrowsWhenTrainingStalls) {
   Model model(1, 1, R"({"encoding": {"otype": "Identity"}, "network": {"n_hidden_layers": 0},
                         "optimizer": {"otype": "EMA"}})",

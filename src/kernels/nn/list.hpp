@@ -6,6 +6,7 @@
 #include "kernels/nn/grid.hpp"
 #include "kernels/nn/mlp_float32.hpp"
 #include "kernels/nn/optimizers.hpp"
+#include "kernels/nn/steering.hpp"
 #include "smalt/kernel/list.hpp"
 
 namespace smalt::nn {
@@ -29,6 +30,6 @@ using Kernels =
              GridKernels<0, 3, 2>{} +
              KernelList<RedoInFloat32, MapColumns, FillInOverflow, ScaleHiddenLayers, SpoilRows,
                         EvaluateLoss, AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
-                        SumSquares, NovogradStep, WrapperStep>{});
+                        SumSquares, NovogradStep, WrapperStep, SetWord, WeighLoss, MaskLevels>{});
 
 }  // namespace smalt::nn

@@ -19,17 +19,28 @@ struct Schedule {
   };
 
   View<const i64> status;
-  i64 period = 1;  // It runs on every period-th step.
+  View<const float> learning_rate;  // The model's, which its caller may change.
+  float configured_rate = 0;        // What that started as.
+  View<const i32> has_gradient;     // Empty if there is sure to be one.
+  i64 period = 1;                   // It runs on every period-th step.
   int decay_count = 0;
   Decay decays[kMaxDecays] = {};
 
   SMALT_INLINE bool due() const {
+    if (!has_gradient.empty() && has_gradient[0] == 0) return false;
     return status[kStepRejected] == 0 && (period == 1 || (status[kStepsDone] + 1) % period == 0);
   }
   // How many times it has run before.
   i64 steps() const { return status[kStepsDone] / period; }
 
-  float rate_factor() const {
+  // Now, for an optimizer whose config says `own`. A Composite's parts keep their proportions.
+  float rate(float own, float multiplier = 1) const {
+    const float base = learning_rate[0];
+    const float scaled = own == configured_rate ? base : own * (base / configured_rate);
+    return scaled * multiplier * decay_factor();
+  }
+
+  float decay_factor() const {
     float factor = 1;
     for (int i = 0; i < decay_count; ++i) {
       const Decay& decay = decays[i];
@@ -94,7 +105,7 @@ struct SgdStep {
 
   void operator()(Group& group) const {
     if (!update.schedule.due()) return;
-    const float rate = learning_rate * update.schedule.rate_factor();
+    const float rate = update.schedule.rate(learning_rate);
     for (const i64 i : group.items(update.weights.size())) {
       const float weight = update.weights[i];
       update.weights[i] = saturate(weight - rate * (update.gradient[i] + l2 * weight));
@@ -112,6 +123,7 @@ struct AdamStep {
   View<float> second_moments;
   View<u32> counts;  // Each parameter has its own, since a grid's are often left out of a step.
   float learning_rate;
+  float rate_multiplier;
   float beta1;
   float beta2;
   float log_beta1;
@@ -137,7 +149,7 @@ struct AdamStep {
  private:
   template <bool Branches>
   SMALT_INLINE void run(Group& group) const {
-    const float base_rate = learning_rate * update.schedule.rate_factor();
+    const float base_rate = update.schedule.rate(learning_rate, rate_multiplier);
     float lowest = 0;
     auto highest = infinity<float>();
     if (adabound) {
@@ -214,7 +226,7 @@ struct NovogradStep {
     if (group.index() == 0 && group.rank() == 0) {
       second_moment[(steps + 1) % 2] = huge ? old : square;
     }
-    const float rate = learning_rate * update.schedule.rate_factor();
+    const float rate = update.schedule.rate(learning_rate);
     const float share = (1 - keep1) / (sqrt(square) + epsilon);
     for (const i64 i : group.items(update.weights.size())) {
       const float gradient = saturate(update.gradient[i], kHugeGradient);

@@ -65,6 +65,18 @@ struct SumPartials {
   }
 };
 
+// Unlike an upload, it never waits, and a graph can record it.
+struct SetWord {
+  static constexpr const char* kHeader = "kernels/nn/step.hpp";
+
+  View<i32> word;
+  i32 value;
+
+  void operator()(Group& group) const {
+    for (const i64 i : group.items(word.size())) word[i] = value;
+  }
+};
+
 // This many skipped steps in a row are a stall.
 inline constexpr i64 kStallLength = 100;
 
@@ -76,61 +88,91 @@ enum StallSlot : u8 {
   kStalls,
   kBadInputRow,  // The first that is not finite, or -1.
   kBadTargetRow,
+  kBadWeightRow,
   kLargestValue,  // A float's bits.
   kLossIsFinite,
+  kHadBatch,  // Zero if the gradient came from the caller, so that no row could be examined.
   kStallSlots,
 };
 
-// Launched as one group.
+// What a train_step was given. The weights are optional.
+struct Batch {
+  Matrix input;
+  Matrix target;
+  Matrix weights;
+};
+
+// Counts the step, and clears its sums for the next.
 struct FinishStep {
   static constexpr const char* kHeader = "kernels/nn/step.hpp";
 
+  struct alignas(16) Quad {
+    float values[4];
+  };
+
   View<i64> status;
-  View<i64> stalls;  // Optional. The rest is only for it.
-  Matrix input;
-  Matrix target;
-  View<const float> loss;
+  View<i64> stalls;  // Optional. Without it, the rest is not used.
+  View<Quad> gradient;
+  View<i32> has_gradient;  // Whether there has been a backward pass besides the batch's.
+  View<float> loss_sum;
+  Batch batch;       // Only a train_step has this,
+  View<float> loss;  // and this, to which the sum moves.
 
   void operator()(Group& group) const {
+    for (const i64 i : group.items(gradient.size())) gradient[i] = Quad{};
+    if (group.index() != 0) return;
     const bool rejected = status[kStepRejected] != 0;
     const bool stalled = rejected && !stalls.empty() &&
                          stalls[kStepsSeen] + 1 - stalls[kStreakStart] == kStallLength;
     group.barrier();
     if (stalled) examine_batch(group);
     if (group.rank() != 0) return;
-    status[rejected ? kStepsSkipped : kStepsDone] += 1;
+    const bool idle = !stalls.empty() && loss.empty() && has_gradient[0] == 0;
+    if (!idle) status[rejected ? kStepsSkipped : kStepsDone] += 1;
     status[kStepRejected] = 0;
     if (stalls.empty()) return;
+    if (!loss.empty()) loss[0] = loss_sum[0];
+    loss_sum[0] = 0;
+    has_gradient[0] = 0;
     const i64 seen = stalls[kStepsSeen] + 1;
     stalls[kStepsSeen] = seen;
     if (stalled) stalls[kStalls] += 1;
-    if (stalled || !rejected) stalls[kStreakStart] = seen;
+    if (idle) {  // It neither ends a run of skipped steps nor adds to it.
+      stalls[kStreakStart] += 1;
+    } else if (stalled || !rejected) {
+      stalls[kStreakStart] = seen;
+    }
   }
 
  private:
   // By the time that the host hears of a stall, its batch may be gone.
   void examine_batch(Group& group) const {
     float largest = 0;
-    const auto first_bad_row = [&](const Matrix& matrix) {
+    const auto first_bad_row = [&](const Matrix& matrix, const Matrix& weights) {
       i64 first = matrix.rows;
       for (const i64 row : group.each(matrix.rows)) {
         for (i64 column = 0; column < matrix.columns; ++column) {
+          if (weights.data != nullptr && weights.load(row, column) == 0) continue;
           const float value = matrix.load(row, column);
           largest = max(largest, abs(value));
           if (!is_finite(value)) first = min(first, row);
         }
       }
-      return group.min(first);
+      first = group.min(first);
+      return first < matrix.rows ? first : -1;
     };
-    const i64 input_row = first_bad_row(input);
-    const i64 target_row = first_bad_row(target);
-    largest = group.max(largest);
+    const i64 input_row = first_bad_row(batch.input, {});
+    const i64 target_row = first_bad_row(batch.target, batch.weights);
+    const float largest_datum = group.max(largest);
+    const i64 weight_row = first_bad_row(batch.weights, {});
     if (group.rank() != 0) return;
-    stalls[kBadInputRow] = input_row < input.rows ? input_row : -1;
-    stalls[kBadTargetRow] = target_row < target.rows ? target_row : -1;
-    stalls[kLargestValue] = i64{bit_cast<u32>(largest)};
-    const float value = loss[0];
+    stalls[kBadInputRow] = input_row;
+    stalls[kBadTargetRow] = target_row;
+    stalls[kBadWeightRow] = weight_row;
+    stalls[kLargestValue] = i64{bit_cast<u32>(largest_datum)};
+    const float value = loss_sum[0];
     stalls[kLossIsFinite] = i64{is_finite(value)};
+    stalls[kHadBatch] = i64{!loss.empty()};
   }
 };
 

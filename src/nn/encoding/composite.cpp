@@ -189,6 +189,10 @@ class Composite final : public Encoding {
       if (reduction_ == Reduction::product) {
         upstream = temporary.planes(inputs.order, inputs.rows(), columns);
         reduce(temporary, inputs, columns, &part, &output_gradient, upstream);
+      } else if (!joins() && !inputs.level_limit.empty()) {  // A grid will zero some of it.
+        const Matrix copy = temporary.matrix(inputs.rows(), own);
+        temporary.launch_items(MapColumns{.from = upstream.plane[0], .to = copy}, copy.extent());
+        upstream = {{copy}};
       }
       part.encoding->backward(temporary, part.select(inputs), upstream, own,
                               part.select(gradients));

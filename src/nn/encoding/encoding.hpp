@@ -26,6 +26,9 @@ struct Inputs {
   i64 first_row = 0;
   i64 batch = 0;
   int max_level = kMaxLevels;  // A grid uses this many of its levels, and the rest give zeros.
+  // Optional: a further limit, which the device holds, so that a recorded call can follow it. The
+  // levels past it are computed and then zeroed, and so is their part of a backward pass's operand.
+  View<const i32> level_limit;
   // Goes with float16 features. Where one is infinite, and only there, this float32 matrix of the
   // same shape has its value: a grid writes it, and the MLP's float32 pass reads it.
   Matrix overflow;
@@ -49,6 +52,7 @@ struct Gradients {
   bool deterministic = false;
   // A trainer's, whose step is rejected unless `parameters` is sure to be finite.
   View<i64> status;
+  bool accumulate = false;  // Network::backward adds to `parameters` and the loss.
 };
 
 // Which of a row's features are not finite if one of its inputs is not.

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "kernels/nn/elementwise.hpp"
+#include "kernels/nn/steering.hpp"
 #include "nn/encoding/grid_layout.hpp"
 #include "runtime/jit/rehearsal.hpp"
 #include "smalt/backend/tuned_networks.hpp"
@@ -93,14 +94,17 @@ class Grid final : public Encoding {
       const Matrix unused = output.plane[0].column_range(used, width() - used);
       workspace.launch_items(SpoilRows{inputs.x.plane[0], unused}, inputs.rows(), 4 * layout_.dims);
     }
-    if (used == 0 || run_tuned(workspace, GridTask::forward, pass, inputs.order)) return;
-    launch<GridForward>(workspace, inputs.order, {pass.work.tasks()}, pass);
+    if (used > 0 && !run_tuned(workspace, GridTask::forward, pass, inputs.order)) {
+      launch<GridForward>(workspace, inputs.order, {pass.work.tasks()}, pass);
+    }
+    mask_levels(workspace, inputs, output);
   }
 
   void backward(Workspace& workspace, const Inputs& inputs, const Planes& output_gradient,
                 int /*columns*/, const Gradients& gradients) const override {
     const GridPass pass = make_pass(workspace, inputs, output_gradient, gradients);
     if (pass.levels.empty()) return;
+    mask_levels(workspace, inputs, output_gradient);
     if (gradients.input.data != nullptr &&
         !run_tuned(workspace, GridTask::input_gradient, pass, inputs.order)) {
       const i64 cost = i64{pass.work.slices} * layout_.features << layout_.dims;
@@ -112,6 +116,13 @@ class Grid final : public Encoding {
   }
 
  private:
+  void mask_levels(const Workspace& workspace, const Inputs& inputs, const Planes& planes) const {
+    if (inputs.level_limit.empty()) return;
+    const Matrix own = planes.plane[0].column_range(0, width());
+    workspace.launch_items(MaskLevels{own, inputs.level_limit, layout_.features}, own.rows,
+                           width());
+  }
+
   GridPass make_pass(const Workspace& workspace, const Inputs& inputs, const Planes& output,
                      const Gradients& gradients) const {
     const int used = std::min(levels(), inputs.max_level);

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <charconv>
 #include <cstdio>
@@ -22,9 +23,27 @@ namespace {
 using nn::Safetensors;
 
 constexpr std::string_view kFormat = "smalt.Model";
-constexpr int kFormatVersion = 2;
+constexpr int kFormatVersion = 3;
 constexpr i64 kChecksumDigits = 16;  // At most.
-constexpr i64 kLevelDigits = 10;     // The same.
+constexpr i64 kControlDigits = 26;   // The same, for max_level and learning_rate together.
+constexpr const char* kGradientName = "gradient";
+
+// The shortest text that reads back as the same value, in any locale.
+std::string digits_of(float value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+// Whether Model::backward has added a sum that no step has taken. A signal's handler may ask in
+// the middle of a pass, when the sum is of no use.
+bool has_gradient(nn::Trainer& trainer) {
+  const std::scoped_lock lock(trainer.mutex);
+  i32 flag = 0;
+  if (trainer.sum && !trainer.sum->is_open()) {
+    trainer.home.download(&flag, trainer.sum->has_gradient().data(), sizeof flag);
+  }
+  return flag != 0;
+}
 
 // Bytes that can be read from any offset.
 struct Source {
@@ -99,6 +118,7 @@ class Writer {
  public:
   explicit Writer(nn::Trainer& trainer, SavedState saved = SavedState::all)
       : trainer_(trainer),
+        saved_(saved),
         file_{{{"format", std::string(kFormat)},
                {"format_version", concat(kFormatVersion)},
                {"n_input_dims", concat(trainer.network.inputs())},
@@ -106,6 +126,7 @@ class Writer {
                {"precision", concat(trainer.precision)},
                {"deterministic", trainer.deterministic ? "1" : "0"},
                {"weights_only", saved == SavedState::weights_only ? "1" : "0"},
+               {"has_gradient", "0"},
                {"config", trainer.config}}} {
     if (saved == SavedState::weights_only) {
       add("params", DType::float32, trainer.inference_parameters().as<const u8>());
@@ -114,6 +135,10 @@ class Writer {
     for (const nn::State::Array& array : trainer.state.arrays()) {
       add(array.name, array.dtype, array.bytes.view());
     }
+  }
+
+  void add_gradient() {
+    add(kGradientName, DType::float32, trainer_.sum->gradient().as<const u8>());
   }
 
   i64 size() { return std::ssize(header("")) + tensor_bytes_; }
@@ -129,7 +154,13 @@ class Writer {
       tensor.in_pieces(0, tensor.size, use);
     };
     const std::scoped_lock lock(trainer_.mutex);
-    file_.metadata["max_level"] = trainer_.max_level ? concat(*trainer_.max_level) : "all";
+    const std::optional<int> max_level = trainer_.controls->max_level();
+    file_.metadata["max_level"] = max_level ? concat(*max_level) : "all";
+    file_.metadata["learning_rate"] =
+        digits_of(saved_ == SavedState::all ? trainer_.controls->learning_rate()
+                                            : trainer_.optimizer->learning_rate());
+    file_.metadata["has_gradient"] =
+        file_.tensors.contains(kGradientName) && has_gradient(trainer_) ? "1" : "0";
     write(header(checksum(file_, stream)));
     for (const std::string& name : file_.file_order()) {
       stream(name, [&](std::string_view piece, i64 /*offset*/) { write(piece); });
@@ -143,12 +174,14 @@ class Writer {
     tensor_bytes_ += bytes.size();
   }
 
-  // Its length depends on neither the checksum nor max_level, which another thread may change
+  // Its length depends on neither the checksum nor the controls, which another thread may change
   // between size() and write_to().
   std::string header(const std::string& digits) {
     file_.metadata["checksum"] = digits;
-    std::string text = file_.header(kChecksumDigits - std::ssize(digits) + kLevelDigits -
-                                    std::ssize(file_.metadata["max_level"]));
+    const i64 controls =
+        std::ssize(file_.metadata["max_level"]) + std::ssize(file_.metadata["learning_rate"]);
+    std::string text =
+        file_.header(kChecksumDigits - std::ssize(digits) + kControlDigits - controls);
     if (std::ssize(text) > Safetensors::kHeaderSpan) {
       throw std::invalid_argument(concat("the model's file would have a header of ", text.size(),
                                          " bytes; the limit is ", Safetensors::kMaxHeaderBytes));
@@ -157,10 +190,18 @@ class Writer {
   }
 
   nn::Trainer& trainer_;
+  SavedState saved_;
   Safetensors file_;
   std::map<std::string, const u8*> addresses_;
   i64 tensor_bytes_ = 0;
 };
+
+// For the model as it is now.
+Writer writer_of(nn::Trainer& trainer, SavedState saved = SavedState::all) {
+  Writer writer(trainer, saved);
+  if (saved == SavedState::all && has_gradient(trainer)) writer.add_gradient();
+  return writer;
+}
 
 class Reader {
  public:
@@ -181,9 +222,8 @@ class Reader {
   }
 
   std::unique_ptr<nn::Trainer> load(const std::string& device, std::optional<DType> wanted) const {
-    // Version 1 had neither of these keys.
-    const bool has_keys = number("format_version") > 1;
-    const bool weights_only = has_keys && number("weights_only") != 0;
+    const int version = number("format_version");
+    const bool weights_only = version >= 2 && number("weights_only") != 0;
     auto trainer = std::make_unique<nn::Trainer>(
         number("n_input_dims"), number("n_output_dims"),
         nn::Config::parse(text("config"), "", Safetensors::kMaxHeaderBytes),
@@ -191,27 +231,58 @@ class Reader {
                      .precision = wanted.value_or(precision()),
                      .deterministic = number("deterministic") != 0},
         nn::Trainer::File{source_.size, weights_only ? SavedState::weights_only : SavedState::all});
-    if (has_keys && text("max_level") != "all") {
-      trainer->max_level = nn::checked_max_level(trainer->network.encoding(), number("max_level"));
-    }
     const Queue& queue = trainer->home;
+    std::optional<int> max_level;
+    if (version >= 2 && text("max_level") != "all") {
+      max_level = nn::checked_max_level(trainer->network.encoding(), number("max_level"));
+    }
+    const float rate = version >= 3 ? nn::checked_learning_rate(number<float>("learning_rate"))
+                                    : trainer->optimizer->learning_rate();
+    trainer->controls = std::make_shared<nn::Controls>(queue, rate, max_level);
     for (const nn::State::Array& array : trainer->state.arrays()) {
       if (weights_only && array.name != "params") continue;
-      const Safetensors::Tensor& tensor = tensor_for(array);
-      source_.in_pieces(tensor.offset, tensor.bytes, [&](std::string_view piece, i64 offset) {
-        queue.upload(array.bytes.data() + offset, piece.data(), std::ssize(piece));
-      });
+      read(queue, array.name, array.dtype, array.bytes.view());
+    }
+    if (version >= 3 && number("has_gradient") != 0) {
+      read_gradient(*trainer);
+    } else {  // A signal's handler may have saved the verdict of half a pass.
+      queue.fill(trainer->status.data() + nn::kStepRejected, 0, sizeof(i64));
     }
     if (weights_only) trainer->optimizer->restart_from(queue, trainer->parameters);
     i64 steps = 0;
     queue.download(&steps, trainer->status.data() + nn::kStepsDone, sizeof steps);
     if (steps < 0) corrupt("its count of steps is negative");
-    trainer->step_is_open = true;  // A signal's handler may have saved it in the middle of one.
     trainer->optimizer->mend(queue, trainer->parameters);
     return trainer;
   }
 
  private:
+  void read(const Queue& queue, const std::string& name, DType dtype, View<u8> to) const {
+    const auto found = file_.tensors.find(name);
+    if (found == file_.tensors.end() || found->second.dtype != dtype ||
+        found->second.bytes != to.size()) {
+      corrupt(concat("its config needs a tensor ", name, " of ", to.size() / size_of(dtype), " ",
+                     dtype, " values"));
+    }
+    source_.in_pieces(found->second.offset, to.size(), [&](std::string_view piece, i64 offset) {
+      queue.upload(to.data() + offset, piece.data(), std::ssize(piece));
+    });
+  }
+
+  void read_gradient(nn::Trainer& trainer) const {
+    const Queue& queue = trainer.home;
+    nn::GradientSum& sum = trainer.reserve_for_step();
+    const i64 count = sum.gradient().size();
+    sum.add(queue, {count, count},
+            [&] { read(queue, kGradientName, DType::float32, sum.gradient().as<u8>()); });
+    const i32 flag = 1;
+    queue.upload(sum.has_gradient().data(), &flag, sizeof flag);
+    const i64 rejected = 1;
+    if (!nn::all_finite(queue, sum.gradient())) {
+      queue.upload(trainer.status.data() + nn::kStepRejected, &rejected, sizeof rejected);
+    }
+  }
+
   void verify_checksum() const {
     const std::string actual = checksum(file_, [&](const std::string& name, const auto& add) {
       const Safetensors::Tensor& tensor = file_.tensors.at(name);
@@ -229,9 +300,10 @@ class Reader {
     return found->second;
   }
 
-  int number(const std::string& key) const {
+  template <class T = int>
+  T number(const std::string& key) const {
     const std::string& digits = text(key);
-    int value = 0;
+    T value = 0;
     const char* end = digits.data() + digits.size();
     const auto [stop, error] = std::from_chars(digits.data(), end, value);
     if (error != std::errc{} || stop != end) corrupt(concat("its ", key, " is not a number"));
@@ -243,16 +315,6 @@ class Reader {
       if (text("precision") == name_of(dtype)) return dtype;
     }
     corrupt("its precision is unknown");
-  }
-
-  const Safetensors::Tensor& tensor_for(const nn::State::Array& array) const {
-    const auto found = file_.tensors.find(array.name);
-    if (found == file_.tensors.end() || found->second.dtype != array.dtype ||
-        found->second.bytes != array.bytes.size()) {
-      corrupt(concat("its config needs a tensor ", array.name, " of ",
-                     array.bytes.size() / size_of(array.dtype), " ", array.dtype, " values"));
-    }
-    return found->second;
   }
 
   [[noreturn]] void corrupt(const std::string& reason) const {
@@ -268,7 +330,7 @@ class Reader {
 
 void nn::check_fits_a_file(const std::string& config, const State& state) {
   // Bounds on what the header spends besides the config and the tensors' names.
-  constexpr i64 kForMetadata = 512;
+  constexpr i64 kForMetadata = 704;
   constexpr i64 kForEachTensor = 96;
   i64 bytes = kForMetadata + std::ssize(config) + std::ranges::count(config, '"');
   for (const State::Array& array : state.arrays()) bytes += std::ssize(array.name) + kForEachTensor;
@@ -279,13 +341,17 @@ void nn::check_fits_a_file(const std::string& config, const State& state) {
   }
 }
 
-i64 Model::file_size() const { return Writer(*trainer_).size(); }
+i64 Model::file_size() const { return writer_of(*trainer_).size(); }
 
 void Model::to_bytes(std::span<char> bytes) const {
+  // Another thread may have begun or ended a sum since file_size(). The file is right either way,
+  // since a model without its sum is the model as the last step left it.
+  const std::scoped_lock lock(trainer_->mutex);
   Writer writer(*trainer_);
+  if (trainer_->sum && std::ssize(bytes) != writer.size()) writer.add_gradient();
   if (std::ssize(bytes) != writer.size()) {
     throw std::invalid_argument(
-        concat("there is room for ", bytes.size(), " bytes; the model has ", writer.size()));
+        concat("there is room for ", bytes.size(), " bytes; the model has ", file_size()));
   }
   writer.write_to([&](std::string_view piece) {
     bytes = bytes.subspan(piece.copy(bytes.data(), piece.size()));
@@ -308,7 +374,7 @@ Model Model::from_bytes(std::string_view bytes, const std::string& device,
 
 void Model::save(const std::filesystem::path& path, SavedState saved) const {
   detail::replace_file(
-      path, [&](const detail::WriteBytes& write) { Writer(*trainer_, saved).write_to(write); });
+      path, [&](const detail::WriteBytes& write) { writer_of(*trainer_, saved).write_to(write); });
 }
 
 Model Model::load(const std::filesystem::path& path, const std::string& device,

@@ -49,6 +49,8 @@ class Sgd final : public Optimizer {
     idle_if(learning_rate_ == 0, config.describe("learning_rate"));
   }
 
+  float learning_rate() const override { return learning_rate_; }
+
   void step(Workspace& workspace, const Update& update) const override {
     workspace.launch_items(SgdStep{update, learning_rate_, l2_}, update.weights.size(), 1);
   }
@@ -63,9 +65,11 @@ class Adam final : public Optimizer {
   Adam(const Config& config, const OptimizerScope& scope)
       : first_moments_(scope.state.add<float>(scope.name + ".first_moments", scope.size())),
         second_moments_(scope.state.add<float>(scope.name + ".second_moments", scope.size())),
-        counts_(scope.state.add<u32>(scope.name + ".param_steps", scope.size())) {
+        counts_(scope.state.add<u32>(scope.name + ".param_steps", scope.size())),
+        learning_rate_(read_learning_rate(config)) {
     AdamStep matrices{
-        .learning_rate = read_learning_rate(config),
+        .learning_rate = learning_rate_,
+        .rate_multiplier = 1,
         .beta1 = config.real("beta1", 0.9F, kBelowOne),
         .beta2 = config.real("beta2", 0.999F, kBelowOne),
         .epsilon = read_epsilon(config),
@@ -77,7 +81,7 @@ class Adam final : public Optimizer {
     matrices.log_beta1 = std::log(matrices.beta1);
     matrices.log_beta2 = std::log(matrices.beta2);
     AdamStep others = matrices;
-    others.learning_rate *= config.real("non_matrix_learning_rate_factor", 1, kNotNegative);
+    others.rate_multiplier = config.real("non_matrix_learning_rate_factor", 1, kNotNegative);
     others.l2 = config.real("non_matrix_l2_reg", 0);
     others.skip_zero_gradients = config.flag("skip_zero_grad_non_matrix_params", true);
     const bool train_matrices = config.flag("optimize_matrix_params", true);
@@ -97,13 +101,16 @@ class Adam final : public Optimizer {
 
     const bool idle = std::ranges::none_of(parts_, [](const auto& part) {
       const AdamStep& step = part.second;
-      return !step.counts.empty() && (step.learning_rate > 0 || step.adabound);
+      return !step.counts.empty() &&
+             (step.learning_rate * step.rate_multiplier > 0 || step.adabound);
     });
     idle_if(idle, config.describe(matrices.learning_rate == 0           ? "learning_rate"
                                   : matrix_count > 0 && !train_matrices ? "optimize_matrix_params"
                                   : !train_others ? "optimize_non_matrix_params"
                                                   : "non_matrix_learning_rate_factor"));
   }
+
+  float learning_rate() const override { return learning_rate_; }
 
   // A parameter's three values go together: a huge mean without its square would wreck the weight.
   void mend(const Queue& queue, View<const float> /*weights*/) const override {
@@ -136,6 +143,7 @@ class Adam final : public Optimizer {
   View<float> first_moments_;
   View<float> second_moments_;
   View<u32> counts_;
+  float learning_rate_;
   std::vector<std::pair<i64, AdamStep>> parts_;
 };
 
@@ -154,6 +162,8 @@ class Novograd final : public Optimizer {
              .decay = read_decay(config)} {
     idle_if(all_.learning_rate == 0, config.describe("learning_rate"));
   }
+
+  float learning_rate() const override { return all_.learning_rate; }
 
   void mend(const Queue& queue, View<const float> /*weights*/) const override {
     for (const View<float> moments : {all_.first_moments, all_.second_moment}) {

@@ -57,6 +57,8 @@ class Optimizer {
   virtual ~Optimizer() = default;
 
   virtual void step(Workspace& workspace, const Update& update) const = 0;
+  // Its config's, before any schedule. Of several, the first that is not zero.
+  virtual float learning_rate() const = 0;
   // Empty if inference uses the trained weights themselves.
   virtual View<const float> inference_weights() const { return {}; }
   // Told when the weights have been assigned.

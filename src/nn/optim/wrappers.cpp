@@ -33,6 +33,7 @@ class Nesting : public Optimizer {
     idle_if(true, nested_->why_idle());
   }
 
+  float learning_rate() const override { return nested_->learning_rate(); }
   View<const float> inference_weights() const override { return nested_->inference_weights(); }
   void restart_from(const Queue& queue, View<const float> weights) const override {
     nested_->restart_from(queue, weights);
@@ -189,6 +190,13 @@ class CompositeOptimizer final : public Optimizer {
                                          gathered_.slice(part.first, part.count)},
                              part.count);
     }
+  }
+
+  float learning_rate() const override {
+    for (const Part& part : parts_) {
+      if (const float rate = part.optimizer->learning_rate(); rate > 0) return rate;
+    }
+    return 0;
   }
 
   View<const float> inference_weights() const override { return gathered_; }

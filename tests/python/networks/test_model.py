@@ -162,7 +162,7 @@ def test_the_official_package_reads_our_files(tmp_path):
         (lambda data: data[:-1], "is truncated"),
         (lambda data: data[:-9] + bytes([data[-9] ^ 1]) + data[-8:], "checksum does not match"),
         (lambda data: data.replace(b"ReLU", b"SiLU"), "checksum does not match"),
-        (lambda data: data.replace(b'version":"2"', b'version":"3"'), "version 3, and this Smalt"),
+        (lambda data: data.replace(b'version":"3"', b'version":"4"'), "version 4, and this Smalt"),
         (lambda data: safetensors.numpy.save({"a": np.ones(2)}), "but not a Smalt model"),
     ],
 )
