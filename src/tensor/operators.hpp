@@ -75,6 +75,7 @@ struct Product {
   double alpha = 1;
   double beta = 1;
   bool allows_tf32 = false;
+  DType precision = DType::float32;  // Of float32 operands that were widened from it.
 };
 SMALT_API void multiply(const Queue& queue, const Product& product);
 

@@ -82,10 +82,10 @@ class PatchConvolution {
       const Tensor output = task_.output.narrowed(0, first, count).transposed(0, 1);
       if (task_.unknown == Unknown::output) {
         const Staged staged(queue_, output, type_);
-        multiply(queue_, {by_group(*staged), filters, patches_of(image)});
+        multiply_widened({by_group(*staged), filters, patches_of(image)});
         staged.finish();
       } else if (const Tensor gradient = by_group(densely(queue_, output, type_)); sums_weight) {
-        multiply(queue_, {filters, gradient, patches_of(image).transposed(1, 2),
+        multiply_widened({filters, gradient, patches_of(image).transposed(1, 2),
                           first > 0 ? std::optional(filters) : std::nullopt});
       } else {
         sum_patches(image, filters.transposed(1, 2), gradient);
@@ -95,6 +95,11 @@ class PatchConvolution {
   }
 
  private:
+  void multiply_widened(Product product) const {
+    if (size_of(task_.image.dtype) < size_of(type_)) product.precision = task_.image.dtype;
+    multiply(queue_, product);
+  }
+
   Tensor by_group(const Tensor& dense) const {
     return dense.viewed({task_.groups, dense.sizes[0] / task_.groups, dense.sizes.product(1)});
   }
@@ -135,7 +140,7 @@ class PatchConvolution {
   void sum_patches(const Tensor& image, const Tensor& left, const Tensor& right) const {
     const Staged staged(queue_, is_pointwise() ? image.transposed(0, 1) : image, type_);
     const Tensor patches = is_pointwise() ? by_group(*staged) : empty_patches(image);
-    multiply(queue_, {patches, left, right});
+    multiply_widened({patches, left, right});
     if (!is_pointwise()) launch(*staged, patches, true);
     staged.finish();
   }
@@ -149,7 +154,7 @@ class PatchConvolution {
 
 void multiply(const Queue& queue, const Product& given) {
   Product product = given;
-  const auto& [result, left, right, addend, alpha, beta, allows_tf32] = product;
+  const auto& [result, left, right, addend, alpha, beta, allows_tf32, precision] = product;
   if (left.sizes[0] != right.sizes[0] || left.sizes[2] != right.sizes[1]) {
     throw std::invalid_argument(
         concat("shapes ", left.sizes, " and ", right.sizes, " cannot be multiplied"));

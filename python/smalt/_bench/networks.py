@@ -71,7 +71,7 @@ def time_model(
     """Training, then inference, without peers."""
     compiling_before = compile_seconds()
     # The fastest type on such a CPU, for the peer too, but it must be asked for.
-    precision: Precision = "bfloat16" if device.architecture == "avx512bf16" else "auto"
+    precision: Precision = "bfloat16" if device.architecture in ("amx", "avx512bf16") else "auto"
     model = Model(problem.inputs, problem.outputs, problem.config, device, precision)
     dtype = model.precision if problem.is_plain else "float32"
     inputs, targets = [], []

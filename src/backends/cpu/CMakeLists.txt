@@ -44,7 +44,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Few processors still lack AVX2, so every installation need not wait for their best code.
   set(flags_generic $<$<CONFIG:Release>:-O1>)
   set(flags_avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
-  # Kernels use the bf16 instructions only where the device's architecture is "avx512bf16".
+  # Kernels use the bf16 instructions, and AMX, only where matrix_unit() says that they exist.
   set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16
                    -mprefer-vector-width=512)
   add_kernel_library(avx2 avx2)

@@ -10,7 +10,7 @@ import pytest
 import smalt
 
 ROOT = Path(__file__).parents[3]
-WIDEST_FIRST = ["avx512bf16", "avx512", "avx2", "generic"]
+WIDEST_FIRST = ["amx", "avx512bf16", "avx512", "avx2", "generic"]
 NARROWER = WIDEST_FIRST[WIDEST_FIRST.index(smalt.devices()[0].architecture) + 1 :]
 
 TRAIN = """
@@ -57,7 +57,7 @@ def test_the_same_bits_whatever_the_threads_and_after_a_fork(portable):
 
 def test_tracing_shows_each_launch_and_its_variant():
     tuned = run(sys.executable, "-c", TRAIN, SMALT_TRACE="1").stderr
-    assert "cpu: cpu::FusedMlp<" in tuned
+    assert "cpu: cpu::FusedMlp [fused" in tuned
     assert "nn::AdamStep [portable]" in tuned
     portable = run(sys.executable, "-c", TRAIN, SMALT_TRACE="1", SMALT_PORTABLE="1").stderr
     assert "linalg::PortableGemm [portable]" in portable

@@ -125,7 +125,7 @@ def test_jets_are_fused_and_repeatable(order, precision, device, monkeypatch):
     with smalt.profile() as report:
         module.forward(x, params, directions)
         gradients = module.backward(x, params, upstream, directions)
-    kernels = ("cpu::JetMlp", "nn::JetsForward", "nn::JetsBackward")
+    kernels = ("cpu::FusedMlp", "nn::JetsForward", "nn::JetsBackward")
     assert sum(k.launches for k in report.kernels if k.name in kernels) == 2, report
     assert not [k.name for k in report.kernels if "Activate" in k.name or "Gemm" in k.name]
     again = module.backward(x, params, upstream, directions)

@@ -24,8 +24,9 @@ def launches(report, name, variants):
 
 def assert_fused(report, backend):
     """Once in each direction, with nothing left to the layer-by-layer kernels."""
-    if backend == "cpu":  # A float32 pass after stray rows would be a third.
-        assert launches(report, "FusedMlp", ("fused", "fused bf16")) == 2, report
+    if backend == "cpu":
+        variants = ("fused", "fused bf16", "fused amx", "fused plain-tiles")
+        assert launches(report, "FusedMlp", variants) == 2, report
     else:
         variants = {"cuda": ("wgmma", "mma.sync"), "sycl": ("xmx", "sub-group")}[backend]
         assert launches(report, "MlpForward", variants) == 1, report

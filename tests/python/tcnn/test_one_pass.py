@@ -21,7 +21,7 @@ def _where_jets_are_fused(place, monkeypatch):
 
 
 def passes(report):
-    names = ("cpu::JetMlp", "nn::JetsForward", "nn::JetsBackward")
+    names = ("cpu::FusedMlp", "nn::JetsForward", "nn::JetsBackward")
     return sum(kernel.launches for kernel in report.kernels if kernel.name in names)
 
 

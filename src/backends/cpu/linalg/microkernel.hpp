@@ -1,207 +1,164 @@
-// The register-blocked GEMM under the fused MLP and TiledProduct, for operands that are in cache.
-// It works on 32-bit words. Each is a float or, where the processor has bf16 dot products, a pair
-// of neighbours along K, the summed dimension.
+// The innermost loops of multiply(BlockGemm), which keep a tile of the result in registers for all
+// of K. Here BlockGemm::depth counts words.
 #pragma once
 
-#include "backends/cpu/simd/pairs.hpp"
-#include "backends/cpu/simd/prefetch.hpp"
-#include "smalt/kernel.hpp"
+#include "backends/cpu/linalg/block_gemm.hpp"
+#include "backends/cpu/linalg/tiles.hpp"
+#include "backends/cpu/simd/vector.hpp"
 
 namespace smalt::cpu {
 
-// What is done to the accumulators while they are still in registers.
-struct Epilogue {
-  bool relu = false;
-  // A ReLU's backward pass: its outputs, as GemmOperand::pairs_along_rows. Where one is zero, so is
-  // the result.
-  const float* gates = nullptr;
-  GemmOperand packed;  // With pairs: if present, it is written in place of the floats.
-};
+inline constexpr int kStripVectors = kStripWidth / kLanes<float>;
 
-// result = left * right, or +=. Rows are a multiple of 8, and columns of 16.
-struct BlockGemm {
-  float* result;
-  const float* left;
-  const float* right;  // depth x columns, row-major, as is the result.
-  int rows;
-  int columns;
-  int depth;  // At least 1.
-  int left_row_stride;
-  int left_depth_stride;
-  bool accumulate;
-  Epilogue epilogue;
-  PrefetchQueue* upcoming = nullptr;
-};
+// for_each(visit) calls visit(sum, row, strip, offset in the result) for each vector of a tile.
+template <class ForEach>
+SMALT_INLINE void run_epilogue(const Epilogue& epilogue, const ForEach& for_each) {
+  using Sum = Vector<float>;
+  if (const float* const biases = epilogue.biases) {
+    for_each([biases, biased = epilogue.biased_strips](Sum& sum, i64 row, i64 strip, i64) {
+      if (strip < biased) sum += biases[row];
+    });
+  }
+  if (epilogue.relu) {
+    for_each([](Sum& sum, i64, i64, i64) { sum = sum <= 0 ? Sum{} : sum; });
+  } else if (const float* const gates = epilogue.gates) {
+    for_each([&](Sum& sum, i64, i64, i64 at) { sum = load(gates + at) == 0 ? Sum{} : sum; });
+  }
+}
 
-// Some adjacent columns of a right operand.
-struct Panel {
-  const float* first;
-  i64 pitch;
-};
-
-// A tile of the result, Rows x Vectors vectors, whose accumulators stay in registers for all of K.
-template <bool Pairs, int Rows, int Vectors>
-class MicroKernel {
+// `Rows` x `Width` strips of sums in vector registers. Unless `Whole`, the result may end within
+// them.
+template <bool Pairs, int Rows, int Width, bool Whole>
+class VectorMicrokernel {
  public:
-  // Covers rows `top` to `end` of `Vectors` vectors of columns, whose panel stays in cache.
-  __attribute__((noinline)) static void sweep(const BlockGemm& gemm, i64 top, i64 end, i64 column,
-                                              Panel panel) {
-    for (; top < end; top += Rows) {
-      if (gemm.upcoming != nullptr) gemm.upcoming->advance<2 * Vectors>();
-      MicroKernel tile(gemm, top, column);
-      if (gemm.accumulate) {
-        tile.for_each_in(gemm.result, [](auto& /*sum*/, float* old) { __builtin_prefetch(old); });
-      }
-      tile.main_loop(panel);
-      tile.run_epilogue();
+  // Covers rows `top` to `end`, while those strips of the right operand stay in the first cache.
+  __attribute__((noinline, flatten)) static void sweep(const BlockGemm& gemm, i64 top, i64 end,
+                                                       i64 strip) {
+    const float* const right = gemm.right.first.at(0, strip);
+    const float* left = gemm.left.first.at(top, 0);
+    for (i64 corner = gemm.result.at(top, strip) - gemm.result.words; top < end;
+         top += Rows, left += Rows * gemm.left.first.pitch, corner += Rows * kStripWidth) {
+      Sum sums[Rows][kVectors] = {};
+      float* const result = gemm.result.words;
+      const auto for_each = [&, stride = gemm.result.stride](const auto& visit) {
+        SMALT_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          if (!Whole && top + row >= end) break;
+          SMALT_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            visit(sums[row][v], top + row, strip + v / kStripVectors,
+                  corner + row * kStripWidth + offset_of(v, stride));
+          }
+        }
+      };
+      main_loop(gemm, left, right, sums);
+      if (gemm.accumulate) for_each([&](Sum& sum, i64, i64, i64 at) { sum += load(result + at); });
+      run_epilogue(gemm.epilogue, for_each);
+      for_each([&](Sum& sum, i64, i64, i64 at) { store<float>(result + at, sum); });
     }
   }
 
  private:
-  SMALT_INLINE MicroKernel(const BlockGemm& gemm, i64 top, i64 column)
-      : gemm_(gemm), columns_(gemm.columns), top_(top), column_(column) {}
+  using Sum = Vector<float>;
+  static constexpr int kVectors = Width * kStripVectors;
 
-  template <class Visit>
-  SMALT_INLINE void for_each(const Visit& visit) {
-    SMALT_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      SMALT_UNROLL
-      for (int v = 0; v < Vectors; ++v) visit(accumulators_[row][v]);
-    }
+  static i64 offset_of(int vector, i64 stride) {
+    return vector / kStripVectors * stride + vector % kStripVectors * kLanes<float>;
   }
 
-  // Also gives each accumulator's place in an array of the result's shape, with `PerWord` values a
-  // word.
-  template <int PerWord = 1, class Word, class Visit>
-  SMALT_INLINE void for_each_in(Word* words, const Visit& visit) {
-    words += (top_ * columns_ + column_) / PerWord;
-    SMALT_UNROLL
-    for (int row = 0; row < Rows; ++row, words += columns_ / PerWord) {
-      SMALT_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        visit(accumulators_[row][v], words + v * kLanes<float> / PerWord);
-    }
+  static Sum add_product(Sum sum, Sum a, Sum b) {
+#ifdef __AVX512BF16__
+    if (Pairs) return _mm512_dpbf16_ps(sum, bit_cast<__m512bh>(a), bit_cast<__m512bh>(b));
+#endif
+    return multiply_add(a, b, sum);
   }
 
   // Each step along K adds an outer product: a row of `right`, times each broadcast word of a
   // column of `left`.
-  SMALT_INLINE void main_loop(Panel panel) {
-    for_each([](Vector<float>& sum) { sum = Vector<float>{}; });
-    const i64 row_stride = gemm_.left_row_stride;
-    const i64 depth_stride = gemm_.left_depth_stride;
-    const float* left = gemm_.left + top_ * row_stride;
-    const float* right = panel.first;
-    int remaining = gemm_.depth;
+  static void main_loop(const BlockGemm& gemm, const float* left, const float* right,
+                        Sum (&sums)[Rows][kVectors]) {
+    const i64 pitch = gemm.left.first.pitch;
+    const i64 stride = gemm.right.first.stride;
+    int remaining = gemm.depth;
     do {
-      Vector<float> across[Vectors];
-      SMALT_UNROLL
-      for (int v = 0; v < Vectors; ++v) across[v] = load(right + v * kLanes<float>);
-      SMALT_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        // As an integer, so that no bit of a pair can change.
-        const auto word = bit_cast<Vector<float>>(broadcast(bit_cast<u32>(left[row * row_stride])));
+      if (gemm.upcoming != nullptr) gemm.upcoming->advance<Width>();
+      const float* column = left;
+      const float* const end = left + min(remaining, kStripWidth);
+      do {
+        Sum across[kVectors];
         SMALT_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          Vector<float>& sum = accumulators_[row][v];
-          if constexpr (Pairs) {
-            sum = add_pair_products(sum, word, across[v]);
-          } else {
-            sum = multiply_add(word, across[v], sum);
+        for (int v = 0; v < kVectors; ++v) across[v] = load(right + offset_of(v, stride));
+        SMALT_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          // As an integer, so that no bit of a pair can change.
+          const auto word = bit_cast<Sum>(broadcast(bit_cast<u32>(column[row * pitch])));
+          SMALT_UNROLL
+          for (int v = 0; v < kVectors; ++v)
+            sums[row][v] = add_product(sums[row][v], word, across[v]);
+        }
+        right += kStripWidth;
+      } while (++column != end);
+      left += gemm.left.first.stride;
+    } while ((remaining -= kStripWidth) > 0);
+  }
+};
+
+// `Down` x `Across` tiles of sums, one or two each way. Registers 0 to 3 hold the sums, 4 and 5 the
+// left operand, and 6 and 7 the right.
+template <int Down, int Across>
+class TileMicrokernel {
+ public:
+  __attribute__((noinline)) static void sweep(const BlockGemm& gemm, i64 top, i64 end, i64 strip) {
+    Tiles tiles;
+    const Strips result = gemm.result;
+    for (; top < end; top += Down * kTileSide) {
+      const auto place = [&](int tile) {
+        return result.at(top + tile / 2 * kTileSide, strip + tile % 2);
+      };
+      for_each_tile([&]<int Tile> {
+        gemm.accumulate ? tiles.load<Tile>(place(Tile), result.pitch) : tiles.clear<Tile>();
+      });
+      main_loop(tiles, gemm, gemm.left.from(top, 0), gemm.right.from(0, strip));
+      for_each_tile([&]<int Tile> { tiles.store<Tile>(place(Tile), result.pitch); });
+    }
+  }
+
+ private:
+  template <class Visit>
+  static SMALT_INLINE void for_each_tile(const Visit& visit) {
+    visit.template operator()<0>();
+    if constexpr (Across == 2) visit.template operator()<1>();
+    if constexpr (Down == 2) visit.template operator()<2>();
+    if constexpr (Down == 2 && Across == 2) visit.template operator()<3>();
+  }
+
+  // The product of planes i and j is 2^(8 (i + j)) times smaller than the first. Those beyond a
+  // float's 24 bits are left out.
+  static SMALT_INLINE void main_loop(Tiles& tiles, const BlockGemm& gemm, const GemmOperand left,
+                                     const GemmOperand right) {
+    const int planes = gemm.format.planes;
+    for (int k = 0, depth = gemm.depth; k < depth; k += kTileSide) {
+      for (int i = planes - 1; i >= 0; --i) {
+        const Strips a = left.plane(i).from(0, k / kTileSide);
+        for (int j = 0; j < min(planes, 3 - i); ++j) {
+          const Strips b = right.plane(j).from(k, 0);
+          if (j == 0) tiles.load<4>(a.words, a.pitch);
+          tiles.load<6>(b.words, b.pitch);
+          tiles.multiply_add<0, 4, 6>();
+          if constexpr (Down == 2) {
+            if (j == 0) tiles.load<5>(a.at(kTileSide, 0), a.pitch);
+            tiles.multiply_add<2, 5, 6>();
+          }
+          if constexpr (Across == 2) {
+            tiles.load<7>(b.at(0, 1), b.pitch);
+            tiles.multiply_add<1, 4, 7>();
+            if constexpr (Down == 2) tiles.multiply_add<3, 5, 7>();
           }
         }
       }
-      left += depth_stride;
-      right += panel.pitch;
-    } while (--remaining != 0);
-  }
-
-  SMALT_INLINE void run_epilogue() {
-    float* const result = gemm_.result;
-    const Epilogue epilogue = gemm_.epilogue;
-    if (gemm_.accumulate) {
-      for_each_in(result, [](Vector<float>& sum, const float* old) { sum += load(old); });
-    }
-    if (epilogue.relu) {
-      for_each([](Vector<float>& sum) { sum = sum <= 0 ? Vector<float>{} : sum; });
-    } else if (epilogue.gates != nullptr) {
-      for_each_in<Pairs ? 2 : 1>(epilogue.gates, [](Vector<float>& sum, const float* gates) {
-        if constexpr (Pairs) {
-          sum = gated_by_pairs(sum, gates);
-        } else {
-          sum = load(gates) == 0 ? Vector<float>{} : sum;
-        }
-      });
-    }
-    if constexpr (Pairs) {
-      if (epilogue.packed.pairs_along_rows != nullptr) return pack(epilogue.packed);
-    }
-    for_each_in(result, [](Vector<float>& sum, float* to) { store<float>(to, sum); });
-  }
-
-  SMALT_INLINE void pack(const GemmOperand& to) const {
-    SMALT_UNROLL
-    for (int row = 0; row < Rows; row += 2) {
-      store_pairs(to, columns_, (top_ + row) * columns_, column_, accumulators_[row],
-                  accumulators_[row + 1]);
+      if (gemm.upcoming != nullptr) gemm.upcoming->advance<8>();
     }
   }
-
-  const BlockGemm& gemm_;
-  i64 columns_;
-  i64 top_;
-  i64 column_;
-  Vector<float> accumulators_[Rows][Vectors];
 };
-
-inline constexpr int kPanelVectors = kVectorRegisters / 8;
-inline constexpr int kPanelColumns = kPanelVectors * kLanes<float>;
-
-template <bool Pairs>
-void multiply_panel(const BlockGemm& gemm, int column, Panel panel) {
-  // Six rows fill the registers. Up to two tiles of four make up the rest.
-  const int in_sixes = gemm.rows - gemm.rows % 3 * 4;
-  MicroKernel<Pairs, 6, kPanelVectors>::sweep(gemm, 0, in_sixes, column, panel);
-  MicroKernel<Pairs, 4, kPanelVectors>::sweep(gemm, in_sixes, gemm.rows, column, panel);
-}
-
-// In a wide operand, a panel's rows are so far apart that they compete for a few sets of the first
-// cache. So it is copied, as much at a time as that cache holds with room to spare.
-template <bool Pairs>
-__attribute__((noinline)) void multiply_copied_panel(const BlockGemm& gemm, int column) {
-  constexpr int kDepth = kPanelColumns <= 16 ? 256 : 128;
-  alignas(kVectorBytes) float copy[kDepth * kPanelColumns];
-  for (int first = 0; first < gemm.depth; first += kDepth) {
-    BlockGemm part = gemm;
-    part.left += i64{first} * gemm.left_depth_stride;
-    part.depth = min(gemm.depth - first, kDepth);
-    part.accumulate |= first > 0;
-    if (first + kDepth < gemm.depth) part.epilogue = {};
-    for (int k = 0; k < part.depth; ++k) {
-      const float* row = gemm.right + i64{first + k} * gemm.columns + column;
-      std::memcpy(copy + k * kPanelColumns, row, kPanelColumns * sizeof(float));
-    }
-    multiply_panel<Pairs>(part, column, {copy, kPanelColumns});
-  }
-}
-
-template <bool Pairs>
-void block_gemm(const BlockGemm& gemm) {
-  constexpr int kStep = kLanes<float>;
-  constexpr int kColumnsWorthACopy = 128;
-  const auto in_place = [&](int column) { return Panel{gemm.right + column, gemm.columns}; };
-  int column = 0;
-  for (; column + kPanelColumns <= gemm.columns; column += kPanelColumns) {
-    gemm.columns >= kColumnsWorthACopy ? multiply_copied_panel<Pairs>(gemm, column)
-                                       : multiply_panel<Pairs>(gemm, column, in_place(column));
-  }
-  if constexpr (kPanelColumns > 16) {
-    for (; column + 2 * kStep <= gemm.columns; column += 2 * kStep) {
-      MicroKernel<Pairs, 8, 2>::sweep(gemm, 0, gemm.rows, column, in_place(column));
-    }
-    if (column < gemm.columns) {
-      MicroKernel<Pairs, 8, 1>::sweep(gemm, 0, gemm.rows, column, in_place(column));
-    }
-  }
-}
 
 }  // namespace smalt::cpu

@@ -1,7 +1,8 @@
-// Activation functions over arrays, in vectors.
+// Activation functions and their chain rule over arrays, in vectors.
 #pragma once
 
 #include "backends/cpu/simd/inline_float.hpp"
+#include "backends/cpu/simd/vector.hpp"
 #include "kernels/nn/mlp_jets.hpp"
 
 namespace smalt::cpu {
@@ -81,6 +82,57 @@ __attribute__((noinline, flatten)) inline void differentiate_all(
     }
   };
   detail::with_constant_kind(kind, values, count, loop);
+}
+
+// The same lanes of several arrays, which are `stride` floats apart.
+struct AcrossArrays {
+  using Lanes __attribute__((vector_size(kVectorBytes), may_alias)) = float;
+
+  float* first;
+  int stride;
+
+  Lanes& operator[](int index) const { return *reinterpret_cast<Lanes*>(first + index * stride); }
+};
+
+// Autograd's forms are passed as constants, so that the loops over their components unroll.
+template <class Body>
+SMALT_INLINE void with_constant_form(nn::JetForm form, const Body& body) {
+  if (form.components() == 1) return body(nn::JetForm::of_order(0));
+  if (form.components() == 2) return body(nn::JetForm::of_order(1));
+  form.mixed ? body(nn::JetForm::of_order(2)) : body(form);
+}
+
+inline constexpr int kMostDerivatives = 3;
+
+// Replaces `size` values by their activations. The k-th derivative, up to `order`, is left k times
+// that far before them.
+inline void differentiate_in_place(nn::Activation kind, int order, float* values, int size) {
+  if (order <= 1) return activate_all(kind, values, order == 0 ? nullptr : values - size, size);
+  differentiate_all(kind, values, values - size, values - 2 * size, values - 3 * size, size);
+}
+
+// Both arrays have `size` floats for each component, and may be the same. The first of `sums` have
+// been through differentiate_in_place().
+__attribute__((noinline)) inline void push_forward_jets(nn::JetForm form, float* sums,
+                                                        float* activations, int size) {
+  if (form.components() == 1 && activations == sums) return;
+  with_constant_form(form, [&](nn::JetForm constant) __attribute__((always_inline)) {
+    for (int i = 0; i < size; i += kLanes<float>) {
+      nn::push_forward(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size},
+                       AcrossArrays{activations + i, size});
+    }
+  });
+}
+
+// Turns the gradient of those activations into that of the sums.
+__attribute__((noinline)) inline void pull_back_jets(nn::JetForm form, float* sums, float* gradient,
+                                                     int size) {
+  with_constant_form(form, [&](nn::JetForm constant) __attribute__((always_inline)) {
+    for (int i = 0; i < size; i += kLanes<float>) {
+      nn::pull_back(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size},
+                    AcrossArrays{gradient + i, size});
+    }
+  });
 }
 
 }  // namespace smalt::cpu

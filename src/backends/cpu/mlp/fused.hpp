@@ -1,315 +1,244 @@
-// The CPU's fused MLP: a block of rows goes through the forward pass, the loss and the backward
-// pass while it is in cache. `Pairs` selects bf16 dot products; otherwise 16-bit values are rounded
-// but held as floats, and deltas keep all of float32.
+// The CPU's MLP, for any shape, precision and jet: a block of rows goes forward and back while it
+// is in cache. docs/internals/cpu.md explains.
 #pragma once
 
-#include <vector>
+#include <algorithm>
 
-#include "backends/cpu/linalg/microkernel.hpp"
+#include "backends/cpu/linalg/block_gemm.hpp"
+#include "backends/cpu/linalg/tiles.hpp"
 #include "backends/cpu/mlp/activations.hpp"
+#include "backends/cpu/mlp/gradients.hpp"
+#include "backends/cpu/mlp/loss.hpp"
 #include "backends/cpu/mlp/pack.hpp"
 
 namespace smalt::cpu {
 
-// Task t takes `task_rows` rows and, in a backward pass, writes partial sum t.
-template <bool Pairs>
+// Task t takes `task_rows` rows of member t % members, and writes that member's part of partial sum
+// t / members.
 struct FusedMlp {
-  static constexpr const char* kVariant = Pairs ? "fused bf16" : "fused";
+  static constexpr const char* kVariant = "fused";
 
-  nn::MlpShape shape;
-  nn::MlpPass pass;
-  const float* weights[2];  // From PackWeights.
+  MlpTask task;
+  nn::JetPass pass;
+  float* weights;  // From PackWeights.
   i64 task_rows;
-  View<u32> strayed;  // In float16, one word, which is set if a row must be redone; see range.hpp.
-  bool only_strays;   // Forward, it then replaces the rows of the output that hold a NaN.
 
-  static i64 block_floats(const nn::MlpShape& shape) {
-    return i64{kBlockRows} *
-           max(max(shape.inputs, shape.padded_out(0)), round_up(shape.outputs, 16));
-  }
-  static i64 scratch_floats(const nn::MlpShape& shape, bool backward) {
-    if (!backward) return 3 * block_floats(shape);
-    return (4 + 2 * shape.layers()) * block_floats(shape) + padded_offset(shape, shape.layers());
-  }
-
-  void operator()(Group& group) const {
-    Worker worker(*this, group.scratch<float>(group.scratch_capacity<float>()).data());
-    for (const i64 task : group.tasks(ceil_div(pass.input.rows, task_rows))) worker.run(task);
-    if (worker.strayed()) group.atomic_max(strayed, 0, 1);
-  }
+  i64 tasks() const { return ceil_div(pass.rows_each(), task_rows) * pass.members; }
+  void operator()(Group& group) const;
 
  private:
   class Worker;
 };
 
-template <bool Pairs>
-class FusedMlp<Pairs>::Worker {
+// A block has a row for each unit, and a column for each line: first the values of its rows of the
+// batch, padded to whole strips, and then each other component of them.
+class FusedMlp::Worker {
  public:
-  Worker(const FusedMlp& kernel, float* scratch)
+  Worker(const FusedMlp& kernel, const MlpLayout& layout, float* scratch)
       : kernel_(kernel),
-        shape_(kernel.shape),
+        task_(kernel.task),
         pass_(kernel.pass),
+        layout_(layout),
         scratch_(scratch),
-        slot_size_(block_floats(shape_)),
-        backward_(kernel.weights[1] != nullptr) {}
-
-  bool strayed() const { return strayed_; }
+        gradients_(task_, layout, scratch),
+        components_(pass_.form.components()) {}
 
   void run(i64 task) {
-    const i64 end = min((task + 1) * kernel_.task_rows, pass_.input.rows);
-    if (!pass_.partials.empty()) {
-      partial_ = pass_.partials.data() + task * shape_.partial_stride();
-      std::fill(partial_ + shape_.bias_offset(0), partial_ + shape_.partial_stride(), 0.F);
-      std::fill(gradient_accumulator(shape_.hidden_layers), gradient_accumulator(shape_.layers()),
-                0.F);  // For its padding.
+    const i64 member = task % pass_.members;
+    const i64 share = task / pass_.members;
+    const i64 start = member * pass_.rows_each() + share * kernel_.task_rows;
+    const i64 end = min(start + kernel_.task_rows, (member + 1) * pass_.rows_each());
+    weights_ = kernel_.weights + member * layout_.packed_size;
+    if (sums_gradients()) gradients_.clear();
+    loss_ = 0;
+    for (first_ = start; first_ < end; first_ += count_) {
+      count_ = static_cast<int>(min(end - first_, i64{layout_.block_rows}));
+      strips_ = strips_for(count_);
+      look_ahead(end);
+      load_inputs();
+      for (const Layer& layer : layout_.layers) forward(layer);
+      task_.backward ? backward() : store(activations(layout_.layers.back()), pass_.output);
     }
-    losses_.assign(shape_.outputs, 0);
-    largest_input_ = 0;
-    for (first_ = task * kernel_.task_rows; first_ < end; first_ += kBlockRows) {
-      count_ = static_cast<int>(min(end - first_, i64{kBlockRows}));
-      look_ahead();
-      const Block outputs = forward();
-      if (shape_.precision == DType::float16) look_for_strays(outputs);
-      if (backward_) {
-        backward(outputs, first_ > task * kernel_.task_rows);
-      } else if (kernel_.only_strays) {
-        store_strays(outputs);
-      } else {
-        store_block(outputs, pass_.output.row_range(first_, count_));
-      }
-    }
-    strayed_ |= nn::is_tiny(largest_input_);
-    if (partial_ != nullptr) write_partial();
+    if (!sums_gradients()) return;
+    const i64 each = pass_.parameters.size() / pass_.members;
+    float* const partial = pass_.partials.data() + share * pass_.partial_stride() + member * each;
+    gradients_.write(partial);
+    if (member == pass_.members - 1) partial[each] = static_cast<float>(loss_);
   }
 
  private:
-  static constexpr int kPerWord = Pairs ? 2 : 1;
+  using Layer = MlpLayout::Layer;
 
-  // The scratchpad is a row of slots, each a block. Slots 0 to 3 serve every layer. In a backward
-  // pass each layer has two more, for its inputs and its slopes, and the accumulators of the weight
-  // gradients follow them.
-  Block block(int slot, int columns) const {
-    return {scratch_ + slot * slot_size_, round_up(count_, 16), columns};
-  }
-  int input_slot(int layer) const { return backward_ ? 4 + 2 * layer : 1 + layer % 2; }
-  int used_outputs(int layer) const {
-    return layer == shape_.hidden_layers ? shape_.outputs : shape_.width;
-  }
-  Block slopes(int layer) const { return block(5 + 2 * layer, shape_.padded_out(layer)); }
-  float* gradient_accumulator(int layer) const {
-    return scratch_ + (4 + 2 * shape_.layers()) * slot_size_ + padded_offset(shape_, layer);
-  }
+  bool sums_gradients() const { return !pass_.partials.empty(); }
+  int all_strips() const { return strips_ * components_; }
+  // Of one component.
+  int size_of(const Strips& block) const { return static_cast<int>(block.stride) * strips_; }
 
-  // Where floats are made on their way to becoming the operand in `slot`.
-  Block staging(int slot, int columns) const { return block(Pairs ? 0 : slot, columns); }
-  GemmOperand operand(int slot) const {
-    float* start = scratch_ + slot * slot_size_;
-    return {start, partial_ == nullptr ? nullptr : start + (Pairs ? slot_size_ / 2 : 0)};
+  Strips block(i64 offset, int units) const {
+    return Strips::dense(scratch_ + offset, padded_height(units));
+  }
+  Strips inputs() const { return block(layout_.inputs, task_.columns); }
+  Strips activations(const Layer& layer) const { return block(layer.activations, layer.units); }
+  Strips source(const Link& link) const {
+    return link.from_inputs ? inputs() : activations(layout_.layers[link.layer - 1]);
+  }
+  Strips deltas(int layer) const {
+    return block(layout_.deltas[layer % 2], layout_.layers[layer].units);
   }
 
-  // A ReLU needs no pass of its own: the GEMM's epilogue applies it, and its outputs tell its
-  // slopes. That holds unless they are rounded afterwards.
-  bool is_fused(int layer) const {
-    return layer < shape_.hidden_layers && shape_.activation == nn::Activation::relu &&
-           (Pairs || shape_.precision == DType::float32);
+  // A ReLU of values alone needs no pass of its own: the GEMM's epilogue applies it, and its
+  // outputs tell its slopes.
+  bool is_in_epilogue(const Layer& layer) const {
+    return layer.activation == nn::Activation::relu && components_ == 1 &&
+           &layer != &layout_.layers.back();
   }
-
-  bool has_own_pass(int layer) const {
-    return !is_fused(layer) && shape_.activation_of(layer) != nn::Activation::none;
+  bool has_own_pass(const Layer& layer) const {
+    return layer.activation != nn::Activation::none && !is_in_epilogue(layer);
   }
 
   // Lists what the GEMMs should prefetch: this block's targets and results, and the next one's
   // inputs.
-  void look_ahead() {
+  void look_ahead(i64 end) {
+    const auto add = [&](const nn::Components& all, i64 first, i64 rows) {
+      for (int c = 0; c < components_ && rows > 0; ++c) {
+        if (all.has(c)) upcoming_.add(all.of[c].row_range(first, rows));
+      }
+    };
     upcoming_.clear();
-    upcoming_.add((backward_ ? pass_.target : pass_.output).row_range(first_, count_));
-    if (pass_.input_gradient.data != nullptr) {
-      upcoming_.add(pass_.input_gradient.row_range(first_, count_));
-    }
-    const i64 next = first_ + count_;
-    if (next == pass_.input.rows) return;
-    upcoming_.add(pass_.input.row_range(next, min(pass_.input.rows - next, i64{kBlockRows})));
+    add(pass_.output, first_, count_);
+    add(pass_.input_gradient, first_, count_);
+    add(pass_.input, first_ + count_, min(end - first_ - count_, i64{count_}));
   }
 
-  // The operand in `slot` has `columns` columns, of which the first `used` matter.
-  void multiply_by_weights(int layer, int direction, int slot, int columns, int used,
-                           const Block& result, const Epilogue& epilogue) {
-    block_gemm<Pairs>({result.values, operand(slot).pairs_along_rows,
-                       kernel_.weights[direction] + padded_offset(shape_, layer), result.rows,
-                       result.columns, ceil_div(used, kPerWord), columns / kPerWord, 1,
-                       direction == 0 && shape_.biases, epilogue, &upcoming_});
-  }
-
-  // Whether the row of the matrix holds a value of which `is` is true.
-  bool any_in_row(const Matrix& matrix, int row, const auto& is) const {
-    bool any = false;
-    for (i64 c = 0; c < matrix.columns; ++c) any |= is(matrix.load(first_ + row, c));
-    return any;
-  }
-
-  // A row whose input is not finite has its right result already.
-  void look_for_strays(const Block& outputs) {
-    const auto has_nan = [](const float* values, int count) {
-      return is_nan(largest_magnitude(values, count));
-    };
-    if (!has_nan(outputs.values, count_ * outputs.columns)) return;
-    for (int row = 0; row < count_; ++row) {
-      strayed_ |= has_nan(outputs.row(row), shape_.outputs) &&
-                  !any_in_row(pass_.input, row, [](float x) { return !is_finite(x); });
-    }
-  }
-
-  void store_strays(const Block& outputs) const {
-    for (int row = 0; row < count_; ++row) {
-      if (!any_in_row(pass_.output, row, [](float x) { return is_nan(x); })) continue;
-      store_block({outputs.row(row), 1, outputs.columns}, pass_.output.row_range(first_ + row, 1));
-    }
-  }
-
-  void look_for_tiny_inputs(const Block& inputs) {
-    using enum nn::TinyInputs;
-    const auto columns = static_cast<int>(pass_.input.columns);
-    const auto check =
-        nn::tiny_inputs(shape_, columns, pass_.input.dtype, !pass_.map.is_identity());
-    for (int row = 0; row < count_ && check == by_row; ++row) {
-      float* values = inputs.row(row);
-      if (abs(values[0]) < nn::kTinyInput && nn::is_tiny(largest_magnitude(values, columns))) {
-        values[0] = nn::quiet_nan();
+  void load(const nn::Components& from, const Strips& to) const {
+    for (int c = 0; c < components_; ++c) {
+      const Strips own = to.from(0, c * strips_);
+      if (from.has(c)) {
+        load_strips(from.of[c].row_range(first_, count_).transposed(), own,
+                    to.stride / kStripWidth);
+      } else {
+        std::fill_n(own.words, size_of(to), 0.F);
       }
     }
-    for (int row = 0; row < count_ && check == together && partial_ != nullptr; ++row) {
-      if (largest_input_ >= nn::kTinyInput) return;
-      largest_input_ = max(largest_input_, largest_magnitude(inputs.row(row), columns));
+  }
+
+  void store(const Strips& from, const nn::Components& to) const {
+    for (int c = 0; c < components_; ++c) {
+      if (!to.has(c)) continue;
+      store_strips(from.from(0, c * strips_), to.of[c].row_range(first_, count_).transposed());
     }
   }
 
-  Block load_inputs() {
-    const Block values = staging(input_slot(0), shape_.inputs);
-    load_block<true>(pass_.input.row_range(first_, count_), values, nn::InputMap::kPad);
-    for (int row = 0; row < count_ && !pass_.map.is_identity(); ++row) {
-      std::transform(values.row(row), values.row(row) + pass_.input.columns, values.row(row),
-                     pass_.map);
+  // Rows past the end repeat the last, so that they are finite if it is.
+  void load_inputs() const {
+    const Strips all = inputs();
+    load(pass_.input, all);
+    for (int c = 0; c < components_; ++c) {
+      const nn::InputMap map{pass_.map.scale, c == 0 ? pass_.map.offset : 0};
+      float* const values = all.at(0, c * strips_);
+      for (int i = 0, end = size_of(all); i < end; ++i)
+        values[i] = nn::finite_or_nan(map(values[i]));
+      const int used = count_ % kStripWidth;
+      for (int unit = 0; used > 0 && unit < task_.columns; ++unit) {
+        float* const lanes = all.at(unit, (c + 1) * strips_ - 1);
+        std::fill(lanes + used, lanes + kStripWidth, lanes[used - 1]);
+      }
     }
-    look_for_tiny_inputs(values);
-    return values;
   }
 
-  Block forward() {
-    Block values = load_inputs();
-    for (int layer = 0; layer < shape_.layers(); ++layer) {
-      if (layer == 0 || !is_fused(layer - 1)) {
-        Pairs ? pack_pairs(values, operand(input_slot(layer)))
-              : round_block(values, shape_.precision);
-      }
-      const int slot = layer < shape_.hidden_layers || !backward_ ? input_slot(layer + 1) : 1;
-      values = staging(slot, shape_.padded_out(layer));
-      if (shape_.biases) {
-        const float* biases = pass_.parameters.data() + shape_.bias_offset(layer);
-        load_block({const_cast<float*>(biases), values.rows, shape_.fan_out(layer), 0}, values, 0);
-      }
-      multiply_by_weights(layer, 0, input_slot(layer), shape_.padded_in(layer),
-                          shape_.fan_in(layer), values,
-                          is_fused(layer) ? Epilogue{true, nullptr, operand(slot)} : Epilogue{});
+  void multiply_by_weights(const Link& link, Direction way, const Strips& operand,
+                           const Strips& result, bool accumulate, const Epilogue& epilogue) {
+    GemmOperand right{operand};
+    if (link.format.has_pairs()) {
+      right = dense_operand(scratch_ + layout_.staging[0], link.format.words(link.depth(way)),
+                            all_strips());
+      pack_right(operand, link.depth(way), all_strips(), link.format, right);
+    }
+    multiply({result, link.left_operand(weights_, way), right, padded_height(link.rows(way)),
+              all_strips(), link.depth(way), link.format, accumulate, epilogue, &upcoming_});
+  }
+
+  // Only values are rounded. Their derivatives, like deltas, keep what digits the format can hold.
+  void forward(const Layer& layer) {
+    const Strips sums = block(layer.sums, layer.units);
+    // A bias moves only the values.
+    const Epilogue last{layer.is_biased ? weights_ + layer.biases : nullptr, strips_,
+                        is_in_epilogue(layer)};
+    for (const Link& link : layer.links) {
+      const Strips operand = source(link);
+      round_for(link.format, task_.shape.precision, operand.words, size_of(operand));
+      multiply_by_weights(link, kForward, operand, sums, &link != &layer.links.front(),
+                          &link == &layer.links.back() ? last : Epilogue{});
+    }
+    if (has_own_pass(layer)) {
+      differentiate_in_place(layer.activation, layout_.derivatives(), sums.words, size_of(sums));
+      push_forward_jets(pass_.form, sums.words, activations(layer).words, size_of(sums));
+    }
+  }
+
+  // Fills the last layer's deltas with the gradient of its activations.
+  void start_backward() {
+    const Strips outputs = activations(layout_.layers.back());
+    const Strips gradient = deltas(task_.shape.hidden_layers);
+    load(pass_.output, gradient);
+    float losses[kStripWidth] = {};
+    for (int strip = 0; strip < strips_; ++strip) {
+      differentiate_loss(pass_.loss, task_.shape.outputs, count_ - strip * kStripWidth,
+                         outputs.at(0, strip), gradient.at(0, strip), losses);
+    }
+    for (const float loss : losses) loss_ += loss;
+  }
+
+  void backward() {
+    start_backward();
+    const Strips of_inputs = block(layout_.input_gradient, task_.columns);
+    bool reached_inputs = false;
+    for (int index = task_.shape.hidden_layers; index >= 0; --index) {
+      const Layer& layer = layout_.layers[index];
+      const Strips own = deltas(index);
       if (has_own_pass(layer)) {
-        activate_all(shape_.activation_of(layer), values.values,
-                     backward_ ? slopes(layer).values : nullptr, values.size());
+        pull_back_jets(pass_.form, scratch_ + layer.sums, own.words, size_of(own));
       }
-    }
-    return values;
-  }
-
-  // Replaces the outputs by the loss's gradient with respect to them.
-  void differentiate_loss(const Block& outputs) {
-    const Block targets = block(3, outputs.columns);
-    load_block(pass_.target.row_range(first_, count_), targets, 0);
-    // The usual kinds are passed as constants, so that their loops vectorise.
-    const auto apply = [&](nn::Loss kind) __attribute__((always_inline)) {
-      const int width = shape_.outputs;
-      float* __restrict losses = losses_.data();
-      for (int row = 0; row < count_; ++row) {
-        float* __restrict values = outputs.row(row);
-        const float* __restrict wanted = targets.row(row);
-        const float brightness = nn::luminance(width, [&](int c) { return values[c]; });
-        for (int c = 0; c < width; ++c) {
-          const nn::LossTerm term = nn::loss_term(kind, values[c], wanted[c], brightness);
-          losses[c] += term.value;
-          values[c] = term.gradient;
+      if (sums_gradients() && layer.is_biased) gradients_.add_biases(layer, own, strips_);
+      for (const Link& link : layer.links) {
+        if (sums_gradients()) gradients_.add(link, own, source(link), all_strips(), upcoming_);
+        if (!link.from_inputs) {
+          const bool gated = is_in_epilogue(layout_.layers[index - 1]);
+          multiply_by_weights(link, kReverse, own, deltas(index - 1), false,
+                              {.gates = gated ? source(link).words : nullptr});
+        } else if (pass_.input_gradient.columns() > 0) {
+          multiply_by_weights(link, kReverse, own, of_inputs, std::exchange(reached_inputs, true),
+                              {});
         }
-        std::fill(values + width, values + outputs.columns, 0.F);
       }
-    };
-    using enum nn::Loss;
-    pass_.loss == l2 ? apply(l2) : pass_.loss == external ? apply(external) : apply(pass_.loss);
-  }
-
-  void backward(Block deltas, bool accumulate) {
-    differentiate_loss(deltas);
-    Epilogue epilogue;
-    for (int layer = shape_.hidden_layers, slot = 1; layer >= 0; --layer, slot = 3 - slot) {
-      if (has_own_pass(layer)) {
-        float* __restrict values = deltas.values;
-        const float* __restrict kept = slopes(layer).values;
-        for (int i = 0, end = count_ * deltas.columns; i < end; ++i) values[i] *= kept[i];
-      }
-      std::fill(deltas.row(count_), deltas.row(deltas.rows), 0.F);
-      if (Pairs && epilogue.packed.pairs_along_rows == nullptr) pack_pairs(deltas, operand(slot));
-      if (partial_ != nullptr) accumulate_gradient(layer, deltas, slot, accumulate);
-      if (layer == 0 && pass_.input_gradient.data == nullptr) return;
-      epilogue = {};
-      if (layer > 0 && is_fused(layer - 1)) {
-        epilogue.gates = operand(input_slot(layer)).pairs_along_rows;
-        if (!shape_.biases) epilogue.packed = operand(3 - slot);  // Their gradients need floats.
-      }
-      const int columns = deltas.columns;
-      deltas = staging(3 - slot, shape_.padded_in(layer));
-      multiply_by_weights(layer, 1, slot, columns, used_outputs(layer), deltas, epilogue);
     }
+    if (!reached_inputs) return;
     const float factor = pass_.input_gradient_scale * pass_.map.scale;
-    for (int i = 0, end = deltas.size(); i < end; ++i) deltas.values[i] *= factor;
-    store_block(deltas, pass_.input_gradient.row_range(first_, count_));
-  }
-
-  // The weights' gradient += deltas^T * inputs, and the biases' += the sums of the deltas' columns.
-  void accumulate_gradient(int layer, const Block& deltas, int slot, bool accumulate) {
-    block_gemm<Pairs>({gradient_accumulator(layer),
-                       operand(slot).pairs_along_columns,
-                       operand(input_slot(layer)).pairs_along_columns,
-                       round_up(used_outputs(layer), 8),
-                       shape_.padded_in(layer),
-                       deltas.rows / kPerWord,
-                       1,
-                       deltas.columns,
-                       accumulate,
-                       {},
-                       &upcoming_});
-    for (int row = 0; row < count_ && shape_.biases; ++row) {
-      float* biases = partial_ + shape_.bias_offset(layer);
-      std::transform(biases, biases + shape_.fan_out(layer), deltas.row(row), biases, std::plus{});
-    }
-  }
-
-  void write_partial() const {
-    for (int layer = 0; layer < shape_.layers(); ++layer) {
-      store_block({gradient_accumulator(layer), shape_.padded_out(layer), shape_.padded_in(layer)},
-                  Matrix::row_major(partial_ + shape_.weight_offset(layer), shape_.fan_out(layer),
-                                    shape_.fan_in(layer)));
-    }
-    for (const float loss : losses_) partial_[shape_.parameter_count()] += loss;
+    for (int i = 0, end = size_of(of_inputs) * components_; i < end; ++i)
+      of_inputs.words[i] *= factor;
+    store(of_inputs, pass_.input_gradient);
   }
 
   const FusedMlp& kernel_;
-  const nn::MlpShape& shape_;
-  const nn::MlpPass& pass_;
+  const MlpTask& task_;
+  const nn::JetPass& pass_;
+  const MlpLayout& layout_;
   float* scratch_;
-  i64 slot_size_;
-  bool backward_;
-  float* partial_ = nullptr;
-  std::vector<float> losses_;  // By column, so that their loop vectorises.
-  PrefetchQueue upcoming_;
+  GradientSums gradients_;
+  int components_;
+  float* weights_ = nullptr;
+  double loss_ = 0;
   i64 first_ = 0;
   int count_ = 0;
-  float largest_input_ = 0;  // Of the task, as long as that is tiny.
-  bool strayed_ = false;
+  int strips_ = 0;  // Of one component.
+  PrefetchQueue upcoming_;
 };
+
+inline void FusedMlp::operator()(Group& group) const {
+  const MlpLayout layout(task);
+  const TileScope scope(layout.unit);
+  Worker worker(*this, layout, group.scratch<float>(layout.scratch_size).data());
+  for (const i64 each : group.tasks(tasks())) worker.run(each);
+}
 
 }  // namespace smalt::cpu

@@ -1,82 +1,78 @@
-// The weights as the CPU's fused MLPs read them: rounded, padded, and once for each direction.
+// The weights as the CPU's fused MLP reads them: rounded, padded, and once for each direction.
 #pragma once
 
-#include <vector>
-
-#include "backends/cpu/simd/block.hpp"
-#include "backends/cpu/simd/pairs.hpp"
-#include "kernels/nn/mlp.hpp"
+#include "backends/cpu/mlp/layout.hpp"
 
 namespace smalt::cpu {
 
-// The padded matrices of all the layers, one after another.
-inline i64 padded_offset(const nn::MlpShape& shape, int layer) {
-  i64 offset = 0;
-  for (int i = 0; i < layer; ++i) offset += i64{shape.padded_in(i)} * shape.padded_out(i);
-  return offset;
+// One plane of pairs is rounded as it is packed.
+inline void round_for(GemmFormat format, DType precision, float* values, i64 count) {
+  if (!format.has_pairs() || format.is_split()) round_all_digits(precision, values, count);
 }
 
-inline void pack_pairs([[maybe_unused]] const Block block,
-                       [[maybe_unused]] const GemmOperand operand) {
-#ifdef __AVX512BF16__
-  for (int row = 0; row < block.rows; row += 2) {
-    for (int column = 0; column < block.columns; column += kLanes<float>) {
-      store_pairs<1>(operand, block.columns, i64{row} * block.columns, column,
-                     {load(block.row(row) + column)}, {load(block.row(row + 1) + column)});
-    }
-  }
-#endif
-}
-
-// Rounds to the digits of `precision`, but keeps float32's range.
-inline void round_block_digits(const Block& block, DType precision) {
-  if (precision == DType::float32) return;
-  with_float_type(precision, [&]<class T>(T) {
-    for (int i = 0, end = block.size(); i < end; ++i) {
-      block.values[i] = nn::round_digits(dtype_of<T>, block.values[i]);
-    }
-  });
-}
-
-// Each task lays out one layer's weights as a right operand: for the forward pass if it is even.
+// The groups share each matrix of each member of an ensemble, 16 rows at a time.
 struct PackWeights {
   static constexpr const char* kVariant = "fused";
 
-  nn::MlpShape shape;
-  bool pairs;
-  const float* parameters;
-  float* packed[2];  // The second is null if there will be no backward pass.
-  bool keeps_range = false;
-  int members = 1;  // Of an ensemble, whose weights are end to end.
+  MlpTask task;
+  View<const float> parameters;
+  float* packed;
+  int members;
 
   void operator()(Group& group) const {
-    for (const i64 task : group.tasks(i64{members} * 2 * shape.layers())) {
-      if (packed[task % 2] == nullptr) continue;
-      const auto layer = static_cast<int>(task / 2 % shape.layers());
-      const i64 member = task / 2 / shape.layers();
-      const float* own = parameters + member * shape.parameter_count();
-      Matrix weights = Matrix::row_major(own + shape.weight_offset(layer), shape.fan_out(layer),
-                                         shape.fan_in(layer));
-      if (task % 2 == 0) weights = weights.transposed();
-      pack(weights, packed[task % 2] + member * padded_offset(shape, shape.layers()) +
-                        padded_offset(shape, layer));
+    const MlpLayout layout(task);
+    i64 turn = 0;
+    const auto is_mine = [&] { return turn++ % group.count() == group.index(); };
+    for (i64 member = 0; member < members; ++member) {
+      const float* const from = parameters.data() + member * (parameters.size() / members);
+      float* const to = packed + member * layout.packed_size;
+      for (const MlpLayout::Layer& layer : layout.layers) {
+        if (layer.is_biased && is_mine()) pack_biases(layer, from, to + layer.biases);
+      }
+      for (const Link& link : layout.links) {
+        for (const Direction way : {kForward, kReverse}) {
+          if (way == kReverse && !task.backward) continue;
+          const Matrix matrix = way == kForward ? link.in(from) : link.in(from).transposed();
+          for (i64 top = 0; top < matrix.rows; top += kStripWidth) {
+            if (!is_mine()) continue;
+            pack_rows(matrix.row_range(top, min(matrix.rows - top, i64{kStripWidth})), link.format,
+                      link.left_operand(to, way).from(top, 0));
+          }
+        }
+      }
     }
   }
 
  private:
-  void pack(const Matrix& weights, float* to) const {
-    constexpr int kStrip = 16;
-    const auto columns = static_cast<int>(round_up(weights.columns, 16));
-    std::vector<float> staging(2 * kStrip * columns);
-    for (i64 first = 0; first < weights.rows; first += kStrip) {
-      const Block strip{pairs ? staging.data() : to + first * columns, kStrip, columns};
-      load_block(weights.row_range(first, min(weights.rows - first, i64{kStrip})), strip, 0);
-      if (pairs) {
-        pack_pairs(strip, {strip.row(kStrip), to + first / 2 * columns});
-      } else if (keeps_range) {
-        round_block_digits(strip, shape.precision);
-      } else {
-        round_block(strip, shape.precision);
+  void pack_rows(const Matrix& rows, GemmFormat format, const GemmOperand& to) const {
+    const DType precision = task.shape.precision;
+    if (!format.has_pairs()) {
+      load_strips(rows, to.first, kStripWidth);
+      return round_for(format, precision, to.first.words, kStripWidth * to.first.pitch);
+    }
+    constexpr i64 kColumns = 256;
+    alignas(kVectorBytes) float staged[kStripWidth * kColumns];
+    const Strips floats = Strips::dense(staged, kStripWidth);
+    for (i64 k = 0; k < rows.columns; k += kColumns) {
+      const auto depth = static_cast<int>(min(rows.columns - k, kColumns));
+      load_strips(rows.column_range(k, depth), floats, kStripWidth);
+      round_for(format, precision, staged, floats.stride * strips_for(depth));
+      pack_left(floats, kStripWidth, depth, format, to.from(0, k / 2 / kStripWidth));
+    }
+  }
+
+  // With the weights of the inputs' padding.
+  void pack_biases(const MlpLayout::Layer& layer, const float* from, float* to) const {
+    const nn::MlpShape& shape = task.shape;
+    const Link& link = layer.links.back();
+    const int padding = link.from_inputs ? shape.inputs - link.inputs : 0;
+    const float* const biases = shape.biases ? from + shape.bias_offset(link.layer) : nullptr;
+    std::fill_n(to, padded_height(layer.units), 0.F);
+    for (i64 unit = 0; unit < layer.units; ++unit) {
+      if (biases != nullptr) to[unit] = biases[unit];
+      const float* const weights = from + link.first + unit * link.pitch + link.inputs;
+      for (int i = 0; i < padding; ++i) {
+        to[unit] += nn::round_digits(shape.precision, weights[i]) * nn::InputMap::kPad;
       }
     }
   }

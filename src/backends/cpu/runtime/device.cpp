@@ -88,9 +88,9 @@ std::string processor_name() {
 }
 
 // Not -march=native: machines that share a home folder share its cache.
-std::vector<std::string> flags_for(std::string_view architecture) {
-  if (architecture.starts_with("avx512")) return {"-O3", "-march=x86-64-v4"};
-  if (architecture == "avx2") return {"-O3", "-march=x86-64-v3"};
+std::vector<std::string> flags_for(std::string_view library) {
+  if (library == "avx512") return {"-O3", "-march=x86-64-v4"};
+  if (library == "avx2") return {"-O3", "-march=x86-64-v3"};
   return {"-O3"};
 }
 
@@ -119,12 +119,11 @@ class CpuQueue final : public backend::ImmediateQueue {
 class CpuDevice final : public backend::Device {
  public:
   CpuDevice() {
-    const InstructionSet set = select_instruction_set();
-    backend::Library(backend::module_directory() / concat("smalt_cpu_", set.library, ".so"))
+    backend::Library(backend::module_directory() / concat("smalt_cpu_", set_.library, ".so"))
         .function<void(Tables*)>("smalt_cpu_tables")(&tables_);
     info_.name = "cpu";
     info_.description = processor_name();
-    info_.architecture = set.name;
+    info_.architecture = set_.name;
     info_.memory_bytes = backend::host_memory();
     info_.compute_units = backend::thread_count();
     info_.scratchpad_bytes = kScratchpadLimit;
@@ -148,7 +147,7 @@ class CpuDevice final : public backend::Device {
   void* load(const KernelSource& kernel) override {
     if (const Entry entry = tables_.kernels->find(kernel.type))
       return reinterpret_cast<void*>(entry);
-    return backend::build_entry(kernel, {.device = "cpu", .flags = flags_for(info_.architecture)},
+    return backend::build_entry(kernel, {.device = "cpu", .flags = flags_for(set_.library)},
                                 "backends/cpu/runtime/entry.hpp", "smalt::cpu::run_group");
   }
 
@@ -157,6 +156,7 @@ class CpuDevice final : public backend::Device {
   }
 
  private:
+  InstructionSet set_ = select_instruction_set();
   DeviceInfo info_;
   Tables tables_;
 };

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "backends/cpu/simd/transpose.hpp"
-#include "kernels/nn/range.hpp"
+#include "smalt/kernel.hpp"
 
 namespace smalt::cpu {
 
@@ -19,25 +19,6 @@ struct Block {
   int size() const { return rows * columns; }
   float* row(int index) const { return values + i64{index} * columns; }
 };
-
-// What the type cannot hold becomes NaN.
-inline void round_block(const Block& block, DType precision) {
-#ifdef __F16C__
-  if (precision == DType::float16) {
-    for (float *at = block.values, *end = at + block.size(); at != end; at += 8) {
-      const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(at), _MM_FROUND_TO_NEAREST_INT);
-      const __m256 rounded = _mm256_cvtph_ps(halves);
-      _mm256_storeu_ps(at, _mm256_fmadd_ps(rounded, _mm256_setzero_ps(), rounded));
-    }
-    return;
-  }
-#endif
-  if (precision == DType::float32) return;
-  with_float_type(precision, [&]<class T>(T) {
-    for (int i = 0, end = block.size(); i < end; ++i)
-      block.values[i] = nn::finite_or_nan(T(block.values[i]));
-  });
-}
 
 namespace detail {
 
@@ -76,15 +57,12 @@ inline Matrix staged_part(const Matrix& matrix, i64 first) {
 
 }  // namespace detail
 
-// What the matrix does not cover becomes `pad`. If `Screened`, infinities become NaN.
-template <bool Screened = false>
-__attribute__((noinline)) void load_block(const Matrix& from, const Block& to, float pad) {
+// What the matrix does not cover becomes `pad`.
+__attribute__((noinline)) inline void load_block(const Matrix& from, const Block& to, float pad) {
   using detail::kStagedColumns;
   const auto load_into = [pad](const Matrix& matrix, const Block& block) {
     if (matrix.rows * matrix.columns < block.size()) std::fill_n(block.values, block.size(), pad);
-    detail::for_each_element(matrix, block, [](auto element, float& value) {
-      value = Screened ? nn::finite_or_nan(element) : float{element};
-    });
+    detail::for_each_element(matrix, block, [](auto element, float& value) { value = element; });
   };
   if (!detail::is_worth_transposing(from, to)) return load_into(from, to);
   alignas(kVectorBytes) float staged[kStagedColumns * kBlockRows];

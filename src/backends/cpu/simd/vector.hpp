@@ -9,6 +9,9 @@
 #include <immintrin.h>
 #endif
 
+// Before a short loop that should become vectors. GCC would unroll it first, and then fail to.
+#define SMALT_VECTOR_LOOP _Pragma("GCC unroll 1")
+
 namespace smalt::cpu {
 
 #if defined(__AVX512F__)

@@ -24,13 +24,16 @@ class CpuTensors final : public tensor::TunedTensors {
                         .addend = product.addend ? matrices_of(*product.addend) : Matrices{},
                         .batch = result.sizes[0],
                         .alpha = static_cast<float>(product.alpha),
-                        .beta = static_cast<float>(product.beta)};
+                        .beta = static_cast<float>(product.beta),
+                        .precision = product.allows_tf32 && product.precision == DType::float32
+                                         ? DType::float16
+                                         : product.precision};
     kernel.launch(queue);
     return true;
   }
 };
 
-const RegisterKernels<decltype(tensor::Kernels{} + KernelList<TiledProduct>{})> kKernels;
+const RegisterKernels<tensor::Kernels> kKernels;
 const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
 
 }  // namespace
