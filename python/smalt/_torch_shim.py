@@ -61,6 +61,7 @@ def _files_read() -> list[Path]:
 def compile_flags() -> list[str]:
     """How the sources are compiled."""
     flags = ["-std=c++20", "-O1", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", _abi_flag()]
+    flags += ["-DUSE_XPU"] * torch._C._has_xpu  # It changes the layout of PyTorch's dispatch stubs.
     flags += [f"-I{folder}" for folder in _INCLUDES]
     # conda puts PyTorch's headers and libraries in the environment's own folders.
     places = [_TORCH / "include", Path(sys.prefix, "include")]

@@ -5,10 +5,11 @@
 #include "kernels/linalg/list.hpp"
 #include "kernels/nn/list.hpp"
 #include "kernels/tensor/list.hpp"
+#include "kernels/tensor/scientific_list.hpp"
 
 namespace smalt {
 
-using PortableKernels =
-    decltype(linalg::Kernels{} + nn::Kernels{} + kmeans::Kernels{} + tensor::Kernels{});
+using PortableKernels = decltype(linalg::Kernels{} + nn::Kernels{} + kmeans::Kernels{} +
+                                 tensor::Kernels{} + tensor::ScientificKernels{});
 
 }  // namespace smalt

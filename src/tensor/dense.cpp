@@ -1,4 +1,4 @@
-// Launches the kernels that work on dense tensors: scans, sorts, pooling and factoring.
+// Launches the kernels that work on dense tensors: scans, sorts and pooling.
 #include "kernels/tensor/order.hpp"
 #include "tensor/planning.hpp"
 
@@ -19,22 +19,6 @@ void scan_in_place(const Queue& queue, Scan<T> kernel) {
                      {totals.view(), {}, chunks, kernel.inner, kernel.fold, kernel.logarithms});
   }
   launch_items(queue, kernel, items, 4 * kernel.values.size() / items);
-}
-
-template <class Body>
-void with_real_type(const Queue& queue, DType dtype, const Body& body) {
-  if (dtype != DType::float32 && dtype != DType::float64) {
-    throw TypeError(concat("matrices must be float32 or float64, not ", dtype));
-  }
-  require_type(queue, dtype);
-  dtype == DType::float32 ? body(float{}) : body(double{});
-}
-
-void require_dense(const Tensor& tensor, DType dtype, const Dims& sizes) {
-  require_shape(tensor.sizes, sizes, "a batch of matrices");
-  if (tensor.dtype != dtype || !tensor.is_dense()) {
-    throw TypeError(concat("expected a dense tensor of ", dtype, ", not one of ", tensor.dtype));
-  }
 }
 
 }  // namespace
@@ -108,36 +92,6 @@ void pool(const Queue& queue, Pooling pooling, const Windows& windows, const Ten
   });
   values.finish();
   found.finish();
-}
-
-void factor(const Queue& queue, Factoring factoring, const Tensor& matrices, const Tensor& pivots,
-            const Tensor& failures) {
-  const i64 batch = matrices.sizes[0];
-  const i64 rows = matrices.sizes[1];
-  const i64 columns = factoring == Factoring::cholesky ? rows : matrices.sizes[2];
-  require_dense(matrices, matrices.dtype, {batch, rows, columns});
-  require_dense(pivots, DType::int32, {batch, std::min(rows, columns)});
-  require_dense(failures, DType::int32, {batch});
-  with_real_type(queue, matrices.dtype, [&]<class T>(T) {
-    queue.launch(Factor<T>{matrices.view<T>(), pivots.view<i32>(), failures.view<i32>(), rows,
-                           columns, factoring},
-                 {std::min<i64>(batch, 32 * queue.device().info().compute_units),
-                  static_cast<int>(std::min<i64>(columns, 256))});
-  });
-}
-
-void substitute(const Queue& queue, const Tensor& triangles, const Tensor& right, bool upper,
-                bool unit_diagonal) {
-  const i64 rows = right.sizes[1];
-  require_dense(triangles, right.dtype, {right.sizes[0], rows, rows});
-  require_dense(right, right.dtype, {right.sizes[0], rows, right.sizes[2]});
-  if (right.count() == 0) return;
-  with_real_type(queue, right.dtype, [&]<class T>(T) {
-    launch_items(queue,
-                 Substitute<T>{triangles.view<T>(), right.view<T>(), rows, right.sizes[2], upper,
-                               unit_diagonal},
-                 right.count() / rows, rows * rows);
-  });
 }
 
 }  // namespace smalt::tensor

@@ -4,7 +4,6 @@
 
 #include <optional>
 
-#include "kernels/tensor/linalg.hpp"
 #include "kernels/tensor/optimizer.hpp"
 #include "kernels/tensor/random.hpp"
 #include "kernels/tensor/windows.hpp"
@@ -164,11 +163,5 @@ SMALT_API void draw(const Queue& queue, RandomStream& stream, const Tensor& resu
 // `tensors` are the inputs of OptimizerStep.
 SMALT_API void step(const Queue& queue, Inputs tensors, const StepSettings<double>& settings,
                     const StepOptions& options);
-
-// In place, on dense float32 or float64 tensors of [batch, rows, columns].
-SMALT_API void factor(const Queue& queue, Factoring factoring, const Tensor& matrices,
-                      const Tensor& pivots, const Tensor& failures);
-SMALT_API void substitute(const Queue& queue, const Tensor& triangles, const Tensor& right,
-                          bool upper, bool unit_diagonal);
 
 }  // namespace smalt::tensor

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <set>
 
+#include "complex.hpp"
 #include "smalt/graph.hpp"
 #include "smalt/settings.hpp"
 
@@ -285,6 +286,7 @@ void announce_fallback(const std::string& name) {
 }
 
 void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (run_complex(op, stack)) return;
   const std::string name = c10::toString(op.operator_name());
   announce_fallback(name);
   const c10::Device device = device_of(torch::jit::last(*stack, op.schema().arguments().size()));

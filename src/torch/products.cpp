@@ -1,4 +1,4 @@
-// Matrix products, convolutions and factorings.
+// Matrix products and convolutions.
 #include <ATen/Context.h>
 
 #include "call.hpp"
@@ -115,28 +115,10 @@ void convolution_backward(Call& call) {
   reduce(call.queue(), Fold::sum, by_channel(call.view(sums), gradient), call.view(gradient));
 }
 
-Tensor matrices_in(const Call& call, std::string_view name) {
-  TORCH_CHECK(call.tensor(name).dim() == 3, name, " must be a batch of matrices");
-  return call.input(name);
-}
-
 const Operators kProductOperators{
     {"mm.out bmm.out addmm.out baddbmm.out", matrix_product},
     {"convolution_overrideable.", convolution_forward},
     {"convolution_backward_overrideable.", convolution_backward},
-    {"smalt_device::factor_",
-     [](Call& call) {
-       const Factoring kind = call.flag("cholesky") ? Factoring::cholesky
-                              : call.flag("pivot")  ? Factoring::lu
-                                                    : Factoring::lu_without_pivoting;
-       factor(call.queue(), kind, matrices_in(call, "self"), call.input("pivots"),
-              call.input("failures"));
-     }},
-    {"smalt_device::substitute_",
-     [](Call& call) {
-       substitute(call.queue(), matrices_in(call, "triangles"), matrices_in(call, "self"),
-                  call.flag("upper"), call.flag("unit_diagonal"));
-     }},
 };
 
 }  // namespace

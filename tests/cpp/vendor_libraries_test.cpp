@@ -1,12 +1,16 @@
-// What Smalt declares of cuBLASLt and cuDNN is what NVIDIA's headers declare.
+// What Smalt declares of NVIDIA's libraries is what their headers declare.
 #include <gtest/gtest.h>
 
 #include "backends/cuda/vendor/vendor.hpp"
 
-// Both libraries' headers need the runtime's, of which the crt folder is a separate package.
+// The libraries' headers need the runtime's, of which the crt folder is a separate package.
 #if __has_include(<cuda_runtime_api.h>) && __has_include(<crt/host_defines.h>)
 #if __has_include(<cublasLt.h>) && __has_include(<nv/target>)
 #include <cublasLt.h>
+#endif
+#if __has_include(<cufft.h>) && __has_include(<cusolverDn.h>) && __has_include(<nv/target>)
+#include <cufft.h>
+#include <cusolverDn.h>
 #endif
 #if __has_include(<cudnn_graph.h>) && __has_include(<cudnn_cnn.h>)
 #include <cudnn.h>
@@ -40,6 +44,15 @@ TEST(Vendor, CudnnIsDeclaredAsInItsHeader) {
   SMALT_CUDNN_CONSTANTS(SMALT_CHECK)
 #else
   GTEST_SKIP() << "cudnn.h, of version 9 or later, is not installed";
+#endif
+}
+
+TEST(Vendor, CufftAndCusolverAreDeclaredAsInTheirHeaders) {
+#ifdef CUSOLVER_VERSION
+  SMALT_CUFFT_CONSTANTS(SMALT_CHECK)
+  SMALT_CUSOLVER_CONSTANTS(SMALT_CHECK)
+#else
+  GTEST_SKIP() << "cufft.h and cusolverDn.h are not installed";
 #endif
 }
 

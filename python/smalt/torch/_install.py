@@ -20,13 +20,10 @@ _SCHEMAS = (
     "count_fallback(str name, Device device, float seconds) -> ()",
     "default_generator(Device device) -> Generator",
     "empty_backward(Device device) -> ()",
-    "factor_(Tensor(a!) self, Tensor(b!) pivots, Tensor(c!) failures, bool cholesky, bool pivot)"
-    " -> ()",
     "has_allocated(Device device) -> bool",
     "host_generator(Generator? generator, Device device) -> Generator",
     "require_apart(Tensor written, Tensor? read) -> ()",
     "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
-    "substitute_(Tensor(a!) self, Tensor triangles, bool upper, bool unit_diagonal) -> ()",
 )
 _library = torch.library.Library("smalt_device", "DEF")
 

@@ -5,9 +5,10 @@ smalt_unite(smalt_backend_cpu)
 # Everything else is compiled once for each instruction set.
 file(GLOB_RECURSE tuned CONFIGURE_DEPENDS *.cpp)
 set(portable tables.cpp tensor/tensors.cpp)
-set(portable_kmeans kmeans/portable.cpp)
+set(modest kmeans/portable.cpp tensor/scientific.cpp)
 list(TRANSFORM portable PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
-list(REMOVE_ITEM tuned ${sources} ${portable} ${CMAKE_CURRENT_SOURCE_DIR}/${portable_kmeans})
+list(TRANSFORM modest PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+list(REMOVE_ITEM tuned ${sources} ${portable} ${modest})
 set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
     "The instruction sets to build; naming only this machine's shortens a development build")
 
@@ -24,20 +25,20 @@ function(add_kernels name sources)
     ${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32> ${ARGN})
 endfunction()
 
-# The portable KMeans kernels that a CPU uses wait for memory, so `kmeans_isa` may be a narrower set.
-function(add_kernel_library isa kmeans_isa)
+# The `modest` kernels gain little from wider vectors, so they may be built for a narrower set.
+function(add_kernel_library isa modest_isa)
   if(NOT isa IN_LIST SMALT_CPU_ISAS)
     return()
   endif()
   add_kernels(smalt_tuned_${isa} "${tuned}" ${flags_${isa}})
   smalt_unite(smalt_tuned_${isa} BY_FOLDER)
   add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${flags_${isa}})
-  if(NOT TARGET smalt_kmeans_${kmeans_isa})
-    add_kernels(smalt_kmeans_${kmeans_isa} ${portable_kmeans} "${light}" ${flags_${kmeans_isa}})
+  if(NOT TARGET smalt_modest_${modest_isa})
+    add_kernels(smalt_modest_${modest_isa} "${modest}" "${light}" ${flags_${modest_isa}})
   endif()
   smalt_add_module(smalt_cpu_${isa})
   target_link_libraries(smalt_cpu_${isa} PRIVATE smalt_tuned_${isa} smalt_portable_${isa}
-                                                 smalt_kmeans_${kmeans_isa})
+                                                 smalt_modest_${modest_isa})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

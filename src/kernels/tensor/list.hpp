@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/tensor/indexed.hpp"
-#include "kernels/tensor/linalg.hpp"
 #include "kernels/tensor/map.hpp"
 #include "kernels/tensor/optimizer.hpp"
 #include "kernels/tensor/order.hpp"
@@ -16,7 +15,7 @@ template <class T>
 using KernelsOfAny =
     KernelList<Map<T>, Reduce<T>, Indexed<T>, Scan<T>, Merge<T>, Random<T>, Patches<T>, Pool<T>>;
 template <class T>
-using KernelsOfReal = KernelList<OptimizerStep<T>, Factor<T>, Substitute<T>>;
+using KernelsOfReal = KernelList<OptimizerStep<T>>;
 
 using Kernels = decltype(KernelsOfAny<float>{} + KernelsOfAny<double>{} + KernelsOfAny<i64>{} +
                          KernelsOfReal<float>{} + KernelsOfReal<double>{} +

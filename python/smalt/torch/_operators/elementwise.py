@@ -27,19 +27,6 @@ def conj_physical(x: Tensor) -> Tensor:
     return x.clone()
 
 
-@implements("complex")
-def complex_(real: Tensor, imaginary: Tensor) -> Tensor:
-    require(real.dtype == imaginary.dtype, f"parts of {real.dtype} and {imaginary.dtype} differ")
-    require(real.is_floating_point(), f"parts must be floating-point, but are {real.dtype}")
-    return torch.view_as_complex(torch.stack(torch.broadcast_tensors(real, imaginary), -1))
-
-
-@implements("polar")
-def polar(length: Tensor, phase: Tensor) -> Tensor:
-    require(length.is_floating_point(), f"lengths must be floating-point, but are {length.dtype}")
-    return complex_(length * phase.cos(), length * phase.sin())
-
-
 @implements("special_spherical_bessel_j0")
 def spherical_bessel_j0(x: Tensor) -> Tensor:
     return (x.sin() / x).masked_fill(x == 0, 1).masked_fill(x.isinf(), 0)
