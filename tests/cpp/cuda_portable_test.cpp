@@ -19,6 +19,27 @@ TEST_P(PortableOnCuda, EveryKernelCompiles) {
   });
 }
 
+// What NVRTC refuses is nearly always refused by its front end, which is quick. So this has it
+// check every kernel in a function that nothing calls, and for which it makes no code.
+TEST_P(PortableOnCuda, EveryKernelIsValidSource) {
+  const auto check = [](const std::string& source, const std::vector<std::string>& types) {
+    KernelSource all = kernel_of<nn::AdamStep>().source();
+    all.source += source + "\ninline void call_each(smalt::Group& group, void* any) {\n";
+    for (const std::string& type : types)
+      all.source += "(*static_cast<" + type + "*>(any))(group);\n";
+    all.source += "}\n";
+    compile(all);
+  };
+  std::vector<std::string> types;
+  PortableKernels::for_each(
+      [&]<class Arguments> { types.push_back(type_name(typeid(Arguments))); });
+  EXPECT_NO_THROW(check("#include \"kernels/all.hpp\"", types));
+  const std::string faulty =
+      "template <class T> void helper(T x) { x.absent(); }\n"
+      "template <class T> struct Faulty { void operator()(smalt::Group&) const { helper(T{}); } };";
+  EXPECT_TRUE(throws<std::runtime_error>([&] { check(faulty, {"Faulty<int>"}); }, "class type"));
+}
+
 TEST_P(PortableOnCuda, TheWholeLanguageCompiles) {
   const std::string source = R"(
     using namespace smalt;
@@ -39,7 +60,9 @@ TEST_P(PortableOnCuda, TheWholeLanguageCompiles) {
         }
       }
     };)";
-  EXPECT_EQ(spilled_bytes(compile({.name = "all", .type = "Everything", .source = source})), 0);
+  EXPECT_EQ(spilled_bytes(
+                compiler(gpu()).compile({.name = "all", .type = "Everything", .source = source})),
+            0);
 }
 
 TEST_P(PortableOnCuda, AUsersHeadersAreReadOnceEach) {
@@ -63,7 +86,7 @@ TEST_P(PortableOnCuda, AnInterruptEndsACompile) {
   const InterruptScope scope([](void* /*context*/) { throw std::range_error("interrupted"); });
   check_interrupt();  // Starts the clock.
   std::this_thread::sleep_for(std::chrono::milliseconds(110));
-  EXPECT_THROW(compile(kernel_of<nn::AdamStep>().source()), std::range_error);
+  EXPECT_THROW(compiler(gpu()).compile(kernel_of<nn::AdamStep>().source()), std::range_error);
 }
 
 TEST_P(PortableOnCuda, ErrorsNameTheFileAndLine) {

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/runtime/compiler.hpp"
 #include "backends/cuda/runtime/gpu.hpp"
+#include "smalt/backend/compile_cache.hpp"
 #include "support.hpp"
 
 namespace smalt::testing {
@@ -33,8 +34,18 @@ class CompileTest : public ::testing::TestWithParam<cuda::Gpu> {
     }
   }
 
+  // From the cache, unless a kernel's header has changed. An entry is the log, a zero and the code.
   static cuda::Compiled compile(const KernelSource& kernel) {
-    return compiler(gpu()).compile(kernel);
+    const cuda::Compiler nvrtc = compiler(gpu());
+    const std::string key =
+        concat("test of nvrtc ", nvrtc.version(), " for ", gpu().capability, " ", kernel.type, " ",
+               kernel.group_size, " ", kernel.groups_per_unit, "\n", kernel.source,
+               backend::headers_key(kernel));
+    const std::string entry = backend::compile_cached(key, [&] {
+      const cuda::Compiled compiled = nvrtc.compile(kernel);
+      return compiled.log + '\0' + compiled.cubin;
+    });
+    return {entry.substr(entry.find('\0') + 1), entry.substr(0, entry.find('\0'))};
   }
 
   static int spilled_bytes(const cuda::Compiled& compiled) {
