@@ -1,5 +1,6 @@
 """The models of the `nerfacto` and `sdf` workloads, for any library with tinycudann's classes."""
 
+import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,6 +14,14 @@ from smalt._bench import median_seconds
 _BATCHES = 4
 _CHECKED_RAYS = 64
 _TOLERANCE = 5e-2  # ReLUs near zero flip in float16.
+
+
+def installed_tcnn(device: str) -> Any:
+    """tiny-cuda-nn's own `tinycudann`, if it is installed and can use the device."""
+    if not device.startswith("cuda") or importlib.util.find_spec("tinycudann") is None:
+        return None
+    library = importlib.import_module("tinycudann")
+    return None if library is tcnn else library
 
 
 def grid_config(

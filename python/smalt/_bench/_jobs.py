@@ -18,7 +18,7 @@ from smalt._bench import (
     median_within,
     seconds_of,
 )
-from smalt._bench._fields import along_rays, grid_config, mlp_config, require_close
+from smalt._bench._fields import along_rays, grid_config, installed_tcnn, mlp_config, require_close
 from smalt._core import Device
 from smalt.tcnn.modules import Module
 
@@ -73,6 +73,7 @@ class Job:
     loss: Loss = squares
     tasks: tuple[str, ...] = ("train", "infer")
     remark: str = ""
+    against_tcnn: bool = False
     recorded: dict[str, float] = field(default_factory=dict)  # Seconds, on an H100 SXM.
 
     def module(self, dtype: torch.dtype) -> Module:
@@ -103,9 +104,19 @@ _NEUS = Job(
     grid_config(16, 19, 2048, interpolation="Smoothstep"),
     loss=eikonal,
     tasks=_TRAIN,
+    against_tcnn=True,
     recorded={"tiny-cuda-nn's grid and torch.nn": 7.15e-3},
 )
-_BIG_GRID = grid_config(16, 22, 2048, coarsest=32, n_features_per_level=8)
+_BIG_GRID = Job(
+    3,
+    128,
+    19,
+    None,
+    grid_config(16, 22, 2048, coarsest=32, n_features_per_level=8),
+    tasks=("infer",),
+    against_tcnn=True,
+    recorded={"tiny-cuda-nn": 1.85e-3},
+)
 
 JOBS = {
     "pinn": [
@@ -115,11 +126,9 @@ JOBS = {
     ],
     "neus": [_NEUS],
     "float32": [Job(32, 4, 18, mlp_config(64, 3), dtype=torch.float32)],
-    "wide256": [Job(64, 4, 18, mlp_config(256, 8))],
-    "wide512": [Job(64, 4, 17, mlp_config(512, 4))],
-    "big-grid": [
-        Job(3, 128, 19, None, _BIG_GRID, tasks=("infer",), recorded={"tiny-cuda-nn": 1.85e-3})
-    ],
+    "wide256": [Job(64, 4, 18, mlp_config(256, 8), against_tcnn=True)],
+    "wide512": [Job(64, 4, 17, mlp_config(512, 4), against_tcnn=True)],
+    "big-grid": [_BIG_GRID],
 }
 
 
@@ -140,14 +149,16 @@ def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Resul
     batches = [job.batch(rows).to(device.name) for _ in range(_BATCHES)]
     plain = module.to_torch()
     _check(job, module, plain, batches[0])
+    rivals = _rivals(job, plain, dtype, device.name) if peers else {}
     for task in job.tasks:
         call = _caller(job, task, module, batches, torch.float32)
         notes: Notes = {}
         if on_gpu:
             notes["wall µs"] = round(median_seconds(call, _waiter(device), rounds=3) * 1e6)
-        times = {}
-        if peers and job.network:
-            times = _time_peers(job, task, plain, batches, dtype, device)
+        times = {
+            key: _seconds(_caller(job, task, rival, batches, dtype), device)
+            for key, rival in rivals.items()
+        }
         yield Result(
             name,
             task,
@@ -161,15 +172,23 @@ def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Resul
         compiling_before = compile_seconds()
 
 
-def _time_peers(
-    job: Job, task: str, plain: Any, batches: list[Tensor], dtype: torch.dtype, device: Device
-) -> dict[str, float]:
-    """A grid in plain PyTorch is no serious rival, so the peer has Smalt's."""
-    name = "torch.nn"
-    if job.encoding:
-        grid = tcnn.Encoding(job.inputs, job.encoding, dtype=dtype).to(device.name)
-        name, plain = "Smalt's grid and torch.nn", nn.Sequential(grid, plain.network)
-    return {name: _seconds(_caller(job, task, plain, batches, dtype), device)}
+def _rivals(job: Job, plain: Any, dtype: torch.dtype, device: str) -> dict[str, nn.Module]:
+    """A grid in plain PyTorch is no serious one, so `torch.nn` gets another library's."""
+    library = installed_tcnn(device) if job.against_tcnn else None
+    if job.encoding is None:
+        rivals = {"torch.nn": plain}
+        if library and job.network:  # Its fully fused MLP stops at 128 neurons.
+            layers = job.network | {"otype": "CutlassMLP"}
+            rivals["tiny-cuda-nn"] = library.Network(job.inputs, job.outputs, layers).to(device)
+        return rivals
+    grids = {"tiny-cuda-nn": library.Encoding(job.inputs, job.encoding)} if library else {}
+    if job.network is None:
+        return {key: grid.to(device) for key, grid in grids.items()}
+    grids["Smalt"] = tcnn.Encoding(job.inputs, job.encoding, dtype=dtype)
+    return {
+        f"{key}'s grid and torch.nn": nn.Sequential(grid.to(device), plain.network)
+        for key, grid in grids.items()
+    }
 
 
 def _check(job: Job, module: Module, plain: nn.Module, x: Tensor) -> None:

@@ -17,7 +17,7 @@ def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
     import torch
 
     from smalt import tcnn
-    from smalt._bench._fields import check_step, time_replay, time_step
+    from smalt._bench._fields import check_step, installed_tcnn, time_replay, time_step
 
     on_cuda = device.name.startswith("cuda") and torch.cuda.is_available()
     if not (on_cuda or device.name == "cpu"):
@@ -25,10 +25,8 @@ def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
     rays, compiling_before = 4096 if on_cuda else 256, compile_seconds()
     check_step(name, device.name)
     seconds, times = time_step(name, tcnn, rays, device.name), {}
-    if peers and on_cuda and importlib.util.find_spec("tinycudann"):
-        peer = importlib.import_module("tinycudann")
-        if peer is not tcnn:
-            times["tinycudann"] = time_step(name, peer, rays, device.name)
+    if peers and (peer := installed_tcnn(device.name)):
+        times["tiny-cuda-nn"] = time_step(name, peer, rays, device.name)
     notes: Notes = {}
     if on_cuda:
         with torch.autograd.set_multithreading_enabled(False):

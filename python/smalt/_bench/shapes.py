@@ -7,10 +7,14 @@ meets all of those too.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from smalt._bench import Result, Workload
 from smalt._bench.jobs import prepare_torch
 from smalt._core import Device
+
+if TYPE_CHECKING:
+    from smalt._bench._jobs import Job
 
 _WIDTHS = (16, 32, 64, 128, 256, 512, 1024)
 _DEPTHS = (0, 1, 2, 3, 4, 6, 8, 12)
@@ -28,7 +32,7 @@ class Shape:
     precision: str
     order: int
 
-    def measure(self, device: Device, peers: bool) -> Iterator[Result]:
+    def job(self) -> "Job":
         import torch
 
         from smalt._bench import _jobs
@@ -37,7 +41,7 @@ class Shape:
         plain = self.order == 1
         # Without a hidden layer, only an output activation gives derivatives that vary.
         network = mlp_config(self.width, self.depth, "None" if plain or self.depth else "Tanh")
-        job = _jobs.Job(
+        return _jobs.Job(
             inputs=32 if plain else 2,
             outputs=4 if plain else 1,
             log2_rows=_LOG2_VALUES_IN_A_LAYER + 1 - self.width.bit_length(),
@@ -47,7 +51,6 @@ class Shape:
             tasks=("train", "infer") if plain else ("train",),
             remark=f"{self.width} x {self.depth}, order {self.order}",
         )
-        yield from _jobs.time_job("sweep-shapes", job, device, peers)
 
 
 SHAPES = [
@@ -61,9 +64,11 @@ SHAPES = [
 def _sweep(device: Device, peers: bool) -> Iterator[Result]:
     if not prepare_torch(device):
         return
+    from smalt._bench._jobs import time_job
+
     for shape in SHAPES:
         if device.name != "cpu" or shape.precision == "float32":  # A CPU's jobs are all in that.
-            yield from shape.measure(device, peers)
+            yield from time_job("sweep-shapes", shape.job(), device, peers)
 
 
 WORKLOADS: dict[str, Workload] = {"sweep-shapes": _sweep}
