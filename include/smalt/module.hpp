@@ -34,6 +34,18 @@ inline constexpr std::string_view kGridIndexingWarning =
     "For a checkpoint from 1.x, add \"indexing\": \"1.x\" to the grid's config or set "
     "SMALT_GRID_INDEXING=1.x; 2.0 in either place ends this warning";
 
+// Memory in which a call leaves what it has worked out, so that later calls need not repeat that.
+// It has up to three segments, which these calls fill in turn, all with the same input, parameters
+// and max_level:
+//
+//   0  forward, with no direction
+//   1  backward, with no direction
+//   2  backward, with segment 1's output gradient and one direction
+//
+// A backward call reads the segments before its own. For those to hold, it must have the output
+// gradient and the first direction of the calls that filled them. Any call may have fewer segments.
+using Tape = std::span<const View<u8>>;
+
 // One call's arrays, all on the queue's device. Matrices are float16, bfloat16 or float32. No
 // result may overlap another array.
 struct ModuleCall {
@@ -55,6 +67,7 @@ struct ModuleCall {
   // An ensemble has several members. `parameters`, their directions and their gradient then hold
   // one vector after another, and the members take equal runs of the rows, in order.
   i64 members = 1;
+  Tape tape;  // Optional. Segments are aligned to 64 bytes, and have Module::tape_bytes().
 };
 
 // A function's derivatives along each axis of its input. In `first` and `second`, column
@@ -90,12 +103,18 @@ class SMALT_API Module {
   // Whether loading parameters from elsewhere deserves kGridIndexingWarning.
   bool grid_indexing_is_ambiguous() const;
 
-  void forward(const ModuleCall& call, const Matrix& output) const;
-  // Overwrites whichever of the two gradients are not empty. The input's is row-major.
-  void backward(const ModuleCall& call, const Matrix& output_gradient, View<float> input_gradient,
-                View<float> parameter_gradient) const;
+  // Zero if the call that would fill that segment has no use for it, as in any narrow network.
+  i64 tape_bytes(i64 rows, int segment) const;
 
-  // The same two for the outputs and their derivatives together. The call must have no directions.
+  void forward(const ModuleCall& call, const Matrix& output) const;
+  // Overwrites whichever of the two gradients are not empty. The input's is row-major. A call with
+  // directions may also have a `value_gradient`, and then adds what a call without them would give
+  // for that; it fills no segment of a tape.
+  void backward(const ModuleCall& call, const Matrix& output_gradient, View<float> input_gradient,
+                View<float> parameter_gradient, const Matrix& value_gradient = {}) const;
+
+  // The same two for the outputs and their derivatives together. The call must have no directions,
+  // and a tape is ignored.
   void derivatives(const ModuleCall& call, const AxisDerivatives& results) const;
   void derivatives_backward(const ModuleCall& call, const AxisDerivatives& result_gradients,
                             View<float> input_gradient, View<float> parameter_gradient) const;

@@ -235,14 +235,21 @@ class BoundCall {
  public:
   BoundCall(const Device& device, const Array& x, const Array& parameters,
             const Directions& directions, const nb::handle& allocate, bool deterministic,
-            std::optional<int> max_level)
+            std::optional<int> max_level, const std::vector<Array>& tape = {})
       : call_{x.queue.value_or(device.queue()), x.matrix("the input").matrix,
               floats_or_absent(&parameters)} {
     for (const auto& [input, varied] : directions) {
       directions_.push_back({matrix_or_absent(input ? &*input : nullptr),
                              floats_or_absent(varied ? &*varied : nullptr)});
     }
+    for (const Array& segment : tape) {
+      if (segment.dtype != DType::uint8 || !segment.is_row_major()) {
+        throw TypeError("a tape's segments must be contiguous uint8 arrays");
+      }
+      tape_.emplace_back(static_cast<u8*>(segment.data), segment.size());
+    }
     call_.directions = directions_;
+    call_.tape = tape_;
     call_.deterministic = deterministic;
     call_.max_level = max_level;
     if (parameters.shape.size() == 2) call_.members = parameters.shape[0];
@@ -256,6 +263,7 @@ class BoundCall {
  private:
   ModuleCall call_;
   std::vector<ModuleCall::Direction> directions_;
+  std::vector<View<u8>> tape_;
   ScratchAllocator allocator_;
 };
 
@@ -277,6 +285,7 @@ void bind_module(nb::module_& module) {
       .def_prop_ro("n_levels", &Module::n_levels)
       .def_prop_ro("hyperparams", &Module::hyperparams)
       .def_prop_ro("grid_indexing_is_ambiguous", &Module::grid_indexing_is_ambiguous)
+      .def("tape_bytes", &Module::tape_bytes, "rows"_a, "segment"_a)
       .def("encoding_layout", &Module::encoding_layout)
       .def("parameter_blocks",
            [](const Module& self) {
@@ -293,29 +302,31 @@ void bind_module(nb::module_& module) {
       .def(
           "forward",
           [](const Module& self, const Array& x, const Array& parameters, const Array& output,
-             const Directions& directions, nb::handle allocate, std::optional<int> max_level) {
+             const Directions& directions, nb::handle allocate, std::optional<int> max_level,
+             const std::vector<Array>& tape) {
             const BoundCall bound(self.device(), x, parameters, directions, allocate, false,
-                                  max_level);
+                                  max_level, tape);
             const WithoutGil released;
             self.forward(bound.call(), matrix_or_absent(&output));
           },
           "x"_a, "parameters"_a, "output"_a, "directions"_a = nb::tuple(),
-          "allocate"_a = nb::none(), "max_level"_a = nb::none())
+          "allocate"_a = nb::none(), "max_level"_a = nb::none(), "tape"_a = nb::tuple())
       .def(
           "backward",
           [](const Module& self, const Array& x, const Array& parameters, const Array& upstream,
              const Array* input_gradient, const Array* parameter_gradient,
              const Directions& directions, nb::handle allocate, bool deterministic,
-             std::optional<int> max_level) {
+             std::optional<int> max_level, const std::vector<Array>& tape,
+             const Array* value_gradient) {
             const BoundCall bound(self.device(), x, parameters, directions, allocate, deterministic,
-                                  max_level);
+                                  max_level, tape);
             const WithoutGil released;
             self.backward(bound.call(), matrix_or_absent(&upstream),
-                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient));
+                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient), matrix_or_absent(value_gradient));
           },
           "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
           "parameter_gradient"_a.none(), "directions"_a = nb::tuple(), "allocate"_a = nb::none(),
-          "deterministic"_a = false, "max_level"_a = nb::none())
+          "deterministic"_a = false, "max_level"_a = nb::none(), "tape"_a = nb::tuple(), "value_gradient"_a = nb::none())
       .def(
           "derivatives",
           [](const Module& self, const Array& x, const Array& parameters, const AxisArrays& results,

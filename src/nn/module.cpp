@@ -9,6 +9,8 @@
 namespace smalt {
 namespace {
 
+constexpr int kTapeSegments = 3;
+
 void check_parameters(const nn::Network& network, const ModuleCall& call, i64 size,
                       std::string_view what) {
   if (size % call.members == 0 && size / call.members == network.parameter_count()) return;
@@ -64,6 +66,27 @@ nn::Gradients checked_gradients(const nn::Network& network, const ModuleCall& ca
   return gradients;
 }
 
+// The call reads or fills the tape's first `usable` segments.
+void check_tape(const nn::Network& network, const ModuleCall& call, std::size_t usable) {
+  if (call.members > 1) usable = 0;
+  if (call.tape.size() > usable) {
+    throw std::invalid_argument(
+        concat("the tape has ", call.tape.size(), " segments; this call can use ", usable));
+  }
+  for (int segment = 0; segment < std::ssize(call.tape); ++segment) {
+    const View<u8> given = call.tape[segment];
+    const i64 bytes = network.tape_bytes(call.input.rows, segment);
+    if (bytes == 0) {
+      throw std::invalid_argument(
+          concat("this call has no use for segment ", segment, " of the tape; leave it out"));
+    }
+    if (given.size() != bytes || reinterpret_cast<std::uintptr_t>(given.data()) % 64 != 0) {
+      throw std::invalid_argument(concat("segment ", segment, " of the tape has ", given.size(),
+                                         " bytes; give ", bytes, ", aligned to 64"));
+    }
+  }
+}
+
 void check_derivatives(const nn::Network& network, const ModuleCall& call,
                        const AxisDerivatives& all) {
   if (!call.directions.empty()) {
@@ -98,6 +121,8 @@ struct Member {
     all.parameters = all.parameters.slice(index * parameters, parameters);
     return all;
   }
+
+  nn::Objective of(const nn::Objective& all) const { return all.row_range(index * rows, rows); }
 
   AxisDerivatives of(const AxisDerivatives& all) const {
     return {of(all.value), of(all.first), of(all.second)};
@@ -167,32 +192,47 @@ bool Module::grid_indexing_is_ambiguous() const {
   return network_->encoding().indexing_is_ambiguous();
 }
 
+i64 Module::tape_bytes(i64 rows, int segment) const {
+  return segment >= 0 && segment < kTapeSegments ? network_->tape_bytes(rows, segment) : 0;
+}
+
 void Module::forward(const ModuleCall& call, const Matrix& output) const {
   const nn::Inputs inputs = checked_inputs(*network_, call);
   nn::check_matrix(output, "the output", n_output_dims(), inputs.rows());
+  check_tape(*network_, call, inputs.order == 0 ? 1 : 0);
   if (network_->fuses_ensemble(inputs, call.members)) {
     nn::Workspace workspace(call.queue, call.allocator);
     return network_->forward(workspace, inputs, output, static_cast<int>(call.members));
   }
   for_each_member(*network_, call, [&](nn::Workspace& workspace, const Member& member) {
-    network_->forward(workspace, member.of(inputs), member.of(output));
+    network_->forward(workspace, member.of(inputs), member.of(output), 1, call.tape);
   });
 }
 
 void Module::backward(const ModuleCall& call, const Matrix& output_gradient,
-                      View<float> input_gradient, View<float> parameter_gradient) const {
+                      View<float> input_gradient, View<float> parameter_gradient,
+                      const Matrix& value_gradient) const {
   const nn::Inputs inputs = checked_inputs(*network_, call);
   nn::check_matrix(output_gradient, "the output's gradient", n_output_dims(), inputs.rows());
+  const bool adds_values = value_gradient.data != nullptr;
+  if (adds_values) {
+    nn::check_matrix(value_gradient, "the value's gradient", n_output_dims(), inputs.rows());
+    if (inputs.order == 0) {
+      throw std::invalid_argument("a call without directions takes just the output's gradient");
+    }
+  }
+  check_tape(*network_, call, std::min(inputs.order + (adds_values ? 1 : 2), kTapeSegments));
+  const nn::Objective objective{.target = output_gradient, .of_values = value_gradient};
   const nn::Gradients gradients =
       checked_gradients(*network_, call, input_gradient, parameter_gradient);
   if (network_->fuses_ensemble(inputs, call.members)) {
     nn::Workspace workspace(call.queue, call.allocator);
-    return network_->backward(workspace, inputs, {.target = output_gradient}, gradients,
+    return network_->backward(workspace, inputs, objective, gradients,
                               static_cast<int>(call.members));
   }
   for_each_member(*network_, call, [&](nn::Workspace& workspace, const Member& member) {
-    network_->backward(workspace, member.of(inputs), {.target = member.of(output_gradient)},
-                       member.of(gradients));
+    network_->backward(workspace, member.of(inputs), member.of(objective), member.of(gradients), 1,
+                       call.tape);
   });
 }
 

@@ -78,12 +78,12 @@ std::vector<ParameterBlock> Network::parameter_blocks() const {
 // Their size depends on no thread count, so neither does the order of any sum.
 i64 Network::chunk_rows(int components) const {
   const i64 row_values = i64{round_up(encoding_->width() + 1, MlpShape::kPadding)} * components;
-  i64 hidden_values = 1;
+  i64 most = i64{1} << 30;
   if (mlp_) {
     const MlpShape& shape = mlp_->shape();
-    hidden_values = i64{std::max(shape.width, shape.fan_out(0))} * (shape.layers() + 2);
+    const i64 hidden_values = i64{std::max(shape.width, shape.fan_out(0))} * (shape.layers() + 2);
+    most = std::min(most / hidden_values, mlp_->most_rows(components));
   }
-  const i64 most = (i64{1} << 30) / hidden_values;
   const i64 budget = device_.info().throughput.chunk_values;
   return round_up(input_map_ ? most : std::min(most, budget / row_values), 64);
 }
@@ -95,7 +95,13 @@ bool Network::fuses_ensemble(const Inputs& inputs, i64 members) const {
   return members > 1 && mlp_ && encoding_->parameter_count() == 0 && inputs.rows() > 0 &&
          inputs.rows() <= chunk_rows(1 << inputs.order) &&
          inputs.rows() / members * mlp_parameters_ < kWorkWorthALaunch &&
-         members * mlp_parameters_ <= kMostParameters && mlp_->fuses_jets(inputs);
+         members * mlp_parameters_ <= kMostParameters && mlp_->fuses_members(inputs);
+}
+
+// A tape would undo the bound on memory that chunks give, so only a call of one chunk has any.
+i64 Network::tape_bytes(i64 rows, int segment) const {
+  const i64 bytes = mlp_ && rows > 0 ? mlp_->tape_bytes(rows, segment) : 0;
+  return bytes > 0 && rows <= chunk_rows(1 << segment / 2) ? bytes : 0;
 }
 
 Inputs Network::for_encoding(Inputs inputs) const {
@@ -150,26 +156,27 @@ MlpCall Network::encode(Workspace& workspace, const Inputs& inputs, int members)
 }
 
 void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-                      int members) const {
-  forwards_.run(workspace.queue(), inputs.order,
-                [&] { launch_forward(workspace, inputs, output, members); });
+                      int members, Tape tape) const {
+  forwards_.run(workspace.queue(), inputs.order << 1 | int{tape.empty()},
+                [&] { launch_forward(workspace, inputs, output, members, tape); });
 }
 
 void Network::backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                       const Gradients& gradients, int members) const {
-  const int kind = inputs.order << 2 | int{gradients.input.data != nullptr} << 1 |
-                   int{gradients.parameters.empty()};
+                       const Gradients& gradients, int members, Tape tape) const {
+  const int kind = inputs.order << 3 | int{tape.empty()} << 2 |
+                   int{gradients.input.data != nullptr} << 1 | int{gradients.parameters.empty()};
   backwards_.run(workspace.queue(), kind,
-                 [&] { launch_backward(workspace, inputs, objective, gradients, members); });
+                 [&] { launch_backward(workspace, inputs, objective, gradients, members, tape); });
 }
 
 void Network::launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-                             int members) const {
+                             int members, Tape tape) const {
   const auto run = [&](Workspace& memory, const Inputs& chunk, i64 first) {
     const Planes result = highest_only(chunk, output.row_range(first, chunk.rows()));
     if (mlp_) {
       MlpCall call = encode(memory, chunk, members);
       call.output = result;
+      call.tape = tape;
       mlp_->forward(memory, call);
     } else {
       encoding_->forward(memory, chunk, result, outputs());
@@ -199,19 +206,21 @@ View<float> Network::prepare_gradients(const Workspace& workspace, const Inputs&
 
 void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
                               const Objective& objective, const Gradients& gradients,
-                              int members) const {
+                              int members, Tape tape) const {
   const View<float> of_mlp = prepare_gradients(workspace, inputs, gradients, members);
   const bool for_input = gradients.input.data != nullptr;
   if (!for_input && gradients.parameters.empty()) return;
 
   const auto run = [&](Workspace& memory, const Inputs& chunk, i64 first) {
-    const Matrix target = objective.target.row_range(first, chunk.rows());
+    const Objective part = objective.row_range(first, chunk.rows());
     Gradients own = for_encoding(gradients, first, chunk.rows());
     own.status = objective.status;
-    if (!mlp_) return encoding_->backward(memory, chunk, {{target}}, outputs(), own);
+    if (!mlp_) {
+ return encoding_->backward(memory, chunk, part.planes(chunk.highest_plane()), outputs(), own);
+}
     MlpCall call = encode(memory, chunk, members);
-    call.objective = objective;
-    call.objective.target = target;
+    call.objective = part;
+    if (chunk.rows() == inputs.rows()) call.tape = tape;
     call.gradient = of_mlp;
     call.accumulate = gradients.accumulate || first > 0;
     const bool through_encoding = !input_map_ && (for_input || !own.parameters.empty());

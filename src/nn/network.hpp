@@ -36,11 +36,12 @@ class Network {
   // Whether one call should take a whole ensemble, laid out as JetPass says. Only then may
   // `members` be more than 1.
   bool fuses_ensemble(const Inputs& inputs, i64 members) const;
-  void forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-               int members = 1) const;
+  i64 tape_bytes(i64 rows, int segment) const;
+  void forward(Workspace& workspace, const Inputs& inputs, const Matrix& output, int members = 1,
+               Tape tape = {}) const;
   // Overwrites the gradients that are present. That of the input must be row-major float32.
   void backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                const Gradients& gradients, int members = 1) const;
+                const Gradients& gradients, int members = 1, Tape tape = {}) const;
 
   // The same for inputs of order 0, with every axis in one pass of the MLP. The last two are
   // only for derivatives that are fused.
@@ -65,9 +66,9 @@ class Network {
     }
   }
   void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-                      int members) const;
+                      int members, Tape tape) const;
   void launch_backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
-                       const Gradients& gradients, int members) const;
+                       const Gradients& gradients, int members, Tape tape) const;
   // Clears what the encoding will add to, and returns the MLP's part of the parameters' gradient.
   View<float> prepare_gradients(const Workspace& workspace, const Inputs& inputs,
                                 const Gradients& gradients, int members) const;

@@ -43,6 +43,19 @@ class FusedJets {
   virtual Partials backward(Workspace& workspace, JetPass pass, bool sum_gradients) = 0;
 };
 
+// One network that goes through memory layer by layer, on values or on jets. Since its activations
+// are written anyway, a call can leave them on a Tape for later ones. It has FusedJets' terms.
+class StreamedMlp {
+ public:
+  virtual ~StreamedMlp() = default;
+  // Whether it is faster than the two above. The others are called only if this holds.
+  virtual bool serves(JetForm form) const = 0;
+  virtual i64 most_rows(int components) const = 0;  // In one pass.
+  virtual i64 tape_bytes(i64 rows, int segment) const = 0;
+  virtual void forward(Workspace& workspace, const JetPass& pass, Tape tape) = 0;
+  virtual Partials backward(Workspace& workspace, JetPass pass, bool sum_gradients, Tape tape) = 0;
+};
+
 enum class GridTask : u8 { forward, input_gradient, table_gradient };
 
 class TunedNetworks {
@@ -51,9 +64,12 @@ class TunedNetworks {
 
   virtual ~TunedNetworks() = default;
 
-  // Either may return null.
+  // Any of these may return null.
   virtual std::unique_ptr<FusedMlp> plan_mlp(Device device, const MlpShape& shape) = 0;
   virtual std::unique_ptr<FusedJets> plan_jets(Device /*device*/, const MlpShape& /*shape*/) {
+    return nullptr;
+  }
+  virtual std::unique_ptr<StreamedMlp> plan_streamed(Device /*device*/, const MlpShape& /*shape*/) {
     return nullptr;
   }
 

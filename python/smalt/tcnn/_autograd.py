@@ -2,7 +2,8 @@
 
 Both come from the scalar S = sum(w * D^k f[d1, ..., dk]): `Outputs` is its gradient for w, and
 `Gradients` its gradient for (x, params). S is linear in w and in each direction, and symmetric in
-the directions. Only inputs are saved, since the backward kernels recompute the forward pass.
+the directions. A narrow network saves only its inputs, since the backward kernels recompute the
+forward pass. A wide one also saves a tape, which each node hands to those that its backward makes.
 """
 
 from collections.abc import Sequence
@@ -11,16 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._functorch import TransformType, _add_batch_dim, _unwrap_batched, unwrap_if_dead
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
 from smalt.tcnn._batching import Batch, LegacyBatch, may_be_legacy_batch
-from smalt.tcnn._function import Direction, Function
+from smalt.tcnn._function import Direction, Function, is_traced
+from smalt.tcnn._merging import Merger, Term
 
 # A node's inputs are (function, option, x, params, ...), and end with the directions' parts.
 _X = 2
 
+_VMAP = TransformType.Vmap
+_functorch: Any = torch._C._functorch
 is_transforming = torch._C._are_functorch_transforms_active
+
+
+def is_plain(x: Tensor, params: Tensor) -> bool:
+    """Whether nothing traces or transforms a call."""
+    return not (is_traced(x, params) or is_transforming() or forward_ad._current_level >= 0)
 
 
 def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
@@ -36,8 +44,14 @@ def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
     return y
 
 
-def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Direction:
-    """Takes x, params, w and the directions' parts."""
+def gradients(
+    function: Function,
+    wanted: Sequence[bool],
+    *tensors: Any,
+    tape: list[Tensor] | None = None,
+    origin: Any = None,
+) -> Direction:
+    """Takes x, params, w and the directions' parts. `origin` is an `Outputs` node that asks."""
     if not any(wanted):
         return None, None
     x, params, upstream, *parts = tensors
@@ -47,9 +61,9 @@ def gradients(function: Function, wanted: Sequence[bool], *tensors: Any) -> Dire
         dx, dparams = _batched_gradients(batch, function, wanted)
         found = batch.wrapped(dx), batch.wrapped(dparams)
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        found = _spread(wanted, _apply_gradients(function, wanted, *tensors))
+        found = _spread(wanted, _apply_gradients(function, (wanted, tape, origin), *tensors))
     else:
-        found = function.backward(x, params, upstream, pairs(parts), wanted)
+        found = function.backward(x, params, upstream, pairs(parts), wanted, tape)
     return found
 
 
@@ -60,17 +74,21 @@ def pairs(parts: Sequence[Tensor | None]) -> list[Direction]:
 class Outputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
-        _save(ctx, function, dtype, tensors)
         x, params, *parts = tensors
-        return function.forward(x, params, pairs(parts), dtype)
+        tape: list[Tensor] | None = [] if x.requires_grad or params.requires_grad else None
+        y = function.forward(x, params, pairs(parts), dtype, tape)
+        _save(ctx, function, dtype, tensors, tape)
+        return y
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
+        if ctx.merger is not None and (term := ctx.merger.collect()):
+            return None, None, *_merged_gradients(ctx, upstream, term)
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, params, *parts = _saved(ctx)
-        point = x, params, upstream
-        own = gradients(ctx.function, wanted_by(ctx), *point, *parts)
+        (x, params, *parts), tape = _saved(ctx)
+        point, origin = (x, params, upstream), None if parts or ctx.transformed else ctx
+        own = gradients(ctx.function, wanted_by(ctx), *point, *parts, tape=tape, origin=origin)
         return None, None, *own, *(_for_directions(ctx, point, parts, ()) if parts else ())
 
     @staticmethod
@@ -85,19 +103,24 @@ class Gradients(torch.autograd.Function):
     """It gives only those that are wanted: forward mode in PyTorch 2.1 fails on a None."""
 
     @staticmethod
-    def forward(ctx: Any, function: Function, wanted: Sequence[bool], *tensors: Any) -> Any:
-        _save(ctx, function, wanted, tensors)
-        x, params, upstream, *parts = tensors
-        return _present(function.backward(x, params, upstream, pairs(parts), wanted))
+    def forward(ctx: Any, function: Function, options: Any, *tensors: Any) -> Any:
+        (wanted, tape, origin), (x, params, upstream, *parts) = options, tensors
+        found = function.backward(x, params, upstream, pairs(parts), wanted, tape, extends=True)
+        _save(ctx, function, wanted, tensors, tape)
+        if origin is not None:
+            Merger.link(origin, ctx)
+        return _present(found)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         direction = _spread(ctx.option, given)
         if direction[0] is None and direction[1] is None:
             return (None,) * len(ctx.needs_input_grad)
-        x, params, upstream, *parts = _saved(ctx)
+        (x, params, upstream, *parts), tape = _saved(ctx)
         point = x, params, upstream
-        own = gradients(ctx.function, wanted_by(ctx), *point, *parts, *direction)
+        own: Direction = None, None
+        if not _hands_over(ctx, point, direction, tape):
+            own = gradients(ctx.function, wanted_by(ctx), *point, *parts, *direction, tape=tape)
         for_upstream = None
         if ctx.needs_input_grad[_X + 2]:
             for_upstream = outputs(ctx.function, upstream.dtype, x, params, *parts, *direction)
@@ -132,7 +155,7 @@ class _TransformedOutputs(Outputs):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        _save(ctx, inputs[0], inputs[1], inputs[_X:], transformed=True)
+        _save(ctx, inputs[0], inputs[1], inputs[_X:], None, transformed=True)
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], function: Function, dtype: Any, *tensors: Any) -> Any:
@@ -159,18 +182,22 @@ _apply_transformed_gradients: Any = _TransformedGradients.apply
 
 def _transformed_outputs(function: Function, dtype: torch.dtype, tensors: Sequence[Any]) -> Tensor:
     """Under `vmap` it applies the rule itself: PyTorch's way to it would double a small step."""
-    transform: Any = retrieve_current_functorch_interpreter()
-    if transform.key() == TransformType.Vmap:
-        level = transform.level()
-        exposed = [
-            (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
-            for each in tensors
-        ]
-        dims = [dim for _, dim in exposed]
-        if any(dim is not None for dim in dims):
-            with transform.lower():
-                batch = Batch(transform.batch_size(), [each for each, _ in exposed], dims)
-                y = _batched_outputs(batch, function, dtype)
+    transform = _functorch.peek_interpreter_stack()
+    if transform.key() == _VMAP:
+        level, exposed, dims, size = transform.level(), [], [], None
+        for each in tensors:
+            plain, dim = (
+                (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
+            )
+            exposed.append(plain)
+            dims.append(dim)
+            size = size if dim is None else plain.shape[dim]
+        if size is not None:
+            layer = _functorch.pop_dynamic_layer_stack()
+            try:
+                y = _batched_outputs(Batch(size, exposed, dims), function, dtype)
+            finally:
+                _functorch.push_dynamic_layer_stack(layer)
             return _add_batch_dim(y, 0, level)
     unbatched: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
     return unbatched
@@ -188,6 +215,27 @@ def _batched_gradients(batch: Batch, function: Function, wanted: Sequence[bool])
     )
 
 
+def _hands_over(
+    ctx: Any, point: Sequence[Tensor], direction: Direction, tape: list[Tensor] | None
+) -> bool:
+    """Whether the `Outputs` node that made this one will work out its share of the gradients."""
+    (x, params, upstream), (dx, dparams) = point, direction
+    if ctx.origin is None or dx is None or dparams is not None or torch.is_grad_enabled():
+        return False
+    if may_be_legacy_batch(dx) or not is_plain(x, params):
+        return False
+    merger: Merger = ctx.origin.merger
+    return merger.offer(ctx.origin, Term(upstream, dx, tape or ()))
+
+
+def _merged_gradients(ctx: Any, of_values: Tensor | None, term: Term) -> Direction:
+    ((x, params), _), (upstream, dx, tape) = _saved(ctx), term
+    found: Direction = ctx.function.launch_backward(
+        x, params, upstream, [(dx, None)], wanted_by(ctx), tape, of_values
+    )
+    return found
+
+
 def _present(found: Direction) -> Sequence[Tensor | None]:
     return found[1:] if found[0] is None else found[:1] if found[1] is None else found
 
@@ -197,20 +245,27 @@ def _spread(wanted: Sequence[bool], present: Sequence[Tensor | None]) -> Directi
 
 
 def _save(
-    ctx: Any, function: Function, option: Any, tensors: Sequence[Any], transformed: bool = False
+    ctx: Any,
+    function: Function,
+    option: Any,
+    tensors: Sequence[Any],
+    tape: list[Tensor] | None,
+    transformed: bool = False,
 ) -> None:
     ctx.function, ctx.option, ctx.transformed = function, option, transformed
+    ctx.merger = ctx.origin = None
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*tensors)
+    ctx.save_for_backward(*tensors, *tape or ())
     if transformed or forward_ad._current_level >= 0:
         ctx.save_for_forward(*tensors)
 
 
-def _saved(ctx: Any) -> Any:
-    """The function that `torch.func.vjp` returns runs after its transform has ended."""
-    if not ctx.transformed:
-        return ctx.saved_tensors
-    return [None if each is None else unwrap_if_dead(each) for each in ctx.saved_tensors]
+def _saved(ctx: Any) -> tuple[Any, list[Tensor] | None]:
+    """The inputs and any tape. What `torch.func.vjp` returns runs after its transform has ended."""
+    saved, count = ctx.saved_tensors, len(ctx.needs_input_grad) - _X
+    if ctx.transformed:
+        return [None if each is None else unwrap_if_dead(each) for each in saved], None
+    return (saved, None) if len(saved) == count else (saved[:count], list(saved[count:]))
 
 
 def _primals(ctx: Any) -> list[Any]:

@@ -16,33 +16,32 @@ class Batch:
     """
 
     def __init__(self, size: int, tensors: Sequence[Any], dims: Sequence[int | None]) -> None:
-        self._size = size
-        self._tensors = [
-            each.movedim(dim, 0) if dim else each for each, dim in zip(tensors, dims, strict=True)
-        ]
-        self._batched = [dim is not None for dim in dims]
-        self._like_params = {1, *range(len(tensors) - 1, 2, -2)}
-        self._rows = self._tensors[0].shape[-2]
-        self._params_shape = self._tensors[1].shape[self._batched[1] :]
+        self._size, self._dims = size, dims
+        self._tensors = tensors
+        if any(dims):
+            pairs = zip(tensors, dims, strict=True)
+            self._tensors = [each.movedim(dim, 0) if dim else each for each, dim in pairs]
 
     def folded(self, as_ensemble: bool = False) -> list[Tensor | None]:
         """The one call's tensors. If the calls differ in parameters, they become its members."""
-        as_ensemble |= len(self._params_shape) > 1
-        as_ensemble |= any(self._batched[index] for index in self._like_params)
+        tensors, dims = self._tensors, self._dims
+        like_params = (1, *range(len(tensors) - 1, 2, -2))
+        as_ensemble = as_ensemble or dims[1] is not None or tensors[1].dim() > 1
+        as_ensemble = as_ensemble or any(dims[index] is not None for index in like_params)
         folded = []
-        for index, each in enumerate(self._tensors):
-            if each is None or (index in self._like_params and not as_ensemble):
+        for index, each in enumerate(tensors):
+            if each is None or (index in like_params and not as_ensemble):
                 folded.append(each)
                 continue
-            whole = each if self._batched[index] else each.expand(self._size, *each.shape)
-            folded.append(whole.flatten(0, -2))
+            whole = each.expand(self._size, *each.shape) if dims[index] is None else each
+            folded.append(whole.flatten(0, -2) if whole.dim() > 2 else whole)
         return folded
 
     def unfolded_rows(self, result: Tensor) -> Tensor:
-        return result.view(self._size, self._rows, result.shape[1])
+        return result.view(self._size, self._tensors[0].shape[-2], result.shape[1])
 
     def unfolded_parameters(self, result: Tensor) -> Tensor:
-        return result.view(self._size, *self._params_shape)
+        return result.view(self._size, *self._tensors[1].shape[self._dims[1] is not None :])
 
 
 class LegacyBatch(Batch):

@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from smalt.tcnn._autograd import gradients, is_transforming, outputs, total_gradients, wanted_by
+from smalt.tcnn._autograd import gradients, is_plain, outputs, total_gradients, wanted_by
 from smalt.tcnn._batching import may_be_legacy_batch
 from smalt.tcnn._function import (
     DTYPE_NAMES,
     Function,
     function_of,
     is_jit_tracing,
-    is_traced,
     unsupported,
 )
 from smalt.tcnn._operators import BEFORE_TRANSFORMS, is_compiling, is_one_row, wrong_shape
@@ -49,7 +47,7 @@ def _evaluate(
     if x.dim() != 2 or x.shape[1] != function.inputs:
         raise wrong_shape(x, function.inputs)
     x, params = x if x.dtype in DTYPE_NAMES else x.float(), params.float().flatten()
-    if _is_plain(x, params):
+    if is_plain(x, params):
         results: Sequence[Tensor] = _apply(function, (order, dtype), x, params)
         return results
     return [outputs(function, dtype, x, params)] + [
@@ -70,7 +68,7 @@ class _Derivatives(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
         (x, params), wanted = ctx.saved_tensors, wanted_by(ctx)
         given = [each for each in upstream if each is not None]
-        if _is_plain(x, params) and not (
+        if is_plain(x, params) and not (
             torch.is_grad_enabled() or any(map(may_be_legacy_batch, given))
         ):
             return (
@@ -83,10 +81,6 @@ class _Derivatives(torch.autograd.Function):
 
 
 _apply: Any = _Derivatives.apply
-
-
-def _is_plain(x: Tensor, params: Tensor) -> bool:
-    return not (is_traced(x, params) or is_transforming() or forward_ad._current_level >= 0)
 
 
 def _axes(x: Tensor) -> list[tuple[Tensor, None]]:

@@ -4,6 +4,9 @@ A direction is a pair (dx, dparams), either of which may be None. With direction
 differentiated along every one of them in turn.
 
 Parameters with two dimensions are an ensemble's, whose members take equal runs of x's rows.
+
+A tape is a list of byte tensors, in which a wide network leaves its work for later calls; see
+`smalt::Tape`. A call that `extends` it appends its own segment, if it has a use for one.
 """
 
 import json
@@ -13,6 +16,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from smalt import _core
 from smalt._core import Array
@@ -86,11 +90,18 @@ class Function:
         return views
 
     def forward(
-        self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
+        self,
+        x: Tensor,
+        params: Tensor,
+        directions: Sequence[Direction],
+        dtype: torch.dtype,
+        extends: list[Tensor] | None = None,
     ) -> Tensor:
         """The outputs."""
         if not is_traced(x, params):
-            return self.launch_forward(x, params, directions, dtype)
+            if extends is not None and not directions and params.dim() == 1:
+                self._extend(extends, x)
+            return self.launch_forward(x, params, directions, dtype, extends or ())
         with torch._C._AutoDispatchBelowAutograd():
             y: Tensor = torch.ops.smalt.tcnn_forward(
                 x, params, _parts(directions), self.spec, dtype, self.max_level
@@ -104,10 +115,14 @@ class Function:
         upstream: Tensor,
         directions: Sequence[Direction],
         wanted: Sequence[bool],
+        tape: list[Tensor] | None = None,
+        extends: bool = False,
     ) -> Direction:
         """The float32 gradients of sum(upstream * outputs) for x and params, where wanted."""
         if not is_traced(x, params):
-            return self.launch_backward(x, params, upstream, directions, wanted)
+            if tape and extends and len(tape) == 1 + len(directions):
+                self._extend(tape, x)
+            return self.launch_backward(x, params, upstream, directions, wanted, tape or ())
         if is_jit_tracing():
             raise unsupported("torch.jit.trace cannot record the derivatives of")
         with torch._C._AutoDispatchBelowAutograd():
@@ -116,8 +131,21 @@ class Function:
             )
         return dx if wanted[0] else None, dparams if wanted[1] else None
 
+    def _extend(self, tape: list[Tensor], x: Tensor) -> None:
+        size = self.native(x).tape_bytes(x.shape[0], len(tape))
+        if size and x.is_cpu:  # See `_allocator`.
+            segment = Array.empty(device_of_tensor(x), (size,), "uint8")
+            tape.append(from_dlpack(segment.to_dlpack(1, 0)))
+        elif size:
+            tape.append(x.new_empty(size, dtype=torch.uint8))
+
     def launch_forward(
-        self, x: Tensor, params: Tensor, directions: Sequence[Direction], dtype: torch.dtype
+        self,
+        x: Tensor,
+        params: Tensor,
+        directions: Sequence[Direction],
+        dtype: torch.dtype,
+        tape: Sequence[Tensor] = (),
     ) -> Tensor:
         y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
         self.native(x).forward(
@@ -127,6 +155,7 @@ class Function:
             _borrow_directions(directions) if directions else (),
             _allocator(x),
             None if self.max_level is None else int(self.max_level),
+            [borrow(segment, "the tape") for segment in tape] if tape else (),
         )
         return y
 
@@ -137,7 +166,10 @@ class Function:
         upstream: Tensor,
         directions: Sequence[Direction],
         wanted: Sequence[bool],
+        tape: Sequence[Tensor] = (),
+        of_values: Tensor | None = None,
     ) -> Direction:
+        """`of_values` adds the gradients of sum(of_values * outputs), with no direction."""
         dx, dparams = empty_gradients(x, params, wanted)
         self.native(x).backward(
             borrow(x, "the input"),
@@ -149,6 +181,8 @@ class Function:
             _allocator(x),
             torch.are_deterministic_algorithms_enabled(),
             None if self.max_level is None else int(self.max_level),
+            [borrow(segment, "the tape") for segment in tape] if tape else (),
+            None if of_values is None else borrow(of_values, "the output's gradient"),
         )
         return dx, dparams
 

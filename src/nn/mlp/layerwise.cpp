@@ -169,13 +169,13 @@ class Layerwise {
 
   Planes output_deltas(Workspace& memory, const Planes& sums, i64 first, i64 rows) const {
     const Planes deltas = memory.planes(order(), rows, shape_.outputs);
-    const Matrix target = call_.objective.target.row_range(first, rows);
+    const Objective objective = call_.objective.row_range(first, rows);
     if (call_.objective.loss == Loss::external) {
-      apply_slopes(shape_.hidden_layers, sums, {{target}}, deltas);
+      apply_slopes(shape_.hidden_layers, sums, objective.planes(planes_ - 1), deltas);
     } else {
       const i64 loss_at = shape_.parameter_count();
       memory.queue().launch(
-          EvaluateLoss{call_.objective.loss, shape_.output_activation, sums.plane[0], target,
+          EvaluateLoss{call_.objective.loss, shape_.output_activation, sums.plane[0], objective.target,
                        deltas.plane[0],
                        partials_.values.slice(loss_at, partials_.values.size() - loss_at),
                        shape_.partial_stride()},

@@ -1,6 +1,7 @@
 #include "nn/mlp/mlp.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/nn/elementwise.hpp"
 #include "kernels/nn/step.hpp"
@@ -42,8 +43,16 @@ JetPass jet_pass_of(const MlpCall& call) {
     pass.output.of[s] = call.output.plane[s];
     pass.input_gradient.of[highest ^ s] = call.input_gradient.plane[s];
   }
-  if (call.objective.target.data != nullptr) pass.output.of[highest] = call.objective.target;
+  if (call.objective.target.data != nullptr) {
+    pass.output.of[0] = call.objective.of_values;
+    pass.output.of[highest] = call.objective.target;
+  }
   return pass;
+}
+
+bool has_constant_parameters(const Inputs& inputs) {
+  return std::ranges::all_of(std::span(inputs.parameters.plane).subspan(1),
+                             &View<const float>::empty);
 }
 
 // Only the first kind of fused kernel looks at the overflow itself.
@@ -61,6 +70,7 @@ Mlp::Mlp(Device device, const Config& config, int inputs, int outputs, DType pre
   if (auto* const tuned = device.tuned<TunedNetworks>()) {
     fused_ = tuned->plan_mlp(device, shape());
     jets_ = tuned->plan_jets(device, shape());
+    streamed_ = tuned->plan_streamed(device, shape());
   }
 }
 
@@ -77,20 +87,32 @@ std::vector<ParameterBlock> Mlp::parameter_blocks() const {
   return blocks;
 }
 
-bool Mlp::fuses_values(const MlpCall& call) const {
+bool Mlp::streams(const MlpCall& call) const {
+  return call.members == 1 && has_constant_parameters(call.inputs) &&
+         streams(JetForm::of_order(call.inputs.order));
+}
+
+bool Mlp::holds_values(const MlpCall& call) const {
   return fused_ && call.inputs.order == 0 && call.members == 1;
 }
 
-bool Mlp::fuses_jets(JetForm form, Loss loss) const { return jets_ && jets_->serves(form, loss); }
-
-bool Mlp::fuses_jets(const Inputs& inputs, Loss loss) const {
-  const auto directions = std::span(inputs.parameters.plane).subspan(1);
-  return std::ranges::all_of(directions, &View<const float>::empty) &&
-         fuses_jets(JetForm::of_order(inputs.order), loss);
+bool Mlp::holds_jets(const Inputs& inputs, Loss loss) const {
+  return has_constant_parameters(inputs) && holds_jets(JetForm::of_order(inputs.order), loss);
 }
 
+bool Mlp::fuses_members(const Inputs& inputs) const { return holds_jets(inputs, Loss::external); }
+
 bool Mlp::reads_overflow(int order) const {
-  return fused_ && order == 0 && fused_->reads_overflow();
+  return fused_ && order == 0 && fused_->reads_overflow() && !streams(JetForm{});
+}
+
+i64 Mlp::most_rows(int components) const {
+  return streams(JetForm{components - 1}) ? streamed_->most_rows(components)
+                                          : std::numeric_limits<i64>::max();
+}
+
+i64 Mlp::tape_bytes(i64 rows, int segment) const {
+  return streams(JetForm::of_order(segment / 2)) ? streamed_->tape_bytes(rows, segment) : 0;
 }
 
 void Mlp::forward(Workspace& workspace, MlpCall call) const {
@@ -98,9 +120,10 @@ void Mlp::forward(Workspace& workspace, MlpCall call) const {
   for (View<const float>& plane : call.inputs.parameters.plane) {
     plane = with_frequency(temporary, plane);
   }
-  if (fuses_values(call) && fused_->forward(temporary, pass_of(temporary, call))) return;
+  if (streams(call)) return streamed_->forward(temporary, jet_pass_of(call), call.tape);
+  if (holds_values(call) && fused_->forward(temporary, pass_of(temporary, call))) return;
   take_in_overflow(temporary, call.inputs);
-  if (fuses_jets(call.inputs)) return jets_->forward(temporary, jet_pass_of(call));
+  if (holds_jets(call.inputs, Loss::external)) return jets_->forward(temporary, jet_pass_of(call));
   forward_layerwise(temporary, shape(), call);
 }
 
@@ -111,12 +134,14 @@ void Mlp::backward(Workspace& workspace, MlpCall call) const {
   }
   const bool sums = !call.gradient.empty();
   std::optional<Partials> partials;
-  if (fuses_values(call)) {
+  if (streams(call)) {
+    partials = streamed_->backward(temporary, jet_pass_of(call), sums, call.tape);
+  } else if (holds_values(call)) {
     partials = fused_->backward(temporary, pass_of(temporary, call), sums);
   }
   if (!partials) {
     take_in_overflow(temporary, call.inputs);
-    partials = fuses_jets(call.inputs, call.objective.loss)
+    partials = holds_jets(call.inputs, call.objective.loss)
                    ? jets_->backward(temporary, jet_pass_of(call), sums)
                    : backward_layerwise(temporary, shape(), call);
   }
@@ -126,14 +151,16 @@ void Mlp::backward(Workspace& workspace, MlpCall call) const {
 void Mlp::forward(Workspace& workspace, JetPass pass) const {
   Workspace temporary = workspace.nested();
   pass.parameters = with_frequency(temporary, pass.parameters);
-  jets_->forward(temporary, pass);
+  streams(pass.form) ? streamed_->forward(temporary, pass, {}) : jets_->forward(temporary, pass);
 }
 
 void Mlp::backward(Workspace& workspace, JetPass pass, View<float> gradient,
                    bool accumulate) const {
   Workspace temporary = workspace.nested();
   pass.parameters = with_frequency(temporary, pass.parameters);
-  const Partials partials = jets_->backward(temporary, pass, !gradient.empty());
+  const bool sums = !gradient.empty();
+  const Partials partials = streams(pass.form) ? streamed_->backward(temporary, pass, sums, {})
+                                               : jets_->backward(temporary, pass, sums);
   sum_partials(temporary, partials, {}, gradient, accumulate);
 }
 

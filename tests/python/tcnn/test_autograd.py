@@ -120,8 +120,8 @@ def test_half_precision_needs_no_loss_scale(scale):
 
 
 def test_normals_do_not_compute_the_parameters_gradient(place, monkeypatch):
-    asked, backward = [], Function.backward
-    monkeypatch.setattr(Function, "backward", lambda *a: asked.append(a[-1]) or backward(*a))
+    asked, backward = [], Function.launch_backward
+    monkeypatch.setattr(Function, "launch_backward", lambda *a: asked.append(a[5]) or backward(*a))
     module, x = make()[0], rand(5, 3, device=place).requires_grad_()
     slope(module(x), x)
     torch.autograd.grad(module(x).sum(), (x, module.params))
