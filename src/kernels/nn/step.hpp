@@ -31,37 +31,64 @@ struct SumPartials {
   View<i64> status;
 
   void operator()(Group& group) const {
-    constexpr int kRun = target::Member::kSerial ? 16 : 1;
-    constexpr int kBurst = target::Member::kSerial ? 1 : 9;  // Loads in flight.
+    if constexpr (target::Member::kSerial) return sum_in_runs(group);
+    constexpr int kBurst = 9;  // Loads in flight.
     const View<float> lanes = group.scratch<float>(kLanes * kColumns);
     const i64 length = gradient.size() + loss.size();
     for (const i64 task : group.tasks(ceil_div(length, kColumns))) {
       const i64 first = task * kColumns;
-      for (const int cell : group.each(kLanes * kColumns / kRun)) {
-        const i64 column = first + cell * kRun % kColumns;
-        float sums[kRun] = {};
-        for (int p = cell * kRun / kColumns; p < count && column < length; p += kLanes * kBurst) {
+      for (const int cell : group.each(kLanes * kColumns)) {
+        const i64 column = first + cell % kColumns;
+        float sum = 0;
+        for (int p = cell / kColumns; p < count && column < length; p += kLanes * kBurst) {
           SMALT_UNROLL
           for (int next = 0; next < kLanes * kBurst; next += kLanes) {
-            for (int i = 0; i < kRun; ++i) {
-              sums[i] += p + next < count ? partials[(p + next) * stride + column + i] : 0.F;
-            }
+            sum += p + next < count ? partials[(p + next) * stride + column] : 0.F;
           }
         }
-        for (int i = 0; i < kRun; ++i) lanes[cell * kRun + i] = sums[i];
+        lanes[cell] = sum;
       }
       group.barrier();
       for (const i64 column : group.each(min(length - first, i64{kColumns}))) {
         float total = 0;
         for (int lane = 0; lane < kLanes; ++lane) total += lanes[lane * kColumns + column];
-        const bool is_loss = first + column == gradient.size();
-        const View<float> result = is_loss ? loss : gradient.slice(first + column, 1);
-        total = accumulate ? total * scale + result[0] : total * scale;
-        result[0] = total;
-        if (!is_finite(total)) reject_step(group, status);
+        finish(group, first + column, total);
       }
       group.barrier();
     }
+  }
+
+ private:
+  // A thread by itself wants long loops with no branch, which become vectors.
+  SMALT_INLINE void sum_in_runs(const Group& group) const {
+    constexpr i64 kRun = 256;
+    const i64 length = gradient.size() + loss.size();
+    const i64 share = round_up(ceil_div(length, group.count()), kRun);
+    const i64 end = min((group.index() + 1) * share, length);
+    for (i64 first = group.index() * share; first < end; first += kRun) {
+      const i64 size = min(end - first, kRun);
+      float totals[kRun] = {};
+      for (int p = 0; p < count; ++p) {
+        for (i64 i = 0; i < size; ++i) totals[i] += partials[p * stride + first + i];
+      }
+      const i64 weights = min(size, gradient.size() - first);
+      u32 is_spoiled = 0;
+      for (i64 i = 0; i < weights; ++i) is_spoiled |= u32{!update(gradient, first + i, totals[i])};
+      if (is_spoiled != 0) reject_step(group, status);
+      if (weights < size) finish(group, gradient.size(), totals[weights]);
+    }
+  }
+
+  SMALT_INLINE void finish(const Group& group, i64 column, float total) const {
+    const View<float> result = column == gradient.size() ? loss : gradient.slice(column, 1);
+    if (!update(result, 0, total)) reject_step(group, status);
+  }
+
+  // Returns whether the result is finite.
+  SMALT_INLINE bool update(View<float> results, i64 index, float total) const {
+    total = accumulate ? total * scale + results[index] : total * scale;
+    results[index] = total;
+    return is_finite(total);
   }
 };
 

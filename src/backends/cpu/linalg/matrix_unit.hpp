@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "backends/cpu/simd/vector.hpp"
 #include "smalt/launch.hpp"
 
 namespace smalt::cpu {
@@ -33,6 +34,11 @@ struct GemmFormat {
 
   bool has_pairs() const { return unit != MatrixUnit::vectors; }
   bool is_split() const { return planes > 1; }
+  // Multiply-adds of a core, roughly, packing included.
+  int products_a_cycle() const {
+    if (unit == MatrixUnit::tiles) return is_split() ? 48 : 192;
+    return 2 * kLanes<float>;
+  }
   // Along K, padding included.
   int words(i64 depth) const {
     if (unit == MatrixUnit::tiles) return static_cast<int>(round_up(depth, 32) / 2);

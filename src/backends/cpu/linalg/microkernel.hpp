@@ -81,7 +81,7 @@ class VectorMicrokernel {
     const i64 stride = gemm.right.first.stride;
     int remaining = gemm.depth;
     do {
-      if (gemm.upcoming != nullptr) gemm.upcoming->advance<Width>();
+      if (gemm.upcoming != nullptr) gemm.upcoming->advance<2 * Width>();
       const float* column = left;
       const float* const end = left + min(remaining, kStripWidth);
       do {

@@ -9,11 +9,43 @@ namespace {
 
 constexpr int kStagedRows = 64;
 
+// A dense column-major matrix of 2 to 4 rows of floats, such as points, is shuffled in vectors.
+// Calls visit() as below, and returns how many strips that covered.
+template <class Visit>
+i64 for_each_interleaved(const Matrix& matrix, const Strips block, const Visit visit) {
+  if (matrix.dtype != DType::float32 || matrix.row_stride != 1 ||
+      matrix.column_stride != matrix.rows || block.pitch != kStripWidth) {
+    return 0;
+  }
+  const auto run = [&]<int Rows> {
+    const i64 strips = matrix.columns / kStripWidth;
+    for (i64 strip = 0; strip < strips; ++strip) {
+      float* __restrict const outside =
+          static_cast<float*>(matrix.data) + strip * kStripWidth * Rows;
+      float* __restrict const inside = block.at(0, strip);
+      SMALT_VECTOR_LOOP
+      for (int lane = 0; lane < kStripWidth; ++lane) {
+        SMALT_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          visit(outside[lane * Rows + row], inside[row * kStripWidth + lane]);
+      }
+    }
+    return strips;
+  };
+  switch (matrix.rows) {
+    case 2: return run.template operator()<2>();
+    case 3: return run.template operator()<3>();
+    case 4: return run.template operator()<4>();
+    default: return 0;
+  }
+}
+
 // Calls visit(element of the matrix, word of the block).
 template <class Visit>
 void for_each_word(const Matrix matrix, const Strips block, const Visit visit) {
   const i64 whole = matrix.columns / kStripWidth;
   const i64 step = matrix.column_stride;
+  const i64 done = step == 1 ? whole : for_each_interleaved(matrix, block, visit);
   with_float_type(matrix.dtype, [&]<class T>(T) {
     const auto run = [&](T* __restrict outside, float* __restrict inside, i64 count, i64 stride)
                          __attribute__((always_inline)) {
@@ -25,7 +57,7 @@ void for_each_word(const Matrix matrix, const Strips block, const Visit visit) {
       for (i64 strip = 0; strip < whole && step == 1; ++strip) {
         run(line + strip * kStripWidth, block.at(row, strip), kStripWidth, 1);
       }
-      for (i64 strip = step == 1 ? whole : 0; strip * kStripWidth < matrix.columns; ++strip) {
+      for (i64 strip = done; strip * kStripWidth < matrix.columns; ++strip) {
         run(line + strip * kStripWidth * step, block.at(row, strip),
             min(matrix.columns - strip * kStripWidth, i64{kStripWidth}), step);
       }

@@ -94,11 +94,20 @@ struct AcrossArrays {
   Lanes& operator[](int index) const { return *reinterpret_cast<Lanes*>(first + index * stride); }
 };
 
-// Autograd's forms are passed as constants, so that the loops over their components unroll.
+template <class From, class To>
+SMALT_INLINE void copy_components(nn::JetForm form, const From& from, To&& to) {
+  SMALT_UNROLL
+  for (int c = 0; c < nn::JetForm::kMaxComponents; ++c) {
+    if (c < form.components()) to[c] = from[c];
+  }
+}
+
+// Autograd's forms are passed as constants, so that their components stay in registers.
 template <class Body>
 SMALT_INLINE void with_constant_form(nn::JetForm form, const Body& body) {
   if (form.components() == 1) return body(nn::JetForm::of_order(0));
   if (form.components() == 2) return body(nn::JetForm::of_order(1));
+  if (form.components() == 3 && form.seconds == 1) return body(nn::JetForm{1, 1});
   form.mixed ? body(nn::JetForm::of_order(2)) : body(form);
 }
 
@@ -117,9 +126,10 @@ __attribute__((noinline)) inline void push_forward_jets(nn::JetForm form, float*
                                                         float* activations, int size) {
   if (form.components() == 1 && activations == sums) return;
   with_constant_form(form, [&](nn::JetForm constant) __attribute__((always_inline)) {
+    Vector<float> y[nn::JetForm::kMaxComponents] = {};
     for (int i = 0; i < size; i += kLanes<float>) {
-      nn::push_forward(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size},
-                       AcrossArrays{activations + i, size});
+      nn::push_forward(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size}, y);
+      copy_components(constant, y, AcrossArrays{activations + i, size});
     }
   });
 }
@@ -128,9 +138,11 @@ __attribute__((noinline)) inline void push_forward_jets(nn::JetForm form, float*
 __attribute__((noinline)) inline void pull_back_jets(nn::JetForm form, float* sums, float* gradient,
                                                      int size) {
   with_constant_form(form, [&](nn::JetForm constant) __attribute__((always_inline)) {
+    Vector<float> g[nn::JetForm::kMaxComponents] = {};
     for (int i = 0; i < size; i += kLanes<float>) {
-      nn::pull_back(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size},
-                    AcrossArrays{gradient + i, size});
+      copy_components(constant, AcrossArrays{gradient + i, size}, g);
+      nn::pull_back(constant, AcrossArrays{sums + i, -size}, AcrossArrays{sums + i, size}, g);
+      copy_components(constant, g, AcrossArrays{gradient + i, size});
     }
   });
 }

@@ -10,6 +10,7 @@
 #include "backends/cpu/mlp/gradients.hpp"
 #include "backends/cpu/mlp/loss.hpp"
 #include "backends/cpu/mlp/pack.hpp"
+#include "backends/cpu/mlp/tape.hpp"
 
 namespace smalt::cpu {
 
@@ -20,8 +21,9 @@ struct FusedMlp {
 
   MlpTask task;
   nn::JetPass pass;
-  float* weights;  // From PackWeights.
+  TapePlanes tape;
   i64 task_rows;
+  float* weights = nullptr;  // From PackWeights.
 
   i64 tasks() const { return ceil_div(pass.rows_each(), task_rows) * pass.members; }
   void operator()(Group& group) const;
@@ -38,6 +40,7 @@ class FusedMlp::Worker {
       : kernel_(kernel),
         task_(kernel.task),
         pass_(kernel.pass),
+        tape_(kernel.tape),
         layout_(layout),
         scratch_(scratch),
         gradients_(task_, layout, scratch),
@@ -96,8 +99,44 @@ class FusedMlp::Worker {
     return layer.activation != nn::Activation::none && !is_in_epilogue(layer);
   }
 
+  // A given gradient passes through a linear output, whatever its value.
+  bool needs_results(const Layer& layer) const {
+    return !task_.backward || pass_.loss != nn::Loss::external || has_own_pass(layer) ||
+           &layer != &layout_.layers.back();
+  }
+
+  float* on_tape(float* plane, i64 row) const {
+    return plane + row / kStripWidth * layout_.tape_stride;
+  }
+
+  static void scale_lanes(const float* from, const float* factors, float times, i64 count,
+                          float* to) {
+    for (int lane = 0; lane < kStripWidth; lane += kLanes<float>) {
+      const Vector<float> factor = cpu::load(factors + lane) * times;
+      for (i64 i = lane; i < count; i += kStripWidth)
+        cpu::store<float>(to + i, cpu::load(from + i) * factor);
+    }
+  }
+
+  // The block's component `first`, and those `step` after it, have planes on the tape. Reads the
+  // `known` ones, and writes the next.
+  void exchange(float* const* planes, int known, const Layer& layer, const Strips& block, int first,
+                int step, const float* ratios = nullptr) const {
+    for (int i = 0; i < components_ && planes[i] != nullptr; ++i) {
+      float* kept = on_tape(planes[i], first_) + layer.on_tape;
+      for (int strip = 0; strip < strips_; ++strip, kept += layout_.tape_stride) {
+        float* const own = block.at(0, (first + i * step) * strips_ + strip);
+        if (ratios != nullptr) {
+          scale_lanes(kept, ratios + first_ + strip * kStripWidth, i + 1, block.stride, own);
+        } else {
+          i < known ? std::copy_n(kept, block.stride, own) : std::copy_n(own, block.stride, kept);
+        }
+      }
+    }
+  }
+
   // Lists what the GEMMs should prefetch: this block's targets and results, and the next one's
-  // inputs.
+  // inputs and tape.
   void look_ahead(i64 end) {
     const auto add = [&](const nn::Components& all, i64 first, i64 rows) {
       for (int c = 0; c < components_ && rows > 0; ++c) {
@@ -107,7 +146,15 @@ class FusedMlp::Worker {
     upcoming_.clear();
     add(pass_.output, first_, count_);
     add(pass_.input_gradient, first_, count_);
-    add(pass_.input, first_ + count_, min(end - first_ - count_, i64{count_}));
+    const i64 next = first_ + count_;
+    const i64 rows = min(end - next, i64{count_});
+    add(pass_.input, next, rows);
+    for (float* const plane :
+         {tape_.sums[0], tape_.sums[1], tape_.gradients[0], tape_.gradients[1]}) {
+      if (plane == nullptr) continue;
+      upcoming_.add(
+          Matrix::row_major(on_tape(plane, next), 1, strips_for(rows) * layout_.tape_stride));
+    }
   }
 
   void load(const nn::Components& from, const Strips& to) const {
@@ -146,30 +193,40 @@ class FusedMlp::Worker {
     }
   }
 
-  void multiply_by_weights(const Link& link, Direction way, const Strips& operand,
-                           const Strips& result, bool accumulate, const Epilogue& epilogue) {
+  // For components `first` to `end`.
+  void multiply_by_weights(const Link& link, Direction way, Strips operand, const Strips& result,
+                           int first, int end, bool accumulate, const Epilogue& epilogue) {
+    const int strips = (end - first) * strips_;
+    if (strips == 0) return;
+    operand = operand.from(0, first * strips_);
     GemmOperand right{operand};
     if (link.format.has_pairs()) {
-      right = dense_operand(scratch_ + layout_.staging[0], link.format.words(link.depth(way)),
-                            all_strips());
-      pack_right(operand, link.depth(way), all_strips(), link.format, right);
+      right =
+          dense_operand(scratch_ + layout_.staging[0], link.format.words(link.depth(way)), strips);
+      pack_right(operand, link.depth(way), strips, link.format, right);
     }
-    multiply({result, link.left_operand(weights_, way), right, padded_height(link.rows(way)),
-              all_strips(), link.depth(way), link.format, accumulate, epilogue, &upcoming_});
+    multiply({result.from(0, first * strips_), link.left_operand(weights_, way), right,
+              padded_height(link.rows(way)), strips, link.depth(way), link.format, accumulate,
+              epilogue, &upcoming_});
   }
 
-  // Only values are rounded. Their derivatives, like deltas, keep what digits the format can hold.
   void forward(const Layer& layer) {
+    // Only values are rounded. Their derivatives, like deltas, keep what digits the format holds.
+    for (const Link& link : layer.links) {
+      round_for(link.format, task_.shape.precision, source(link).words, size_of(source(link)));
+    }
+    if (!needs_results(layer)) return;
     const Strips sums = block(layer.sums, layer.units);
+    const int known = tape_.known_sums;
     // A bias moves only the values.
-    const Epilogue last{layer.is_biased ? weights_ + layer.biases : nullptr, strips_,
+    const Epilogue last{layer.is_biased && known == 0 ? weights_ + layer.biases : nullptr, strips_,
                         is_in_epilogue(layer)};
     for (const Link& link : layer.links) {
-      const Strips operand = source(link);
-      round_for(link.format, task_.shape.precision, operand.words, size_of(operand));
-      multiply_by_weights(link, kForward, operand, sums, &link != &layer.links.front(),
+      multiply_by_weights(link, kForward, source(link), sums, known, components_,
+                          &link != &layer.links.front(),
                           &link == &layer.links.back() ? last : Epilogue{});
     }
+    exchange(tape_.sums, known, layer, sums, 0, 1);
     if (has_own_pass(layer)) {
       differentiate_in_place(layer.activation, layout_.derivatives(), sums.words, size_of(sums));
       push_forward_jets(pass_.form, sums.words, activations(layer).words, size_of(sums));
@@ -181,6 +238,7 @@ class FusedMlp::Worker {
     const Strips outputs = activations(layout_.layers.back());
     const Strips gradient = deltas(task_.shape.hidden_layers);
     load(pass_.output, gradient);
+    if (pass_.loss == nn::Loss::external) return;
     float losses[kStripWidth] = {};
     for (int strip = 0; strip < strips_; ++strip) {
       differentiate_loss(pass_.loss, task_.shape.outputs, count_ - strip * kStripWidth,
@@ -192,6 +250,7 @@ class FusedMlp::Worker {
   void backward() {
     start_backward();
     const Strips of_inputs = block(layout_.input_gradient, task_.columns);
+    const int wanted = components_present(pass_.input_gradient);
     bool reached_inputs = false;
     for (int index = task_.shape.hidden_layers; index >= 0; --index) {
       const Layer& layer = layout_.layers[index];
@@ -203,25 +262,27 @@ class FusedMlp::Worker {
       for (const Link& link : layer.links) {
         if (sums_gradients()) gradients_.add(link, own, source(link), all_strips(), upcoming_);
         if (!link.from_inputs) {
-          const bool gated = is_in_epilogue(layout_.layers[index - 1]);
-          multiply_by_weights(link, kReverse, own, deltas(index - 1), false,
-                              {.gates = gated ? source(link).words : nullptr});
-        } else if (pass_.input_gradient.columns() > 0) {
-          multiply_by_weights(link, kReverse, own, of_inputs, std::exchange(reached_inputs, true),
-                              {});
+          const Layer& below = layout_.layers[index - 1];
+          multiply_by_weights(link, kReverse, own, deltas(index - 1), 0,
+                              components_ - tape_.known_gradients, false,
+                              {.gates = is_in_epilogue(below) ? source(link).words : nullptr});
+          exchange(tape_.gradients, tape_.known_gradients, below, deltas(index - 1),
+                   components_ - 1, -1, tape_.ratios);
+        } else {
+          multiply_by_weights(link, kReverse, own, of_inputs, 0, wanted,
+                              std::exchange(reached_inputs, true), {});
         }
       }
     }
-    if (!reached_inputs) return;
     const float factor = pass_.input_gradient_scale * pass_.map.scale;
-    for (int i = 0, end = size_of(of_inputs) * components_; i < end; ++i)
-      of_inputs.words[i] *= factor;
+    for (int i = 0, end = size_of(of_inputs) * wanted; i < end; ++i) of_inputs.words[i] *= factor;
     store(of_inputs, pass_.input_gradient);
   }
 
   const FusedMlp& kernel_;
   const MlpTask& task_;
   const nn::JetPass& pass_;
+  const TapePlanes& tape_;
   const MlpLayout& layout_;
   float* scratch_;
   GradientSums gradients_;

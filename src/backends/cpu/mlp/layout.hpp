@@ -63,7 +63,8 @@ class MlpLayout {
     nn::Activation activation;
     std::span<const Link> links;
     bool is_biased;
-    i64 biases;  // Among the packed weights. The rest are in the scratchpad.
+    i64 on_tape;  // Within a strip of rows.
+    i64 biases;   // Among the packed weights. The rest are in the scratchpad.
     i64 bias_gradient;
     i64 sums;         // The activation's derivatives lie before them, the first one last.
     i64 activations;  // The same place, unless the backward pass needs both.
@@ -74,6 +75,7 @@ class MlpLayout {
   MatrixUnit unit = MatrixUnit::vectors;  // The best that any link uses.
   int block_rows;
   i64 packed_size = 0;
+  i64 tape_stride = 0;  // From a strip of rows to the next, in a plane.
 
   i64 inputs;
   i64 input_gradient;
@@ -145,6 +147,7 @@ class MlpLayout {
            .activation = shape.activation_of(i),
            .links = std::span(links).subspan(first),
            .is_biased = shape.biases || (shape.reads_inputs(i) && task_.columns < shape.inputs),
+           .on_tape = take(tape_stride, padded_height(shape.units(i)) * kStripWidth),
            .biases = take(packed_size, padded_height(shape.units(i)))});
       weights_before_ += i64{shape.fan_out(i)} * shape.fan_in(i);
     }

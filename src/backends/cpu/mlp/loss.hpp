@@ -34,7 +34,6 @@ __attribute__((noinline)) inline void differentiate_loss(nn::Loss kind, int outp
   switch (kind) {
     case l2: return apply(l2);
     case relative_l2: return apply(relative_l2);
-    case external: return apply(external);
     default: return apply(kind);
   }
 }

@@ -63,13 +63,15 @@ class InlineFloat {
  private:
   static constexpr float kRounder = 0x1.8p23F;  // A sum with it has an integer in its low bits.
 
-  // The coefficients start with the constant one.
+  // The coefficients start with the constant one. Taking two at a time halves the latency.
+  static SMALT_INLINE float polynomial(float /*x*/, float only) { return only; }
   template <class... Rest>
-  static SMALT_INLINE float polynomial(float x, float first, Rest... rest) {
+  static SMALT_INLINE float polynomial(float x, float first, float second, Rest... rest) {
+    const float pair = smalt::multiply_add(second, x, first);
     if constexpr (sizeof...(rest) == 0) {
-      return first;
+      return pair;
     } else {
-      return smalt::multiply_add(polynomial(x, rest...), x, first);
+      return smalt::multiply_add(polynomial(x, rest...), x * x, pair);
     }
   }
 
@@ -84,9 +86,10 @@ class InlineFloat {
     float excess;
 
     SMALT_INLINE explicit Exponential(float x) {
-      const float shifted = x * 1.44269504F + kRounder;
+      const float shifted = smalt::multiply_add(x, 1.44269504F, kRounder);
       const float count = shifted - kRounder;
-      const float r = x - count * 0x1.62ep-1F - count * 3.19461849e-5F;
+      const float r =
+          smalt::multiply_add(count, -3.19461849e-5F, smalt::multiply_add(count, -0x1.62ep-1F, x));
       doublings = static_cast<i16>(bit_cast<u32>(shifted));
       excess = r * polynomial(r, 1, 0.5F, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
     }

@@ -34,7 +34,7 @@ class PrefetchQueue {
 
  private:
   static constexpr i64 kLineBytes = 64;
-  static constexpr i64 kCapacity = 1024;
+  static constexpr i64 kCapacity = 2048;
 
   const u8* lines_[kCapacity];
   i64 next_ = 0;

@@ -1,0 +1,142 @@
+"""The CPU's networks on each matrix unit, with a tape and layer by layer, against float64."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import smalt
+from networks import reference
+from networks.support import IDENTITY, PRECISIONS, TOLERANCE, check_model, config, error, mlp
+from smalt import tcnn
+
+SET = smalt.devices()[0].architecture
+HAS_TILES = SET in ("amx", "plain-tiles")
+
+ODD = {"use_biases": True, "skip_connections": [2], "output_activation": "Sigmoid"}
+NETWORKS = {
+    "fused": mlp([150, 140, 131], 3, **ODD),
+    "fused-plain": mlp(144, 3),
+    "wide": mlp([390, 70, 49], 3, **ODD),
+    "wide-plain": mlp([64, 384], 2),
+}
+
+
+@pytest.fixture(autouse=True)
+def tuned(monkeypatch):
+    monkeypatch.setattr("smalt.settings.portable", False)
+
+
+def assert_ran(report, name, precision):
+    kernel, variant = ("TiledGemm", "tiled") if "wide" in name else ("FusedMlp", "fused")
+    if HAS_TILES:
+        variant += f" {SET}"
+    elif (SET, precision) == ("avx512bf16", "bfloat16"):
+        variant += " bf16"
+    assert (f"cpu::{kernel}", variant) in {(k.name, k.variant) for k in report.kernels}, report
+
+
+def run(*arguments, **variables):
+    result = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_model_runs_on_the_best_matrix_unit(name, precision):
+    network = NETWORKS[name] | {"activation": "ReLU" if precision == "float32" else "Softplus"}
+    with smalt.profile() as report:
+        check_model(5, 3, config(network), "cpu", precision, rows=77)
+    assert_ran(report, name, precision)
+
+
+# A Laplacian's terms are pure second derivatives, which have a shorter way than a Hessian's row.
+LOSSES = {"values": 0, "gradient": 1, "hessian": 2, "laplacian": 2}
+
+
+def loss_of(model, x, kind):
+    y = total = model(x)
+    for step in range(LOSSES[kind]):
+        y = torch.autograd.grad(y[:, 1].sum(), x, create_graph=True)[0]
+        total = torch.cat([total, y[:, 1:2] if (step, kind) == (1, "laplacian") else y], 1)
+    return (total - 1).square().mean()
+
+
+def check_module(network, precision, kind, rows=37):
+    dtype = getattr(torch, precision)
+    module = tcnn.Network(3, 2, network, dtype=dtype, output_dtype=torch.float32).cpu()
+    expected = reference.Network(3, 2, IDENTITY, network, precision)
+    x = torch.rand(rows, 3, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    exact_x, exact_params = (each.detach().double().requires_grad_() for each in (x, module.params))
+    with smalt.profile() as report:
+        loss_of(module, x, kind).backward()
+    loss_of(lambda at: expected(at, exact_params), exact_x, kind).backward()
+    assert error(module.params.grad, exact_params.grad) < TOLERANCE[precision]
+    assert error(x.grad, exact_x.grad) < TOLERANCE[precision]
+    y = module(x)
+    return report, len(y.grad_fn.saved_tensors) > 2
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("activation", ["ReLU", "Tanh"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_tape_gives_the_same_derivatives(name, activation, kind):
+    report, has_tape = check_module(NETWORKS[name] | {"activation": activation}, "float32", kind)
+    assert has_tape
+    assert_ran(report, name, "float32")
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["fused", "wide"])
+def test_derivatives_in_16_bits(name, precision):
+    report, _ = check_module(NETWORKS[name] | {"activation": "Tanh"}, precision, "hessian")
+    assert_ran(report, name, precision)
+
+
+@pytest.mark.parametrize("name", ["fused-plain", "wide-plain"])
+def test_a_tape_spans_tasks_and_chunks(name):
+    check_module(NETWORKS[name] | {"activation": "Tanh"}, "float32", "laplacian", rows=1400)
+
+
+def test_a_narrow_network_keeps_no_tape():
+    assert not check_module(mlp(16, 2), "float32", "values")[1]
+
+
+@pytest.mark.parametrize("name", ["fused", "wide"])
+def test_a_row_has_the_same_bits_in_any_batch(name):
+    module, x = tcnn.Network(3, 2, NETWORKS[name]).cpu(), torch.rand(100, 3)
+    assert torch.equal(module(x)[70:73], module(x[70:73]))
+
+
+@pytest.mark.skipif(HAS_TILES, reason="the tests above have run on tiles")
+def test_the_same_on_plain_tiles():
+    selection = "not spans and (not tape or Tanh-laplacian)"
+    run("-m", "pytest", "-q", __file__, "-k", selection, SMALT_CPU_ISA="plain-tiles")
+
+
+WITH_A_SIGNAL_STACK = """
+import ctypes, faulthandler, sys, numpy as np, smalt
+if sys.argv[1] == "small":
+    memory = ctypes.create_string_buffer(8192)
+    stack = (ctypes.c_size_t * 3)(ctypes.addressof(memory), 0, len(memory))
+    assert ctypes.CDLL(None).sigaltstack(stack, None) == 0
+model = smalt.Model(64, 64, {"encoding": {"otype": "Identity"}}, "cpu", "bfloat16")
+with smalt.profile() as report:
+    for _ in range(2):
+        assert np.isfinite(model(np.ones((99, 64), np.float32))).all()
+faulthandler.enable()
+print(*{k.variant for k in report.kernels if k.name == "cpu::FusedMlp"})
+"""
+
+
+@pytest.mark.skipif(SET != "amx", reason="needs a processor with AMX")
+def test_amx_is_used_if_linux_allows_it():
+    allowed, refused = (run("-c", WITH_A_SIGNAL_STACK, stack) for stack in ("none", "small"))
+    assert (allowed.stdout, allowed.stderr) == ("fused amx\n", "")
+    assert refused.stdout == "fused bf16\n"
+    assert refused.stderr.count("sigaltstack is too small") == 1
