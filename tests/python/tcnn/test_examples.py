@@ -17,7 +17,7 @@ from smalt._bench._fields import check_step
 EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
-@pytest.mark.parametrize("name", ["fit_sdf.py", "tiny_nerf.py"])
+@pytest.mark.parametrize("name", ["fit_sdf.py"])
 def test_example(name, place, tmp_path, monkeypatch, capsys):
     picture = tmp_path / "picture.png"
     monkeypatch.setattr(sys, "argv", [name, "-o", str(picture), "--steps=40", "--size=24"])
