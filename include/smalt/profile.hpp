@@ -1,6 +1,7 @@
 // Timing launches.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -25,6 +26,7 @@ struct LaunchProfile {
   LaunchShape shape;
   double start = 0;  // Seconds since the profiler began.
   double seconds = 0;
+  u64 tag = 0;
 };
 
 struct Profile {
@@ -40,7 +42,8 @@ class Recording;
 // copying are not counted, nor are launches that fail.
 class SMALT_API Profiler {
  public:
-  Profiler();
+  // `tag` is called at each launch, on its thread, to say what the launch is part of.
+  explicit Profiler(std::function<u64()> tag = nullptr);
   Profiler(const Profiler&) = delete;
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler();

@@ -1,6 +1,7 @@
 """smalt.settings."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
@@ -28,7 +29,7 @@ class _Setting(Generic[_Value, _Given]):
         return value
 
     def __set__(self, instance: object, value: _Given) -> None:
-        self.native.set(self.checked(value))
+        _write({self.name: self.checked(value)})
 
     def checked(self, value: _Given) -> Any:
         """`value` as the core takes it."""
@@ -74,6 +75,7 @@ class Settings:
     strict = _Switch("Whether a fallback to scikit-learn or to PyTorch's CPU is an error.")
     portable = _Switch("Whether the portable kernels run in place of the tuned ones.")
     trace = _Switch("Whether each launch is printed, with its variant and shape.")
+    verify = _Switch("Whether the PyTorch device checks each operator against PyTorch's CPU.")
     cuda_mma_sync = _Switch("Whether Hopper runs the kernels of the other NVIDIA GPUs.")
     tcnn_float16 = _Switch("Whether `smalt.tcnn` modules return float16, as tinycudann's do.")
     num_threads = _Threads("How many threads work on the CPU.")
@@ -93,8 +95,11 @@ class Settings:
 def _write(values: dict[str, Any]) -> None:
     for name, value in values.items():
         _ALL[name].native.set(value)
+    for observer in observers:
+        observer()
 
 
+observers: list[Callable[[], None]] = []  # Called after each change.
 _ALL = {name: value for name, value in vars(Settings).items() if isinstance(value, _Setting)}
 _overrides = Overrides(lambda name: _ALL[name].native.given(), _write)
 settings = Settings()

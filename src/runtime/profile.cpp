@@ -39,6 +39,8 @@ void add(GridCounts& total, const GridCounts& more) {
 
 class Recording {
  public:
+  explicit Recording(std::function<u64()> tag) : tag_(std::move(tag)) {}
+
   void record(const Timed& timed) {
     const KernelSource& source = timed.launch.kernel;
     const std::string& device = timed.queue.device().name();
@@ -53,8 +55,11 @@ class Recording {
     const double enqueued = std::chrono::duration<double>(timed.enqueued - began_).count();
     const Origin& origin =
         origins_.try_emplace(device, Origin{timed.before, enqueued}).first->second;
-    pending_.push_back(
-        {{kernel->second, queue, timed.launch.shape}, origin, timed.before, timed.after});
+    const LaunchProfile launch{.kernel = kernel->second,
+                               .queue = queue,
+                               .shape = timed.launch.shape,
+                               .tag = tag_ ? tag_() : 0};
+    pending_.push_back({launch, origin, timed.before, timed.after});
     // Devices have a limited supply of events, but asking after each launch would slow the next.
     constexpr std::size_t kMostPending = 1024;
     while (pending_.size() > kMostPending && pending_.front().after.done()) resolve_oldest();
@@ -98,6 +103,7 @@ class Recording {
     profile_.launches.push_back(launch);
   }
 
+  std::function<u64()> tag_;
   Clock::time_point began_ = Clock::now();
   Profile profile_;
   std::map<std::tuple<std::string, std::string, std::string, int, std::size_t>, int> kernels_;
@@ -144,7 +150,8 @@ void profile_fallback(const std::string& name, const std::string& device, double
 
 }  // namespace detail
 
-Profiler::Profiler() : recording_(std::make_unique<detail::Recording>()) {
+Profiler::Profiler(std::function<u64()> tag)
+    : recording_(std::make_unique<detail::Recording>(std::move(tag))) {
   const std::scoped_lock lock(detail::recordings().mutex);
   detail::recordings().active.push_back(recording_.get());
   ++detail::profilers;

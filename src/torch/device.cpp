@@ -1,11 +1,13 @@
 // The device as PyTorch sees it: streams, events, memory and generators.
+#include "device.hpp"
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "call.hpp"
 #include "smalt/graph.hpp"
+#include "tensor/cuda_streams.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -56,19 +58,53 @@ class Philox final : public c10::GeneratorImpl {
   RandomStream stream_{c10::default_rng_seed_val, 0};
 };
 
+// Of the tensors' storages, or of the bytes that they asked for.
+class Tally {
+ public:
+  void add(i64 amount) {
+    const i64 current = (added_ += amount) - removed_;
+    if (current > peak_) peak_ = current;
+  }
+  void remove(i64 amount) { removed_ += amount; }
+  void reset_peak() { peak_ = added_ - removed_; }
+  void reset_totals() {
+    added_before_ = added_.load();
+    removed_before_ = removed_.load();
+  }
+
+  c10::CachingAllocator::Stat read() const {
+    return {added_ - removed_, peak_, added_ - added_before_, removed_ - removed_before_};
+  }
+
+ private:
+  std::atomic<i64> added_ = 0;
+  std::atomic<i64> removed_ = 0;
+  std::atomic<i64> peak_ = 0;
+  std::atomic<i64> added_before_ = 0;
+  std::atomic<i64> removed_before_ = 0;
+};
+
 struct Slot {
+  Slot(Device behind, c10::Device place)
+      : device(behind), place(place), generator(at::make_generator<Philox>(place)) {}
+
   Device device;
+  c10::Device place;
   at::Generator generator;
+  std::atomic<const Queue*> default_queue = nullptr;  // Found on first use, and then kept.
   // New streams come from a pool, as CUDA's do, since nothing says when one is finished with.
   std::vector<c10::StreamId> streams;
   std::size_t streams_given = 0;
   bool used = false;
-  i64 peak_reserved = 0;
+  std::atomic<i64> peak_reserved = 0;
+  std::atomic<i64> failures = 0;
+  Tally storages;
+  Tally requested_bytes;
 };
 
 // Never destroyed: tensors may outlive every static object.
-std::vector<Slot>& slots = *new std::vector<Slot>;
-std::mutex slots_mutex;  // Guards the streams and the peaks.
+std::vector<Slot*>& slots = *new std::vector<Slot*>;
+std::mutex slots_mutex;  // Guards the streams.
 
 thread_local c10::DeviceIndex current_index = 0;
 thread_local std::array<c10::StreamId, Kernel::kMaxDevices> current_streams{};
@@ -77,33 +113,45 @@ Slot& slot_at(c10::DeviceIndex index) {
   if (index < 0) index = current_index;
   TORCH_CHECK(index < std::ssize(slots), "there is no device smalt:", int{index},
               "; the last is smalt:", slots.size() - 1, ", and `smalt devices` lists them");
-  return slots[index];
+  return *slots[index];
 }
 
 c10::Stream stream_on(c10::Device device, c10::StreamId id) {
-  return c10::Stream(c10::Stream::UNSAFE, slot_at(device.index()).generator.device(), id);
+  return c10::Stream(c10::Stream::UNSAFE, slot_at(device.index()).place, id);
+}
+
+// Every operator asks, nearly always for the default stream, so that takes no lock.
+Queue queue_on(Slot& slot, c10::StreamId id) {
+  if (id != 0) return slot.device.adopt_queue(id);
+  if (slot.default_queue == nullptr) slot.default_queue = new Queue(slot.device.queue());
+  return *slot.default_queue;
 }
 
 Queue queue_of(const c10::Stream& stream) {
-  return device_at(stream.device_index()).adopt_queue(stream.id());
+  return queue_on(slot_at(stream.device_index()), stream.id());
 }
 
 class CachingAllocator final : public c10::DeviceAllocator {
  public:
   c10::DataPtr allocate(std::size_t bytes) override {
-    const c10::Device device(kDeviceType, current_index);
-    if (bytes == 0) return {nullptr, device};
-    if (!std::exchange(slot_at(current_index).used, true)) {
-      keep_freed_memory(device_at(current_index));
-    }
-    const Queue queue = current_queue(device);
+    Slot& slot = slot_at(current_index);
+    if (bytes == 0) return {nullptr, slot.place};
+    if (!std::exchange(slot.used, true)) keep_freed_memory(slot.device);
+    const Queue queue = current_queue(slot.place);
+    const auto size = static_cast<i64>(bytes);
     try {
-      auto* block = new Allocation{queue, Buffer<u8>(queue, static_cast<i64>(bytes))};
+      auto* block = new Allocation{slot, queue, Buffer<u8>(queue, size)};
+      slot.storages.add(1);
+      slot.requested_bytes.add(size);
       // Small blocks hardly move the peak, and are most of the calls.
-      if (bytes >= 1 << 20) peak_reserved(current_index);
-      return {block->memory.data(), block, release, device};
+      if (bytes >= 1 << 20) peak_reserved(slot);
+      tell_profiler(*block, size);
+      return {block->memory.data(), block, release, slot.place};
     } catch (const OutOfMemory& error) {
-      ++failures_;
+      ++slot.failures;
+      const MemoryStats memory = slot.device.memory();
+      c10::reportOutOfMemoryToProfiler(size, memory.in_use, memory.in_use + memory.cached,
+                                       slot.place);
       C10_THROW_ERROR(OutOfMemoryError, error.what());
     }
   }
@@ -122,11 +170,15 @@ class CachingAllocator final : public c10::DeviceAllocator {
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const MemoryStats memory = device_at(index).memory();
+    Slot& slot = slot_at(index);
+    const MemoryStats memory = slot.device.memory();
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0] = stats.active_bytes[0] = {memory.in_use, memory.peak_in_use};
-    stats.reserved_bytes[0] = {memory.in_use + memory.cached, peak_reserved(index)};
-    stats.num_ooms = failures_;
+    stats.allocation[0] = stats.active[0] = slot.storages.read();
+    const auto requested = stats.requested_bytes[0] = slot.requested_bytes.read();
+    stats.allocated_bytes[0] = stats.active_bytes[0] = {memory.in_use, memory.peak_in_use,
+                                                        requested.allocated, requested.freed};
+    stats.reserved_bytes[0] = {memory.in_use + memory.cached, peak_reserved(slot)};
+    stats.num_ooms = slot.failures;
     return stats;
   }
 
@@ -136,45 +188,60 @@ class CachingAllocator final : public c10::DeviceAllocator {
 
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t /*pool*/) override {
-    for (const Slot& slot : slots) {
-      peak_reserved(slot.generator.device().index());
-      slot.device.release_cached_memory();
+    for (Slot* slot : slots) {
+      peak_reserved(*slot);
+      slot->device.release_cached_memory();
     }
     empty_pinned_cache();
   }
-  void resetAccumulatedStats(c10::DeviceIndex /*index*/) override { failures_ = 0; }
+  void resetAccumulatedStats(c10::DeviceIndex index) override {
+    Slot& slot = slot_at(index);
+    slot.failures = 0;
+    slot.storages.reset_totals();
+    slot.requested_bytes.reset_totals();
+  }
   void resetPeakStats(c10::DeviceIndex index) override {
-    device_at(index).reset_peak_memory();
-    const std::scoped_lock lock(slots_mutex);
-    slot_at(index).peak_reserved = 0;
+    Slot& slot = slot_at(index);
+    slot.device.reset_peak_memory();
+    slot.peak_reserved = 0;
+    slot.storages.reset_peak();
+    slot.requested_bytes.reset_peak();
   }
 
  private:
   struct Allocation {
+    Slot& slot;
     Queue home;
     Buffer<u8> memory;
     std::vector<Queue> guests;
   };
 
   // Brings it up to date.
-  static i64 peak_reserved(c10::DeviceIndex index) {
-    Slot& slot = slot_at(index);
+  static i64 peak_reserved(Slot& slot) {
     const MemoryStats memory = slot.device.memory();
-    const std::scoped_lock lock(slots_mutex);
-    return slot.peak_reserved =
-               std::max({slot.peak_reserved, memory.peak_in_use, memory.in_use + memory.cached});
+    return slot.peak_reserved = std::max(
+               {slot.peak_reserved.load(), memory.peak_in_use, memory.in_use + memory.cached});
+  }
+
+  static void tell_profiler(const Allocation& block, i64 change) {
+    if (!c10::memoryProfilingEnabled()) return;
+    const MemoryStats memory = block.slot.device.memory();
+    c10::reportMemoryUsageToProfiler(block.memory.data(), change,
+                                     block.slot.requested_bytes.read().current,
+                                     memory.in_use + memory.cached, block.slot.place);
   }
 
   // Only the home queue reuses the memory, so it must first wait for the others that used it.
   static void release(void* context) {
     const std::unique_ptr<Allocation> block(static_cast<Allocation*>(context));
+    block->slot.storages.remove(1);
+    block->slot.requested_bytes.remove(block->memory.bytes());
+    tell_profiler(*block, -block->memory.bytes());
     try {
       for (const Queue& guest : block->guests) block->home.wait(guest.record());
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
     }
   }
-
-  std::atomic<i64> failures_ = 0;
 };
 CachingAllocator& allocator = *new CachingAllocator;
 
@@ -186,7 +253,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Device getDevice() const override { return {kDeviceType, current_index}; }
   void setDevice(c10::Device device) const override {
-    current_index = slot_at(device.index()).generator.device().index();
+    current_index = slot_at(device.index()).place.index();
   }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
     if (device.has_index() && device.index() < deviceCount()) current_index = device.index();
@@ -228,6 +295,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool /*high_priority*/) const override {
     return getNewStream(device, 0);
+  }
+  void* getStreamNativeHandle(c10::Stream stream) const override {
+    const Queue queue = queue_of(stream);
+    const auto* cuda = queue.device().extension<CudaStreams>();
+    return cuda != nullptr ? reinterpret_cast<void*>(cuda->handle(queue)) : nullptr;
+  }
+  // NOLINTNEXTLINE(readability-identifier-naming): later PyTorch versions call it.
+  bool isStreamCapturing(const c10::Stream& /*stream*/) const {
+    return Recorder::current() != nullptr;
   }
   bool queryStream(const c10::Stream& stream) const override {
     return queue_of(stream).record().done();
@@ -307,7 +383,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
     return slot_at(index).generator;
   }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    return at::make_generator<Philox>(slot_at(index).generator.device());
+    return at::make_generator<Philox>(slot_at(index).place);
   }
 
   bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
@@ -355,7 +431,10 @@ const Operators kDeviceOperators{
 
 Device device_at(c10::DeviceIndex index) { return slot_at(index).device; }
 
-Queue current_queue(c10::Device device) { return queue_of(Guard().getStream(device)); }
+Queue current_queue(c10::Device device) {
+  Slot& slot = slot_at(device.index());
+  return queue_on(slot, current_streams[slot.place.index()]);
+}
 
 void with_random_stream(const c10::IValue& generator, c10::Device device,
                         const std::function<void(RandomStream&)>& body) {
@@ -387,7 +466,8 @@ at::Generator host_generator(const c10::IValue& generator, c10::Device device) {
 }
 
 at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype) {
-  const c10::DeviceGuard guard(device);
+  c10::OptionalDeviceGuard guard;
+  if (device.index() != current_index) guard.reset_device(device);
   return at::detail::empty_generic(sizes_of(sizes), &allocator,
                                    c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype,
                                    std::nullopt);
@@ -396,11 +476,13 @@ at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype) {
 void install_device(const std::vector<std::string>& names) {
   for (const std::string& name : names) {
     const c10::Device device(kDeviceType, static_cast<c10::DeviceIndex>(slots.size()));
-    slots.push_back({Device(name), at::make_generator<Philox>(device)});
+    slots.push_back(new Slot(Device(name), device));
   }
   c10::SetAllocator(kDeviceType, &allocator);
   const c10::impl::DeviceGuardImplRegistrar registrar(kDeviceType, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
+  install_pinned_memory();
+  install_profiler();
 }
 
 }  // namespace smalt::shim

@@ -1,16 +1,17 @@
 // Pinned host memory. It is page-locked if the current device has a use for that.
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
 #include <bit>
 
-#include "call.hpp"
+#include "device.hpp"
 
 namespace smalt::shim {
 namespace {
 
 // Locking pages takes milliseconds, so freed blocks are kept, in sizes that are powers of two.
 // All the blocks together stay within twice the most that was in use at once.
-class PinnedAllocator final : public c10::Allocator {
+class PinnedAllocator final : public at::HostAllocator {
  public:
   struct Block {
     std::size_t bytes;
@@ -43,19 +44,41 @@ class PinnedAllocator final : public c10::Allocator {
     return found != in_use_.end() && address < found->first + found->second.bytes;
   }
 
-  void empty_cache() {
+  // A copy that does not block keeps its storage alive, so there is nothing to note.
+  bool record_event(void* address, void* /*context*/, c10::Stream /*stream*/) override {
+    return holds(address);
+  }
+
+  at::HostStats get_stats() override {
+    const std::scoped_lock lock(mutex_);
+    at::HostStats stats;
+    stats.active_requests.current = std::ssize(in_use_);
+    stats.allocations.current = std::ssize(in_use_) + std::ssize(idle_);
+    stats.active_bytes.current = static_cast<i64>(bytes_in_use_);
+    stats.allocated_bytes.current = static_cast<i64>(bytes_in_use_ + idle_bytes());
+    return stats;
+  }
+  // It reports only present values.
+  void reset_accumulated_stats() override {}
+  void reset_peak_stats() override {}
+
+  void empty_cache() override {
     const std::scoped_lock lock(mutex_);
     for (const auto& [bytes, idle] : idle_) idle.second->unlock(idle.first);
     idle_.clear();
   }
 
  private:
+  std::size_t idle_bytes() const {
+    std::size_t bytes = 0;
+    for (const auto& idle : idle_) bytes += idle.first;
+    return bytes;
+  }
+
   void* take_locked(const Block& block) {
     std::unique_lock lock(mutex_);
     if (const auto kept = idle_.extract(block.bytes)) return kept.mapped().first;
-    std::size_t idle_bytes = 0;
-    for (const auto& idle : idle_) idle_bytes += idle.first;
-    const bool too_many = bytes_in_use_ + idle_bytes + block.bytes > 2 * peak_bytes_;
+    const bool too_many = bytes_in_use_ + idle_bytes() + block.bytes > 2 * peak_bytes_;
     lock.unlock();
     if (too_many) empty_cache();
     void* memory = block.locking->allocate_locked(static_cast<i64>(block.bytes));
@@ -84,6 +107,8 @@ class PinnedAllocator final : public c10::Allocator {
 };
 
 }  // namespace
+
+void install_pinned_memory() { at::setHostAllocator(kDeviceType, &PinnedAllocator::instance()); }
 
 c10::Allocator* pinned_allocator() { return &PinnedAllocator::instance(); }
 

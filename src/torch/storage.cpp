@@ -4,7 +4,7 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include "call.hpp"
+#include "device.hpp"
 #include "smalt/graph.hpp"
 
 namespace smalt::shim {
@@ -107,6 +107,11 @@ void convert(const Queue& queue, const at::Tensor& to, const at::Tensor& from) {
   const bool conjugates = to.is_conj() != from.is_conj();
   if (to.dtype() == from.dtype() && !negates && !conjugates) {
     return copy(queue, words_of(to), words_of(from));
+  }
+  if (c10::isFloat8Type(to.scalar_type()) || c10::isFloat8Type(from.scalar_type())) {
+    if (to.device() == from.device()) return convert_float8(to, from);
+    // One of the two is the CPU's, which then converts.
+    return static_cast<void>(to.copy_(to.is_cpu() ? from.cpu() : from.to(to.scalar_type())));
   }
   if (from.is_complex() && to.dtype() == at::kBool) {
     return map<LogicalOr>(queue, part_of(to, 0), part_of(from, 0), part_of(from, 1));

@@ -11,6 +11,7 @@ import sys
 
 TYPE_CHECKING = False  # Importing `typing` would slow every process's start.
 if TYPE_CHECKING:
+    from collections.abc import Callable, Container
     from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -42,22 +43,25 @@ def _act_on(name: str) -> None:
         print(f"smalt: warning: {name} runs without Smalt here: {error}", file=sys.stderr)
 
 
-class _Watcher:
-    """Finds modules as Python would, and acts after loading those in the table."""
+class Watcher:
+    """Finds modules as Python would, and calls `act(name)` after loading those that are named."""
+
+    def __init__(self, names: "Container[str]", act: "Callable[[str], None]") -> None:
+        self._names, self._act = names, act
 
     def find_spec(self, name: str, path: "Any", target: "Any" = None) -> "Any":
-        if name not in _AFTER_IMPORT:
+        if name not in self._names:
             return None
         others = [f for f in sys.meta_path if hasattr(f, "find_spec") and f is not self]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None and spec.loader is not None:
-            spec.loader = _ActingLoader(spec.loader)  # type: ignore[assignment]
+            spec.loader = _ActingLoader(spec.loader, self._act)  # type: ignore[assignment]
         return spec
 
 
 class _ActingLoader:
-    def __init__(self, loader: "Any") -> None:
-        self._loader = loader
+    def __init__(self, loader: "Any", act: "Callable[[str], None]") -> None:
+        self._loader, self._act = loader, act
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -65,7 +69,7 @@ class _ActingLoader:
     def exec_module(self, module: "Any") -> None:
         module.__spec__.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        _act_on(module.__name__)
+        self._act(module.__name__)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -78,5 +82,5 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _Watcher())
+    sys.meta_path.insert(0, Watcher(_AFTER_IMPORT, _act_on))
     _run_hidden_sitecustomize()

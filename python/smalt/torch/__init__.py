@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 _Place = torch.device | str | int | None
-_DEVICES = _torch_shim.choose_devices()
+_DEVICES = _install.one_for_each_rank(_torch_shim.choose_devices())
 _initialized = True  # Or else checkpointing would not save the generators' states.
 
 Stream = torch.Stream
@@ -185,7 +185,7 @@ def reset_peak_memory_stats(device: _Place = None) -> None:
 
 
 def reset_accumulated_memory_stats(device: _Place = None) -> None:
-    """Starts the count of failed allocations again."""
+    """Starts the counts of allocations, frees and failures again."""
     torch.accelerator.reset_accumulated_memory_stats(_index_of(device))
 
 

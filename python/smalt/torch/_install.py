@@ -4,14 +4,19 @@ import atexit
 import ctypes
 import os
 import warnings
+from collections.abc import Callable
+from functools import cache
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch.utils import backend_registration
 
-from smalt import _core
+from smalt import _core, _settings
 from smalt._core import Device
 from smalt._torch_shim import shim_image
+from smalt.torch import _adapters
+from smalt.torch._adapters.patching import around
 
 # The shim's own operators.
 _SCHEMAS = (
@@ -22,10 +27,26 @@ _SCHEMAS = (
     "empty_backward(Device device) -> ()",
     "has_allocated(Device device) -> bool",
     "host_generator(Generator? generator, Device device) -> Generator",
+    "join_group(__torch__.torch.classes.c10d.ProcessGroup group, bool nccl) -> ()",
+    "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
+    "prepare_to_verify() -> ()",
     "require_apart(Tensor written, Tensor? read) -> ()",
+    "roi_align(Tensor input, Tensor rois, float spatial_scale, int pooled_height, int pooled_width,"
+    " int sampling_ratio, bool aligned) -> Tensor",
+    "_roi_align_backward(Tensor grad, Tensor rois, float spatial_scale, int pooled_height,"
+    " int pooled_width, int batch_size, int channels, int height, int width, int sampling_ratio,"
+    " bool aligned) -> Tensor",
     "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
 )
+_MOST_INDICES = 64  # Kernel::kMaxDevices, which sizes the shim's tables.
 _library = torch.library.Library("smalt_device", "DEF")
+
+
+def one_for_each_rank(devices: list[Device]) -> list[Device]:
+    """A program under torchrun takes its local rank as its index, so too few devices are shared."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    count = min(int(ranks), _MOST_INDICES) if ranks.isdecimal() else 0
+    return [devices[index % len(devices)] for index in range(max(count, len(devices)))]
 
 
 def register(chosen: list[Device], module: ModuleType) -> None:
@@ -53,24 +74,38 @@ def register(chosen: list[Device], module: ModuleType) -> None:
     # nn.Transformer's inference shortcuts need nested tensors, which the device does not have.
     torch.backends.mha.set_fastpath_enabled(False)
     _watch_native_devices()
+    _adapters.install()
+    _settings.observers.append(_follow_settings)
+    _follow_settings()
     atexit.register(_drain_autograd, os.getpid(), len(chosen))
 
 
+def _follow_settings() -> None:
+    if _settings.settings.verify:
+        torch.ops.smalt_device.prepare_to_verify()
+
+
 def _watch_native_devices() -> None:
-    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
-        _warn_of_native_tensors()
-    else:
-        torch.cuda._lazy_call(_warn_of_native_tensors)
-        torch.xpu._lazy_call(_warn_of_native_tensors)
+    torch.cuda._lazy_call(_explain_native_backward)
+    torch.xpu._lazy_call(_explain_native_backward)
 
 
-def _warn_of_native_tensors() -> None:
-    warnings.warn(
-        "this process has imported smalt.torch, after which PyTorch cannot run backward passes on "
-        "its own cuda or xpu tensors; move them to 'smalt', or use separate processes",
-        RuntimeWarning,
-        stacklevel=2,
-    )
+@cache
+def _explain_native_backward() -> None:
+    """Libraries start CUDA just to ask it questions, so only a pass that fails is worth a word."""
+
+    @around(torch.autograd, "_engine_run_backward")
+    def run(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return original(*arguments, **keywords)
+        except RuntimeError as error:
+            if "INTERNAL ASSERT" not in str(error) or "stream" not in str(error):
+                raise
+            raise RuntimeError(
+                "this process has imported smalt.torch, after which PyTorch cannot run backward "
+                "passes on its own cuda or xpu tensors; move them to 'smalt', or use separate "
+                "processes"
+            ) from error
 
 
 def check_autograd(count: int) -> None:

@@ -1,6 +1,7 @@
 // The portable kernels of the tensor operators.
 #pragma once
 
+#include "kernels/tensor/detection.hpp"
 #include "kernels/tensor/indexed.hpp"
 #include "kernels/tensor/map.hpp"
 #include "kernels/tensor/optimizer.hpp"
@@ -17,8 +18,11 @@ using KernelsOfAny =
 template <class T>
 using KernelsOfReal = KernelList<OptimizerStep<T>>;
 
-using Kernels = decltype(KernelsOfAny<float>{} + KernelsOfAny<double>{} + KernelsOfAny<i64>{} +
-                         KernelsOfReal<float>{} + KernelsOfReal<double>{} +
+using DetectionKernels = KernelList<MarkOverlaps<float>, MarkOverlaps<double>, SuppressBoxes,
+                                    RoiAlign<float>, RoiAlign<double>>;
+
+using Kernels = decltype(DetectionKernels{} + KernelsOfAny<float>{} + KernelsOfAny<double>{} +
+                         KernelsOfAny<i64>{} + KernelsOfReal<float>{} + KernelsOfReal<double>{} +
                          KernelList<Indexed<u8>, Indexed<u16>, Random<u8>>{});
 
 }  // namespace smalt::tensor
