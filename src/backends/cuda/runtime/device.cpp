@@ -27,6 +27,20 @@ int capability_of(CUdevice device) {
          attribute(device, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 }
 
+// Makes the planners take the GPU for an older one, so that its plans can be tried without it.
+// Kernels are still compiled for the real GPU.
+void imitate_if_asked(DeviceInfo& info) {
+  const auto capability = backend::environment_integer("SMALT_CUDA_CAPABILITY", 50,
+                                                       std::min(Gpu::of(info).capability, 89));
+  if (!capability) return;
+  const i64 shared_kib = *capability == 80   ? 163
+                         : *capability > 80  ? 99
+                         : *capability >= 70 ? 64
+                                             : 48;
+  info.architecture = concat("sm_", *capability);
+  info.scratchpad_bytes = std::min(info.scratchpad_bytes, (shared_kib << 10) - kCollectiveBytes);
+}
+
 class CudaDevice final : public backend::Device, public tensor::PageLocking {
  public:
   CudaDevice(int number, CUdevice device, int driver_version)
@@ -52,6 +66,7 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
     info_.details = {
         {"driver", concat("CUDA ", driver_version / 1000, ".", driver_version % 1000 / 10)},
         {"compiler", "NVRTC " + compiler_.version()}};
+    imitate_if_asked(info_);
   }
 
   const DeviceInfo& info() const override { return info_; }
