@@ -54,8 +54,21 @@ std::string describe_value(const c10::IValue& value) {
   return "[" + c10::Join(", ", c10::fmap(value.toListRef(), describe_value)) + "]";
 }
 
+// On the host. The bytes come as they lie, since the kernel that would gather them is on trial too.
+at::Tensor fetched(const at::Tensor& tensor) {
+  if (tensor.is_cpu()) return tensor;
+  const at::Tensor host =
+      tensor.new_empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(at::kCPU));
+  current_queue(tensor.device())
+      .download(host.mutable_data_ptr(), tensor.const_data_ptr(),
+                static_cast<i64>(host.storage().nbytes()));
+  host._set_conj(tensor.is_conj());
+  host._set_neg(tensor.is_neg());
+  return host;
+}
+
 at::Tensor as_doubles(const at::Tensor& tensor) {
-  const at::Tensor host = tensor.cpu().reshape(-1);
+  const at::Tensor host = tensor.reshape(-1);
   if (!host.is_complex()) return host.to(at::kDouble);
   return host.to(at::kComplexDouble, false, true).resolve_conj().view(at::kDouble);
 }
@@ -70,12 +83,9 @@ class Trial {
  public:
   Trial(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments, bool first_only)
       : op_(op), arguments_(arguments.vec()), first_only_(first_only) {
-    for (std::size_t i = 0; i < arguments_.size(); ++i) {
-      with_each_tensor(arguments_[i], [&](const at::Tensor& tensor) {
-        if (!tensor.is_privateuseone()) return tensor;
-        const at::Tensor copy = tensor.new_empty(tensor.sizes(), tensor.options().device(at::kCPU));
-        if (!op_.schema().arguments()[i].is_out()) copy.copy_(tensor);
-        before_.try_emplace(tensor.unsafeGetTensorImpl(), copy);
+    for (const c10::IValue& argument : arguments_) {
+      with_each_tensor(argument, [&](const at::Tensor& tensor) {
+        if (tensor.is_privateuseone()) before_[tensor.unsafeGetTensorImpl()] = fetched(tensor);
         return tensor;
       });
     }
@@ -87,7 +97,7 @@ class Trial {
     const std::vector<Outcome> theirs = run_on_cpu(0);
     if (ours.size() != theirs.size()) return;
     for (std::size_t i = 0; i < ours.size(); ++i) {
-      const std::string difference = compare(ours[i].values, theirs[i].values, i);
+      const std::string difference = compare(fetched(ours[i].values), theirs[i].values, i);
       TORCH_CHECK(difference.empty(), op_.operator_name(),
                   " differs from PyTorch's CPU: ", ours[i].name, " ", difference,
                   ". Its arguments were ", describe_arguments());
@@ -160,7 +170,7 @@ class Trial {
     const double tolerance = tolerance_for(ours.scalar_type());
     const at::Tensor error = (found - expected).abs().nan_to_num(INFINITY, INFINITY);
     at::Tensor wrong = found.ne(expected) & ~(found.isnan() & expected.isnan());
-    if (tolerance == 0) wrong = ours.cpu().ne(theirs).reshape(-1);
+    if (tolerance == 0) wrong = ours.ne(theirs).reshape(-1);
     const auto forgive = [&](const auto& allowance) {
       if (tolerance > 0) wrong &= error.gt(allowance);
       return !wrong.any().item<bool>();
@@ -253,7 +263,7 @@ class Verified final : public c10::OperatorKernel {
 
   static bool is_repeatable(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
     if (Recorder::current() != nullptr) return false;
-    // A download is how results are fetched to be compared.
+    // The CPU's turn would write to the program's own tensor.
     if (op.schema().name() == "aten::_copy_from") return !arguments[1].toTensor().is_cpu();
     if (!op.hasTag(at::Tag::nondeterministic_seeded)) return true;
     return std::ranges::any_of(std::array{"dropout", "dropout_p"}, [&](const char* name) {

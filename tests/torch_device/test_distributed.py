@@ -8,15 +8,13 @@ import torch
 
 import smalt.torch
 from smalt.torch._install import one_for_each_rank
-from support import EXAMPLES, is_emulated, run_python
+from support import EXAMPLES, run_python
 
 CHECKS = re.findall(r"def check_(\w+)", (RANKS := Path(__file__).with_name("ranks.py")).read_text())
 
 
 @pytest.fixture
 def back_end(device):
-    if is_emulated(device):
-        pytest.skip("the emulator would add only minutes")
     return smalt.torch.get_device_properties(device).name
 
 
@@ -41,8 +39,8 @@ def test_two_processes_communicate_and_train_as_one(back_end, tmp_path):
 
 
 @pytest.mark.slow
-def test_three_processes_that_name_gloo(back_end, tmp_path):
-    assert_ranks_pass(3, "gloo", back_end, tmp_path, "cpu:gloo,smalt:gloo")
+def test_three_processes_that_name_gloo_and_copy_through_the_host(tmp_path):
+    assert_ranks_pass(3, "gloo", "emu", tmp_path, "cpu:gloo,smalt:gloo")
 
 
 @pytest.mark.parametrize("arguments", [[1], [2, "nccl"]], ids=["alone", "two"])
