@@ -107,6 +107,9 @@ void complex_from_reals(Call& call) {
                   first.dtype() != at::kBFloat16,
               "Expected both inputs to be Half, Float or Double tensors of one dtype, but got ",
               first.scalar_type(), " and ", second.scalar_type());
+  TORCH_CHECK(call.destination()->dtype() == c10::toComplexType(first.scalar_type()),
+              "Expected an out tensor for parts of ", first.scalar_type(), ", but got one of ",
+              call.destination()->scalar_type());
   deliver(call, evaluated(call, Function, c10::toComplexType(first.scalar_type()), {first, second},
                           1, call.destination()));
 }
@@ -183,6 +186,9 @@ at::Tensor on_part(const Call& call, ScalarType dtype, int which) {
 }
 
 void complex_linear(Call& call) {
+  const at::Tensor* written = call.destination();
+  TORCH_CHECK(written == nullptr || written->is_complex(),
+              "a complex value cannot be converted to type ", written->scalar_type());
   const ScalarType dtype = value_type(call);
   const at::Tensor real = on_part(call, dtype, 0);
   const at::Tensor imaginary = on_part(call, dtype, 1);
@@ -346,7 +352,8 @@ const std::map<std::string, void (*)(Call&), std::less<>>& complex_bodies() {
          "replication_pad1d_backward replication_pad2d replication_pad2d_backward "
          "replication_pad3d "
          "replication_pad3d_backward roll scatter scatter_add sum take trace tril triu "
-         "unfold_backward where",
+         "unfold_backward where embedding pixel_shuffle pixel_unshuffle channel_shuffle "
+         "narrow_copy",
          complex_linear},
     };
     std::map<std::string, void (*)(Call&), std::less<>> bodies;

@@ -137,6 +137,14 @@ def test_solvers_past_one_block_match_float64(device, dtype):
         assert_near(solve(a.to(device), b.to(device), definite.to(device)), exact, 40)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_every_one_of_many_small_matrices_converges(device, size):
+    a = torch.randn(3 if is_emulated(device) else 5000, size, size)
+    a = torch.cat([a, a @ a.mT + size * torch.eye(size), a.round()])
+    assert_near(torch.linalg.svdvals(a.to(device)), torch.linalg.svdvals(a.double()))
+    assert_near(torch.linalg.eigvalsh(a.to(device)), torch.linalg.eigvalsh(a.double()))
+
+
 @pytest.mark.parametrize("factor", [torch.linalg.svd, torch.linalg.eigh, torch.linalg.cholesky])
 def test_a_matrix_that_is_not_finite_is_named(device, factor):
     for size in [3] + [70] * (not is_emulated(device)):

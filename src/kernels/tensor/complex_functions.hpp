@@ -112,7 +112,9 @@ Complex<T> acosh(Complex<T> z) {
 
 template <class T>
 Complex<T> atanh(Complex<T> z) {
-  return (log1p(z) - log1p(-z)) / T{2};
+  const T gap = smalt::hypot(1 - smalt::abs(z.re), z.im);
+  return {smalt::copysign(smalt::log1p(4 * (smalt::abs(z.re) / gap) / gap) / 4, z.re),
+          (smalt::atan2(z.im, 1 + z.re) + smalt::atan2(z.im, 1 - z.re)) / 2};
 }
 
 }  // namespace smalt::tensor::elementary

@@ -62,7 +62,8 @@ void rotate(const Group& group, Columns<Number> a, View<Rotation<Number>> rotati
     if (rotation.is_identity()) continue;
     const auto [p, q] = pair_of(round, table, size);
     if (rows) {
-      for (const i64 j : teams.inner(0, size)) rotation.for_rows().apply(a.values, j * size + p, j * size + q);
+      for (const i64 j : teams.inner(0, size))
+        rotation.for_rows().apply(a.values, j * size + p, j * size + q);
     } else {
       for (const i64 i : teams.inner(0, size)) rotation.apply(a.values, p * size + i, q * size + i);
     }
@@ -257,7 +258,8 @@ struct SingularValues {
  private:
   static bool orthogonalise(const Group& group, const jacobi::Workspace<Number>& work) {
     const Columns<Number> r = work.square;
-    const T tolerance = kEpsilon<T> * smalt::sqrt(static_cast<T>(r.rows));
+    // Above the rounding errors of a rotation and a product, or some pairs would turn for ever.
+    const T tolerance = 4 * kEpsilon<T> * smalt::sqrt(static_cast<T>(r.rows));
     // The largest element was near 1. Shorter columns than this are rounding errors, and need not
     // be orthogonal.
     constexpr T kNoise = kEpsilon<T> * kEpsilon<T>;
