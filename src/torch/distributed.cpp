@@ -25,7 +25,8 @@ c10::Stream current_stream(c10::Device device) {
   return c10::impl::getDeviceGuardImpl(kDeviceType)->getStream(device);
 }
 
-// The current stream of one of our devices, as PyTorch's CUDA device knows it.
+// The current stream of one of our devices, as PyTorch's CUDA device knows it. Asking also puts all
+// our work so far onto it.
 c10::Stream as_cuda_stream(c10::Device device) {
   const Queue queue = current_queue(device);
   const auto* cuda = queue.device().extension<CudaStreams>();
@@ -313,6 +314,7 @@ class LendingBackend final : public c10d::Backend {
 
   template <class Start>
   WorkPtr with_loan(const at::Tensor& first, const Start& start) {
+    forget_delivered();
     const auto loan = batch_ ? batch_ : std::make_shared<Loan>(first.device(), is_nccl_);
     if (is_batching_) batch_ = loan;
     const auto shared = loan->share_stream();
@@ -361,8 +363,12 @@ class LendingBackend final : public c10d::Backend {
   WorkPtr held(std::any tensors, WorkPtr work) {
     if (!is_nccl_ || is_batching_ || !work) return work;
     const std::scoped_lock lock(mutex_);
-    std::erase_if(messages_, [](const auto& message) { return message.first->isCompleted(); });
     return messages_.emplace_back(std::move(work), std::move(tensors)).first;
+  }
+
+  void forget_delivered() {
+    const std::scoped_lock lock(mutex_);
+    std::erase_if(messages_, [](const auto& message) { return message.first->isCompleted(); });
   }
 
   c10::intrusive_ptr<Backend> borrower_;
