@@ -6,7 +6,6 @@ It forks the processes itself, so that PyTorch is imported only once. Each print
 import copy
 import os
 import sys
-import traceback
 from datetime import timedelta
 
 import torch
@@ -189,6 +188,8 @@ CHECKS = {name[6:]: check for name, check in globals().items() if name.startswit
 
 
 def run(rank):
+    if BACKEND == "nccl":  # It lets ranks share a GPU only if it takes them for different hosts'.
+        os.environ["NCCL_HOSTID"] = f"rank{rank}"
     import smalt.torch  # noqa: F401
 
     torch.accelerator.set_device_index(rank)
@@ -205,12 +206,5 @@ def run(rank):
 
 if __name__ == "__main__":
     os.environ.update(LOCAL_WORLD_SIZE=str(SIZE), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    rank = next((child for child in RANKS[1:] if os.fork() == 0), 0)
-    if BACKEND == "nccl":  # It lets ranks share a GPU only if it takes them for different hosts'.
-        os.environ["NCCL_HOSTID"] = f"rank{rank}"
-    try:
-        run(rank)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)  # At once, so that the other ranks stop waiting.
-    sys.exit(rank == 0 and any(os.wait()[1] for _ in RANKS[1:]))
+    # At the first failure this ends the other ranks, which would otherwise wait for that one.
+    torch.multiprocessing.start_processes(run, nprocs=SIZE, start_method="fork")

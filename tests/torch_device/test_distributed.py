@@ -68,6 +68,20 @@ def test_libraries_under_torchrun_match_one_process(library, back_end, tmp_path)
     torch.testing.assert_close(two, one, rtol=1e-3, atol=0)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_checkpoint_is_written_where_pytorch_prefers_another_device(
+    device, tmp_path, monkeypatch
+):
+    from torch.distributed import checkpoint
+
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(checkpoint.filesystem, "_get_available_device_type", lambda: "cpu")
+        monkeypatch.setattr(torch.cpu.Stream, "synchronize", lambda _: None, raising=False)
+    checkpoint.save({"x": torch.arange(3, device=device)}, checkpoint_id=tmp_path)
+    checkpoint.load(state := {"x": torch.full([3], 9, device=device)}, checkpoint_id=tmp_path)
+    assert state["x"].tolist() == [0, 1, 2]
+
+
 @pytest.mark.parametrize(("ranks", "expected"), [("", "ab"), ("1", "ab"), ("3", "aba")])
 def test_every_local_rank_has_an_index(ranks, expected, monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", ranks)

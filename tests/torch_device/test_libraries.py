@@ -65,8 +65,7 @@ def test_peft_loads_an_adapter_to_where_the_model_is(place, tmp_path):
 
 
 def test_accelerate_trains_and_restores_its_state(place, tmp_path):
-    import accelerate
-
+    accelerate = pytest.importorskip("accelerate", "1.16")  # Earlier ones list their devices.
     accelerator, layer = accelerate.Accelerator(mixed_precision="fp16"), torch.nn.Linear(4, 1)
     batches = torch.utils.data.DataLoader(torch.randn(8, 4) / 100, batch_size=4)
     before = layer.weight.detach().clone()

@@ -18,6 +18,7 @@ _ADAPTERS = {
     "lightning_fabric.connector": "lightning.adapt_fabric",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "lightning.adapt_trainer",
     "safetensors": "safetensors.adapt",
+    "torch.distributed.checkpoint.filesystem": "checkpoints.adapt",
     "torch.distributed.distributed_c10d": "distributed.adapt",
     "torchvision": "torchvision.adapt",
     "transformers.pipelines.base": "transformers.adapt_pipelines",

@@ -8,7 +8,7 @@ import torch
 
 _NATIVE = ("nms", "roi_align", "_roi_align_backward")
 _IN_FLOAT32 = ("nms", "roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool", "deform_conv2d")
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
 _library = torch.library.Library("torchvision", "IMPL")
 
 

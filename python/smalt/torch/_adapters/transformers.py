@@ -19,10 +19,11 @@ def adapt_arguments(training_args: ModuleType) -> None:
     @around(devices, "func")
     def set_up_devices(original: Function, self: Any) -> Any:
         chosen = original(self)
-        if self.use_cpu or getattr(self.distributed_state, "device", chosen).type != "smalt":
+        state = self.distributed_state
+        if self.use_cpu or state is None or state.device.type != "smalt":
             return chosen
         self._n_gpu = 1  # More would mean DataParallel.
-        return self.distributed_state.device
+        return state.device
 
     vars(training_args)["is_torch_bf16_gpu_available"] = lambda: True
 
