@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -10,9 +11,11 @@
 #include <cstring>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <system_error>
 #include <thread>
 
+#include "runtime/openmp.hpp"
 #include "smalt/interrupt.hpp"
 #include "smalt/settings.hpp"
 
@@ -22,25 +25,45 @@ namespace {
 // Launches come in bursts, and waking a sleeping thread costs more than a small kernel.
 constexpr std::chrono::microseconds kSpinBeforeSleep{200};
 
+constexpr std::size_t kCacheLine = 64;
+
+// Thread t of n starts with tasks t, t + n, ... So a chain of like launches finds its data in the
+// same cores' caches, and threads contend for a counter only when they come to help each other.
+struct alignas(kCacheLine) Share {
+  std::atomic<i64> next = 0;
+};
+
 class Job {
  public:
   Job(i64 count, void (*task)(const void*, i64), const void* context)
       : count_(count), task_(task), context_(context) {}
 
-  void work() noexcept {
+  void divide(std::span<Share> shares) {
+    shares_ = shares.first(std::min(shares.size(), static_cast<std::size_t>(count_)));
+    i64 first = 0;
+    for (Share& share : shares_) share.next.store(first++, std::memory_order_relaxed);
+  }
+
+  void work(int thread) noexcept {
     guarded([&] {
-      for (i64 index = next_++; index < count_; index = next_++) task_(context_, index);
+      const i64 step = std::ssize(shares_);
+      for (i64 turn = 0; turn < step; ++turn) {
+        std::atomic<i64>& next = shares_[(thread + turn) % step].next;
+        while (next < count_ && !failed_) {
+          if (const i64 index = next.fetch_add(step); index < count_) task_(context_, index);
+        }
+      }
     });
   }
 
   // A worker hears of the caller's interrupt as the job's failure.
-  void work_for_the_caller() noexcept {
+  void work_for_the_caller(int thread) noexcept {
     const InterruptScope scope(
         [](void* job) {
           if (static_cast<Job*>(job)->failed_) throw std::runtime_error("the job has ended");
         },
         this);
-    work();
+    work(thread);
   }
 
   void check_interrupt() noexcept {
@@ -57,7 +80,6 @@ class Job {
     try {
       step();
     } catch (...) {
-      next_ = count_;
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
   }
@@ -65,7 +87,7 @@ class Job {
   i64 count_;
   void (*task_)(const void*, i64);
   const void* context_;
-  std::atomic<i64> next_ = 0;
+  std::span<Share> shares_;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;
 };
@@ -73,26 +95,46 @@ class Job {
 // Never destroyed: its threads sleep through the process's exit.
 class Pool {
  public:
-  // The caller works too, and does not wait for a worker that is slow to wake.
-  void run(Job& job, int threads) {
-    if (busy_.exchange(true)) return job.work();
-    if (threads != threads_) resize(threads);
+  // False, having done nothing, if the pool is busy.
+  bool run(Job& job, int threads) {
+    if (busy_.exchange(true)) return false;
+    job.divide(std::span(shares_).first(threads));
     job_ = &job;
+    if (!run_on_openmp_team(threads, [&](int thread) { thread == 0 ? lead(job) : help(thread); })) {
+      run_on_own_threads(job, threads);
+    }
+    busy_ = false;
+    return true;
+  }
+
+ private:
+  // The caller works too, and does not wait for a worker that is slow to wake.
+  void run_on_own_threads(Job& job, int threads) {
+    if (threads != threads_) resize(threads);
     ++generation_;
     if (sleepers_ > 0) {
-      const std::scoped_lock lock(mutex_);
+      mutex_.lock();  // A worker that has counted itself is now waiting.
+      mutex_.unlock();
       wake_.notify_all();
     }
-    job.work();
+    lead(job);
+  }
+
+  void help(int worker) {
+    ++inside_;  // Before reading job_, so that run() cannot return while we hold its job.
+    if (Job* job = job_) job->work_for_the_caller(worker);
+    --inside_;
+  }
+
+  void lead(Job& job) {
+    job.work(0);
     job_ = nullptr;
     while (inside_ > 0) {
       job.check_interrupt();
       std::this_thread::yield();
     }
-    busy_ = false;
   }
 
- private:
   // Workers beyond the number sleep until it grows again.
   void resize(int threads) {
     const std::scoped_lock lock(mutex_);
@@ -120,9 +162,7 @@ class Pool {
         resized_.wait(lock, [&] { return worker < threads_; });
       }
       seen = generation_;
-      ++inside_;  // Before reading job_, so that run() cannot return while we hold its job.
-      if (Job* job = job_) job->work_for_the_caller();
-      --inside_;
+      help(worker);
     }
   }
 
@@ -142,8 +182,9 @@ class Pool {
   int started_ = 1;  // Counting the caller.
   std::atomic<int> threads_ = 1;
   std::atomic<Job*> job_ = nullptr;
-  std::atomic<u64> generation_ = 0;
-  std::atomic<int> inside_ = 0;
+  alignas(kCacheLine) std::atomic<u64> generation_ = 0;  // Idle workers spin on it.
+  alignas(kCacheLine) std::atomic<int> inside_ = 0;
+  std::array<Share, kMaxThreads> shares_;
   std::atomic<int> sleepers_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -165,12 +206,10 @@ int thread_count() { return std::clamp(settings().num_threads.get(), 1, kMaxThre
 
 void run_tasks(i64 count, void (*task)(const void*, i64), const void* context, int threads) {
   Job job(count, task, context);
-  if (count > 1 && threads > 1) {
-    pool().run(job, threads);
-  } else {
-    job.work();
+  if (count > 1 && threads > 1 && pool().run(job, std::min(threads, kMaxThreads))) {
+    return job.rethrow();
   }
-  job.rethrow();
+  for (i64 index = 0; index < count; ++index) task(context, index);
 }
 
 void parallel_copy(void* to, const void* from, i64 bytes) {
