@@ -73,7 +73,8 @@ void expect_product(const HostMatrix& result, const HostMatrix& left, const Host
 void check_types_and_layouts() {
   const std::pair<DType, double> types[] = {
       {DType::float32, 0}, {DType::float16, 0x1p-11}, {DType::bfloat16, 0x1p-8}};
-  const std::array<i64, 3> sizes[] = {{49, 67, 50}, {50, 530, 81}, {400, 48, 530}, {1, 9, 3}};
+  const std::array<i64, 3> sizes[] = {{49, 67, 50}, {50, 530, 81}, {400, 48, 530},
+                                      {1, 9, 3},    {3, 1100, 70}, {530, 145, 2}};
   for (const auto& [dtype, digits] : types) {
     for (const auto& [rows, depth, columns] : sizes) {
       for (const int turned : {0b000, 0b011, 0b101, 0b010}) {
@@ -84,7 +85,7 @@ void check_types_and_layouts() {
         const HostMatrix addend(rows, columns, dtype, (turned & 1) != 0);
         const std::string variant =
             multiply_on_cpu({result.tensor(), left.tensor(), right.tensor(), addend.tensor()});
-        EXPECT_TRUE(rows == 1 || variant == variant_for(dtype)) << variant;
+        EXPECT_TRUE(std::min(rows, columns) < 4 || variant == variant_for(dtype)) << variant;
         expect_product(result, left, right, addend, digits, 1 + rows * depth * columns / 20'000);
         if (rows == 400) break;
       }

@@ -115,7 +115,7 @@ def test_a_row_has_the_same_bits_in_any_batch(name):
 
 @pytest.mark.skipif(HAS_TILES, reason="the tests above have run on tiles")
 def test_the_same_on_plain_tiles():
-    selection = "not spans and (not tape or Tanh-laplacian)"
+    selection = "not spans and not openmp and (not tape or Tanh-laplacian)"
     run("-m", "pytest", "-q", __file__, "-k", selection, SMALT_CPU_ISA="plain-tiles")
 
 
@@ -140,3 +140,33 @@ def test_amx_is_used_if_linux_allows_it():
     assert (allowed.stdout, allowed.stderr) == ("fused amx\n", "")
     assert refused.stdout == "fused bf16\n"
     assert refused.stderr.count("sigaltstack is too small") == 1
+
+
+WITH_OPENMP = """
+import ctypes, hashlib, os, signal, sys
+openmp = ctypes.CDLL("libgomp.so.1", ctypes.RTLD_GLOBAL)
+openmp.GOMP_parallel(ctypes.CDLL(None).getpid, None, 0, 0)
+if sys.argv[1] == "forked" and os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(60)
+import numpy as np, smalt
+smalt.settings.num_threads = 3
+model = smalt.Model(2, 1, {"encoding": {"otype": "Identity"}, "network": {"n_neurons": 16}}, "cpu")
+y = model(np.random.default_rng(0).random((9000, 2), np.float32))
+print(len(os.listdir("/proc/self/task")), hashlib.sha256(y).hexdigest())
+"""
+
+
+def test_an_openmp_team_of_the_same_size_is_borrowed_but_not_after_a_fork():
+    def threads_and_bits(team, how):
+        variables = {
+            "OMP_NUM_THREADS": team,
+            "OPENBLAS_NUM_THREADS": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        return run("-c", WITH_OPENMP, how, **variables).stdout.split()
+
+    borrowed, smaller, forked = map(threads_and_bits, "323", ("", "", "forked"))
+    assert borrowed[1] == smaller[1] == forked[1]
+    assert int(smaller[0]) == int(borrowed[0]) + 1  # One fewer of OpenMP's, and two of Smalt's.
+    assert forked[0] == borrowed[0]

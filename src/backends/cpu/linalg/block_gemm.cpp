@@ -15,16 +15,15 @@ constexpr int kTallestTile = kVectorRegisters * 3 / 4 / (kWidestTile * kStripVec
 
 template <bool Pairs, int Width = kWidestTile>
 void multiply_in_vectors(const BlockGemm& gemm, int top, int end, int strip = 0) {
-  constexpr int kShorter = kTallestTile * 2 / 3;
-  // Up to two shorter tiles make up the rest.
-  int tall = (end - top) / kTallestTile * kTallestTile;
-  if (tall > 0 && end - top - tall == kTallestTile / 3) tall -= kTallestTile;
-  for (; strip + Width <= gemm.strips; strip += Width) {
-    VectorMicrokernel<Pairs, kTallestTile, Width, true>::sweep(gemm, top, top + tall, strip);
-    if (top + tall == end) continue;
-    VectorMicrokernel<Pairs, kShorter, Width, false>::sweep(gemm, top + tall, end, strip);
-  }
-  if constexpr (Width > 1) multiply_in_vectors<Pairs, Width / 2>(gemm, top, end, strip);
+  using Tall = VectorMicrokernel<Pairs, kTallestTile, Width, true>;
+  using Short = VectorMicrokernel<Pairs, kTallestTile * 2 / 3, Width, false>;
+  // Up to two short tiles make up the rest.
+  int middle = end - (end - top) % kTallestTile;
+  if (middle > top && end - middle == kTallestTile / 3) middle -= kTallestTile;
+  const int last = gemm.strips / Width * Width;
+  if (strip < last && top < middle) Tall::sweep(gemm, top, middle, strip, last);
+  if (strip < last && middle < end) Short::sweep(gemm, middle, end, strip, last);
+  if constexpr (Width > 1) multiply_in_vectors<Pairs, Width / 2>(gemm, top, end, last);
 }
 
 // Vectors cannot read a tile register, so the epilogue works on the stored sums.

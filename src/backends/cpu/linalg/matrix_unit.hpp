@@ -17,12 +17,17 @@ enum class MatrixUnit : u8 {
 // The best that the device has. The first call on a processor with AMX asks Linux for its use.
 MatrixUnit matrix_unit(const DeviceInfo& device);
 
+// AMX reads subnormal numbers as zeros, and the last plane of a float below this may be one.
+inline constexpr float kLeastSplit = 0x1p-102F;
+
 // An operand is a matrix of 32-bit words. Each is a float or a pair of bfloat16 values, neighbours
 // along K, the summed dimension. Pairs hold 8 of a float's 24 bits, so an operand may be split into
 // up to three planes of them, whose sum it is.
 struct GemmFormat {
   MatrixUnit unit = MatrixUnit::vectors;
   int planes = 1;
+  bool marks_tiny =
+      false;  // Splitting then turns what is below kLeastSplit, but not zero, into NaN.
 
   // The fastest for large operands that have the digits of `precision`. Two planes take four
   // products and three take six, which only tiles do faster than one product of floats.

@@ -31,9 +31,19 @@ SMALT_INLINE void run_epilogue(const Epilogue& epilogue, const ForEach& for_each
 template <bool Pairs, int Rows, int Width, bool Whole>
 class VectorMicrokernel {
  public:
-  // Covers rows `top` to `end`, while those strips of the right operand stay in the first cache.
-  __attribute__((noinline, flatten)) static void sweep(const BlockGemm& gemm, i64 top, i64 end,
-                                                       i64 strip) {
+  // Covers rows `top` to `end` of strips `first` to `last`, whose number is a multiple of `Width`.
+  __attribute__((noinline, flatten)) static void sweep(const BlockGemm& given, i64 top, i64 end,
+                                                       i64 first, i64 last) {
+    const BlockGemm gemm = given;  // Which no store can change.
+    for (i64 strip = first; strip < last; strip += Width) sweep_down(gemm, top, end, strip);
+  }
+
+ private:
+  using Sum = Vector<float>;
+  static constexpr int kVectors = Width * kStripVectors;
+
+  // Meanwhile, these strips of the right operand stay in the first cache.
+  static void sweep_down(const BlockGemm& gemm, i64 top, i64 end, i64 strip) {
     const float* const right = gemm.right.first.at(0, strip);
     const float* left = gemm.left.first.at(top, 0);
     for (i64 corner = gemm.result.at(top, strip) - gemm.result.words; top < end;
@@ -57,10 +67,6 @@ class VectorMicrokernel {
       for_each([&](Sum& sum, i64, i64, i64 at) { store<float>(result + at, sum); });
     }
   }
-
- private:
-  using Sum = Vector<float>;
-  static constexpr int kVectors = Width * kStripVectors;
 
   static i64 offset_of(int vector, i64 stride) {
     return vector / kStripVectors * stride + vector % kStripVectors * kLanes<float>;

@@ -1,10 +1,12 @@
 #include "backends/cpu/linalg/operand.hpp"
 
 #include "backends/cpu/simd/vector.hpp"
+#include "kernels/nn/range.hpp"
 
 namespace smalt::cpu {
 namespace {
 
+constexpr u32 kUpperHalf = 0xffff0000U;
 alignas(kVectorBytes) constexpr float kZeroRow[kStripWidth] = {};
 
 // Which two of 32 floats, in two rows of a strip, make each pair.
@@ -30,11 +32,18 @@ SMALT_INLINE void store_pairs(const float* first, const float* second, float* to
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// Pairs of floats that need no rounding.
+SMALT_INLINE Vector<float> upper_halves(Vector<float> first, Vector<float> second) {
+  return bit_cast<Vector<float>>(bit_cast<Vector<u32>>(first) >> 16 |
+                                 (bit_cast<Vector<u32>>(second) & kUpperHalf));
+}
+
 // Each plane takes the leading 8 bits of what the planes before it have left. Cutting them off,
 // unlike rounding, cannot overflow.
 template <Pairing How>
-SMALT_INLINE void store_planes(const float* first, const float* second, int planes, float* to,
-                               i64 plane_stride) {
+SMALT_INLINE void store_planes(const float* first, const float* second, GemmFormat format,
+                               float* to, i64 plane_stride) {
+  if (!format.is_split()) return store_pairs<How>(first, second, to);
   constexpr int kVectors = kStripWidth / kLanes<float>;
   Vector<float> rest[2][kVectors];
   SMALT_UNROLL
@@ -42,21 +51,29 @@ SMALT_INLINE void store_planes(const float* first, const float* second, int plan
     rest[0][v] = load(first + v * kLanes<float>);
     rest[1][v] = load(second + v * kLanes<float>);
   }
-  const auto put = [&](const Vector<float>(&rows)[2][kVectors]) __attribute__((always_inline)) {
-    store_pairs<How>(reinterpret_cast<const float*>(rows[0]),
-                     reinterpret_cast<const float*>(rows[1]), to);
-  };
-  for (; planes > 1; --planes, to += plane_stride) {
+  for (int i = 0; format.marks_tiny && i < 2 * kVectors; ++i) {
+    Vector<float>& value = rest[i % 2][i / 2];
+    const Vector<u32> magnitude = bit_cast<Vector<u32>>(value) << 1;
+    value =
+        magnitude - 1 < (bit_cast<u32>(kLeastSplit) << 1) - 1 ? broadcast(nn::quiet_nan()) : value;
+  }
+  for (int plane = 0; plane < format.planes; ++plane, to += plane_stride) {
     Vector<float> leading[2][kVectors];
     SMALT_UNROLL
     for (int i = 0; i < 2 * kVectors; ++i) {
       Vector<float>& value = rest[i % 2][i / 2];
-      leading[i % 2][i / 2] = bit_cast<Vector<float>>(bit_cast<Vector<u32>>(value) & 0xffff0000U);
+      leading[i % 2][i / 2] = bit_cast<Vector<float>>(bit_cast<Vector<u32>>(value) & kUpperHalf);
       value -= leading[i % 2][i / 2];
     }
-    put(leading);
+    if constexpr (How == Pairing::within_rows) {
+      store_pairs<How>(reinterpret_cast<const float*>(leading[0]),
+                       reinterpret_cast<const float*>(leading[1]), to);
+    } else {
+      SMALT_UNROLL
+      for (int v = 0; v < kVectors; ++v)
+        store<float>(to + v * kLanes<float>, upper_halves(leading[0][v], leading[1][v]));
+    }
   }
-  put(rest);
 }
 
 }  // namespace
@@ -80,7 +97,7 @@ void pack_left(const Strips from, int rows, int depth, GemmFormat format, const 
     for (int row = 0; row < rows; ++row) {
       store_planes<Pairing::within_rows>(from.at(row, strip),
                                          strip + 1 < strips ? from.at(row, strip + 1) : kZeroRow,
-                                         format.planes, first.at(row, strip / 2), plane_stride);
+                                         format, first.at(row, strip / 2), plane_stride);
     }
   }
 }
@@ -92,7 +109,7 @@ void pack_right(const Strips from, int depth, int strips, GemmFormat format,
   for (int strip = 0; strip < strips; ++strip) {
     const auto row = [&](int k) { return k < depth ? from.at(k, strip) : kZeroRow; };
     for (int word = 0; word < words; ++word) {
-      store_planes<Pairing::across_rows>(row(2 * word), row(2 * word + 1), format.planes,
+      store_planes<Pairing::across_rows>(row(2 * word), row(2 * word + 1), format,
                                          first.at(word, strip), plane_stride);
     }
   }

@@ -7,8 +7,6 @@
 namespace smalt::cpu {
 namespace {
 
-constexpr int kStagedRows = 64;
-
 // A dense column-major matrix of 2 to 4 rows of floats, such as points, is shuffled in vectors.
 // Calls visit() as below, and returns how many strips that covered.
 template <class Visit>
@@ -52,13 +50,19 @@ void for_each_word(const Matrix matrix, const Strips block, const Visit visit) {
                            SMALT_VECTOR_LOOP
                            for (i64 i = 0; i < count; ++i) visit(outside[i * stride], inside[i]);
                          };
+    const auto line = [&](i64 row) {
+      return static_cast<T*>(matrix.data) + row * matrix.row_stride;
+    };
+    if (step == 1 && matrix.columns == kStripWidth) {  // As a staged square is.
+      for (i64 row = 0; row < matrix.rows; ++row) run(line(row), block.at(row, 0), kStripWidth, 1);
+      return;
+    }
     for (i64 row = 0; row < matrix.rows; ++row) {
-      T* const line = static_cast<T*>(matrix.data) + row * matrix.row_stride;
       for (i64 strip = 0; strip < whole && step == 1; ++strip) {
-        run(line + strip * kStripWidth, block.at(row, strip), kStripWidth, 1);
+        run(line(row) + strip * kStripWidth, block.at(row, strip), kStripWidth, 1);
       }
       for (i64 strip = done; strip * kStripWidth < matrix.columns; ++strip) {
-        run(line + strip * kStripWidth * step, block.at(row, strip),
+        run(line(row) + strip * kStripWidth * step, block.at(row, strip),
             min(matrix.columns - strip * kStripWidth, i64{kStripWidth}), step);
       }
     }
@@ -80,15 +84,35 @@ void store_rows(Strips from, const Matrix& to) {
   for_each_word(to, from, []<class T>(T& element, float word) { element = T(word); });
 }
 
-// Calls visit(part, place) for a column-major matrix's parts of one strip and up to kStagedRows.
-// Each part is given transposed, so its rows are contiguous.
+// Unrolled whole, so that a constant pitch costs no arithmetic.
+SMALT_INLINE void transpose_square(const float* from, i64 from_pitch, float* to, i64 to_pitch) {
+  SMALT_UNROLL
+  for (int row = 0; row < kStripWidth; row += kLanes<float>) {
+    SMALT_UNROLL
+    for (int column = 0; column < kStripWidth; column += kStripColumns<float>) {
+      Strip<float> piece;
+      load_strip<float>([&](int lane) { return from + (row + lane) * from_pitch + column; }, piece);
+      SMALT_UNROLL
+      for (int i = 0; i < kStripColumns<float>; ++i)
+        store<float>(to + (column + i) * to_pitch + row, piece[i]);
+    }
+  }
+}
+
+// Calls visit(square, place, staged) for each 16 x 16 of a column-major matrix. The square is given
+// transposed, so its rows are contiguous. `staged` has room for it, unless it is whole and of
+// floats.
 template <class Visit>
-void for_each_part(const Matrix& matrix, Strips block, const Visit& visit) {
+SMALT_INLINE void for_each_square(const Matrix matrix, const Strips block, const Visit& visit) {
+  alignas(kVectorBytes) float staged[kStripWidth * kStripWidth];
   for (i64 left = 0; left < matrix.columns; left += kStripWidth) {
     const Matrix strip = matrix.column_range(left, min(matrix.columns - left, i64{kStripWidth}));
-    for (i64 top = 0; top < matrix.rows; top += kStagedRows) {
-      visit(strip.row_range(top, min(matrix.rows - top, i64{kStagedRows})).transposed(),
-            block.from(top, left / kStripWidth));
+    for (i64 top = 0; top < matrix.rows; top += kStripWidth) {
+      const Matrix square =
+          strip.row_range(top, min(matrix.rows - top, i64{kStripWidth})).transposed();
+      const bool is_direct =
+          square.dtype == DType::float32 && square.rows * square.columns == std::ssize(staged);
+      visit(square, block.at(top, left / kStripWidth), is_direct ? nullptr : staged);
     }
   }
 }
@@ -97,44 +121,34 @@ bool is_column_major(const Matrix& matrix) {
   return matrix.row_stride == 1 && matrix.column_stride != 1 && matrix.rows > 4;
 }
 
-bool needs_no_staging(const Matrix& part) {
-  return part.dtype == DType::float32 && part.rows == kStripWidth &&
-         part.columns % kStripWidth == 0;
-}
-
 }  // namespace
 
-void load_strips(const Matrix& from, Strips to, i64 height) {
+__attribute__((noinline)) void load_strips(const Matrix& from, Strips to, i64 height) {
   if (!is_column_major(from)) return load_rows(from, to, height);
-  for_each_part(from, to, [](const Matrix& part, Strips place) {
-    alignas(kVectorBytes) float staged[kStripWidth * kStagedRows];
-    const bool direct = needs_no_staging(part);
-    if (!direct) load_rows(part, Strips::row_major(staged, kStagedRows), kStripWidth);
-    transpose(direct ? static_cast<const float*>(part.data) : staged,
-              direct ? part.row_stride : kStagedRows, kStripWidth,
-              static_cast<int>(round_up(part.columns, kStripColumns<float>)), place.words,
-              place.pitch);
+  for_each_square(from, to, [&](const Matrix& square, float* place, float* staged) {
+    if (staged != nullptr) load_rows(square, Strips::dense(staged, kStripWidth), kStripWidth);
+    transpose_square(staged != nullptr ? staged : static_cast<const float*>(square.data),
+                     staged != nullptr ? kStripWidth : square.row_stride, place, to.pitch);
   });
-  load_rows(from.row_range(0, 0), to.from(from.rows, 0), height - from.rows);
+  const i64 done = round_up(from.rows, kStripWidth);
+  if (done < height) load_rows(from.row_range(0, 0), to.from(done, 0), height - done);
 }
 
-void store_strips(Strips from, const Matrix& to) {
+__attribute__((noinline)) void store_strips(Strips from, const Matrix& to) {
   if (!is_column_major(to)) return store_rows(from, to);
-  for_each_part(to, from, [](const Matrix& part, Strips place) {
-    alignas(kVectorBytes) float staged[kStripWidth * kStagedRows];
-    const bool direct = needs_no_staging(part);
-    transpose(place.words, place.pitch, strips_for(part.columns) * kStripWidth, kStripWidth,
-              direct ? static_cast<float*>(part.data) : staged,
-              direct ? part.row_stride : kStagedRows);
-    if (!direct) store_rows(Strips::row_major(staged, kStagedRows), part);
+  for_each_square(to, from, [&](const Matrix& square, float* place, float* staged) {
+    transpose_square(place, from.pitch,
+                     staged != nullptr ? staged : static_cast<float*>(square.data),
+                     staged != nullptr ? kStripWidth : square.row_stride);
+    if (staged != nullptr) store_rows(Strips::dense(staged, kStripWidth), square);
   });
 }
 
 void transpose_strips(Strips from, int rows, int strips, Strips to) {
   for (int strip = 0; strip < strips; ++strip) {
     for (int top = 0; top < rows; top += kStripWidth) {
-      transpose(from.at(top, strip), from.pitch, kStripWidth, kStripWidth,
-                to.at(strip * kStripWidth, top / kStripWidth), to.pitch);
+      transpose_square(from.at(top, strip), kStripWidth,
+                       to.at(strip * kStripWidth, top / kStripWidth), kStripWidth);
     }
   }
 }

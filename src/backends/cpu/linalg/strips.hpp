@@ -35,7 +35,7 @@ constexpr i64 skewed_pitch(i64 words) {
 void load_strips(const Matrix& from, Strips to, i64 height);
 void store_strips(Strips from, const Matrix& to);
 
-// `rows` is a multiple of 16.
+// Both are dense, and `rows` is a multiple of 16.
 void transpose_strips(Strips from, int rows, int strips, Strips to);
 
 }  // namespace smalt::cpu

@@ -1,38 +1,42 @@
 // A thread takes a tile of the result, and packs blocks of the operands for multiply(BlockGemm).
 #include "backends/cpu/linalg/tiled_gemm.hpp"
 
+#include <limits>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "backends/cpu/linalg/block_gemm.hpp"
+#include "backends/cpu/linalg/gemv.hpp"
 #include "backends/cpu/linalg/tiles.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
-#include "kernels/nn/range.hpp"
 
 namespace smalt::cpu {
 namespace {
 
-// AMX reads subnormal numbers as zeros, and the last plane of a float below this may be one.
-constexpr float kLeastSplit = 0x1p-102F;
+// The sums that a split product may not get right: those that an infinity or a tiny value has made
+// NaN, and those whose smaller terms may have underflowed.
+SMALT_INLINE bool defeats_splitting(float sum) { return !(abs(sum) >= kLeastSplit) && sum != 0; }
 
-// What a split product cannot get right: an infinity has become NaN, and a tiny value is made one.
-SMALT_INLINE bool defeats_splitting(float x) { return !(abs(x) >= kLeastSplit) && x != 0; }
-
-// Calls pack(piece, first row, first column) with each piece of the matrix as floats.
+// Calls pack(floats, piece, first row, first column) for each piece of the matrix. Pieces are long
+// in the direction in which it is contiguous.
 template <class Pack>
-void in_pieces(const Matrix& from, GemmFormat format, const Pack& pack) {
-  constexpr i64 kRows = 32;
-  constexpr i64 kColumns = 128;
-  alignas(kVectorBytes) float staged[kRows * kColumns];
-  for (i64 top = 0; top < from.rows; top += kRows) {
-    for (i64 edge = 0; edge < from.columns; edge += kColumns) {
-      const Matrix piece = from.row_range(top, min(from.rows - top, kRows))
-                               .column_range(edge, min(from.columns - edge, kColumns));
-      const Strips floats = Strips::dense(staged, kRows);
-      load_strips(piece, floats, kRows);
-      const i64 count = format.is_split() ? floats.stride * strips_for(piece.columns) : 0;
-      for (i64 i = 0; i < count; ++i) {
-        staged[i] = defeats_splitting(staged[i]) ? nn::quiet_nan() : staged[i];
+void in_pieces(const Matrix& from, const Pack& pack) {
+  constexpr i64 kShort = 32;
+  constexpr i64 kLong = 128;
+  alignas(kVectorBytes) float staged[kShort * kLong];
+  const bool by_rows = from.column_stride == 1;
+  const i64 rows = by_rows ? kShort : kLong;
+  const i64 columns = by_rows ? kLong : kShort;
+  for (i64 top = 0; top < from.rows; top += rows) {
+    for (i64 edge = 0; edge < from.columns; edge += columns) {
+      const Matrix piece = from.row_range(top, min(from.rows - top, rows))
+                               .column_range(edge, min(from.columns - edge, columns));
+      Strips floats = Strips::row_major(static_cast<float*>(piece.data), piece.row_stride);
+      if (!by_rows || piece.dtype != DType::float32 ||
+          (piece.rows | piece.columns) % kStripWidth != 0) {
+        floats = Strips::dense(staged, rows);
+        load_strips(piece, floats, round_up(piece.rows, kStripWidth));
       }
       pack(floats, piece, top, edge);
     }
@@ -53,7 +57,7 @@ void load_left(const Matrix& from, GemmFormat format, const GemmOperand& to) {
   const i64 height = round_up(from.rows, kTileSide);
   if (!format.has_pairs()) return load_strips(from, to.first, round_up(from.rows + 3, 4));
   if (const auto pairs = as_pairs(from)) return load_strips(*pairs, to.first, height);
-  in_pieces(from, format, [&](Strips floats, const Matrix& piece, i64 top, i64 k) {
+  in_pieces(from, [&](Strips floats, const Matrix& piece, i64 top, i64 k) {
     pack_left(floats, static_cast<int>(round_up(piece.rows, kTileSide)),
               static_cast<int>(piece.columns), format, to.from(top, k / 2 / kStripWidth));
   });
@@ -64,7 +68,7 @@ void load_right(const Matrix& from, GemmFormat format, const GemmOperand& to) {
   if (const auto pairs = as_pairs(from.transposed())) {
     return load_strips(pairs->transposed(), to.first, format.words(from.rows));
   }
-  in_pieces(from, format, [&](Strips floats, const Matrix& piece, i64 k, i64 edge) {
+  in_pieces(from, [&](Strips floats, const Matrix& piece, i64 k, i64 edge) {
     pack_right(floats, static_cast<int>(piece.rows), strips_for(piece.columns), format,
                to.from(k / 2, edge / kStripWidth));
   });
@@ -76,12 +80,13 @@ void load_right(const Matrix& from, GemmFormat format, const GemmOperand& to) {
 struct TiledGemm {
   static constexpr const char* kVariant = "tiled";
   static constexpr i64 kMostRows = 384;
-  static constexpr i64 kMostColumns = 512;
+  static constexpr i64 kMostColumns = Gemv::kMostColumns;
   static constexpr i64 kPanel = 64;  // Columns of the right operand that are packed at a time.
   static constexpr i64 kDepth = 256;
 
   TiledProduct product;
   GemmFormat format;
+  bool is_gemv = false;
   i64 tile_rows = kMostRows;
   i64 tile_columns = kMostColumns;
 
@@ -89,19 +94,23 @@ struct TiledGemm {
   i64 across() const { return ceil_div(product.result.first.columns, tile_columns); }
   i64 tiles() const { return product.batch * down() * across(); }
 
-  // Tiles as large and as equal as will keep the threads evenly busy.
+  // Those with which the busiest thread ends first. Large tiles pack less for each product.
   void choose_tiles(i64 threads) {
-    const auto divide = [&](i64 rows, i64 columns) {
-      tile_rows = round_up(ceil_div(product.result.first.rows, rows), kTileSide);
-      tile_columns = round_up(ceil_div(product.result.first.columns, columns), kPanel);
-    };
-    i64 rows = down();
-    i64 columns = across();
-    divide(rows, columns);
-    while (tiles() < 8 * threads && tiles() % threads != 0 &&
-           (tile_rows > 32 || tile_columns > kPanel)) {
-      ++(tile_columns > max(tile_rows, kPanel) || tile_rows <= 32 ? columns : rows);
-      divide(rows, columns);
+    const i64 rows = product.result.first.rows;
+    const i64 columns = product.result.first.columns;
+    const i64 packing = format.products_a_cycle() * (format.is_split() ? 4 : 1) / 2;
+    const i64 fewest_down = down();
+    const i64 fewest_across = across();
+    i64 least = std::numeric_limits<i64>::max();
+    for (i64 more_down = 0; more_down < threads; ++more_down) {
+      const i64 high = round_up(ceil_div(rows, fewest_down + more_down), kTileSide);
+      for (i64 more = 0; more * (more_down + 1) < 2 * threads - 1; ++more) {
+        const i64 wide = round_up(ceil_div(columns, fewest_across + more), 2 * kStripWidth);
+        const i64 turns =
+            ceil_div(product.batch * ceil_div(rows, high) * ceil_div(columns, wide), threads);
+        const i64 cost = turns * (high * wide + packing * (min(high, rows) + min(wide, columns)));
+        if (cost < least) std::tie(least, tile_rows, tile_columns) = std::tuple(cost, high, wide);
+      }
     }
   }
 
@@ -127,7 +136,7 @@ struct TiledGemm {
       const i64 columns = min(tile_columns, product.result.first.columns - edge);
       const Matrix left = product.left.part(index, top, rows, 0, depth);
       const Matrix right = product.right.part(index, 0, depth, edge, columns);
-      sum_tile(left, right, format, packed, sums);
+      is_gemv ? Gemv::multiply(left, right, sums) : sum_tile(left, right, format, packed, sums);
       const auto part = [&](const Matrices& all) {
         return all.part(index, top, rows, edge, columns);
       };
@@ -187,6 +196,7 @@ struct TiledGemm {
           upcoming.add(panel_at(k, edge + kPanel));
         } else if (k + step < left.columns) {
           upcoming.add(panel_at(k + step, 0));
+          upcoming.add(left.column_range(k + step, min(step, left.columns - k - step)));
         }
         multiply({.result = sums.from(0, edge / kStripWidth),
                   .left = block,
@@ -215,15 +225,24 @@ GemmFormat format_for(const TiledProduct& product, const DeviceInfo& device) {
   const i64 shortest =
       min(min(left.columns, right.columns), product.rows_are_a_batch ? left.columns : left.rows);
   if (digits == DType::bfloat16 ? left.columns < 8 : shortest < 48) return {};
-  return GemmFormat::of(matrix_unit(device), digits);
+  GemmFormat format = GemmFormat::of(matrix_unit(device), digits);
+  format.marks_tiny = true;
+  return format;
 }
 
 }  // namespace
 
 void TiledProduct::launch(const Queue& queue) const {
   const DeviceInfo& device = queue.device().info();
-  TiledGemm kernel{*this, format_for(*this, device)};
-  if (result.first.column_stride != 1 && result.first.row_stride == 1) {
+  const Matrix& sums = result.first;
+  const bool has_few_columns = sums.columns <= Gemv::kMostRows &&
+                               Gemv::serves(left.first.transposed()) &&
+                               (rows_are_a_batch || sums.columns < sums.rows);
+  const bool has_few_rows =
+      sums.rows <= Gemv::kMostRows && Gemv::serves(right.first) && !rows_are_a_batch;
+  TiledGemm kernel{.product = *this, .is_gemv = has_few_columns || has_few_rows};
+  if (!kernel.is_gemv) kernel.format = format_for(*this, device);
+  if (kernel.is_gemv ? has_few_columns : sums.column_stride != 1 && sums.row_stride == 1) {
     TiledProduct& turned = kernel.product;
     std::swap(turned.left, turned.right);
     for (Matrices* each :

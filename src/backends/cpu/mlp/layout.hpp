@@ -113,7 +113,7 @@ class MlpLayout {
   // Splitting pays only if each value is then used often enough.
   GemmFormat format_of(const Link& link) const {
     const GemmFormat best = GemmFormat::of(task_.unit, task_.shape.precision);
-    const bool is_worth_it = !best.is_split() || min(link.outputs, link.inputs) >= 48;
+    const bool is_worth_it = !best.is_split() || min(link.outputs, link.inputs) >= 128;
     return is_worth_it && !link.is_thin() ? best : GemmFormat{};
   }
 
@@ -153,21 +153,30 @@ class MlpLayout {
     }
   }
 
-  // Going only forward, layers take turns with two places.
+  // Going only forward, layers take turns with two places. One that packs its operand may stay in
+  // that operand's, which keeps both in the first cache.
   void place_blocks(int tallest) {
     const bool has_jets = task_.form.order() > 0;
     const int kept = derivatives() <= 1 ? derivatives() : kMostDerivatives;
-    inputs = take(scratch_size, padded_height(task_.columns) * lines_);
-    for (std::size_t i = 0; i < layers.size(); ++i) {
-      Layer& layer = layers[i];
-      if (!task_.backward && i >= 2) {
-        layer.activations = layer.sums = layers[i - 2].sums;
+    const auto take_sums = [&](i64 height) {
+      take(scratch_size, kept * height * block_rows);
+      return take(scratch_size, height * lines_);
+    };
+    inputs = take_sums(task_.backward ? padded_height(task_.columns) : tallest);
+    i64 latest = inputs;
+    const i64 places[] = {take_sums(task_.backward ? 0 : tallest),
+                          take_sums(task_.backward ? 0 : tallest)};
+    for (Layer& layer : layers) {
+      if (!task_.backward) {
+        const bool may_stay =
+            layer.links.front().format.has_pairs() && (latest != inputs || task_.shape.skips == 0);
+        if (!may_stay) latest = places[latest == places[0] ? 1 : 0];
+        layer.activations = layer.sums = latest;
         continue;
       }
-      const i64 height = task_.backward ? padded_height(layer.units) : tallest;
-      take(scratch_size, kept * height * block_rows);
-      layer.activations = layer.sums = take(scratch_size, height * lines_);
-      if (task_.backward && has_jets && layer.activation != nn::Activation::none) {
+      const i64 height = padded_height(layer.units);
+      layer.activations = layer.sums = take_sums(height);
+      if (has_jets && layer.activation != nn::Activation::none) {
         layer.activations = take(scratch_size, height * lines_);
       }
     }

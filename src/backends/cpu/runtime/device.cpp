@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <utility>
@@ -96,6 +97,15 @@ std::vector<std::string> flags_for(std::string_view library) {
 
 class CpuQueue final : public backend::ImmediateQueue {
  public:
+  void fill(void* device, u8 byte, i64 bytes) override {
+    const InterruptScope uninterrupted;
+    constexpr i64 kPiece = 512 << 10;
+    backend::parallel_for(ceil_div(bytes, kPiece), [&](i64 piece) {
+      const i64 first = piece * kPiece;
+      ImmediateQueue::fill(static_cast<u8*>(device) + first, byte, std::min(kPiece, bytes - first));
+    });
+  }
+
   void launch(const backend::Launch& launch) override {
     const auto entry = reinterpret_cast<Entry>(launch.loaded);
     const LaunchShape& shape = launch.shape;
