@@ -5,6 +5,7 @@
 #include "kmeans/algorithm/given_centres.hpp"
 #include "kmeans/algorithm/seeder.hpp"
 #include "kmeans/checks.hpp"
+#include "kmeans/resident/kernels.hpp"
 #include "kmeans/split/budget.hpp"
 #include "kmeans/split/part.hpp"
 #include "kmeans/split/split.hpp"
@@ -33,14 +34,16 @@ class Visit {
 template <class T>
 class Call {
  public:
-  Call(Queue queue, Input input, i64 clusters, const KMeansOptions& options)
+  // `depth` is that of the clusters' sums, until the survey knows better.
+  Call(Queue queue, Input input, i64 clusters, const KMeansOptions& options,
+       int depth = Sums::kUsualDepth)
       : queue_(std::move(queue)),
         input_(std::move(input)),
         clusters_(static_cast<int>(clusters)),
         poll_(options.poll),
         plan_(queue_.device(), input_,
               {dtype_of<T>, clusters,
-               local_trials({.clusters = clusters, .local_trials = options.local_trials})}) {}
+               local_trials({.clusters = clusters, .local_trials = options.local_trials}), 0, depth}) {}
 
   const Queue& queue() const { return queue_; }
 
@@ -56,8 +59,11 @@ class Call {
   }
 
   // For a fit, which sums the rows, or for seeding alone. Plans anew for what the values need.
-  Survey<T> survey(bool sums) {
-    Survey<T> survey = with_source([](Source<T>& source) { return Survey<T>(source); });
+  Survey<T> survey(const KMeansOptions& options, bool sums) {
+    Survey<T> survey = with_source([&](Source<T>& source) {
+      if (const Dataset<T>* whole = resident()) compile_for_fit(*whole, options, sums);
+      return Survey<T>(source);
+    });
     if (plan_.provide_for(sums ? survey.sums_format().depth : 0, survey.units().is_wide != 0))
       let_go();
     return survey;

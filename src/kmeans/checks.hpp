@@ -82,9 +82,9 @@ inline DType require_input(Device device, const Input& input, bool float64) {
   return work;
 }
 
-// Throws unless all are finite.
+// The greatest magnitude, or NaN unless all are finite.
 template <class T>
-T largest_of(const std::vector<T>& centres) {
+T largest_or_nan(std::span<const T> values) {
   constexpr std::size_t kLanes = 16;  // A fixed count lets the compiler use vectors.
   T largests[kLanes] = {};
   T spoilt[kLanes] = {};  // Zero, unless it has met a value that is not finite.
@@ -93,11 +93,18 @@ T largest_of(const std::vector<T>& centres) {
     spoilt[lane] += value * 0;
   };
   std::size_t done = 0;
-  for (; done + kLanes <= centres.size(); done += kLanes) {
-    for (std::size_t lane = 0; lane < kLanes; ++lane) include(lane, centres[done + lane]);
+  for (; done + kLanes <= values.size(); done += kLanes) {
+    for (std::size_t lane = 0; lane < kLanes; ++lane) include(lane, values[done + lane]);
   }
-  for (; done < centres.size(); ++done) include(0, centres[done]);
-  if (std::ranges::count(spoilt, T{0}) == kLanes) return std::ranges::max(largests);
+  for (; done < values.size(); ++done) include(0, values[done]);
+  return std::ranges::count(spoilt, T{0}) == kLanes ? std::ranges::max(largests)
+                                                    : std::numeric_limits<T>::quiet_NaN();
+}
+
+// Throws unless all are finite.
+template <class T>
+T largest_of(const std::vector<T>& centres) {
+  if (const T largest = largest_or_nan<T>(centres); is_finite(largest)) return largest;
   const T value = *std::ranges::find_if(centres, [](T each) { return !is_finite(each); });
   throw std::invalid_argument(
       concat("the centres contain ", value, "; they must be finite in ", dtype_of<T>));

@@ -47,7 +47,7 @@ KMeansFit KMeans::fit(const ArrayRef& rows, const OptionalArray& weights,
   const Input input{rows, weights, options_.metric, options_.float64};
   return dispatch(device_, input, labels, [&]<class T>(const Queue& queue, T /*type*/) {
     Call<T> call(queue, input, options_.clusters, options_);
-    const Survey<T> survey = call.survey(true);
+    const Survey<T> survey = call.survey(options_, true);
     Fit<T> fit(survey, options_);
     const auto [result, centres] =
         call.with_source([&](Source<T>& source) { return fit.run(source, labels); });
@@ -61,7 +61,7 @@ std::vector<i64> KMeans::seed(const ArrayRef& rows, const OptionalArray& weights
   const Input input{rows, weights, options_.metric, options_.float64};
   return dispatch(device_, input, {}, [&]<class T>(const Queue& queue, T /*type*/) {
     Call<T> call(queue, input, options_.clusters, options_);
-    const Survey<T> survey = call.survey(false);
+    const Survey<T> survey = call.survey(options_, false);
     Fit<T> fit(survey, options_);
     const auto [seeds, centres] =
         call.with_source([&](Source<T>& source) { return fit.seed(source); });

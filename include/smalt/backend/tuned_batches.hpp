@@ -51,7 +51,8 @@ struct BatchPlan {
   // If present, it is called once the fits have begun, and needs so much memory for each.
   std::function<std::unique_ptr<BatchAssigner>(const Queue&, const Fits<T>&, i64 count)> assigner;
   i64 assigner_bytes = 0;
-  i32 most_crowding = 0;  // See Fits.
+  std::vector<const Kernel*> assigner_kernels;  // As Tuned::assigner_kernels.
+  i32 most_crowding = 0;                        // See Fits.
   // Rows are packed as T, without gaps, unless these allow them to stay as they are stored. No
   // result may depend on that.
   bool reads_narrow_rows = false;

@@ -49,6 +49,11 @@ class TunedCodebook {
 
   virtual ~TunedCodebook() = default;
 
+  // Whether an Assigner should label even so few rows.
+  virtual bool prefers_assigner(const DeviceInfo& /*device*/, const Centres<T>& /*centres*/,
+                                i64 /*rows*/) const {
+    return false;
+  }
   // Whether a filter would score so many rows sooner than Scan.
   virtual bool prefers_filter(const DeviceInfo& device, const Centres<T>& centres,
                               i64 rows) const = 0;

@@ -31,6 +31,8 @@ class Assigner {
  public:
   virtual ~Assigner() = default;
   virtual void assign(const Pass<T>& pass) = 0;
+  // Zero for each cluster whose sums the last pass has left alone. Empty if that is not known.
+  virtual View<const u8> touched() const { return {}; }
   // The rows have been overwritten, and the next pass finds them all in no cluster.
   virtual void reload() {}
 };
@@ -59,6 +61,9 @@ class Tuned {
   virtual std::unique_ptr<Assigner<T>> assigner(const Job<T>& job) const = 0;
   // The most that such an Assigner holds, whatever the values. The memory budget relies on it.
   virtual Workspace workspace(const DeviceInfo& device, int columns, int clusters) const = 0;
+  // Those that it is likely to launch, slowest to compile first, so that a back end which compiles
+  // at run time does so side by side. The job has no frame yet.
+  virtual std::vector<const Kernel*> assigner_kernels(const Job<T>& /*job*/) const { return {}; }
   // Whether that Assigner would heed Job::nonfinite_flag.
   virtual bool flags_nonfinite(const Job<T>& /*job*/) const { return false; }
   virtual Substitute substitute(Step /*step*/, const Job<T>& /*job*/) const { return {}; }

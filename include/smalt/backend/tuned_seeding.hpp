@@ -21,6 +21,12 @@ struct MeasuringKernels {
   const Kernel* try_candidates = &kernel_of<TryCandidates<>>();
   const Kernel* measure_pairs = &kernel_of<MeasurePairs<>>();
   int team_size = 1;
+  const Kernel* walk_pool = nullptr;  // Takes a PoolWalk.
+
+  // With more rows, a round takes longer than its launches.
+  bool walks_whole_pools(const Matrix& rows) const {
+    return walk_pool != nullptr && rows.rows * (rows.columns + 64) <= i64{1} << 25;
+  }
 };
 
 class TunedSeeding {
@@ -30,6 +36,11 @@ class TunedSeeding {
   virtual ~TunedSeeding() = default;
   // Null leaves the work to MarkRows. The job outlives the marker.
   virtual std::unique_ptr<Marker> marker(const Job<float>& job) const = 0;
+  // The most that such a Marker holds for pools of up to so many candidates, whatever the values.
+  // The memory budget relies on it.
+  virtual Workspace workspace(const DeviceInfo& device, int columns, int candidates) const = 0;
+  // As Tuned::assigner_kernels.
+  virtual std::vector<const Kernel*> marker_kernels(const Job<float>& /*job*/) const { return {}; }
   virtual MeasuringKernels measuring_kernels(int /*columns*/) const { return {}; }
 
   // These two serve seeding that takes one round at a time. `work` is float32 or float64.

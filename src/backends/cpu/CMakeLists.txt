@@ -9,6 +9,10 @@ set(modest kmeans/portable.cpp tensor/scientific.cpp)
 list(TRANSFORM portable PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM modest PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(REMOVE_ITEM tuned ${sources} ${portable} ${modest})
+# KMeans's microkernels are unrolled by hand, and the code around them is like the portable kernels.
+set(kmeans ${tuned})
+list(FILTER kmeans INCLUDE REGEX /cpu/kmeans/)
+list(REMOVE_ITEM tuned ${kmeans})
 set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
     "The instruction sets to build; naming only this machine's shortens a development build")
 
@@ -32,13 +36,15 @@ function(add_kernel_library isa modest_isa)
   endif()
   add_kernels(smalt_tuned_${isa} "${tuned}" ${flags_${isa}})
   smalt_unite(smalt_tuned_${isa} BY_FOLDER)
+  add_kernels(smalt_kmeans_${isa} "${kmeans}" "${light}" ${flags_${isa}})
+  smalt_unite(smalt_kmeans_${isa} BY_FOLDER)
   add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${flags_${isa}})
   if(NOT TARGET smalt_modest_${modest_isa})
     add_kernels(smalt_modest_${modest_isa} "${modest}" "${light}" ${flags_${modest_isa}})
   endif()
   smalt_add_module(smalt_cpu_${isa})
   target_link_libraries(smalt_cpu_${isa} PRIVATE smalt_tuned_${isa} smalt_portable_${isa}
-                                                 smalt_modest_${modest_isa})
+                                                 smalt_kmeans_${isa} smalt_modest_${modest_isa})
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -64,7 +64,7 @@ class LabelWriter {
 
   // Moves a row's weight and weighted values between clusters. `from` is -1 if it was in none.
   template <class Team>
-  SMALT_INLINE void move(i64 row, int from, int to) const {
+  SMALT_OUTLINED void move(i64 row, int from, int to) const {
     const Data<T>& data = pass_.data;
     const Sums& sums = pass_.sums;
     const Binary weight = data.weighted() ? to_binary(element<T>(data.weights, row, 0)) : Binary{};

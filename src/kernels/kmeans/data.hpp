@@ -7,6 +7,12 @@
 
 namespace smalt::kmeans {
 
+// Of a matrix of float16, bfloat16 or float32. A CPU converts the first two at some length.
+template <class T>
+SMALT_OUTLINED T narrow_element(const void* data, i64 extent, DType dtype, i64 offset) {
+  return Matrix{const_cast<void*>(data), 1, extent, 0, 1, dtype}.load(0, offset);
+}
+
 template <class T>
 SMALT_INLINE T element(const Matrix& matrix, i64 row, i64 column) {
   if constexpr (is_same<T, double>) {
@@ -16,6 +22,11 @@ SMALT_INLINE T element(const Matrix& matrix, i64 row, i64 column) {
   }
   if (matrix.dtype == DType::uint8)
     return u8{matrix.values<const u8>()[matrix.offset(row, column)]};
+#if !defined(__CUDACC__) && !defined(__SYCL_DEVICE_ONLY__)
+  if (matrix.dtype != DType::float32)
+    return narrow_element<T>(matrix.data, matrix.extent(), matrix.dtype,
+                             matrix.offset(row, column));
+#endif
   return matrix.load(row, column);
 }
 
@@ -64,7 +75,7 @@ template <class T, int Count, class Offset>
 SMALT_INLINE void load_values(const Matrix& matrix, const Offset& offset, T (&values)[Count]) {
   with_stored_type<T>(matrix, [&](auto type) {
     using Stored = decltype(type);
-    SMALT_UNROLL
+    SMALT_UNROLL_ON_GPU
     for (int i = 0; i < Count; ++i) {
       const Stored value = matrix.values<const Stored>()[offset(i)];
       values[i] = static_cast<T>(value);
@@ -90,7 +101,7 @@ SMALT_INLINE void load_columns(const Matrix& matrix, i64 row, int first, T (&val
     if (!is_done) return;
     const Piece piece =
         matrix.values<const Stored>().slice(start, Count).template as<const Piece>()[0];
-    SMALT_UNROLL
+    SMALT_UNROLL_ON_GPU
     for (int i = 0; i < Count; ++i) values[i] = static_cast<T>(piece.values[i]);
   });
   if (!is_done)
@@ -99,15 +110,27 @@ SMALT_INLINE void load_columns(const Matrix& matrix, i64 row, int first, T (&val
 
 // For a CPU: widens `count` values that follow each other in a row, or in rows without gaps.
 template <class T>
-void widen(const Matrix& matrix, i64 row, i64 first, i64 count, T* __restrict to) {
+SMALT_OUTLINED void widen(const Matrix& matrix, i64 row, i64 first, i64 count, T* __restrict to) {
   with_stored_type<T>(matrix, [&](auto type) {
     const auto* from = static_cast<const decltype(type)*>(matrix.data) + matrix.offset(row, first);
     if (matrix.column_stride == 1) {
       for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i]);
     } else {
-      for (i64 i = 0; i < count; ++i) to[i] = static_cast<T>(from[i * matrix.column_stride]);
+      for (i64 i = 0; i < count; ++i, from += matrix.column_stride) to[i] = static_cast<T>(*from);
     }
   });
+}
+
+// For a CPU, whose hardware does not foresee a jump from one row to another.
+SMALT_INLINE void prefetch_values([[maybe_unused]] const Matrix& matrix, [[maybe_unused]] i64 row,
+                                  [[maybe_unused]] i64 first, [[maybe_unused]] i64 count) {
+#if !defined(__CUDACC__) && !defined(__SYCL_DEVICE_ONLY__)
+  constexpr i64 kLineBytes = 64;
+  if (matrix.column_stride != 1) return;
+  const i64 size = size_of(matrix.dtype);
+  const u8* const start = static_cast<const u8*>(matrix.data) + matrix.offset(row, first) * size;
+  for (i64 at = 0; at < count * size; at += kLineBytes) __builtin_prefetch(start + at, 0, 2);
+#endif
 }
 
 // The same values, where they lie if the matrix is usual, and else in `buffer`.

@@ -92,14 +92,14 @@ class StagedTile {
     with_usual_type<T>(data_.rows, [&](const Matrix& matrix) {
       for (const int base : Range(group_.rank(), items, group_.size() << shift_)) {
         T values[kColumns] = {};
-        SMALT_UNROLL
+        SMALT_UNROLL_ON_GPU
         for (int i = 0; i < kColumns; ++i) {
           if (i > mask) break;
           const int item = min(base + i * group_.size(), items - 1);
           values[i] =
               element<T>(matrix, first_row + (item >> shift_), first + min(item & mask, width - 1));
         }
-        SMALT_UNROLL
+        SMALT_UNROLL_ON_GPU
         for (int i = 0; i < kColumns; ++i) {
           if (i > mask) break;
           const int item = base + i * group_.size();

@@ -126,7 +126,11 @@ struct FilterBound {
   // which `rounding` bounds the row's residual too.
   SMALT_INLINE S hamerly_gap(S best, S second, S norm) const {
     const S square_error = kSquareErrorFromNorm * accumulation * norm * norm;
-    const S upper = sqrt(max(norm * norm + 2 * best + square_error, S{0}));
+    return gap_beyond(sqrt(max(norm * norm + 2 * best + square_error, S{0})), second, norm);
+  }
+  // The same from that upper bound itself, for the centres that score `second` or more.
+  SMALT_INLINE S gap_beyond(S upper, S second, S norm) const {
+    const S square_error = kSquareErrorFromNorm * accumulation * norm * norm;
     // A centre that padding replaced may be as near as range - norm.
     const S lower = min(sqrt(max(norm * norm + 2 * second - square_error, S{0})), range - norm);
     return lower - upper -

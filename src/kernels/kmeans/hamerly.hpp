@@ -50,6 +50,7 @@ struct MeasureDrift {
   Data<T> previous;  // The last pass's centres, with the frame's scale. They are updated.
   T distance_floor;
   View<T> drifts;
+  View<T> moves = {};  // If present, gets each centre's own.
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
@@ -59,6 +60,7 @@ struct MeasureDrift {
       const T square = distance<Solo>(previous, centre, pass.centres[centre]);
       const T move = sqrt(square) * (1 + kDistanceError<T>)+distance_floor;
       drifts[centre + 1] = move;
+      if (!moves.empty()) moves[centre] = move;
       largest = largest + TwoLargest{move, 0};
     }
     largest = group.sum(largest);

@@ -28,12 +28,11 @@ SMALT_INLINE T fold(const T* values) {
   }
 }
 
-// distance() for a CPU: whole vectors first, and then the few columns that are left.
+// distance() for a CPU, over the first `whole` columns, which fill whole vectors.
 template <int Width, class T, class Point>
-SMALT_INLINE T distance_in_vectors(const Data<T>& data, i64 row, const Point& point) {
+SMALT_OUTLINED T distance_in_vectors(const Data<T>& data, i64 row, const Point& point, i64 whole) {
   constexpr i64 kPiece = kSquaresPerBlock * Width;
   const T scale = data.scale;
-  const i64 whole = data.rows.columns & -Width;
   T buffer[kPiece];
   Wide<T> total{};
   for (i64 first = 0; first < whole; first += kPiece) {
@@ -50,21 +49,28 @@ SMALT_INLINE T distance_in_vectors(const Data<T>& data, i64 row, const Point& po
     const T sum = fold<Width / 2>(sums);
     total = first == 0 ? Wide<T>{sum, 0} : total + Wide<T>{sum, 0};
   }
+  return total.high;
+}
+
+template <int Width, class T, class Point>
+SMALT_INLINE T distance_in_series(const Data<T>& data, i64 row, const Point& point) {
+  const i64 whole = data.rows.columns & -Width;
   const i64 left = data.rows.columns - whole;
-  if (left == 0) return total.high;
+  const T most = whole == 0 ? 0 : distance_in_vectors<Width>(data, row, point, whole);
+  if (left == 0) return most;
+  T buffer[Width];
   const T* values = row_values(data.rows, row, whole, left, buffer);
   T rest = 0;
-  SMALT_UNROLL
-  for (int i = 0; i < Width - 1; ++i) {
-    if (i == left) break;
-    const T difference = values[i] * scale - point(whole + i) * scale;
+  SMALT_VECTORISE
+  for (i64 i = 0; i < left; ++i) {
+    const T difference = values[i] * data.scale - point(whole + i) * data.scale;
     rest = multiply_add(difference, difference, rest);
   }
-  return total.high + rest;
+  return most + rest;
 }
 
 template <class Team, class T, class Point>
-SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point) {
+SMALT_OUTLINED T distance_in_team(const Data<T>& data, i64 row, const Point& point) {
   constexpr int kBlock = kSquaresPerBlock;
   const auto add_column = [&](int column, T sum) {
     const T difference =
@@ -76,7 +82,7 @@ SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point
   // Every member takes the same whole steps, so that their loads can all be in flight at once.
   for (; done + kBlock * Team::kSize <= data.columns(); done += kBlock * Team::kSize) {
     T block = 0;
-    SMALT_UNROLL
+    SMALT_UNROLL_ON_GPU
     for (int step = 0; step < kBlock; ++step) {
       block = add_column(done + step * Team::kSize + Team::rank(), block);
     }
@@ -86,7 +92,7 @@ SMALT_INLINE T distance_in_team(const Data<T>& data, i64 row, const Point& point
   // Beyond the end the last column stands in, so that no load waits for a branch.
   constexpr int kBatch = target::Member::kSerial ? 1 : 4;
   for (; done < data.columns(); done += kBatch * Team::kSize) {
-    SMALT_UNROLL
+    SMALT_UNROLL_ON_GPU
     for (int step = 0; step < kBatch; ++step) {
       const int column = done + step * Team::kSize + Team::rank();
       const T more = add_column(min(column, data.columns() - 1), rest);
@@ -102,7 +108,7 @@ template <class Team, class T, class Point>
 SMALT_INLINE T distance(const Data<T>& data, i64 row, const Point& point) {
   T sum = 0;
   if constexpr (kVectorWidth > 1) {
-    sum = distance_in_vectors<kVectorWidth>(data, row, point);
+    sum = distance_in_series<kVectorWidth>(data, row, point);
   } else {
     sum = distance_in_team<Team>(data, row, point);
   }
@@ -142,7 +148,8 @@ SMALT_INLINE void for_each_column(const Matrix& rows, i64 row, const Body& body)
 
 // Adds up the double-word totals that such a loop has kept for each lane.
 template <class T>
-SMALT_INLINE Wide<T> sum_of_lanes(T (&highs)[kVectorWidth], T (&lows)[kVectorWidth], i64 columns) {
+SMALT_OUTLINED Wide<T> sum_of_lanes(T (&highs)[kVectorWidth], T (&lows)[kVectorWidth],
+                                    i64 columns) {
   SMALT_UNROLL
   for (int half = kVectorWidth / 2; half > 0; half /= 2) {
     if (columns < kVectorWidth) break;  // Only the first lane was used.
@@ -158,8 +165,8 @@ SMALT_INLINE Wide<T> sum_of_lanes(T (&highs)[kVectorWidth], T (&lows)[kVectorWid
 // The squared distance in twice T's precision. Coordinates are multiplied by `before`, and their
 // differences by `after`; both are powers of two.
 template <class Team, class T, class Point>
-SMALT_INLINE Wide<T> wide_distance(const Matrix& rows, i64 row, const Point& point, T before,
-                                   T after) {
+SMALT_OUTLINED Wide<T> wide_distance(const Matrix& rows, i64 row, const Point& point, T before,
+                                     T after) {
   T highs[kVectorWidth] = {};
   T lows[kVectorWidth] = {};
   for_each_column<Team, T>(rows, row, [&](int lane, T value, i64 column) {
@@ -171,9 +178,26 @@ SMALT_INLINE Wide<T> wide_distance(const Matrix& rows, i64 row, const Point& poi
   return team_sum<Team>(sum_of_lanes(highs, lows, rows.columns));
 }
 
+// On a CPU a double is quicker than a pair of floats, has more bits, and has range enough.
+template <class Point>
+SMALT_INLINE Scaled<float> distance_in_doubles(const Matrix& rows, i64 row, const Point& point) {
+  double sums[kVectorWidth] = {};
+  for_each_column<Solo, float>(rows, row, [&](int lane, float value, i64 column) {
+    const double difference = double{value} - point(column);
+    sums[lane] += difference * difference;
+  });
+  const double sum = rows.columns < kVectorWidth ? sums[0] : fold<(kVectorWidth + 1) / 2>(sums);
+  const int exponent = sum == 0 ? 2 * (1 - Real<float>::kBias) : leading_exponent(sum) & -2;
+  const double scaled = sum * power_of_two<double>(-exponent);
+  const auto high = static_cast<float>(scaled);
+  return {{high, static_cast<float>(scaled - high)}, exponent};
+}
+
 // The unscaled squared distance in twice T's precision. It neither overflows nor underflows.
 template <class Team, class T, class Point>
-SMALT_INLINE Scaled<T> precise_distance(const Data<T>& data, i64 row, const Point& point) {
+SMALT_OUTLINED Scaled<T> precise_distance(const Data<T>& data, i64 row, const Point& point) {
+  if constexpr (kVectorWidth > 1 && is_same<T, float>)
+    return distance_in_doubles(data.rows, row, point);
   T most[kVectorWidth] = {};
   for_each_column<Team, T>(data.rows, row, [&](int lane, T value, i64 column) {
     most[lane] = max(most[lane], abs(value - point(column)));
@@ -198,6 +222,23 @@ SMALT_INLINE bool is_nearer(Scaled<T> a, Scaled<T> b) {
   return (b.value - a.value.scaled(align)).high > kTie * b.value.high;
 }
 
+// A point whose coordinates lie next to each other.
+template <class T>
+struct PointAt {
+  View<const T> coordinates;
+
+  SMALT_INLINE T operator()(i64 column) const { return coordinates[column]; }
+};
+
+// A point that is a row of any matrix.
+template <class T>
+struct RowAt {
+  const Matrix& rows;
+  i64 row;
+
+  SMALT_INLINE T operator()(i64 column) const { return element<T>(rows, row, column); }
+};
+
 // A row-major table of centres.
 template <class T>
 struct Centres {
@@ -205,10 +246,8 @@ struct Centres {
   int count;
   int columns;
 
-  SMALT_INLINE auto operator[](int centre) const {
-    return [point = values.slice(i64{centre} * columns, columns)](i64 column) -> T {
-      return point[column];
-    };
+  SMALT_INLINE PointAt<T> operator[](int centre) const {
+    return {values.slice(i64{centre} * columns, columns)};
   }
 };
 
@@ -223,8 +262,8 @@ struct EveryCentre {
 
 // The nearest candidate; of equally near ones, the lowest.
 template <class Team, class T, class Candidates>
-SMALT_INLINE int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
-                         const Candidates& candidates) {
+SMALT_OUTLINED int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
+                           const Candidates& candidates) {
   // Phase 1: measure in T. That decides, unless the two least distances are within their errors.
   int label = -1;
   T best = infinity<T>();

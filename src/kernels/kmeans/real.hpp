@@ -4,6 +4,20 @@
 
 #include "smalt/kernel.hpp"
 
+// For a long function with several callers. A GPU inlines it, so that its arguments stay in
+// registers and constants fold. A CPU loses little by a call, and compiles it once. The second is
+// for a loop that is unrolled only to keep an array in a GPU's registers.
+#if defined(__CUDACC__) || defined(__SYCL_DEVICE_ONLY__)
+#define SMALT_OUTLINED SMALT_INLINE
+#define SMALT_UNROLL_ON_GPU SMALT_UNROLL
+#elif defined(__clang__)
+#define SMALT_OUTLINED __attribute__((noinline))
+#define SMALT_UNROLL_ON_GPU
+#else
+#define SMALT_OUTLINED __attribute__((noinline, noclone))
+#define SMALT_UNROLL_ON_GPU _Pragma("GCC unroll 1")
+#endif
+
 namespace smalt::kmeans {
 
 template <class T>
@@ -103,8 +117,7 @@ struct Wide {
     return high < other.high || (high == other.high && low < other.low);
   }
 
- private:
-  // The Fast2Sum algorithm.
+  // The Fast2Sum algorithm: the same as sum(), if `large` is zero or not the smaller.
   static SMALT_INLINE Wide normalised(T large, T small) {
     const T rounded = large + small;
     return {rounded, small - (rounded - large)};

@@ -4,7 +4,7 @@
 // region is out of range for that row, and the filter's bound already allows for such centres.
 #pragma once
 
-#include "kernels/kmeans/data.hpp"
+#include "kernels/kmeans/nearest.hpp"
 
 namespace smalt::kmeans {
 
@@ -52,6 +52,10 @@ struct FindRegions {
       }
       square += team_sum<Team>(sum);
       if (!(square < reach * reach)) return false;
+      if constexpr (kVectorWidth > 1) {  // A CPU takes them all in vectors sooner than the rest.
+        const PointAt<T> origin{origins.slice(i64{region} * columns, columns)};
+        return distance<Solo>(Data<T>{points, {}, scale, 1}, point, origin) < reach * reach;
+      }
     }
     return true;
   }

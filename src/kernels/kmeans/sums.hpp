@@ -52,67 +52,58 @@ struct Sums {
 
   // One column of a cluster's sums, as a floating-point number.
   template <class T>
-  SMALT_INLINE Scaled<T> total(i64 cluster, int column) const {
+  SMALT_OUTLINED Scaled<T> total(i64 cluster, int column) const {
     Scaled<T> found;
-    totals<T, 1>(cluster, column, [&](int /*lane*/, Scaled<T> value) { found = value; });
+    totals<T, 1>(cluster, column, 1, [&](int /*lane*/, Scaled<T> value) { found = value; });
     return found;
   }
 
-  // Calls take(lane, total) for `Width` columns from `first` on, in loops that vectorise. A first
-  // sweep of the carries finds the signs, and a second the magnitudes' digits.
+  // Calls take(lane, total) for up to `Width` columns from `first` on, in loops that vectorise. The
+  // carries leave signed digits, of which the highest outweighs all the others, so nothing cancels.
   template <class T, int Width, class Take>
-  SMALT_INLINE void totals(i64 cluster, i64 first, const Take& take) const {
+  SMALT_INLINE void totals(i64 cluster, i64 first, int wanted, const Take& take) const {
+    const int count = Width == 1 ? 1 : wanted;
     i64 carries[Width] = {};
-    for (int index = 0; index < depth; ++index) {
-      const View<const i64> line = words.slice(offset(cluster, index) + first, Width);
-      SMALT_VECTORISE
-      for (int i = 0; i < Width; ++i) carries[i] = (carries[i] + i64{line[i]}) >> kWordBits;
-    }
-    i64 signs[Width];  // All ones for a negative total.
-    SMALT_VECTORISE
-    for (int i = 0; i < Width; ++i) {
-      signs[i] = carries[i] < 0 ? -1 : 0;
-      carries[i] = 0;
-    }
-
     T highs[Width] = {};
     T lows[Width] = {};
     int tops[Width] = {};
     for (int index = 0; index <= depth; ++index) {
       if (index < depth) {
-        const View<const i64> line = words.slice(offset(cluster, index) + first, Width);
+        const View<const i64> line = words.slice(offset(cluster, index) + first, count);
         SMALT_VECTORISE
-        for (int i = 0; i < Width; ++i) carries[i] += (i64{line[i]} ^ signs[i]) - signs[i];
+        for (int i = 0; i < count; ++i) carries[i] += line[i];
       }
       // A zero digit changes nothing, since the value is scaled by one and is normalised already.
-      u32 digits[Width];
-      int shifts[Width];
       SMALT_VECTORISE
-      for (int i = 0; i < Width; ++i) {
-        digits[i] = static_cast<u32>(carries[i]);
-        carries[i] >>= kWordBits;
-        shifts[i] = digits[i] == 0 ? 0 : tops[i] - index;
-      }
-      SMALT_VECTORISE
-      for (int i = 0; i < Width; ++i) {
+      for (int i = 0; i < count; ++i) {
+        const auto digit = static_cast<i32>(carries[i]);
+        carries[i] = (carries[i] - digit) >> kWordBits;
+        const int shift = digit == 0 ? 0 : tops[i] - index;
         const Wide<T> value =
-            Wide<T>{highs[i], lows[i]}.scaled(power_of_two<T>(kWordBits * shifts[i])) +
-            Wide<T>::sum(static_cast<T>(static_cast<i32>(digits[i] >> 16)) * 0x10000,
-                         static_cast<T>(static_cast<i32>(digits[i] & 0xffffU)));
+            plus(digit, Wide<T>{highs[i], lows[i]}.scaled(power_of_two<T>(kWordBits * shift)));
         highs[i] = value.high;
         lows[i] = value.low;
-        tops[i] -= shifts[i];
+        tops[i] -= shift;
       }
     }
-    const View<const i32> own_bottoms = bottoms.slice(first, Width);
+    const View<const i32> own_bottoms = bottoms.slice(first, count);
     SMALT_VECTORISE
-    for (int i = 0; i < Width; ++i) {
-      const auto sign = static_cast<T>(static_cast<i32>(signs[i]) | 1);
-      take(i, Scaled<T>{{highs[i] * sign, lows[i] * sign}, own_bottoms[i] + kWordBits * tops[i]});
-    }
+    for (int i = 0; i < count; ++i)
+      take(i, Scaled<T>{{highs[i], lows[i]}, own_bottoms[i] + kWordBits * tops[i]});
   }
 
  private:
+  // `rest` is below 1, unless the digit is zero.
+  template <class T>
+  static SMALT_INLINE Wide<T> plus(i32 digit, Wide<T> rest) {
+    if constexpr (is_same<T, double>) {
+      const Wide<T> sum = Wide<T>::normalised(digit, rest.high);
+      return Wide<T>::normalised(sum.high, sum.low + rest.low);
+    } else {
+      return rest + Wide<T>::normalised(static_cast<T>(digit & ~0xff), static_cast<T>(digit & 0xff));
+    }
+  }
+
   static SMALT_INLINE u64 shifted(u64 digits, i64 shift) {
     const u64 moved = digits << (max(shift, i64{0}) & 63) >> (max(-shift, i64{0}) & 63);
     return abs(shift) < 64 ? moved : 0;

@@ -14,8 +14,12 @@ struct GatherRows {
   View<T> gathered;
 
   void operator()(Group& group) const {
-    for (const i64 item : group.items(gathered.size())) {
-      gathered[item] = element<T>(rows, indices[item / rows.columns], item % rows.columns);
+    if constexpr (target::Member::kSerial) {
+      for (const i64 index : group.items(indices.size()))
+        widen(rows, indices[index], 0, rows.columns, &gathered[index * rows.columns]);
+    } else {
+      for (const i64 item : group.items(gathered.size()))
+        gathered[item] = element<T>(rows, indices[item / rows.columns], item % rows.columns);
     }
   }
 };
@@ -138,13 +142,13 @@ struct SurveyRows {
       T values[kBlock];
       load_values(rows, [&](int step) { return offset + min(step, steps - 1) * stride; }, values);
       if (!counted.empty()) {
-        SMALT_UNROLL
+        SMALT_UNROLL_ON_GPU
         for (int step = 0; step < kBlock; ++step) {
           if (counted[first + min(step, steps - 1) * lanes] == 0) values[step] = centre;
         }
       }
       BlockStats<1> running;
-      SMALT_UNROLL
+      SMALT_UNROLL_ON_GPU
       for (int step = 0; step < kBlock; ++step) {
         running.add(0, values[step], step < steps ? difference(values[step], centre / 2) : 0);
       }
@@ -154,7 +158,8 @@ struct SurveyRows {
   }
 
   // For a group of one, which takes `count` slots together so as to read memory in order.
-  SMALT_INLINE void stream(const Block& block, i64 slot, i64 count) const {
+  SMALT_OUTLINED void stream(const Block& block, i64 slot, i64 count) const {
+    constexpr i64 kAhead = 4;
     const Matrix matrix = rows;
     const auto following = [&](i64 column) {
       return column + 1 == matrix.columns ? 0 : column + 1;
@@ -176,6 +181,8 @@ struct SurveyRows {
         column = following(column);
         row += column == 0 ? 1 : 0;
       }
+      if (count < matrix.columns)
+        prefetch_values(matrix, min(first + kAhead, block.end - 1), slot, count);
       const T* values = gapless ? row_values(matrix, first, slot, real, staged) : staged;
       for (i64 i = 0; i < real; ++i) running.add(i, values[i], difference(values[i], centres[i]));
     }

@@ -36,7 +36,7 @@ struct DescribeCentres {
     for (const i64 task : group.tasks(tasks.count())) {
       for (const i64 slot : team_rows<Team>(group, tasks.size(task))) {
         const i64 centre = tasks.first(task) + slot;
-        const auto origin = [&](i64 column) -> T { return frame.origin[column]; };
+        const PointAt<T> origin{frame.origin};
         const Wide<T> square = wide_distance<Team>(points, centre, origin, T{1}, frame.scale);
         if (Team::rank() == 0) notes.squares[centre] = square;
         enter(group, points, static_cast<u32>(centre));
@@ -132,7 +132,16 @@ struct SparseRow {
   SMALT_INLINE Match best_of(const Candidates& candidates, View<const Wide<T>> squares) const {
     const Wide<T> own = square_norm();
     Match best;
+    Match apart;  // The least norm so far among the centres that share no column with the row.
     candidates.for_each(pass.centres.count, [&](int centre) {
+      bool shares = false;
+      for (i64 i = 0; i < columns.size(); ++i)
+        shares |= pass.centres[centre](columns[i]) != frame.origin[columns[i]];
+      if (!shares) {
+        if (apart.label >= 0 && apart.label < centre && !(Wide<T>(squares[centre]) < apart.square))
+          return;
+        if (is_finite(Wide<T>(squares[centre]).high)) apart = {squares[centre], centre};
+      }
       // |x - c|^2 = |x|^2 + |c|^2 - 2 x.c
       Wide<T> square = own + squares[centre];
       for (i64 i = 0; i < columns.size(); ++i) {

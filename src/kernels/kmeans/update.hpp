@@ -20,6 +20,8 @@ struct UpdateCentres {
   View<ClusterUpdate<T>> updates;
   T shift_scale;  // Suits the tolerance. Shifts far from that may overflow or underflow.
   int heaviest;   // The cluster that weightless ones copy, or -1 to leave them where they are.
+  // If present, a cluster that has a zero here has the sums that its centre came from.
+  View<const u8> touched = {};
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
@@ -30,42 +32,67 @@ struct UpdateCentres {
     }
   }
 
-  // Writes these columns of one centre. The shift is theirs alone.
-  SMALT_INLINE ClusterUpdate<T> update(i64 cluster, Range<int> own_columns) const {
+  // Writes these columns of one centre, which on a CPU must be all. The shift is theirs alone.
+  SMALT_OUTLINED ClusterUpdate<T> update(i64 cluster, Range<int> own_columns) const {
     const int columns = pass.centres.columns;
     const Scaled<T> own = pass.sums.template total<T>(cluster, columns);
-    const i64 source = own.value.high > 0 ? cluster : heaviest;
+    const bool stays = !touched.empty() && touched[cluster] == 0;
+    const i64 source = stays ? -1 : own.value.high > 0 ? cluster : heaviest;
     const Scaled<T> weight =
         source == cluster || source < 0 ? own : pass.sums.template total<T>(source, columns);
-    T shift = 0;
-    int moved = 0;
-    // A CPU finds the means a vector at a time.
-    T means[kVectorWidth];
-    int first_held = -1;
-    const auto mean_of = [&](int column) {
-      const int first = column / kVectorWidth * kVectorWidth;
-      if (kVectorWidth == 1 || first + kVectorWidth > columns) {
-        return divide(pass.sums.template total<T>(source, column), weight);
-      }
-      if (first != first_held) {
-        pass.sums.template totals<T, kVectorWidth>(
-            source, first, [&](int lane, Scaled<T> sum) { means[lane] = divide(sum, weight); });
-        first_held = first;
-      }
-      return means[column - first];
-    };
-    for (const int column : own_columns) {
-      const T old = pass.centres.values[cluster * columns + column];
-      const T mean = source < 0 ? old : mean_of(column);
-      next[cluster * columns + column] = mean;
-      const T step = (mean - old) * shift_scale;
-      shift += step * step;
-      moved |= mean != old ? 1 : 0;
+    Change change;
+    if (kVectorWidth > 1 && columns >= kFewestBlocked) {
+      for (const int first : Range(0, columns, kBlock))
+        update_block<kBlock>(cluster, source, weight, first, min(columns - first, kBlock), change);
+    } else {
+      for (const int column : own_columns)
+        update_block<1>(cluster, source, weight, column, 1, change);
     }
-    return {own, moved != 0 ? max(shift, power_of_two<T>(-Real<T>::kBias)) : shift};
+    return {own,
+            change.moved != 0 ? max(change.shift, power_of_two<T>(-Real<T>::kBias)) : change.shift};
   }
 
  private:
+  // Columns that a CPU takes through each step together.
+  static constexpr int kBlock = kVectorWidth > 1 ? 128 : 1;
+  static constexpr int kFewestBlocked = 8;
+
+  struct Change {
+    T shift = 0;
+    int moved = 0;
+  };
+
+  template <int Width>
+  SMALT_OUTLINED void update_block(i64 cluster, i64 source, Scaled<T> weight, int first, int wanted,
+                                   Change& change) const {
+    const int count = Width == 1 ? 1 : wanted;
+    const View<const T> old =
+        pass.centres.values.slice(cluster * pass.centres.columns + first, count);
+    const View<T> to = next.slice(cluster * pass.centres.columns + first, count);
+    T means[Width];
+    if (source < 0) {
+      for (int i = 0; i < count; ++i) means[i] = old[i];
+    } else {
+      pass.sums.template totals<T, Width>(
+          source, first, count, [&](int i, Scaled<T> sum) { means[i] = divide(sum, weight); });
+    }
+    T squares[Width] = {};
+    int moved = 0;
+    for (int i = 0; i < count; ++i) {
+      const T before = old[i];
+      const T step = (means[i] - before) * shift_scale;
+      squares[i] = step * step;
+      moved |= means[i] != before ? 1 : 0;
+    }
+    for (int i = 0; i < count; ++i) to[i] = means[i];
+    if constexpr (Width == 1) {
+      change.shift += squares[0];
+    } else {
+      change.shift += fold<Width / 2>(squares);
+    }
+    change.moved |= moved;
+  }
+
   static SMALT_INLINE T divide(Scaled<T> sum, Scaled<T> weight) {
     return times_power_of_two(sum.value / weight.value, sum.exponent - weight.exponent);
   }

@@ -53,7 +53,8 @@ Solution<T> Lloyd<T>::run(Buffer<T> centres) {
     if (options_.progress) options_.progress(first, limit);
     for (const i64 iteration : Range<i64>(first, std::min(first + pacer.next_batch(), limit), 1)) {
       labelling_.assign(pass(iteration).centres, pass(iteration).sums);
-      update(iteration, -1);
+      const bool are_means = iteration > 0 && !relocated && options_.metric != Metric::cosine;
+      update(iteration, -1, are_means ? labelling_.touched() : View<const u8>());
       conclude(false);
     }
     progress = labelling_.progress().to_host();
@@ -95,10 +96,10 @@ LaunchShape Lloyd<T>::shape_for_centres() const {
 }
 
 template <class T>
-void Lloyd<T>::update(i64 iteration, int heaviest) const {
+void Lloyd<T>::update(i64 iteration, int heaviest, View<const u8> touched) const {
   const View<T> next = centres_[(iteration + 1) % 2].view();
   source_.queue().launch(
-      UpdateCentres<T>{pass(iteration), next, updates_.view(), shift_scale_, heaviest},
+      UpdateCentres<T>{pass(iteration), next, updates_.view(), shift_scale_, heaviest, touched},
       shape_for_centres());
   project(iteration, next);
 }

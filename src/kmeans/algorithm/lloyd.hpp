@@ -30,7 +30,7 @@ class Lloyd {
   // Without rows or labels, which are the labelling's.
   Pass<T> pass(i64 iteration) const;
   LaunchShape shape_for_centres() const;
-  void update(i64 iteration, int heaviest) const;
+  void update(i64 iteration, int heaviest, View<const u8> touched = {}) const;
   // For the cosine metric, scales these centres, which may be the iteration's own.
   void project(i64 iteration, View<T> centres) const;
   void conclude(bool relocated) const;

@@ -35,6 +35,10 @@ i64 pool_size(i64 seeds, i64 missing, int trials) {
 
 }  // namespace
 
+int largest_pool(i64 clusters, i64 trials) {
+  return static_cast<int>(pool_size(clusters, clusters, static_cast<int>(trials)));
+}
+
 std::vector<i32> kept_in(std::span<const i32> script, int width) {
   std::vector<i32> kept;
   for (std::size_t at = width; at < script.size() && script[at] >= 0; at += width)

@@ -13,6 +13,9 @@ namespace smalt::kmeans {
 // With fewer, a pool would serve hardly more than one round.
 inline constexpr i64 kFewestPooledClusters = 32;
 
+// No pool has more candidates.
+int largest_pool(i64 clusters, i64 trials);
+
 // What one pool is to do.
 struct PoolPlan {
   std::vector<u64> targets;  // One for each candidate. See DrawCandidates.

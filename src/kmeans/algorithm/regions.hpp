@@ -30,6 +30,12 @@ class RowSample {
     for (i64 i = 0; i < std::ssize(indices); ++i) {
       indices[i] = i * rows / std::ssize(indices) + static_cast<i64>(i * kJitter >> 33) % step;
     }
+    if (job.device().uses_host_memory) {
+      values_.resize(indices.size() * columns_);
+      for (i64 i = 0; i < size(); ++i)
+        widen(job.data.rows, indices[i], 0, columns_, &values_[i * columns_]);
+      return;
+    }
     const Buffer<i64> on_device(job.queue, indices);
     const Buffer<T> gathered(job.queue, on_device.size() * columns_);
     job.queue.launch(GatherRows<T>{job.data.rows, on_device.view(), gathered.view()},
@@ -45,8 +51,7 @@ class RowSample {
   // The squared distance in the caller's units, or zero if it is too small to know.
   Total square(i64 one, i64 other) const {
     const Data<T> data{Matrix::row_major(values_.data(), size(), columns_), {}, scale_, 1};
-    const T scaled =
-        distance<Solo>(data, one, [point = row(other)](i64 column) { return point[column]; });
+    const T scaled = distance<Solo>(data, one, PointAt<T>{{row(other).data(), columns_}});
     return scaled > least_reliable_square<T>(columns_) ? Total{scaled} / scale_ / scale_ : 0;
   }
 
@@ -57,7 +62,7 @@ class RowSample {
 };
 
 template <class T>
-std::optional<Regions<T>> find_regions(const Job<T>& job) {
+[[gnu::cold]] std::optional<Regions<T>> find_regions(const Job<T>& job) {
   constexpr i64 kGlanceRows = 32;
   constexpr Total kFarSquared = 12 * 12;  // Of the groups' distance over their diameter.
 

@@ -123,6 +123,8 @@ class Labelling {
   // Does nothing unless the progress says `running`.
   virtual void assign(const Centres<T>& centres, const Sums& sums) = 0;
 
+  // See Assigner::touched.
+  virtual View<const u8> touched() const { return {}; }
   // These two take centres equal to those that the labels came from.
   virtual Total inertia(const Centres<T>& centres) = 0;
   // Valid until the next call.

@@ -4,16 +4,20 @@
 #include <numeric>
 
 #include "kernels/kmeans/bit_range.hpp"
+#include "kmeans/checks.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {
 namespace {
 
-// Of all the columns together.
+// The extreme magnitudes of all the columns together.
 template <class T>
 ColumnStats<T> joined(std::span<const ColumnStats<T>> columns) {
   ColumnStats<T> all{};
-  for (const ColumnStats<T>& column : columns) all.include(column);
+  for (const ColumnStats<T>& column : columns) {
+    all.largest = std::max(all.largest, column.largest);
+    all.smallest_negated = std::max(all.smallest_negated, column.smallest_negated);
+  }
   return all;
 }
 
@@ -23,8 +27,14 @@ T largest_value(const std::vector<ColumnStats<T>>& stats) {
   return bit_cast<T>(joined<T>({stats.data(), stats.size() - 1}).largest);
 }
 
-std::vector<i64> evenly_spread(i64 rows, i64 count = kSampleRows) {
-  std::vector<i64> sample(std::min(count, rows));
+// A sampled value costs what surveying a dozen does, which matters if the rows are few and wide.
+constexpr i64 kFewestSampled = 7;
+
+std::vector<i64> evenly_spread(const Problem& problem, i64 count = kSampleRows) {
+  constexpr i64 kCheapValues = 1 << 13;
+  const i64 rows = problem.rows;
+  const i64 repaid = std::max({kFewestSampled, rows / 64, kCheapValues / problem.columns});
+  std::vector<i64> sample(std::min({count, repaid, rows}));
   for (i64 i = 0; i < std::ssize(sample); ++i) sample[i] = i * rows / std::ssize(sample);
   return sample;
 }
@@ -53,6 +63,16 @@ std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
   return medians;
 }
 
+template <class Sum, class T>
+Sum square_from(const std::vector<T>& origin, const T* row) {
+  Sum square = 0;
+  for (std::size_t column = 0; column < origin.size(); ++column) {
+    const Sum offset = Sum{row[column]} - origin[column];
+    square += offset * offset;
+  }
+  return square;
+}
+
 // Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
 // and either few or so large that their squares overflow float32.
 constexpr int kGap = 24;
@@ -79,6 +99,7 @@ Moments moments_of(const std::vector<ColumnStats<T>>& stats, const SurveyOptions
   const Total unit = 2 / Total{survey_options.scale};
   const auto count = static_cast<Total>(rows);
   Moments moments;
+  moments.mean.reserve(survey_options.origin.size());
   for (std::size_t column = 0; column < survey_options.origin.size(); ++column) {
     const Total offset = to_total(stats[column].sum) / count;
     const Total variance = to_total(stats[column].squares) / count - offset * offset;
@@ -107,7 +128,7 @@ void require_finite(std::span<const ColumnStats<T>> stats, const char* what, DTy
 
 template <class T>
 SampleStats<T>::SampleStats(Source<T>& source)
-    : SampleStats(source, evenly_spread(source.problem().rows)) {}
+    : SampleStats(source, evenly_spread(source.problem())) {}
 
 template <class T>
 SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
@@ -116,24 +137,22 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
   std::vector<T> rows = source.gather(sample).to_host();
   std::vector<T> sizes(count);
   for (i64 row = 0; row < count; ++row) {
-    for (T& value : std::span(rows).subspan(row * columns, columns)) {
-      if (!is_finite(value)) value = 0;  // The survey will report it.
-      sizes[row] = std::max(sizes[row], std::abs(value));
-    }
+    const std::span<T> values = std::span(rows).subspan(row * columns, columns);
+    sizes[row] = largest_or_nan<T>(values);
+    if (is_finite(sizes[row])) continue;
+    for (T& value : values) value = is_finite(value) ? value : 0;  // The survey will report it.
+    sizes[row] = largest_or_nan<T>(values);
   }
   largest = std::ranges::max(sizes);
   std::erase(sizes, 0);
-  if (2 * std::ssize(sizes) > kSampleRows) least_size = std::ranges::min(sizes);
+  if (2 * std::ssize(sizes) > count && count >= kFewestSampled)
+    least_size = std::ranges::min(sizes);
 
   origin = column_medians(rows, columns);
   std::vector<Total> squares(count);
   for (i64 row = 0; row < count; ++row) {
-    Total square = 0;
-    for (i64 column = 0; column < columns; ++column) {
-      const Total offset = Total{rows[row * columns + column]} - origin[column];
-      square += offset * offset;
-    }
-    squares[row] = square;
+    const double quick = square_from<double>(origin, &rows[row * columns]);
+    squares[row] = std::isnormal(quick) ? quick : square_from<Total>(origin, &rows[row * columns]);
   }
   // It takes in seven rows of eight, but none that would crowd the nearer half into a point.
   std::ranges::sort(squares);
@@ -146,7 +165,7 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
 template <class T>
 Survey<T>::Survey(Source<T>& source, T reach, i64 sample_rows)
     : weighted_(source.problem().weighted),
-      near_(source, evenly_spread(source.problem().rows, sample_rows)),
+      near_(source, evenly_spread(source.problem(), sample_rows)),
       stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
   require_finite<T>(columns(), "X", source.problem().dtype);
   require_finite<T>({&stats_.back(), 1}, "sample_weight", dtype_of<T>);
@@ -216,11 +235,15 @@ Moments Survey<T>::moments(Source<T>& source) const {
 template <class T>
 SumsFormat Survey<T>::sums_format() const {
   const BitRange weight = BitRange::of(stats_.back());
-  std::vector<BitRange> products;
-  for (const ColumnStats<T>& column : columns()) products.push_back(BitRange::of(column) * weight);
-  products.push_back(weighted_ ? weight : BitRange{0, 1});
-  SumsFormat format{{}, std::ranges::max(products, {}, &BitRange::depth).depth()};
-  for (const BitRange& range : products) format.bottoms.push_back(range.bottom_at(format.depth));
+  SumsFormat format;
+  format.bottoms.reserve(stats_.size());
+  const auto include = [&](BitRange range) {
+    format.depth = std::max(format.depth, range.depth());
+    format.bottoms.push_back(range.top);
+  };
+  for (const ColumnStats<T>& column : columns()) include(BitRange::of(column) * weight);
+  include(weighted_ ? weight : BitRange{0, 1});
+  for (i32& bottom : format.bottoms) bottom = BitRange{.top = bottom}.bottom_at(format.depth);
   return format;
 }
 

@@ -3,6 +3,7 @@
 #include "kernels/kmeans/batch/choose.hpp"
 #include "kmeans/algorithm/seeder.hpp"
 #include "kmeans/batch/stepper.hpp"
+#include "kmeans/compile_ahead.hpp"
 #include "kmeans/resident/unit_rows.hpp"
 #include "kmeans/split/budget.hpp"
 #include "smalt/settings.hpp"
@@ -133,6 +134,7 @@ std::vector<JointResult> JointFits<T>::run(const KMeansProblems& slice, View<T> 
                                            View<i32> labels) const {
   const i64 count = slice.count;
   const i64 fits = count * options_.starts;
+  compile_kernels(slice.initial_centres.has_value());
   const Packed<T> values(queue_, slice.rows, count, tolerated());
   const Packed<T> weights = slice.weights ? Packed<T>(queue_, *slice.weights, count) : Packed<T>();
   const Packed<T> given =
@@ -192,6 +194,20 @@ std::vector<JointResult> JointFits<T>::run(const KMeansProblems& slice, View<T> 
                          });
   poll();
   return results;
+}
+
+template <class T>
+void JointFits<T>::compile_kernels(bool has_centres) const {
+  const bool is_random = options_.seeding == KMeansOptions::Seeding::random;
+  const Kernel* seed = is_random ? &kernel_of<SeedAtRandom<T>>() : plan_.seed.kernel;
+  if (has_centres) seed = nullptr;
+  const CallKind kind{reinterpret_cast<i64>(plan_.iterate.kernel), reinterpret_cast<i64>(seed),
+                      shape_.columns, shape_.clusters};
+  compile_ahead(queue_.device(), kind, [&](KernelNeeds& kernels) {
+    kernels = {plan_.iterate.kernel, seed, &kernel_of<SurveyProblems<T>>()};
+    kernels.insert(kernels.end(), plan_.assigner_kernels.begin(), plan_.assigner_kernels.end());
+    kernels.push_back(&kernel_of<ChooseStarts<T>>());
+  });
 }
 
 template <class T>

@@ -42,6 +42,7 @@ class JointFits {
   i64 bytes_per_start(int depth) const;
   i64 bytes_per_problem(const KMeansProblems& problems, int depth) const;
 
+  void compile_kernels(bool has_centres) const;
   void survey(const Problems<T>& problems, View<const T> given) const;
   void seed_greedily(const Problems<T>& problems, View<T> centres) const;
   void seed_at_random(const Problems<T>& problems, View<T> centres) const;

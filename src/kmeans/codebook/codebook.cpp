@@ -29,13 +29,13 @@ template <class T>
 void require_searchable(std::span<const T> values, i64 columns, Metric metric) {
   for (i64 centre = 0; centre * columns < std::ssize(values); ++centre) {
     const std::span<const T> point = values.subspan(centre * columns, columns);
-    const auto bad = std::ranges::find_if(point, [](T value) { return !is_finite(value); });
-    if (bad != point.end()) {
+    const T largest = largest_or_nan(point);
+    if (!is_finite(largest)) {
+      const auto bad = std::ranges::find_if(point, [](T value) { return !is_finite(value); });
       throw std::invalid_argument(concat("centre ", centre, " has ", *bad, " in column ",
                                          bad - point.begin(), "; the centres must be finite"));
     }
-    if (metric == Metric::cosine &&
-        std::ranges::all_of(point, [](T value) { return value == 0; })) {
+    if (metric == Metric::cosine && largest == 0) {
       throw std::invalid_argument(concat("centre ", centre, " is all zeros, but the cosine metric ",
                                          "needs a direction; leave it out, or give another"));
     }

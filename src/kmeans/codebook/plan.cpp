@@ -58,12 +58,13 @@ SearchPlan<T>::SearchPlan(Device device, const Prepared<T>& prepared, i64 rows, 
   const i64 fewest = rows_worth_assigning(info, centres.count, centres.columns);
   const i64 cached = std::max(units * kCachedValuesPerUnit / (centres.columns + 2), 16 * fewest);
   chunk_rows = fitting(info.throughput.runs_behind_host ? rows + kTileRows : cached);
-  if (k == 1 && std::min(rows, chunk_rows) >= fewest) {
+  const auto* tuned = device.tuned<TunedCodebook<T>>();
+  const i64 most_rows = std::min(rows, chunk_rows);
+  if (k == 1 && (most_rows >= fewest || (tuned != nullptr && tuned->prefers_assigner(info, centres, most_rows)))) {
     method = Method::assign;
     return;
   }
 
-  const auto* tuned = device.tuned<TunedCodebook<T>>();
   if (!scores_repay(info, centres.count, centres.columns, k)) {
     method = Method::measure_all;
   } else if (tuned != nullptr && tuned->prefers_filter(info, centres, rows)) {

@@ -239,7 +239,7 @@ MiniBatchFit run_call(Device device, const MiniBatchOptions& options, MiniBatchS
                       const Input& input, const KMeans::OptionalArray& labels, const auto& work) {
   if (labels) require_labels(*labels, input.rows.matrix.rows, device);
   return dispatch(device, input, labels, [&]<class T>(const Queue& queue, T /*type*/) {
-    Call<T> call(queue, input, options.clusters, {.poll = options.poll});
+    Call<T> call(queue, input, options.clusters, {.poll = options.poll}, 0);
     return call.with_source([&](Source<T>& source) {
       MiniBatchCall<T> attempt(call, source, input, options, state);
       const MiniBatchFit result = work(attempt);

@@ -15,6 +15,7 @@ class DeviceLabelling final : public Labelling<T> {
   void reset() override;
   void release() override { assigner_.reset(); }
   void assign(const Centres<T>& centres, const Sums& sums) override;
+  View<const u8> touched() const override { return assigner_->touched(); }
   Total inertia(const Centres<T>& centres) override;
   FarRows<T> farthest(const Centres<T>& centres, i64 count) override;
   void keep() override { kept_ = std::move(labels_); }

@@ -44,6 +44,7 @@ Potential MassSampler::weigh(const RowMasses& masses, bool is_first) const {
       WeighRows{masses, is_first, span_totals_.view(), sums.view().slice(0, 1),
                 sums.view().slice(1, 1)},
       shape_for_tasks(queue_.device().info(), span_totals_.size(), 8 * masses.closest.size()));
+  queue_.synchronize();  // A download that waited might hold up other threads' queues.
   const std::vector<u64> found = sums.to_host();
   return {found[0], static_cast<i64>(found[1]) + RowMass::kNoTop};
 }
@@ -69,6 +70,23 @@ PoolScorer::PoolScorer(const Dataset<float>& dataset)
     marker_ = tuned->marker(dataset.job());
   }
   if (!marker_) marker_ = std::make_unique<PortableMarker>(dataset.job());
+}
+
+Workspace PoolScorer::workspace(Device device, int columns, int candidates) {
+  const i64 values = i64{round_up(candidates, kQuad)} * columns * i64{sizeof(float)};
+  Workspace marker{values, 0};  // The portable one's packed copy.
+  if (const auto* tuned = device.tuned<TunedSeeding>()) {
+    const Workspace own = tuned->workspace(device.info(), columns, candidates);
+    marker = {std::max(marker.fixed, own.fixed), own.per_row};
+  }
+  // A candidate has its draw, its rejections, and its places in the script.
+  constexpr i64 kPerCandidate = sizeof(Candidate) + 8 * sizeof(u64);
+  // The next pool's values arrive before the last one's go.
+  const i64 fixed = 2 * values + candidates * (kPerCandidate + candidates);
+  // A row has its marks, its closest distance, and a split fit's pairs for every fourth row.
+  const i64 per_row = ceil_div(std::min(2 * candidates, kMostCandidates), 8) +
+                      i64{sizeof(Square) + sizeof(MarkedPair) / 4};
+  return {marker.fixed + fixed + Marks::kRowsPerWord * per_row, marker.per_row + per_row};
 }
 
 Centres<float> PoolScorer::candidates() const {
@@ -105,12 +123,13 @@ Buffer<u8> PoolScorer::rejections(View<const Candidate> drawn, int unit) const {
   return rejections;
 }
 
-void PoolScorer::try_line(const Script& script, int round, int unit) const {
+std::pair<TryCandidates<>, LaunchShape> PoolScorer::plan_trial(const Script& script, int round,
+                                                               int unit, i64 most_groups) const {
   using Try = TryCandidates<>;
   const DeviceInfo& device = dataset_.device();
   // One wave of groups, where that many tasks are not too long.
   LaunchShape shape = shape_for_items(device, dataset_.rows() * kernels_.team_size, 4);
-  const i64 wave = std::min(shape.groups, i64{device.compute_units} * Try::kGroupsPerUnit);
+  const i64 wave = std::min(shape.groups, most_groups);
   int bits = 0;
   while (bits < Try::kMostTaskBits && wave << bits < pitch_ &&
          Try::scratch_bytes(script.width, bits + 1) <= device.scratchpad_bytes) {
@@ -120,15 +139,37 @@ void PoolScorer::try_line(const Script& script, int round, int unit) const {
   const auto words = static_cast<int>(ceil_div(pitch_, waves * wave));
   shape.groups = std::min(wave, ceil_div(pitch_, words));
   shape.scratch_bytes = Try::scratch_bytes(script.width, bits);
-  dataset_.queue().launch(*kernels_.try_candidates,
-                          Try{masses(unit),
-                              candidates(),
-                              {marks_.view(), pitch_},
-                              script.line(round),
-                              script.gains_in(round),
-                              words,
-                              bits},
-                          shape);
+  return {{masses(unit),
+           candidates(),
+           {marks_.view(), pitch_},
+           script.line(round),
+           script.gains_in(round),
+           words,
+           bits},
+          shape};
+}
+
+void PoolScorer::try_line(const Script& script, int round, int unit) const {
+  const i64 slots = i64{dataset_.device().compute_units} * TryCandidates<>::kGroupsPerUnit;
+  const auto [trial, shape] = plan_trial(script, round, unit, slots);
+  queue().launch(*kernels_.try_candidates, trial, shape);
+}
+
+void PoolScorer::walk(ChooseTrials choice, int unit) const {
+  const Script& script = choice.script;
+  if (kernels_.walks_whole_pools(dataset_.job().data.rows)) {
+    // Few groups meet sooner, and leave room for the other fits of a batch.
+    const auto [trial, shape] =
+        plan_trial(script, 0, unit, ceil_div(dataset_.device().compute_units, 2));
+    const auto counters = Buffer<u32>::zeros(queue(), PoolWalk::kCounters);
+    queue().launch(choice, {});
+    return queue().launch(*kernels_.walk_pool, PoolWalk{trial, choice, counters.view()}, shape);
+  }
+  for (; choice.round < script.length(); ++choice.round) {
+    queue().launch(choice, {});
+    try_line(script, choice.round, unit);
+    dataset_.poll()();
+  }
 }
 
 void PoolScorer::measure_pairs(std::span<MarkedPair> pairs) const {
@@ -161,12 +202,9 @@ std::vector<i64> DevicePooledSeeding::walk(const PoolPlan& plan) {
   const auto gains = Buffer<u64>::zeros(queue, lines.size());
   const Buffer<u8> waiting(queue, drawn.size());
   const Script script{lines.view(), gains.view(), width};
-  for (int round = 0; round < script.length(); ++round) {
-    queue.launch(ChooseTrials{script, round, rejections.view(), waiting.view()}, {});
-    scorer_.try_line(script, round, plan.unit);
-    dataset_.poll()();
-  }
+  scorer_.walk({script, 0, rejections.view(), waiting.view()}, plan.unit);
 
+  queue.synchronize();  // As in MassSampler::weigh.
   const std::vector<i64> drawn_rows = rows.to_host();
   std::vector<i64> seeds;
   for (const i32 candidate : kept_in(lines.to_host(), width))

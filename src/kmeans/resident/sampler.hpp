@@ -19,6 +19,14 @@ Buffer<T> pack_points(const Dataset<T>& dataset, std::span<const T> points, T sc
   return {dataset.queue(), packed};
 }
 
+// How many distances a Sampler may store for each row. They spare its draws measuring them again,
+// which matters if the rows are wide or few.
+inline i64 stored_distances(const Matrix& rows, i64 trials) {
+  using Measure = MeasureTrials<float>;
+  const bool repays = rows.columns >= Measure::kFewestColumns || rows.rows <= kMostShortRows;
+  return repays && trials < Measure::kMostPoints ? trials + 1 : 0;
+}
+
 // Launches the kernels of rounds.hpp on one RowDistribution.
 template <class T, class Arithmetic>
 class Sampler {
@@ -26,6 +34,12 @@ class Sampler {
   using Square = typename Arithmetic::Square;
 
   Sampler(const Dataset<T>& dataset, i64 trials);
+
+  // Adds the kernels of try_seeds().
+  void list(std::vector<const Kernel*>& kernels) const {
+    kernels.push_back(measure_trials_.kernel ? measure_trials_.kernel : try_seeds_.kernel);
+    if (measure_trials_.kernel) kernels.push_back(&kernel_of<TryMeasured<T>>());
+  }
 
   // Gives the first trial the masses of the weights alone.
   void weigh(std::span<const i64> held);

@@ -3,8 +3,8 @@
 #include <cctype>
 #include <charconv>
 
-#include "kernels/kmeans/seeding/wide.hpp"
-#include "kmeans/algorithm/pooled.hpp"
+#include "kmeans/resident/pool.hpp"
+#include "kmeans/resident/sampler.hpp"
 #include "smalt/settings.hpp"
 
 namespace smalt::kmeans {
@@ -51,20 +51,14 @@ Workspace workspace(Device device, const Input& input, const Demands& demands) {
                           static_cast<int>(demands.clusters));
 }
 
+// The greater of what the two methods hold.
 Workspace seeding_workspace(Device device, const Matrix& rows, const Demands& demands) {
-  const i64 width = rows.columns + 1;
-  const i64 value = size_of(demands.work);
-  Workspace needs;
-  if (width > MeasureTrials<float>::kFewestColumns || rows.rows <= kMostShortRows)
-    needs.per_row = std::min<i64>(demands.trials + 1, MeasureTrials<float>::kMostPoints) * value;
+  const auto columns = static_cast<int>(rows.columns);
+  Workspace needs{0, stored_distances(rows, demands.trials) * size_of(demands.work)};
   if (demands.work != DType::float32 || demands.clusters < kFewestPooledClusters) return needs;
-  // Pooled seeding has a row's marks, its float16 copy, and each candidate in three forms.
-  constexpr i64 kTile = 256;
-  const i64 copy = device.info().uses_host_memory ? 0 : 2 * (width + 36);
-  const i64 candidates =
-      std::min<i64>(demands.trials * (demands.clusters + 4) / 4, kMostCandidates);
-  return {candidates * (3 * width * value + candidates + 64) + 2 * kTile * copy,
-          std::max(needs.per_row, 20 + kMostCandidates / 16 + copy)};
+  const Workspace pooled =
+      PoolScorer::workspace(device, columns, largest_pool(demands.clusters, demands.trials));
+  return {pooled.fixed, std::max(needs.per_row, pooled.per_row)};
 }
 
 }  // namespace

@@ -22,7 +22,7 @@ def test_the_thread_count_changes_no_bit():
 
 
 def test_every_instruction_set_gives_the_same_clustering():
-    widest_first = ["avx512bf16", "avx512", "avx2", "generic"]
+    widest_first = ["amx", "avx512bf16", "avx512", "avx2", "generic"]
     usable = itertools.dropwhile(smalt.devices()[0].architecture.__ne__, widest_first)
     script = FIT_AND_DIGEST.format(arguments="init=X[:40]", inertia="")
     results = {run_python("-c", script, SMALT_DEVICE="cpu", SMALT_CPU_ISA=name) for name in usable}

@@ -30,6 +30,12 @@ def gpu(tuned):
         pytest.skip("these kernels are CUDA's")
 
 
+@pytest.fixture
+def cpu(tuned):
+    if tuned != "cpu":
+        pytest.skip("these kernels are the CPU's")
+
+
 def one_hot(rng, rows, columns):
     return np.eye(columns)[rng.integers(columns, size=rows)]
 
@@ -109,9 +115,19 @@ def test_a_sparse_row_takes_the_first_of_its_nearest_centres(tuned, dtype):
     np.testing.assert_array_equal(labels, expected)
 
 
+@each_dtype
+@pytest.mark.parametrize(("columns", "clusters"), [(11, 7), (61, 40)])
+def test_repeated_rows_that_tie_keep_their_own_labels(tuned, dtype, columns, clusters):
+    """There are more distinct rows than a CPU remembers, and each ties with some of the centres."""
+    X = (np.random.default_rng(0).random((9000, columns)) < 4 / columns).astype(dtype)
+    centres = np.eye(clusters, columns, dtype=dtype)
+    expected = X[:, :clusters].argmax(axis=1)
+    np.testing.assert_array_equal(assigned(tuned, centres, X), expected)
+
+
 def test_a_long_fit_of_far_groups_skips_the_first_search(tuned):
-    """The second search then keeps the Hamerly bounds."""
-    X = far_groups(np.random.default_rng(0), 3000, 9).astype(np.float32) * np.float32(1e-6)
+    """They have too few rows for an origin each. The second search keeps the Hamerly bounds."""
+    X = far_groups(np.random.default_rng(0), 1900, 9).astype(np.float32) * np.float32(1e-6)
     fit_both_ways(X, 150, iterations=30)
     if tuned == "cpu":
         with smalt.profile() as report:
@@ -119,6 +135,38 @@ def test_a_long_fit_of_far_groups_skips_the_first_search(tuned):
         searches = {k.variant: k.launches for k in report.kernels if "FilterAndAssign" in k.name}
         assert searches.pop("vector direct") == 6
         assert list(searches.values()) == [1]
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+def test_a_cpu_gives_far_groups_an_origin_each(dtype):
+    rng = np.random.default_rng(0)
+    X = far_groups(rng, 3000, 33).astype(dtype)
+    X[-20:] += 10.0 ** rng.uniform(0, 4, (20, 1))  # Some stray towards other regions.
+    assert "FindRegions" in fit_both_ways(X, 120, iterations=6)
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize("spread", [0.0, 1e-30, 1.0])
+def test_a_cpu_renews_gaps_by_the_centres_that_moved(dtype, spread):
+    """With a spread of zero the rows have no clusters, so many are near a tie."""
+    X = blobs(3000, 65, centres=300 if spread else 1) * (spread or 1)
+    weights = np.random.default_rng(0).uniform(0, 2, len(X)).astype(dtype) if spread == 1 else None
+    assert "RenewGaps" in fit_both_ways(X.astype(dtype), 202, iterations=12, weights=weights)
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize(
+    ("rows", "columns", "clusters"), [(23, 97, 22), (200, 515, 7), (70, 1031, 2)]
+)
+def test_few_rows_or_centres_are_measured_where_they_lie(dtype, rows, columns, clusters):
+    X = blobs(rows, columns, dtype, centres=2)
+    X[:, 1] *= 1e6  # The last columns then count for less than a rounding.
+    for stored in (X, X[:, ::-1]):
+        assert "PackCentres" not in (kernels := fit_both_ways(stored, clusters, iterations=5))
+        assert "vector direct" in kernels
 
 
 @pytest.mark.usefixtures("gpu")

@@ -10,7 +10,7 @@
 // slot both have a minimum within the threshold, so the candidates are where such runs and such
 // slots cross.
 //
-// A row with very many candidates is crowded. It is left for a second launch, with DirectScorer.
+// A row with very many candidates is crowded. It is left for a later launch, with a finer filter.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,8 @@
 #include <limits>
 #include <span>
 
-#include "backends/cpu/kmeans/scorers.hpp"
+#include "backends/cpu/kmeans/filter.hpp"
+#include "backends/cpu/kmeans/repeats.hpp"
 #include "backends/cpu/kmeans/sums.hpp"
 #include "kernels/kmeans/hamerly.hpp"
 #include "kernels/kmeans/ties.hpp"
@@ -26,13 +27,13 @@
 namespace smalt::cpu {
 
 // The centres that one row's minima do not rule out.
-template <class T>
+template <class S>
 struct Survivors {
-  static constexpr int kRows = ScorerShape<T>::kRows;
-  static constexpr int kCentres = ScorerShape<T>::kCentres;
+  static constexpr int kRows = ScorerShape<S>::kRows;
+  static constexpr int kCentres = ScorerShape<S>::kCentres;
 
-  const T* minima;  // This row's, kRows apart: of each slot, then of each run.
-  T limit;
+  const S* minima;  // This row's, kRows apart: of each slot, then of each run.
+  S limit;
 
   template <class Visit>
   SMALT_INLINE void for_each(int count, const Visit& visit) const {
@@ -44,25 +45,28 @@ struct Survivors {
     }
   }
 
-  __attribute__((noinline)) int nearest(const kmeans::Pass<T>& pass, i64 row) const {
-    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, *this);
-  }
-
-  // The same, for a row that ties with many of them.
-  __attribute__((noinline)) int break_ties(const kmeans::NativeSearch<T>& search,
-                                           const kmeans::CentreNotes<T>& notes, i64 row) const {
+  // For a row that ties with many of them.
+  template <class T>
+  SMALT_OUTLINED int break_ties(const kmeans::Pass<T>& pass, const kmeans::Frame<T>& frame,
+                                const kmeans::CentreNotes<T>& notes, i64 row) const {
     using Sparse = kmeans::SparseRow<T>;
-    const kmeans::Pass<T>& pass = search.pass;
     const kmeans::Distinct<Survivors> distinct{*this, notes.duplicates};
     const int most = Sparse::most_columns(pass.data.columns());
-    i32 columns[Sparse::kMostColumns + 1];
+    constexpr int kPiece = 16;
+    i32 columns[Sparse::kMostColumns + kPiece];
     int count = 0;
-    for (int column = 0; column < pass.data.columns() && count <= most; ++column) {
-      if (kmeans::element<T>(pass.data.rows, row, column) != search.frame.origin[column])
-        columns[count++] = column;
+    for (int first = 0; first < pass.data.columns() && count <= most; first += kPiece) {
+      const int width = min(kPiece, pass.data.columns() - first);
+      T buffer[kPiece];
+      const T* const values = kmeans::row_values(pass.data.rows, row, first, width, buffer);
+      SMALT_VECTORISE
+      for (int i = 0; i < width; ++i) {
+        columns[count] = first + i;
+        count += values[i] != frame.origin[first + i] ? 1 : 0;
+      }
     }
     if (count <= most) {
-      const Sparse sparse{pass, search.frame, row, {columns, count}};
+      const Sparse sparse{pass, frame, row, {columns, count}};
       const auto best = sparse.best_of(distinct, notes.squares);
       if (sparse.is_settled_by(best)) return best.label;
     }
@@ -80,78 +84,131 @@ struct Survivors {
   }
 };
 
-// What a launch counts.
-enum TallyWord : u8 { kSearchedRows, kCrowdedRows, kTallyWords };
+// Some consecutive rows, and a list to which those that are due are appended.
+struct DueRows {
+  i64 first;
+  i64 end;
+  i32* list;
+  int count;
 
-template <class T, class Scorer>
-struct FilterAndAssign : kmeans::NativeSearch<T> {
-  using Base = kmeans::NativeSearch<T>;
-  using Base::bound, Base::frame, Base::framed, Base::hamerly, Base::pass;
+  // Returns the new count. It always stores and only sometimes advances, to avoid an unpredictable
+  // branch.
+  template <class IsDue>
+  SMALT_INLINE int append(const IsDue& is_due) const {
+    int length = count;
+    for (i64 row = first; row < end; ++row) {
+      list[length] = static_cast<i32>(row);
+      length += is_due(row) ? 1 : 0;
+    }
+    return length;
+  }
+};
 
-  static constexpr const char* kVariant = Scorer::kVariant;
-  static constexpr int kVectors = Scorer::kVectors;
-  static constexpr int kRows = Scorer::kRows;
-  static constexpr int kCentres = Scorer::kCentres;
-  static constexpr int kMostClusters = 1 << 23;  // Keeps centres' indices exact in T.
+// Takes a group's share of the rows, and calls process(rows, count) for each `Rows` of those that
+// collect(DueRows) appends. The call is for the first `Rows` of the `count` that are listed. If
+// there are fewer, the last is repeated.
+template <int Rows, class Collect, class Process>
+SMALT_INLINE void for_each_panel(const Group& group, i64 rows, const Collect& collect,
+                                 const Process& process) {
+  constexpr int kLookAhead = 64 * Rows;
+  const kmeans::Spans shares{rows, round_up(ceil_div(rows, group.count()), Rows)};
+  const i64 end = shares.first(group.index()) + shares.size(group.index());
+  i32 due[kLookAhead + 2 * Rows];
+  int count = 0;
+  for (i64 first = shares.first(group.index()); first < end; first += kLookAhead) {
+    count = collect(DueRows{first, min(first + kLookAhead, end), due, count});
+    if (count == 0) continue;
+    std::fill_n(due + count, Rows, due[count - 1]);
+    // Take whole panels, and carry the remaining rows over to the next round.
+    const int fewest = first + kLookAhead >= end ? 1 : Rows;
+    int done = 0;
+    for (; count - done >= fewest; done += Rows) process(due + done, count - done);
+    count = max(count - done, 0);
+    std::memmove(due, due + done, count * sizeof(i32));
+  }
+}
 
-  View<i32> nonfinite_flag;  // See Job::nonfinite_flag.
-  // Zeros at first. Without it no row counts as crowded.
-  View<i64> tally = {};
-  // For DirectScorer, which settles crowded rows itself, and may be given only those of the launch
-  // before it.
+struct SearchTally {
+  i64 searched = 0;
+  i64 crowded = 0;
+};
+
+template <class T>
+struct SearchArguments {
+  kmeans::Pass<T> pass;
+  kmeans::Frame<T> frame;
+  kmeans::HamerlyBounds<T> hamerly;
+  View<i32> nonfinite_flag = {};  // See Job::nonfinite_flag.
+  View<i64> tally = {};  // A SearchTally, zero at first. Without it no row counts as crowded.
+  // If present, the launch settles crowded rows itself. They belong to `frame`.
   kmeans::CentreNotes<T> notes = {};
+  // A launch may be for those rows alone that an earlier one left, or that lie in one region.
   bool takes_only_crowded = false;
+  View<const u8> regions = {};
+  int region = 0;
+
+  SearchArguments slice(i64 first, i64 count) const {
+    SearchArguments part = *this;
+    part.pass = pass.slice(first, count);
+    part.hamerly.gaps = hamerly.gaps.slice(first, count);
+    if (!regions.empty()) part.regions = regions.slice(first, count);
+    return part;
+  }
+};
+
+// S is the type of the scores.
+template <class T, class S = T>
+struct FilterAndAssign : SearchArguments<T> {
+  using Base = SearchArguments<T>;
+  using Base::frame, Base::hamerly, Base::nonfinite_flag, Base::notes, Base::pass, Base::tally;
+
+  static constexpr int kVectors = ScorerShape<S>::kVectors;
+  static constexpr int kRows = ScorerShape<S>::kRows;
+  static constexpr int kCentres = ScorerShape<S>::kCentres;
+  static constexpr int kMostClusters = 1 << 23;  // Keeps centres' indices exact in S.
+
+  Filter<S> filter;
 
   // For the panel and the minima. A SumsUpdater needs more.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
-    return (columns + kCentres + ceil_div(clusters, kCentres)) * kRows * i64{sizeof(T)};
+    return Panel<T, S>::scratch_bytes(columns) +
+           Panel<T, S>::minima_size(clusters) * i64{sizeof(S)};
   }
 
-  void operator()(Group& group) const {
+  SMALT_OUTLINED void operator()(Group& group) const {
     if (!kmeans::is_running(pass.progress)) return;
-    T* panel = group.scratch<T>(i64{pass.centres.columns} * kRows).data();
-    T* minima = group.scratch<T>(i64{kCentres + runs()} * kRows).data();
+    Panel<T, S> panel(group, filter, frame, pass.centres.columns);
+    S* minima = group.scratch<S>(Panel<T, S>::minima_size(filter.count)).data();
     VectorLabelWriter writer(group, pass);
 
-    const i64 rows = pass.data.rows.rows;
-    const kmeans::Spans shares{rows, round_up(ceil_div(rows, group.count()), kRows)};
-    const i64 end = shares.first(group.index()) + shares.size(group.index());
-    i32 due[kLookAhead + 2 * kRows];
-    int count = 0;
-    i64 counts[kTallyWords] = {};
-    for (i64 first = shares.first(group.index()); first < end; first += kLookAhead) {
-      const bool is_last = first + kLookAhead >= end;
-      count = collect_due(first, min(first + kLookAhead, end), due, count);
-      if (count == 0) continue;
-      std::fill_n(due + count, kRows, due[count - 1]);
-      // Search whole panels, and carry the remaining rows over to the next round.
-      int done = 0;
-      for (; count - done >= (is_last ? 1 : kRows); done += kRows) {
-        counts[kSearchedRows] += min(count - done, kRows);
-        counts[kCrowdedRows] += search(due + done, count - done, panel, minima, writer);
-      }
-      count = max(count - done, 0);
-      std::memmove(due, due + done, count * sizeof(i32));
-    }
+    const auto collect = [&](DueRows rows) { return collect_due(rows); };
+    Repeats repeats;
+    SearchTally own;
+    for_each_panel<kRows>(group, pass.data.rows.rows, collect, [&](const i32* rows, int count) {
+      panel.find_minima(pass.data.rows, rows, count, minima);
+      own.searched += min(count, kRows);
+      own.crowded +=
+          decide({rows, rows + min(count, kRows)}, panel.norms(), minima, writer, repeats);
+    });
     writer.finish();
-    for (const i64 word : group.each(tally.size())) group.atomic_add(tally, word, counts[word]);
+    if (tally.empty()) return;
+    group.atomic_add(tally, 0, own.searched);
+    group.atomic_add(tally, 1, own.crowded);
   }
 
  private:
-  static constexpr int kLookAhead = 64 * kRows;
   static constexpr int kUndecided = -2;  // No row has it, not even one in no cluster.
-  static constexpr bool kIsDirect = is_same<Scorer, DirectScorer<T>>;
   static constexpr T kCrowdedGap = -std::numeric_limits<T>::infinity();  // Marks such a row.
 
   struct alignas(kVectorBytes) PanelResults {
-    T best[kRows];
-    T norm[kRows];
-    T limit[kRows];
-    T gap[kRows];
+    S best[kRows];
+    S norm[kRows];
+    S limit[kRows];
+    S gap[kRows];
     i32 label[kRows];  // kUndecided where several centres survive.
   };
 
-  int runs() const { return ceil_div(pass.centres.count, kCentres); }
+  bool is_direct() const { return filter.scoring == Scoring::direct; }
 
   // With more candidates than this, nearest() would take longer than a second search.
   i64 most_candidates() const {
@@ -159,54 +216,32 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     constexpr i64 kSlowdown = 6;   // Of a distance, against a score.
     constexpr i64 kOverhead = 64;  // Of a distance, in columns.
     const i64 columns = pass.centres.columns;
+    if (!notes.squares.empty()) return 1;
+    if (is_direct()) return kFewest;
     return max(kFewest, pass.centres.count * columns / (kSlowdown * (columns + kOverhead)));
   }
 
-  // Updates the gaps of these rows, and appends to `due` those that must be searched. Returns the
-  // new count. It always stores and only sometimes advances, to avoid an unpredictable branch.
-  SMALT_INLINE int collect_due(i64 first, i64 end, i32* due, int count) const {
+  // Updates the gaps of the rows that this launch is for.
+  SMALT_OUTLINED int collect_due(DueRows rows) const {
     const kmeans::HamerlyBounds<T> local = hamerly;
     const View<const i32> labels = pass.labels;
-    if (kIsDirect && takes_only_crowded) {
-      for (i64 row = first; row < end; ++row) {
-        due[count] = static_cast<i32>(row);
-        count += local.gaps[row] == kCrowdedGap ? 1 : 0;
-      }
-      return count;
-    }
-    for (i64 row = first; row < end; ++row) {
+    const auto is_used_up = [&](i64 row) {
       const T gap = local.after_pass(local.gaps[row], labels[row]);
       local.gaps[row] = gap;
-      due[count] = static_cast<i32>(row);
-      count += gap > 0 ? 0 : 1;
-    }
-    return count;
+      return !(gap > 0);
+    };
+    if (this->regions.empty() && !this->takes_only_crowded) return rows.append(is_used_up);
+    return rows.append([&](i64 row) {
+      if (!this->regions.empty() && this->regions[row] != this->region) return false;
+      return this->takes_only_crowded ? local.gaps[row] == kCrowdedGap : is_used_up(row);
+    });
   }
 
-  // Searches the first kRows of `count` rows. The caller repeats the last row if there are fewer.
-  // Returns how many were crowded.
-  __attribute__((noinline)) int search(const i32* rows, int count, T* panel, T* minima,
-                                       VectorLabelWriter<T>& writer) const {
-    // Pack the panel.
-    const Matrix data = pass.data.rows;
-    load_panel(data, rows, kRows, kIsDirect ? nullptr : frame.origin.data(),
-               kIsDirect ? 1 : frame.scale, panel);
+  // Returns how many of the rows were crowded.
+  SMALT_OUTLINED int decide(std::span<const i32> rows, const S* norms, const S* minima,
+                            VectorLabelWriter<T>& writer, Repeats& repeats) const {
     PanelResults results;
-    const Scorer scorer(panel, data.columns, results.norm);
-
-    // The GEMM, a run at a time. Prefetches of the next panel's rows are spread over the runs.
-    std::fill_n(minima, kCentres * kRows, infinity<T>());
-    const int run_count = runs();
-    const int stride = ceil_div(kRows, run_count);
-    const int last = min(2 * kRows, count);
-    const RowPrefetcher prefetch(data);
-    const T* centres = framed.data();
-    for (int run = 0, next = kRows; run < run_count; ++run) {
-      for (const int stop = min(next + stride, last); next < stop; ++next) prefetch(rows[next]);
-      scorer.score(centres, minima, minima + i64{kCentres + run} * kRows);
-      centres += Scorer::run_size(data.columns);
-    }
-
+    std::copy_n(norms, kRows, results.norm);
     // The epilogue, in vectors: thresholds, sole survivors and new gaps.
     find_limits(minima, results);
     pick_labels(minima, results);
@@ -217,10 +252,11 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     int pending[kRows];
     int pending_count = 0;
     const bool only_labels = writer.needs_only_labels();
-    for (int lane = 0; lane < min(count, kRows); ++lane) {
+    const T unit = is_direct() ? frame.scale : 1;
+    for (int lane = 0; lane < std::ssize(rows); ++lane) {
       const i32 row = rows[lane];
       const i32 label = results.label[lane];
-      gaps[row] = results.gap[lane];
+      gaps[row] = results.gap[lane] * unit;
       if (only_labels && label != kUndecided) labels[row] = label;
       pending[pending_count] = lane;
       pending_count += label != labels[row] ? 1 : 0;
@@ -231,33 +267,34 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
     for (const int lane : std::span(pending, pending_count)) {
       const i32 row = rows[lane];
       // A row that is not finite rules out no centre, so it always comes here.
-      if (!nonfinite_flag.empty() && !is_finite(results.norm[lane]))
+      if (!nonfinite_flag.empty() && !is_finite((is_direct() ? results.best : norms)[lane]))
         std::atomic_ref<i32>{nonfinite_flag[0]}.store(1);
-      const Survivors<T> survivors{minima + lane, results.limit[lane]};
+      const Survivors<S> survivors{minima + lane, results.limit[lane]};
       if (results.label[lane] != kUndecided) {
         writer.assign(row, results.label[lane]);
-      } else if (tally.empty() ||
-                 survivors.size(run_count) <= (kIsDirect ? kCentres : most_candidates())) {
-        writer.assign(row, survivors.nearest(pass, row));
-      } else if constexpr (kIsDirect) {
-        ++crowded;
-        writer.assign(row, survivors.break_ties(*this, notes, row));
+      } else if (tally.empty() || survivors.size(filter.runs()) <= most_candidates()) {
+        writer.assign(row, kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, survivors));
       } else {
         ++crowded;
-        gaps[row] = kCrowdedGap;
+        if (notes.squares.empty()) {
+          gaps[row] = kCrowdedGap;
+        } else {
+          const auto search = [&] { return survivors.break_ties(pass, frame, notes, row); };
+          writer.assign(row, repeats.label(pass.data.rows, row, search));
+        }
       }
     }
     return crowded;
   }
 
-  SMALT_INLINE void find_limits(const T* minima, PanelResults& results) const {
-    for (int lane = 0; lane < kRows; lane += kLanes<T>) {
-      Vector<T> best = load(minima + lane);
+  SMALT_INLINE void find_limits(const S* minima, PanelResults& results) const {
+    for (int lane = 0; lane < kRows; lane += kLanes<S>) {
+      Vector<S> best = load(minima + lane);
       for (int slot = 1; slot < kCentres; ++slot)
         best = vector_min(best, load(minima + slot * kRows + lane));
-      store<T>(results.best + lane, best);
+      store<S>(results.best + lane, best);
     }
-    const kmeans::FilterBound<T> local = bound;
+    const kmeans::FilterBound<S> local = filter.bound;
     for (int lane = 0; lane < kRows; ++lane) {
       results.limit[lane] = local.threshold(results.best[lane], results.norm[lane]);
     }
@@ -267,50 +304,50 @@ struct FilterAndAssign : kmeans::NativeSearch<T> {
   // negative number if there is not exactly one. Also lowers `seconds` to the least minimum beyond
   // the limit. Each survivor adds the tag count + index to a sum, which is therefore at least
   // `count`, and below twice that, only if there was just one.
-  static SMALT_INLINE void find_sole_survivor(const T* minima, int count, const T* limits,
-                                              T* survivors, T* seconds) {
-    const Vector<T> base = broadcast(static_cast<T>(count));
-    Vector<T> tag_sums[kVectors];
-    Vector<T> least[kVectors];
+  static SMALT_INLINE void find_sole_survivor(const S* minima, int count, const S* limits,
+                                              S* survivors, S* seconds) {
+    const Vector<S> base = broadcast(static_cast<S>(count));
+    Vector<S> tag_sums[kVectors];
+    Vector<S> least[kVectors];
     SMALT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      tag_sums[v] = Vector<T>{};
-      least[v] = load(seconds + v * kLanes<T>);
+      tag_sums[v] = Vector<S>{};
+      least[v] = load(seconds + v * kLanes<S>);
     }
-    Vector<T> tag = base;
+    Vector<S> tag = base;
     for (int index = 0; index < count; ++index, tag += 1) {
       SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v, minima += kLanes<T>) {
+      for (int v = 0; v < kVectors; ++v, minima += kLanes<S>) {
         // Masks are cheaper than blends. One makes a survivor NaN, which vector_min ignores.
-        const auto survives = ~(load(minima) > load(limits + v * kLanes<T>));
+        const auto survives = ~(load(minima) > load(limits + v * kLanes<S>));
         using Mask = decltype(~survives);
-        tag_sums[v] += bit_cast<Vector<T>>(bit_cast<Mask>(tag) & survives);
+        tag_sums[v] += bit_cast<Vector<S>>(bit_cast<Mask>(tag) & survives);
         least[v] =
-            vector_min(least[v], bit_cast<Vector<T>>(bit_cast<Mask>(load(minima)) | survives));
+            vector_min(least[v], bit_cast<Vector<S>>(bit_cast<Mask>(load(minima)) | survives));
       }
     }
     SMALT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      store<T>(survivors + v * kLanes<T>, tag_sums[v] < 2 * base ? tag_sums[v] - base : -base);
-      store<T>(seconds + v * kLanes<T>, least[v]);
+      store<S>(survivors + v * kLanes<S>, tag_sums[v] < 2 * base ? tag_sums[v] - base : -base);
+      store<S>(seconds + v * kLanes<S>, least[v]);
     }
   }
 
   // A row with one surviving slot and one surviving run has its label, and gets a new Hamerly gap.
-  SMALT_INLINE void pick_labels(const T* minima, PanelResults& results) const {
-    const kmeans::FilterBound<T> local = bound;
-    alignas(kVectorBytes) T slot[kRows];
-    alignas(kVectorBytes) T run[kRows];
-    alignas(kVectorBytes) T second[kRows];
+  SMALT_INLINE void pick_labels(const S* minima, PanelResults& results) const {
+    const kmeans::FilterBound<S> local = filter.bound;
+    alignas(kVectorBytes) S slot[kRows];
+    alignas(kVectorBytes) S run[kRows];
+    alignas(kVectorBytes) S second[kRows];
     std::fill_n(second, kRows, local.range * local.range);
     find_sole_survivor(minima, kCentres, results.limit, slot, second);
-    find_sole_survivor(minima + kCentres * kRows, runs(), results.limit, run, second);
+    find_sole_survivor(minima + kCentres * kRows, filter.runs(), results.limit, run, second);
     for (int lane = 0; lane < kRows; ++lane) {
       const bool alone = min(slot[lane], run[lane]) >= 0;
-      const T gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane]);
+      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane]);
       results.label[lane] =
           static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
-      results.gap[lane] = alone ? (kIsDirect ? gap * frame.scale : gap) : 0;
+      results.gap[lane] = alone ? gap : 0;
     }
   }
 };

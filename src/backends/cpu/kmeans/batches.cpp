@@ -10,15 +10,21 @@ namespace {
 template <class T>
 using VectorSeeding = kmeans::SeedGreedily<T, kmeans::TrySeeds<T, PanelTile<T>>>;
 template <class T>
-using VectorIteration =
-    kmeans::IterateFits<T, kmeans::NativeSteps<T, FilterAndAssign<T, NativeScorer<T>>>>;
+struct NativeStep : kmeans::NativeSearch<T> {
+  void operator()(Group& group) const {
+    const Filter<T> filter{Scoring::native, this->bound, this->framed, this->pass.centres.count};
+    FilterAndAssign<T>{{this->pass, this->frame, this->hamerly}, filter}(group);
+  }
+};
+template <class T>
+using VectorIteration = kmeans::IterateFits<T, kmeans::NativeSteps<T, NativeStep<T>>>;
 
 template <class T>
 class VectorBatches final : public kmeans::TunedBatches<T> {
  public:
   void improve(kmeans::BatchPlan<T>& plan, const DeviceInfo& /*device*/,
                const kmeans::BatchShape& shape) const override {
-    using Search = FilterAndAssign<T, NativeScorer<T>>;
+    using Search = FilterAndAssign<T>;
     // A larger problem hides what a fit of its own costs, and can use several threads.
     constexpr i64 kMostWork = 1 << 21;
     plan.most_work = kmeans::FilterBound<T>::native(shape.columns).is_usable() ? kMostWork : 0;

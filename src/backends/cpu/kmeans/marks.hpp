@@ -6,7 +6,7 @@
 #include <array>
 #include <limits>
 
-#include "backends/cpu/kmeans/scorers.hpp"
+#include "backends/cpu/kmeans/filter.hpp"
 #include "kernels/kmeans/seeding/marks.hpp"
 
 namespace smalt::cpu {
@@ -24,11 +24,11 @@ SMALT_INLINE u64 lanes_below(Vector<float> a, Vector<float> b) {
 #endif
 }
 
-template <class Scorer>
 struct ScoreAndMark {
-  static constexpr const char* kVariant = Scorer::kVariant;
-  static constexpr int kRows = Scorer::kRows;
-  static constexpr int kCentres = Scorer::kCentres;
+  using Rows = Panel<float, float>;
+  static constexpr int kVectors = ScorerShape<float>::kVectors;
+  static constexpr int kRows = Rows::kRows;
+  static constexpr int kCentres = Rows::kCentres;
   static constexpr int kRowsPerWord = kmeans::Marks::kRowsPerWord;
   // Whole panels and whole words of marks, so that no two threads write to one word.
   static constexpr int kRowsPerTask = 3 * kRowsPerWord;
@@ -36,10 +36,7 @@ struct ScoreAndMark {
 
   kmeans::Marking marking;
   kmeans::Frame<float> frame;
-  kmeans::FilterBound<float> bound;
-  View<const float> framed;  // The candidates, in the scorer's form.
-
-  static constexpr i64 scratch_bytes(i64 columns) { return columns * kRows * i64{sizeof(float)}; }
+  Filter<float> filter;  // Of the candidates.
 
   void operator()(Group& group) const {
     const Matrix& rows = marking.data.rows;
@@ -48,7 +45,7 @@ struct ScoreAndMark {
     if (group.index() >= shares.count()) return;
     const i64 begin = shares.first(group.index());
     const i64 end = begin + shares.size(group.index());
-    float* const panel = group.scratch<float>(rows.columns * kRows).data();
+    Rows panel(group, filter, frame, rows.columns);
     for (i64 first = begin; first < end; first += kStagedRows) {
       const auto count = static_cast<int>(std::min<i64>(kStagedRows, end - first));
       Staged staged[kmeans::kMostCandidates];
@@ -68,16 +65,12 @@ struct ScoreAndMark {
   static constexpr int kStagedRows = 4 * kRowsPerTask;
   using Staged = std::array<u32, kStagedRows / kRowsPerWord + 1>;
 
-  void mark_panel(i64 first_staged, int first_slot, int count, float* panel, Staged* staged) const {
+  void mark_panel(i64 first_staged, int first_slot, int count, Rows& panel, Staged* staged) const {
     const i64 first = first_staged + first_slot;
     const Matrix& rows = marking.data.rows;
-    i32 listed[kRows];
-    for (int lane = 0; lane < kRows; ++lane) listed[lane] = min(lane, count - 1);
-    load_panel<float>(rows.row_range(first, rows.rows - first), listed, kRows, frame.origin.data(),
-                      frame.scale, panel);
-    alignas(kVectorBytes) float norms[kRows];
-    const Scorer scorer(panel, rows.columns, norms);
-
+    panel.load(rows, first, count);
+    const float* const norms = panel.norms();
+    const kmeans::FilterBound<float> bound = filter.bound;
     kmeans::Square closest[kRows] = {};
     std::copy_n(&marking.closest[first], count, closest);
     alignas(kVectorBytes) float limits[kRows];
@@ -102,13 +95,13 @@ struct ScoreAndMark {
     for (int run = 0; run < runs; ++run) {
       for (; ahead < min(first + kRows + (run + 1) * kRows / runs, rows.rows); ++ahead)
         prefetch(ahead);
-      scorer.score(&framed[run * Scorer::run_size(rows.columns)], scores, least);
+      panel.score(run, scores, least);
       SMALT_UNROLL
       for (int slot = 0; slot < kCentres; ++slot) {
         float* const own = scores + slot * kRows;
         const u64 bits = below([&](int v) { return load(own + v * kLanes<float>); }, limits);
         SMALT_UNROLL
-        for (int v = 0; v < Scorer::kVectors; ++v)
+        for (int v = 0; v < kVectors; ++v)
           store<float>(own + v * kLanes<float>, broadcast(infinity<float>()));
         const u64 shifted = (bits | unfiltered) << first_slot % kRowsPerWord;
         u32* const words = &staged[run * kCentres + slot][first_slot / kRowsPerWord];
@@ -122,7 +115,7 @@ struct ScoreAndMark {
   static SMALT_INLINE u64 below(const auto& values, const float* limits) {
     u64 bits = 0;
     SMALT_UNROLL
-    for (int v = 0; v < Scorer::kVectors; ++v)
+    for (int v = 0; v < kVectors; ++v)
       bits |= lanes_below(values(v), load(limits + v * kLanes<float>)) << v * kLanes<float>;
     return bits;
   }

@@ -14,11 +14,27 @@ SMALT_INLINE V vector_min(V a, V b) {
   return b < a ? b : a;
 }
 
+// Copies `width` columns of `Count` listed rows, whose values have so many bytes, as [column][row].
+template <int Bytes, int Count>
+SMALT_INLINE void gather_columns(const Matrix& rows, const i32* listed, i64 first, i64 width,
+                                 void* to) {
+  SMALT_VECTORISE
+  for (i64 column = 0; column < width; ++column) {
+    SMALT_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      std::memcpy(
+          static_cast<u8*>(to) + (column * Count + i) * Bytes,
+          static_cast<const u8*>(rows.data) + rows.offset(listed[i], first + column) * Bytes,
+          Bytes);
+    }
+  }
+}
+
 // Sets panel[column * count + lane] to (value - origin) * scale for the `count` rows in `listed`.
 // They must fill whole vectors, and their indices must not decrease. `origin` may be null.
 template <class T>
-__attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, int count,
-                                          const T* origin, T scale, T* panel) {
+SMALT_OUTLINED void load_panel(const Matrix rows, const i32* listed, int count, const T* origin,
+                               T scale, T* panel) {
   constexpr int kStep = kStripColumns<T>;
   constexpr i64 kFewestWidened = 16;
   constexpr i64 kMostWidened = 128;
@@ -53,11 +69,22 @@ __attribute__((noinline)) void load_panel(const Matrix rows, const i32* listed, 
       }
       done += width;
     }
-    for (i64 column = done; column < rows.columns; ++column) {
-      Vector<T> values{};
-      SMALT_UNROLL
-      for (int i = 0; i < kLanes<T>; ++i) values[i] = kmeans::element<T>(rows, listed[i], column);
-      put(column, values);
+    // What is left, or lies apart, is gathered as it is stored, and then widened in vectors.
+    for (; done < rows.columns; done += kFewestWidened) {
+      const i64 width = min(kFewestWidened, rows.columns - done);
+      T values[kFewestWidened * kLanes<T>];
+      const i64 size = width * kLanes<T>;
+      T stored[kFewestWidened * kLanes<T>];
+      switch (size_of(rows.dtype)) {
+        case 1: gather_columns<1, kLanes<T>>(rows, listed, done, width, stored); break;
+        case 2: gather_columns<2, kLanes<T>>(rows, listed, done, width, stored); break;
+        case 4: gather_columns<4, kLanes<T>>(rows, listed, done, width, stored); break;
+        default: gather_columns<sizeof(T), kLanes<T>>(rows, listed, done, width, stored);
+      }
+      const T* const widened =
+          kmeans::row_values(Matrix{stored, 1, size, size, 1, rows.dtype}, 0, 0, size, values);
+      for (i64 column = 0; column < width; ++column)
+        put(done + column, load(widened + column * kLanes<T>));
     }
   }
 }
@@ -69,7 +96,7 @@ class RowPrefetcher {
   explicit RowPrefetcher(const Matrix& rows)
       : start_(static_cast<const u8*>(rows.data)),
         stride_(rows.row_stride * size_of(rows.dtype)),
-        bytes_(rows.column_stride == 1 ? rows.columns * size_of(rows.dtype) : 1) {}
+        bytes_(rows.column_stride == 1 ? min(rows.columns * size_of(rows.dtype), kMostBytes) : 1) {}
 
   SMALT_INLINE void operator()(i64 row) const {
     constexpr i64 kLineBytes = 64;
@@ -80,6 +107,8 @@ class RowPrefetcher {
   }
 
  private:
+  static constexpr i64 kMostBytes = 8192;  // Of longer rows, a panel would not stay in the cache.
+
   const u8* start_;
   i64 stride_;
   i64 bytes_;

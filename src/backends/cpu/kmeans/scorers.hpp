@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "backends/cpu/kmeans/along_rows.hpp"
 #include "backends/cpu/kmeans/panel.hpp"
 #include "kernels/kmeans/filter.hpp"
 
@@ -17,7 +18,6 @@ struct ScorerShape {
   static constexpr int kRows = kVectors * kLanes<T>;
   static constexpr int kCentres = kVectorRegisters / 4;
 
- protected:
   // The epilogue. Lowers each slot's running minimum in `slots`, and stores this run's minimum in
   // `run`. score(c, v) gives centre c's scores for vector v of the rows.
   template <class Score>
@@ -36,39 +36,54 @@ struct ScorerShape {
     for (int v = 0; v < kVectors; ++v) store<T>(run + v * kLanes<T>, lowest[v]);
   }
 
+  // A long sum would loosen the bound, so each block of columns has accumulators of its own.
+  static constexpr i64 kSummed = 1024;
+
   static SMALT_INLINE void find_norms(const T* panel, i64 columns, T* norms) {
-    Vector<T> squares[kVectors] = {};
-    for (i64 column = 0; column < columns; ++column) {
-      SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v, panel += kLanes<T>) {
-        squares[v] = multiply_add(load(panel), load(panel), squares[v]);
+    Vector<T> totals[kVectors] = {};
+    for (i64 first = 0; first < columns; first += kSummed) {
+      Vector<T> squares[kVectors] = {};
+      for (i64 column = first; column < min(first + kSummed, columns); ++column) {
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v, panel += kLanes<T>)
+          squares[v] = multiply_add(load(panel), load(panel), squares[v]);
       }
+      for (int v = 0; v < kVectors; ++v) totals[v] += squares[v];
     }
-    for (int v = 0; v < kVectors; ++v) store<T>(norms + v * kLanes<T>, squares[v]);
+    for (int v = 0; v < kVectors; ++v) store<T>(norms + v * kLanes<T>, totals[v]);
     for (int lane = 0; lane < kRows; ++lane) norms[lane] = sqrt(norms[lane]);
   }
 };
 
-// Scores |c|^2 / 2 - x.c in T. Its error bound is FilterBound::native.
+// Scores |c|^2 / 2 - x.c in T.
 template <class T>
 class NativeScorer : public ScorerShape<T> {
   using Shape = ScorerShape<T>;
 
  public:
   using Shape::kCentres, Shape::kVectors;
-  static constexpr const char* kVariant = "vector";
 
   // How many values a run of centres takes in kmeans::FrameCentres' layout.
   static constexpr i64 run_size(i64 columns) { return (columns + 1) * kCentres; }
 
-  NativeScorer(T* panel, i64 columns, T* norms) : panel_(panel), columns_(columns) {
-    Shape::find_norms(panel, columns, norms);
+  // A product meets the roundings of its own block of columns, and one for each block after the
+  // first.
+  static kmeans::FilterBound<T> bound(i64 columns) {
+    return kmeans::FilterBound<T>::native(min(columns, kSummed) + (columns - 1) / kSummed);
   }
 
+  static SMALT_INLINE void score(const T* panel, i64 columns, const T* centres, T* slots, T* run) {
+    const T* const constants = centres + columns * kCentres;
+    if (columns <= kSummed) return score_block(panel, centres, constants, constants, slots, run);
+    score_blocks(panel, columns, centres, slots, run);
+  }
+
+ private:
+  static constexpr i64 kSummed = Shape::kSummed;
+
   // Not inlined, so that the accumulators have the registers to themselves.
-  __attribute__((noinline)) void score(const T* centres, T* slots, T* run) const {
-    const T* panel = panel_;
-    const T* const constants = centres + columns_ * kCentres;
+  SMALT_OUTLINED static void score_block(const T* panel, const T* centres, const T* end,
+                                         const T* constants, T* slots, T* run) {
     Vector<T> sums[kCentres][kVectors];
     SMALT_UNROLL
     for (int c = 0; c < kCentres; ++c) {
@@ -86,78 +101,127 @@ class NativeScorer : public ScorerShape<T> {
           sums[c][v] = multiply_add(values[v], broadcast(*centres), sums[c][v]);
         }
       }
-    } while (centres != constants);
+    } while (centres != end);
     Shape::keep_minima([&](int c, int v) { return sums[c][v]; }, slots, run);
   }
 
- private:
-  const T* panel_;
-  i64 columns_;
+  // Slots that start at infinity end as a block's sums.
+  SMALT_OUTLINED static void score_blocks(const T* panel, i64 columns, const T* centres, T* slots,
+                                          T* run) {
+    constexpr int kScores = kCentres * Shape::kRows;
+    constexpr T kZeros[kCentres] = {};
+    T totals[kScores] = {};
+    for (i64 first = 0; first < columns; first += kSummed) {
+      T sums[kScores];
+      std::ranges::fill(sums, infinity<T>());
+      score_block(panel + first * Shape::kRows, centres + first * kCentres,
+                  centres + min(first + kSummed, columns) * kCentres,
+                  first == 0 ? centres + columns * kCentres : kZeros, sums, run);
+      SMALT_VECTORISE
+      for (int i = 0; i < kScores; ++i) totals[i] += sums[i];
+    }
+    Shape::keep_minima([&](int c, int v) { return load(totals + (c * kVectors + v) * kLanes<T>); },
+                       slots, run);
+  }
 };
 
 // Scores |x - c|^2 / 2 by direct differences of the caller's own values. That is the native filter
 // in a frame whose origin is the row itself, so the row's norm is zero, and the errors are relative
 // to the distances however far the points lie from anything else. It takes two operations for each
-// product, and serves the rows for which another scorer rules out little.
+// product. It serves the rows for which another scorer rules out little, and rows or centres that
+// are too few to repay packing the others.
 template <class T>
 class DirectScorer : public ScorerShape<T> {
   using Shape = ScorerShape<T>;
 
  public:
   using Shape::kCentres, Shape::kVectors;
-  static constexpr const char* kVariant = "vector direct";
 
-  // The centres are row-major, and padded with infinities to whole runs.
-  static constexpr i64 run_size(i64 columns) { return columns * kCentres; }
+  // Whether rows are wide enough for PairTile, which needs no panel.
+  static constexpr bool reads_in_place(i64 columns) { return columns >= 6 * kLanes<T>; }
 
   // A square meets the roundings of its own block of columns, and one more for each block.
   static kmeans::FilterBound<T> bound(i64 columns) {
     return kmeans::FilterBound<T>::native(min(columns, kBlock) + ceil_div(columns, kBlock));
   }
 
-  DirectScorer(T* panel, i64 columns, T* norms) : panel_(panel), columns_(columns) {
-    std::fill_n(norms, Shape::kRows, 0);
+  void load(const Matrix& rows, const i32* listed, int count, T* panel) {
+    panel_ = panel;
+    columns_ = rows.columns;
+    count_ = count;
+    if (!reads_in_place(columns_)) return load_panel<T>(rows, listed, kRows, nullptr, 1, panel);
+    for (int lane = 0; lane < round_up(count, Tile::kThree); ++lane)
+      rows_[lane] = kmeans::row_values(rows, listed[lane], 0, columns_, panel + lane * columns_);
   }
 
-  __attribute__((noinline)) void score(const T* centres, T* slots, T* run) const {
-    Vector<T> totals[kCentres][kVectors] = {};
-    for (i64 first = 0; first < columns_; first += kBlock) {
-      for (int c = 0; c < kCentres; c += kAtOnce) {
-        add_block(centres + c * columns_, first, min(first + kBlock, columns_), totals + c);
-      }
-    }
-    Shape::keep_minima([&](int c, int v) { return totals[c][v] / 2; }, slots, run);
+  // For `count` row-major centres. The run's other slots score infinity.
+  SMALT_OUTLINED void score(const T* centres, int count, T* slots, T* run) const {
+    const T* points[kCentres];
+    for (int c = 0; c < kCentres; ++c) points[c] = centres + min(c, count - 1) * columns_;
+    alignas(kVectorBytes) T squares[kCentres][kRows];
+    reads_in_place(columns_) ? along_rows(points, count, squares) : across_panel(points, squares);
+    Shape::keep_minima(
+        [&](int c, int v) {
+          return c < count ? cpu::load(squares[c] + v * kLanes<T>) / 2 : broadcast(infinity<T>());
+        },
+        slots, run);
   }
 
  private:
-  static constexpr i64 kBlock = 256;
-  // Sixteen registers leave none for the differences beside a whole tile.
-  static constexpr int kAtOnce = kVectorRegisters > 16 ? kCentres : kCentres / 2;
+  using Tile = PairTile<T>;
+  static constexpr int kRows = Shape::kRows;
+  static constexpr i64 kBlock = 256;  // No narrower than a panel that is read across.
 
-  SMALT_INLINE void add_block(const T* centres, i64 first, i64 end,
-                              Vector<T> (*totals)[kVectors]) const {
-    Vector<T> sums[kAtOnce][kVectors] = {};
-    for (i64 column = first; column < end; ++column) {
-      SMALT_UNROLL
-      for (int c = 0; c < kAtOnce; ++c) {
-        const Vector<T> centre = broadcast(centres[c * columns_ + column]);
-        SMALT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Vector<T> difference =
-              centre - load(panel_ + column * Shape::kRows + v * kLanes<T>);
-          sums[c][v] = multiply_add(difference, difference, sums[c][v]);
+  SMALT_INLINE void along_rows(const T* const* points, int count, T (*squares)[kRows]) const {
+    for (int c = 0; c < count; c += Tile::kFour) {
+      T totals[kRows][Tile::kFour] = {};
+      for (i64 first = 0, width = 0; first < columns_; first += width) {
+        width = Tile::block_width(first, columns_);
+        const T* const four[] = {points[c] + first, points[c + 1] + first, points[c + 2] + first,
+                                 points[c + 3] + first};
+        for (int lane = 0; lane < count_; lane += Tile::kThree) {
+          const T* const three[] = {rows_[lane] + first, rows_[lane + 1] + first,
+                                    rows_[lane + 2] + first};
+          Tile::template add<false>(four, three, width, 1, totals + lane);
         }
       }
-    }
-    SMALT_UNROLL
-    for (int c = 0; c < kAtOnce; ++c) {
-      SMALT_UNROLL
-      for (int v = 0; v < kVectors; ++v) totals[c][v] += sums[c][v];
+      SMALT_VECTORISE
+      for (int lane = 0; lane < kRows; ++lane) {
+        for (int i = 0; i < Tile::kFour; ++i) squares[c + i][lane] = totals[lane][i];
+      }
     }
   }
 
+  SMALT_INLINE void across_panel(const T* const* points, T (*squares)[kRows]) const {
+    // Sixteen registers leave none for the differences beside a whole tile.
+    constexpr int kAtOnce = kVectorRegisters > 16 ? kCentres : kCentres / 2;
+    SMALT_VECTORISE
+    for (int first = 0; first < kCentres; first += kAtOnce) {
+      Vector<T> sums[kAtOnce][kVectors] = {};
+      for (i64 column = 0; column < columns_; ++column) {
+        SMALT_UNROLL
+        for (int c = 0; c < kAtOnce; ++c) {
+          const Vector<T> centre = broadcast(points[first + c][column]);
+          SMALT_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            const Vector<T> difference =
+                centre - cpu::load(panel_ + column * kRows + v * kLanes<T>);
+            sums[c][v] = multiply_add(difference, difference, sums[c][v]);
+          }
+        }
+      }
+      SMALT_UNROLL
+      for (int c = 0; c < kAtOnce; ++c) {
+        SMALT_UNROLL
+        for (int v = 0; v < kVectors; ++v) store<T>(squares[first + c] + v * kLanes<T>, sums[c][v]);
+      }
+    }
+  }
+
+  const T* rows_[kRows];
   const T* panel_;
   i64 columns_;
+  int count_;
 };
 
 // Multiplies 16-bit integers, which a vector holds twice as many of. Each row and each centre is
@@ -165,8 +229,7 @@ class DirectScorer : public ScorerShape<T> {
 // inequality a dot product then fits in 32 bits, so it is exact. Two columns share a 32-bit word.
 class IntegerScorer : public ScorerShape<float> {
  public:
-  static constexpr const char* kVariant = "vector int16";
-  static constexpr i64 kMostColumns = 1 << 14;  // Keeps a rounded norm below 2^15.
+  static constexpr i64 kMostColumns = 1 << 12;  // With more, its steps rule out too little.
 
   // Rounding a row costs what is saved on a few dozen centres, and finishing a score what is saved
   // on a few columns.
@@ -205,16 +268,15 @@ class IntegerScorer : public ScorerShape<float> {
     }
   }
 
-  // Rounds the panel in place.
-  IntegerScorer(float* panel, i64 columns, float* norms)
-      : words_(panel), pairs_(ceil_div(columns, 2)) {
-    find_norms(panel, columns, norms);
+  // Rounds it in place, and replaces the rows' norms by those of the copies.
+  void round_panel(float* panel, i64 columns, float* norms) {
     round<kRows>(panel, columns, panel, norms, steps_);
   }
 
-  __attribute__((noinline)) void score(const float* centres, float* slots, float* run) const {
-    const float* words = words_;
-    const float* const steps = centres + pairs_ * kCentres;
+  // There are three columns or more.
+  SMALT_OUTLINED void score(const float* words, i64 columns, const float* centres, float* slots,
+                            float* run) const {
+    const float* const steps = centres + ceil_div(columns, 2) * kCentres;
     Vector<i32> sums[kCentres][kVectors];
     const auto add_pair = [&](bool is_first) __attribute__((always_inline)) {
       SMALT_UNROLL
@@ -283,27 +345,6 @@ class IntegerScorer : public ScorerShape<float> {
   static constexpr float kZeros[kRows] = {};
 
   alignas(kVectorBytes) float steps_[kRows];
-  const float* words_;
-  i64 pairs_;  // At least two.
-};
-
-// Quantises the output of kmeans::FrameCentres for IntegerScorer.
-struct RoundCentres {
-  static constexpr const char* kVariant = IntegerScorer::kVariant;
-
-  View<const i32> progress;
-  i64 columns;
-  View<const float> framed;
-  View<float> rounded;
-
-  void operator()(Group& group) const {
-    if (!kmeans::is_running(progress)) return;
-    const i64 size = IntegerScorer::run_size(columns);
-    for (const i64 run : group.items(rounded.size() / size)) {
-      IntegerScorer::round_run(&framed[run * NativeScorer<float>::run_size(columns)], columns,
-                               &rounded[run * size]);
-    }
-  }
 };
 
 }  // namespace smalt::cpu

@@ -8,43 +8,36 @@
 namespace smalt::cpu {
 namespace {
 
-template <class Scorer>
+Scoring marking_scoring(int columns) {
+  constexpr int kFewestRounded = 12;
+  const bool rounds = multiplies_halves_quickly() && columns >= kFewestRounded &&
+                      columns <= IntegerScorer::kMostColumns;
+  return rounds ? Scoring::integer : Scoring::native;
+}
+
 class VectorMarker final : public kmeans::Marker {
  public:
-  using Mark = ScoreAndMark<Scorer>;
-
   explicit VectorMarker(const kmeans::Job<float>& job)
-      : job_(job),
-        running_(Buffer<i32>::zeros(job.queue, kmeans::kProgressWords)),
-        slicer_(kmeans::pool_slicer(job, i64{1} << 33)) {}
+      : job_(job), slicer_(kmeans::pool_slicer(job, i64{1} << 33)) {}
 
   void mark(const kmeans::Marking& marking, i64 /*seeds*/) override {
     const int columns = job_.data.columns();
-    const i64 runs = ceil_div(marking.candidates.count, Scorer::kCentres);
-    auto bound = kmeans::FilterBound<float>::native(columns);
-    Buffer<float> framed(job_.queue, runs * NativeScorer<float>::run_size(columns));
-    const kmeans::Pass<float> pass{marking.data, marking.candidates, {}, {}, running_.view()};
-    job_.queue.launch(kmeans::FrameCentres<float>{pass, job_.frame, bound.range, Scorer::kCentres,
-                                                  columns + 1, framed.view()},
-                      shape_for_items(job_.device(), runs * Scorer::kCentres, columns));
-    if constexpr (is_same<Scorer, IntegerScorer>) {
-      Buffer<float> rounded(job_.queue, runs * Scorer::run_size(columns));
-      job_.queue.launch(RoundCentres{running_.view(), columns, framed.view(), rounded.view()},
-                        shape_for_items(job_.device(), runs, Scorer::run_size(columns)));
-      framed = std::move(rounded);
-      bound = Scorer::bound(columns);
-    }
+    const Scoring scoring = marking_scoring(columns);
+    const auto packed =
+        PackedCentres<float>::of(job_.queue, scoring, marking.candidates, job_.frame);
     slicer_.run(job_.queue, job_.poll, marking.closest.size(), [&](i64 first, i64 count) {
-      LaunchShape shape = kmeans::shape_for_tasks(
-          job_.device(), ceil_div(count, Mark::kRowsPerTask), count * (runs + 2) * columns);
-      shape.scratch_bytes = Mark::scratch_bytes(columns);
-      job_.queue.launch(Mark{marking.slice(first, count), job_.frame, bound, framed.view()}, shape);
+      LaunchShape shape =
+          kmeans::shape_for_tasks(job_.device(), ceil_div(count, ScoreAndMark::kRowsPerTask),
+                                  count * (packed.filter.runs() + 2) * columns);
+      shape.scratch_bytes = ScoreAndMark::Rows::scratch_bytes(columns);
+      job_.queue.launch(kernel_for<ScoreAndMark>(scoring),
+                        ScoreAndMark{marking.slice(first, count), job_.frame, packed.filter},
+                        shape);
     });
   }
 
  private:
   const kmeans::Job<float>& job_;
-  Buffer<i32> running_;  // The progress of a fit that never stops.
   kmeans::Slicer slicer_;
 };
 
@@ -64,14 +57,14 @@ using TryUnbounded = kmeans::TrySeedsUnbounded<T, PanelTile<T>>;
 class TunedSeeding final : public kmeans::TunedSeeding {
  public:
   std::unique_ptr<kmeans::Marker> marker(const kmeans::Job<float>& job) const override {
-    constexpr int kFewestRounded = 12;
-    const int columns = job.data.columns();
-    if (!kmeans::FilterBound<float>::native(columns).is_usable()) return nullptr;
-    if (multiplies_halves_quickly() && columns >= kFewestRounded &&
-        columns <= IntegerScorer::kMostColumns) {
-      return std::make_unique<VectorMarker<IntegerScorer>>(job);
-    }
-    return std::make_unique<VectorMarker<NativeScorer<float>>>(job);
+    if (!NativeScorer<float>::bound(job.data.columns()).is_usable()) return nullptr;
+    return std::make_unique<VectorMarker>(job);
+  }
+
+  kmeans::Workspace workspace(const DeviceInfo& /*device*/, int columns,
+                              int candidates) const override {
+    const i64 runs = ceil_div(candidates, ScoreAndMark::kCentres);
+    return {runs * NativeScorer<float>::run_size(columns) * i64{sizeof(float)}, 0};
   }
 
   kmeans::MeasuringKernels measuring_kernels(int /*columns*/) const override {
@@ -94,9 +87,9 @@ class TunedSeeding final : public kmeans::TunedSeeding {
   }
 };
 
-const RegisterKernels<KernelList<ScoreAndMark<NativeScorer<float>>, ScoreAndMark<IntegerScorer>,
-                                 kmeans::TryCandidates<Prefetching>, MeasureTrials<float>,
-                                 MeasureTrials<double>, TryUnbounded<float>, TryUnbounded<double>>>
+const RegisterKernels<
+    KernelList<ScoreAndMark, kmeans::TryCandidates<Prefetching>, MeasureTrials<float>,
+               MeasureTrials<double>, TryUnbounded<float>, TryUnbounded<double>>>
     kSeedingKernels;
 const backend::RegisterExtension<kmeans::TunedSeeding, TunedSeeding> kSeeding;
 

@@ -30,57 +30,102 @@ inline double highest_word_scale(const kmeans::Sums& sums, i64 column) {
                                       (sums.depth - 1) * kmeans::Sums::kWordBits);
 }
 
-// Updates the sums after a search that wrote only labels. A task has a strip of the columns and a
-// share of the clusters to itself, so it needs neither a table nor atomics.
+// Updates the sums after a search that wrote only labels. A task has a strip of one cluster's
+// columns to itself, so it needs neither a table nor atomics.
 template <class T>
 struct MoveRows {
   static constexpr const char* kVariant = "vector";
-  static constexpr i64 kStrip = 512;
 
   kmeans::Pass<T> pass;
-  View<const i32> previous;  // The labels before the search.
-  i64 shares;
+  // Sorted by cluster: each row that joins it, and the complement of each that leaves it.
+  View<const i32> moves;
+  View<const i64> ends;  // Of each cluster's moves.
 
-  constexpr kmeans::Spans strips() const {
-    const i64 width = pass.sums.bottoms.size();
-    return {width, round_up(ceil_div(width, ceil_div(width, kStrip)), kLanes<double>)};
-  }
+  constexpr i64 task_count() const { return ends.size() * strips().count(); }
 
   void operator()(Group& group) const {
-    for (const i64 task : group.tasks(strips().count() * shares)) {
-      const i64 first = strips().first(task / shares);
-      const i64 width = strips().size(task / shares);
-      double scales[kStrip];
-      for (i64 i = 0; i < width; ++i) scales[i] = highest_word_scale(pass.sums, first + i);
-      const auto own = [&](int cluster) {
-        return cluster >= 0 && cluster % shares == task % shares;
-      };
-      for (i64 row = 0; row < previous.size(); ++row) {
-        const int from = previous[row];
-        const int to = pass.labels[row];
-        if (from == to) continue;
-        if (own(to)) add(row, to, 1, first, width, scales);
-        if (own(from)) add(row, from, -1, first, width, scales);
-      }
+    for (const i64 task : group.items(task_count())) {
+      const i64 cluster = task / strips().count();
+      const i64 begin = cluster == 0 ? 0 : ends[cluster - 1];
+      if (begin == ends[cluster]) continue;
+      const i64 strip = task % strips().count();
+      add(cluster, moves.slice(begin, ends[cluster] - begin), strips().first(strip),
+          strips().size(strip));
     }
   }
 
  private:
-  void add(i64 row, int cluster, double sign, i64 first, i64 width, const double* scales) const {
-    constexpr double kRounder = 0x1.8p52;  // A sum with it has the integer in its low bits.
-    const double weight = sign * pass.data.weight(row);
-    const i64 values = min(width, pass.data.rows.columns - first);
-    double rest[kStrip];
-    kmeans::widen(pass.data.rows, row, first, values, rest);
-    if (values < width) rest[values] = 1;  // The weight's own column.
-    for (i64 i = 0; i < width; ++i) rest[i] = rest[i] * weight * scales[i];
-    for (int word = pass.sums.depth - 1; word >= 0; --word) {
-      i64* const line = &pass.sums.words[pass.sums.offset(cluster, word) + first];
-      for (i64 i = 0; i < width; ++i) {
-        const double whole = trunc(rest[i]);
-        line[i] += bit_cast<i64>(whole + kRounder) - bit_cast<i64>(kRounder);
-        rest[i] = (rest[i] - whole) * 0x1p32;
+  static constexpr i64 kStrip = 1024;
+  static constexpr int kAtOnce = 4;  // Rows that share a store to the sums.
+
+  // The weight is the last column.
+  constexpr kmeans::Spans strips() const { return {pass.sums.bottoms.size(), kStrip}; }
+
+  SMALT_OUTLINED void add(i64 cluster, View<const i32> own, i64 first, i64 width) const {
+    using Narrow __attribute__((vector_size(kLanes<double> * sizeof(T)))) = T;
+    const Matrix& rows = pass.data.rows;
+    const i64 values = min(width, rows.columns - first);
+    i64* const words = &pass.sums.words[pass.sums.offset(cluster, 0) + first];
+    double scales[kStrip];
+    for (i64 i = 0; i < width; ++i) scales[i] = highest_word_scale(pass.sums, first + i);
+    const auto row_at = [&](i64 place) {
+      const i32 move = own[min(place, own.size() - 1)];
+      return max(move, ~move);
+    };
+
+    for (i64 done = 0; done < own.size(); done += kAtOnce) {
+      T buffers[kAtOnce][kStrip];
+      const T* from[kAtOnce];
+      const u8* ahead[kAtOnce];
+      double weights[kAtOnce];
+      SMALT_VECTORISE
+      for (int r = 0; r < kAtOnce; ++r) {
+        from[r] = kmeans::row_values(rows, row_at(done + r), first, values, buffers[r]);
+        ahead[r] = static_cast<const u8*>(rows.data) +
+                   rows.offset(row_at(done + r + kAtOnce), first) * size_of(rows.dtype);
+        const double sign = done + r >= own.size() ? 0 : own[done + r] < 0 ? -1 : 1;
+        weights[r] = sign * pass.data.weight(row_at(done + r));
       }
+      i64 at = 0;
+      for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values; at += kLanes<double>) {
+        add_words<Vector<i64>>(words + at, [&](int r) {
+          __builtin_prefetch(ahead[r] + at * size, 0, 2);
+          Narrow narrow;
+          std::memcpy(&narrow, from[r] + at, sizeof narrow);
+          return __builtin_convertvector(narrow, Vector<double>) * weights[r] * load(scales + at);
+        });
+      }
+      SMALT_VECTORISE
+      for (; at < width; ++at) {
+        add_words<i64>(words + at, [&](int r) {
+          return (at < values ? from[r][at] : 1) * weights[r] * scales[at];
+        });
+      }
+    }
+  }
+
+  // Peels the words off kAtOnce scaled products, or vectors of them, from the highest down. They
+  // are rounded where Sums::share truncates, which changes no total.
+  template <class Words, class Product>
+  SMALT_INLINE void add_words(i64* lowest, const Product& product) const {
+    constexpr double kRounder = 0x1.8p52;  // A sum with it has the integer in its low bits.
+    using Products = decltype(product(0));
+    Products rests[kAtOnce];
+    SMALT_UNROLL
+    for (int r = 0; r < kAtOnce; ++r) rests[r] = product(r);
+    const i64 pitch = pass.sums.bottoms.size();
+    SMALT_VECTORISE
+    for (i64 at = (pass.sums.depth - 1) * pitch; at >= 0; at -= pitch) {
+      Products sum = Products{} + kRounder;
+      SMALT_UNROLL
+      for (Products& rest : rests) {
+        const Products before = std::exchange(sum, sum + rest);
+        rest = (rest - (sum - before)) * 0x1p32;
+      }
+      Words held;
+      std::memcpy(&held, lowest + at, sizeof held);
+      held += bit_cast<Words>(sum) - bit_cast<i64>(kRounder);
+      std::memcpy(lowest + at, &held, sizeof held);
     }
   }
 };
@@ -137,6 +182,7 @@ class SumsUpdater {
   // Stages a whole batch before it adds any row. A vector load straight after the scalar stores of
   // the same values would stall, since stores cannot be forwarded to it.
   __attribute__((noinline)) void add_waiting() {
+    SMALT_VECTORISE
     for (int i = 0; i < count_; ++i) stage(waiting_[i].row, staged_ + i * pitch_);
     for (int i = 0; i < count_; ++i) add(staged_ + i * pitch_, waiting_[i].from, waiting_[i].to);
     moves_ += std::exchange(count_, 0);
@@ -147,12 +193,12 @@ class SumsUpdater {
     const kmeans::Data<T>& data = pass_.data;
     const double weight = data.weighted() ? kmeans::element<T>(data.weights, row, 0) : 1;
     if (kmeans::is_usual<T>(data.rows)) {
-      const Matrix rows = kmeans::as_usual<T>(data.rows);
-      for (i64 column = 0; column < rows.columns; ++column) {
-        to[column] = kmeans::element<T>(rows, row, column) * weight;
-      }
+      const T* const values = static_cast<const T*>(data.rows.data) + data.rows.offset(row, 0);
+      for (i64 column = 0; column < data.rows.columns; ++column)
+        to[column] = values[column] * weight;
     } else {
       kmeans::widen(data.rows, row, 0, data.rows.columns, to);
+      SMALT_VECTORISE
       for (i64 column = 0; column < data.rows.columns; ++column) to[column] *= weight;
     }
     to[data.rows.columns] = weight;

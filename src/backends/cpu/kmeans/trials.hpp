@@ -1,7 +1,7 @@
 // The CPU's kmeans::MeasureTrials. Vectors run along a row, so rows are read as they lie.
 #pragma once
 
-#include "backends/cpu/simd/vector.hpp"
+#include "backends/cpu/kmeans/along_rows.hpp"
 #include "kernels/kmeans/seeding/wide.hpp"
 
 namespace smalt::cpu {
@@ -29,95 +29,61 @@ struct MeasureTrials : kmeans::MeasureTrials<T> {
     const i64 share = ceil_div(tasks.end - tasks.first, group.count());
     const i64 first = tasks.first + group.index() * share;
     const i64 end = min(min(first + share, tasks.end) * Base::kRowsPerTask, data.rows.rows);
-    for (i64 row = first * Base::kRowsPerTask; row < end; row += kRows) measure_rows(row, unpacked);
+    for (i64 row = first * Base::kRowsPerTask; row < end; row += Base::kRowsPerTask)
+      measure_task(row, unpacked);
   }
 
  private:
-  // The register tile.
-  static constexpr int kRows = 4;
-  static constexpr int kPoints = 3;
-  // Columns in a partial sum. A block of the rows stays in the first cache for all the points.
-  static constexpr i64 kBlock = 2048 / sizeof(T);
+  using Tile = PairTile<T>;
+  static constexpr int kRows = Tile::kFour;
+  static constexpr int kPoints = Tile::kThree;
+  static constexpr i64 kBlock = Tile::kBlock;
 
-  void measure_rows(i64 first_row, const T* unpacked) const {
+  // Each block of the points meets all the task's rows before the next is read.
+  SMALT_OUTLINED void measure_task(i64 first_row, const T* unpacked) const {
     const i64 columns = points.columns;
-    const i64 last_row = data.rows.rows - 1;
-    T totals[round_up(Base::kMostPoints, kPoints)][kRows] = {};
-    for (i64 first = 0; first < columns; first += kBlock) {
-      const i64 width = min(kBlock, columns - first);
-      T buffers[kRows][kBlock];
-      const T* rows[kRows];
-      for (int r = 0; r < kRows; ++r)
-        rows[r] =
-            kmeans::row_values(data.rows, min(first_row + r, last_row), first, width, buffers[r]);
-      const int tiles = ceil_div(points.count, kPoints);
-      for (int tile = 0; tile < tiles; ++tile) {
-        // Each tile prefetches its share of the next block, so that reading overlaps arithmetic.
-        const bool is_last = first + kBlock >= columns;
-        for (int r = tile; r < kRows; r += tiles)
-          prefetch_block(min(first_row + r + (is_last ? kRows : 0), last_row),
-                         is_last ? 0 : first + kBlock);
-        const T* tried[kPoints];
-        for (int p = 0; p < kPoints; ++p)
-          tried[p] = unpacked + min(tile * kPoints + p, points.count - 1) * columns + first;
-        add_tile(rows, tried, width, totals + tile * kPoints);
+    const i64 count = min(i64{Base::kRowsPerTask}, data.rows.rows - first_row);
+    T totals[Base::kRowsPerTask / kRows][round_up(Base::kMostPoints, kPoints)][kRows] = {};
+    for (i64 first = 0, width = 0; first < columns; first += width) {
+      width = Tile::block_width(first, columns);
+      for (i64 done = 0; done < count; done += kRows) {
+        const bool is_last = done + kRows >= count && first + width < columns;
+        const Block next{is_last ? first_row : first_row + done + kRows,
+                         is_last ? first + width : done + kRows >= count ? 0 : first};
+        measure_block({first_row + done, first}, width, next, unpacked, totals[done / kRows]);
       }
     }
     for (int point = 0; point < points.count; ++point) {
-      for (int r = 0; r < kRows && first_row + r <= last_row; ++r)
-        squares[point * data.rows.rows + first_row + r] = totals[point][r];
+      SMALT_VECTORISE
+      for (i64 r = 0; r < count; ++r)
+        squares[point * data.rows.rows + first_row + r] = totals[r / kRows][point][r % kRows];
     }
   }
 
-  SMALT_INLINE void prefetch_block(i64 row, i64 first) const {
-    const Matrix& rows = data.rows;
-    if (rows.column_stride != 1) return;
-    const i64 size = size_of(rows.dtype);
-    const u8* const start = static_cast<const u8*>(rows.data) + rows.offset(row, first) * size;
-    for (i64 at = 0; at < min(kBlock, rows.columns - first) * size; at += 64)
-      __builtin_prefetch(start + at, 0, 2);
-  }
+  // Where one of kRows rows begins.
+  struct Block {
+    i64 row;
+    i64 column;
+  };
 
-  __attribute__((noinline)) void add_tile(const T* const* rows, const T* const* tried, i64 width,
-                                          T (*totals)[kRows]) const {
-    const T scale = data.scale;
-    Vector<T> sums[kPoints][kRows] = {};
-    i64 column = 0;
-    for (; column + kLanes<T> <= width; column += kLanes<T>) {
-      SMALT_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Vector<T> values = load(rows[r] + column) * scale;
-        SMALT_UNROLL
-        for (int p = 0; p < kPoints; ++p) {
-          const Vector<T> difference = values - load(tried[p] + column);
-          sums[p][r] = multiply_add(difference, difference, sums[p][r]);
-        }
-      }
-    }
-    SMALT_UNROLL
-    for (int p = 0; p < kPoints; ++p) {
-      SMALT_UNROLL
-      for (int r = 0; r < kRows; ++r) totals[p][r] += sum_of_lanes(sums[p][r]);
-    }
-    for (; column < width; ++column) {
-      for (int p = 0; p < kPoints; ++p) {
-        for (int r = 0; r < kRows; ++r) {
-          const T difference = rows[r][column] * scale - tried[p][column];
-          totals[p][r] += difference * difference;
-        }
-      }
-    }
-  }
-
-  template <class Lanes>
-  static SMALT_INLINE T sum_of_lanes(Lanes lanes) {
-    if constexpr (sizeof lanes == 2 * sizeof(T)) {
-      return lanes[0] + lanes[1];
-    } else {
-      using HalfAsWide __attribute__((vector_size(sizeof lanes / 2))) = T;
-      HalfAsWide halves[2];
-      std::memcpy(halves, &lanes, sizeof lanes);
-      return sum_of_lanes(halves[0] + halves[1]);
+  SMALT_INLINE void measure_block(Block own, i64 width, Block next, const T* unpacked,
+                                  T (*totals)[kRows]) const {
+    const i64 columns = points.columns;
+    const i64 last_row = data.rows.rows - 1;
+    T buffers[kRows][Tile::kLongestBlock];
+    const T* rows[kRows];
+    for (int r = 0; r < kRows; ++r)
+      rows[r] = kmeans::row_values(data.rows, min(own.row + r, last_row), own.column, width, buffers[r]);
+    const int tiles = ceil_div(points.count, kPoints);
+    for (int tile = 0; tile < tiles; ++tile) {
+      // Each tile prefetches its share of the next block, so that reading overlaps arithmetic.
+      for (int r = tile; r < kRows; r += tiles)
+        kmeans::prefetch_values(data.rows, min(next.row + r, last_row), next.column,
+                                min(kBlock, columns - next.column));
+      const T* tried[kPoints];
+      for (int p = 0; p < kPoints; ++p)
+        tried[p] = unpacked + min(tile * kPoints + p, points.count - 1) * columns + own.column;
+      Tile::template add<true>(rows, tried, width, data.scale, totals + tile * kPoints);
     }
   }
 };

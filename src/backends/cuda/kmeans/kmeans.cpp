@@ -67,6 +67,14 @@ class TunedKMeans final : public kmeans::Tuned<T> {
                                               Arguments::pitch(columns));
   }
 
+  std::vector<const Kernel*> assigner_kernels(const Job<T>& job) const override {
+    const auto plan = plan_direct(Gpu::of(job.device()), shape_of(job));
+    if (!plan) return tensor_kernels(job);
+    if (!is_within_quota(plan->search)) return {};
+    return {&shared_kernel(plan->search), &kernel_of<kmeans::FrameCentres<T>>(),
+            &kernel_of<kmeans::MeasureDrift<T>>()};
+  }
+
   bool flags_nonfinite(const Job<T>& job) const override {
     const auto plan = plan_tensor(Gpu::of(job.device()), shape_of(job));
     return plan && is_within_quota(plan->search);

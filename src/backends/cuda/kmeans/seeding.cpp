@@ -46,6 +46,14 @@ class TensorFilter {
                   .roundings = roundings_.view()});
   }
 
+  // With regions, whose origins come from a sample of the rows that is freed before them.
+  static kmeans::Workspace workspace(int columns) {
+    const i64 copy = kmeans::half_columns(columns + kmeans::kRegionColumns) * i64{sizeof(Half)};
+    const i64 per_row = copy + i64{sizeof(kmeans::RowRounding)} + 1;
+    const i64 origins = i64{kmeans::kMostRegions} * columns * i64{sizeof(float)};
+    return {(kmeans::kMostCandidates + kTile) * per_row + origins, per_row};
+  }
+
   void mark(const kmeans::Marking& marking) {
     const Queue& queue = job_.queue;
     const kmeans::Centres<float>& pool = marking.candidates;
@@ -118,12 +126,26 @@ class TunedSeeding final : public kmeans::TunedSeeding {
     return std::make_unique<TensorMarker>(job, *plan);
   }
 
+  kmeans::Workspace workspace(const DeviceInfo& device, int columns,
+                              int /*candidates*/) const override {
+    return plan_marking(Gpu::of(device), columns) ? TensorFilter::workspace(columns)
+                                                  : kmeans::Workspace{};
+  }
+
+  std::vector<const Kernel*> marker_kernels(const kmeans::Job<float>& job) const override {
+    const auto plan = plan_marking(Gpu::of(job.device()), job.data.columns());
+    if (!plan) return {};
+    return {&shared_kernel(plan->mark), &shared_kernel(plan->round_rows),
+            &shared_kernel(plan->round_candidates)};
+  }
+
   kmeans::MeasuringKernels measuring_kernels(int columns) const override {
     const int lanes = measuring_lanes(columns);
     const auto kernel = [&](const char* name) {
       return &shared_kernel(measuring_kernel(name, lanes));
     };
-    return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes};
+    return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes,
+            &shared_kernel(walking_kernel(lanes))};
   }
 
   kmeans::Substitute measure_trials(DType work, i64 columns, i64 /*points*/) const override {
@@ -181,6 +203,13 @@ KernelSource trials_kernel(DType work) {
           .source = "#include \"backends/cuda/kmeans/trials.cuh\"\n",
           .group_size = kSearchThreads,
           .groups_per_unit = work == DType::float64 ? 1 : 2};  // Doubles would spill with two.
+}
+
+KernelSource walking_kernel(int lanes) {
+  KernelSource kernel = measuring_kernel("WalkPool", lanes);
+  kernel.type = concat("smalt::cuda::WalkPool<smalt::cuda::Lanes<", lanes, ">>");
+  kernel.source = "#include \"backends/cuda/kmeans/walk.cuh\"\n";
+  return kernel;
 }
 
 KernelSource measuring_kernel(const char* name, int lanes) {

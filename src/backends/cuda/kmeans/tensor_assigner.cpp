@@ -30,6 +30,12 @@ double products_of(const Job<T>& job, int clusters) {
   return static_cast<double>(job.data.rows.rows) * job.data.columns() * clusters;
 }
 
+template <class T>
+bool minds_crowds(const Job<T>& job) {
+  return job.clusters > Crowd::kFewestCandidates &&
+         products_of(job, job.clusters) >= kProductsForCrowd;
+}
+
 // Without its sizes, and with how many of them it needs: zero if a LabelWriter is to move the rows.
 template <class T>
 std::pair<MoveBuckets, i64> plan_buckets(const Job<T>& job) {
@@ -117,8 +123,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         entries_(job.queue, round_up(warp_tiles(), lengths_.size()) *
                                 TensorArguments::kRowsPerWarp * TensorArguments::Entry::kWords),
         slicer_(kmeans::row_slicer(job, i64{1} << 37)) {
-    if (job.clusters > Crowd::kFewestCandidates &&
-        products_of(job, job.clusters) >= kProductsForCrowd) {
+    if (minds_crowds(job)) {
       crowded_ = Buffer<u32>(job.queue, job.data.rows.rows);
       squares_ = Buffer<kmeans::Wide<T>>(job.queue, job.clusters);
       if (plan_.rescore) {
@@ -308,6 +313,28 @@ std::unique_ptr<kmeans::Assigner<T>> tensor_assigner(const Job<T>& job) {
 
 template std::unique_ptr<kmeans::Assigner<float>> tensor_assigner(const Job<float>&);
 template std::unique_ptr<kmeans::Assigner<double>> tensor_assigner(const Job<double>&);
+
+template <class T>
+std::vector<const Kernel*> tensor_kernels(const Job<T>& job) {
+  const auto plan = plan_tensor(Gpu::of(job.device()), shape_of(job));
+  if (!plan || !is_within_quota(plan->search)) return {};
+  std::vector<const Kernel*> kernels;
+  const auto add = [&](const auto&... sources) {
+    (kernels.push_back(&shared_kernel(sources)), ...);
+  };
+  if (minds_crowds(job)) add(plan->settle, plan->describe);
+  if (minds_crowds(job) && plan->rescore) add(*plan->rescore);
+  add(plan->resolve, plan->search, plan->round_rows, plan->round_centres);
+  if (plan_buckets(job).second > 0) {
+    const int usual_depth = is_same<T, float> && !job.data.weighted() ? 2 : 3;
+    const MovePlan moves = plan_moves(shape_of(job), usual_depth);
+    add(moves.sum, moves.sort, moves.place);
+  }
+  return kernels;
+}
+
+template std::vector<const Kernel*> tensor_kernels(const Job<float>&);
+template std::vector<const Kernel*> tensor_kernels(const Job<double>&);
 
 kmeans::Workspace tensor_workspace(const KMeansShape& shape) {
   constexpr i64 kWidestTile = 256;  // Of centres, or of a block's rows.

@@ -218,7 +218,7 @@ struct SurveyProblems {
   template <class Value>
   static SMALT_INLINE T ranked(int place, const Value& value) {
     T values[kSample];
-    SMALT_UNROLL
+    SMALT_UNROLL_ON_GPU
     for (int index = 0; index < kSample; ++index) values[index] = value(index);
     T found = -infinity<T>();
     for (const T candidate : values) {

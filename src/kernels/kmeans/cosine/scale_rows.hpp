@@ -124,9 +124,9 @@ struct ScaleRows {
     int column = first;
     for (; column + (kInFlight - 1) * step < end; column += kInFlight * step) {
       T values[kInFlight];
-      SMALT_UNROLL
+      SMALT_UNROLL_ON_GPU
       for (int i = 0; i < kInFlight; ++i) values[i] = element<T>(matrix, row, column + i * step);
-      SMALT_UNROLL
+      SMALT_UNROLL_ON_GPU
       for (int i = 0; i < kInFlight; ++i) visit(column + i * step, values[i]);
     }
     for (; column < end; column += step) visit(column, element<T>(matrix, row, column));

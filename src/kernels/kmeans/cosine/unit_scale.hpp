@@ -18,7 +18,7 @@ class UnitScale {
  public:
   // For the row whose values are value(column).
   template <class Value>
-  static SMALT_INLINE UnitScale of(int columns, const Value& value) {
+  SMALT_OUTLINED static UnitScale of(int columns, const Value& value) {
     typename Real<T>::Bits largest = 0;
     for (int column = 0; column < columns; ++column) {
       largest = max(largest, magnitude_bits<T>(value(column)));

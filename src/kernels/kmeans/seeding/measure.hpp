@@ -145,7 +145,7 @@ struct SquareSummer {
 // The squared distance from a row to a point, by direct differences. If it leaves float32's range,
 // one fixed scale brings it back, whatever the values are.
 template <class Team>
-SMALT_INLINE Square measure(const Matrix& rows, i64 row, View<const float> point) {
+SMALT_OUTLINED Square measure(const Matrix& rows, i64 row, View<const float> point) {
   constexpr int kShrink = -88;
   constexpr int kGrow = 90;
   for (int shift = 0;;) {

@@ -175,7 +175,7 @@ struct DrawSeeds {
   // The first index at which the running mass exceeds `target`. If rounding keeps it from doing so,
   // the last that has any mass; and -1 if none has.
   template <class MassOf>
-  static SMALT_INLINE Place find(const Group& group, i64 count, Mass target, const MassOf& mass) {
+  SMALT_OUTLINED static Place find(const Group& group, i64 count, Mass target, const MassOf& mass) {
     const i64 share = ceil_div(count, group.size());
     const Range<i64> own(group.rank() * share, min(count, (group.rank() + 1) * share), 1);
     Mass own_mass{};
@@ -201,12 +201,14 @@ struct DrawSeeds {
     const i64 first = distribution.spans.first(span.index);
     const auto square_to_seed = [&](i64 row) -> Square {
       if (!measured.empty()) return measured[(best + 1) * distribution.spans.rows + row];
-      const auto from = [&](const Matrix& rows) {
-        return Arithmetic::template square<Solo>(
-            distribution.data, row, [&](i64 column) { return element<T>(rows, seed, column); });
-      };
       const Matrix& rows = distribution.data.rows;
-      return target::Member::kSerial && is_usual<T>(rows) ? from(as_usual<T>(rows)) : from(rows);
+      if constexpr (target::Member::kSerial) {
+        if (is_usual<T>(rows)) {
+          const PointAt<T> point{rows.values<const T>().slice(rows.offset(seed, 0), rows.columns)};
+          return Arithmetic::template square<Solo>(distribution.data, row, point);
+        }
+      }
+      return Arithmetic::template square<Solo>(distribution.data, row, RowAt<T>{rows, seed});
     };
     const auto mass = [&](i64 slot) {
       const i64 row = first + slot;
@@ -222,12 +224,12 @@ struct DrawSeeds {
            max(find(group, distribution.spans.size(span.index), span.remainder, mass).index, 0);
   }
 
-  SMALT_INLINE void copy_point(const Group& group, i64 point, i64 row) const {
-    for (const int column : group.each(points.columns)) {
-      points.values[points.offset(point, column)] =
-          element<T>(distribution.data.rows, row, column) *
-          Arithmetic::point_scale(distribution.data);
-    }
+  SMALT_OUTLINED void copy_point(const Group& group, i64 point, i64 row) const {
+    const Matrix rows = distribution.data.rows;
+    const T scale = Arithmetic::point_scale(distribution.data);
+    const View<T> to = points.values.slice(points.offset(point, 0), (rows.columns - 1) * kQuad + 1);
+    for (const i64 column : group.each(rows.columns))
+      to[column * kQuad] = element<T>(rows, row, column) * scale;
   }
 };
 

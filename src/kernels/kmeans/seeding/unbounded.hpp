@@ -100,10 +100,9 @@ struct TrySeedsUnbounded {
   }
 
   Scaled<T> measure_again(i64 row, int point) const {
-    const i64 first = points.offset(point, 0);
-    return Unbounded<T>::template square<Solo>(distribution.data, row, [&](i64 column) -> T {
-      return points.values[first + column * kQuad];
-    });
+    const Matrix own{
+        &points.values.data()[points.offset(point, 0)], 1, points.columns, 0, kQuad, dtype_of<T>};
+    return Unbounded<T>::template square<Solo>(distribution.data, row, RowAt<T>{own, 0});
   }
 };
 

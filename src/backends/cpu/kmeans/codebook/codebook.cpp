@@ -27,59 +27,34 @@ struct Split {
   i64 splits;
 };
 
-template <class T, class Scorer>
+template <class T>
 class VectorFilter final : public kmeans::CentreFilter {
  public:
-  using Kernel = ScoreCentres<T, Scorer>;
+  using Kernel = ScoreCentres<T>;
 
   VectorFilter(const Queue& queue, const Centres<T>& centres, const Frame<T>& frame)
       : frame_(frame),
-        blocks_(ceil_div(centres.count, Kernel::kBlock)),
-        bound_(kmeans::FilterBound<float>::native(centres.columns)) {
-    const DeviceInfo& device = queue.device().info();
-    const int columns = centres.columns;
-    const i64 padded = blocks_ * Kernel::kBlock;
-    // Scores are float32, so float64 centres are narrowed, once they are in the frame.
-    const Buffer<float> narrowed(queue, centres.values.size());
-    for (i64 centre = 0; centre < centres.count; ++centre) {
-      for (int column = 0; column < columns; ++column) {
-        const i64 at = centre * columns + column;
-        narrowed.data()[at] = static_cast<float>(frame(centres.values[at], column));
-      }
-    }
-    const auto origin = Buffer<float>::zeros(queue, columns);
-    const auto progress = Buffer<i32>::zeros(queue, kmeans::kProgressWords);
-    const kmeans::Pass<float> pass{.centres = {narrowed.view(), centres.count, columns},
-                                   .progress = progress.view()};
-    packed_ = Buffer<float>(queue, padded * (columns + 1));
-    queue.launch(
-        kmeans::FrameCentres<float>{
-            pass, {origin.view(), 1}, bound_.range, Scorer::kCentres, columns + 1, packed_.view()},
-        shape_for_items(device, padded, columns));
-    if constexpr (is_same<Scorer, IntegerScorer>) {
-      const i64 runs = padded / Scorer::kCentres;
-      Buffer<float> rounded(queue, runs * Scorer::run_size(columns));
-      queue.launch(RoundCentres{progress.view(), columns, packed_.view(), rounded.view()},
-                   shape_for_items(device, runs, Scorer::run_size(columns)));
-      packed_ = std::move(rounded);
-      bound_ = Scorer::bound(columns);
-    }
-  }
+        packed_(PackedCentres<float>::of(queue,
+                                         IntegerScorer::repays(centres.columns, centres.count)
+                                             ? Scoring::integer
+                                             : Scoring::native,
+                                         centres, frame, {}, Kernel::kBlock)) {}
 
   void score(const Queue& queue, const Matrix& rows, Scores& scores) const override {
-    scores.bound = bound_;
-    scores.extremes = {bound_.range, bound_.range};
+    const Filter<float>& filter = packed_.filter;
+    scores.bound = filter.bound;
+    scores.extremes = {filter.bound.range, filter.bound.range};
     const i64 panels = ceil_div(rows.rows, Kernel::kRows);
-    const Split split(queue.device().info(), panels, blocks_, panels * packed_.size(),
-                      Kernel::scratch_bytes(rows.columns));
-    queue.launch(Kernel{rows, frame_, packed_.view(), blocks_, split.splits, scores}, split.shape);
+    const i64 blocks = ceil_div(filter.count, Kernel::kBlock);
+    const Split split(queue.device().info(), panels, blocks, panels * filter.centres.size(),
+                      Kernel::Rows::scratch_bytes(rows.columns));
+    queue.launch(kernel_for<Kernel>(filter.scoring),
+                 Kernel{rows, frame_, filter, blocks, split.splits, scores}, split.shape);
   }
 
  private:
   Frame<T> frame_;
-  i64 blocks_;
-  kmeans::FilterBound<float> bound_;
-  Buffer<float> packed_;
+  PackedCentres<float> packed_;
 };
 
 template <class T>
@@ -117,22 +92,28 @@ class VectorTable final : public kmeans::DistanceTable<T> {
 template <class T>
 class VectorCodebook final : public kmeans::TunedCodebook<T> {
  public:
+  // It has the remedies for ties and far groups, and packing the centres is soon a small part of it.
+  bool prefers_assigner(const DeviceInfo& device, const Centres<T>& centres,
+                        i64 rows) const override {
+    constexpr i64 kFewestRows = 256;
+    constexpr i64 kRowsPerUnit = 64;
+    return rows >= std::max(kFewestRows, kRowsPerUnit * device.compute_units) ||
+           (rows >= PairTile<T>::kThree && has_few_long_centres<T>(centres.columns, centres.count));
+  }
+
   // In cycles for a centre: a panel takes about one for each column, however few its rows are, and
   // VectorScan takes a seventh of that for each row, and a few more to finish each distance.
   bool prefers_filter(const DeviceInfo& device, const Centres<T>& centres,
                       i64 rows) const override {
     const i64 columns = centres.columns;
     return (columns < kLanes<T> || rows * (columns / 7 + 6) > columns + 10) &&
-           kmeans::FilterBound<float>::native(columns).is_usable() &&
-           ScoreCentres<T, IntegerScorer>::scratch_bytes(columns) <= device.scratchpad_bytes;
+           NativeScorer<float>::bound(columns).is_usable() &&
+           ScoreCentres<T>::Rows::scratch_bytes(columns) <= device.scratchpad_bytes;
   }
 
   std::unique_ptr<kmeans::CentreFilter> filter(const Queue& queue, const Centres<T>& centres,
                                                const Frame<T>& frame) const override {
-    if (IntegerScorer::repays(centres.columns, centres.count)) {
-      return std::make_unique<VectorFilter<T, IntegerScorer>>(queue, centres, frame);
-    }
-    return std::make_unique<VectorFilter<T, NativeScorer<float>>>(queue, centres, frame);
+    return std::make_unique<VectorFilter<T>>(queue, centres, frame);
   }
 
   std::unique_ptr<kmeans::DistanceTable<T>> distance_table(const Queue& queue,
@@ -163,8 +144,7 @@ class VectorCodebook final : public kmeans::TunedCodebook<T> {
 
 template <class T>
 struct OfferCodebook {
-  RegisterKernels<KernelList<ScoreCentres<T, NativeScorer<float>>, ScoreCentres<T, IntegerScorer>,
-                             MeasureTable<T>, VectorScan<T>, LabelDirectly<T>>>
+  RegisterKernels<KernelList<ScoreCentres<T>, MeasureTable<T>, VectorScan<T>, LabelDirectly<T>>>
       kernels;
   backend::RegisterExtension<kmeans::TunedCodebook<T>, VectorCodebook<T>> extension;
 };

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "backends/cpu/kmeans/panel.hpp"
+#include "backends/cpu/kmeans/repeats.hpp"
 #include "kernels/kmeans/codebook/results.hpp"
 
 namespace smalt::cpu {
@@ -24,6 +25,7 @@ struct LabelDirectly : kmeans::Query<T> {
   void operator()(Group& group) const {
     const kmeans::Spans panels{data.rows.rows, kRows};
     alignas(kVectorBytes) T panel[kMostColumns * kRows];
+    Repeats repeats;
     for (const i64 task : group.items(panels.count())) {
       const i64 first = panels.first(task);
       const auto count = static_cast<int>(panels.size(task));
@@ -34,7 +36,8 @@ struct LabelDirectly : kmeans::Query<T> {
       i32 found[kRows];
       const bool are_all_decided = decide(panel, found);
       for (int lane = 0; lane < count && !are_all_decided; ++lane) {
-        if (found[lane] < 0) found[lane] = resolve(first + lane);
+        if (found[lane] >= 0) continue;
+        found[lane] = repeats.label(data.rows, first + lane, [&] { return resolve(first + lane); });
       }
       std::memcpy(&labels[first], found, count * sizeof(i32));
     }

@@ -2,7 +2,7 @@
 // from several centres at once, with the columns in a vector's lanes.
 #pragma once
 
-#include "backends/cpu/simd/vector.hpp"
+#include "backends/cpu/kmeans/along_rows.hpp"
 #include "kernels/kmeans/codebook/scores.hpp"
 
 namespace smalt::cpu {
@@ -27,7 +27,7 @@ struct VectorScan : kmeans::Scan<T> {
   static constexpr int kLineBytes = 64;
   static constexpr i64 kPiece = 1024;  // Columns that are widened together.
 
-  SMALT_INLINE void measure(i64 row, i64 first) const {
+  SMALT_OUTLINED void measure(i64 row, i64 first) const {
     const i64 columns = centres.columns;
     const Vector<T> scale = broadcast(data.scale);
     const T* points[kCentres];
@@ -73,21 +73,9 @@ struct VectorScan : kmeans::Scan<T> {
     float* const to = &scores.values[row * scores.pitch + first];
     SMALT_UNROLL
     for (int c = 0; c < kCentres; ++c) {
-      const T square = sum_of_lanes(sums[c]);
+      const T square = sum_of_lanes<T>(sums[c]);
       to[c] = first + c < centres.count && is_finite(square) ? static_cast<float>(square)
                                                              : infinity<float>();
-    }
-  }
-
-  template <class V>
-  static SMALT_INLINE T sum_of_lanes(V values) {
-    if constexpr (sizeof(V) == 2 * sizeof(T)) {
-      return values[0] + values[1];
-    } else {
-      using Narrower __attribute__((vector_size(sizeof(V) / 2))) = T;
-      Narrower halves[2];
-      std::memcpy(halves, &values, sizeof values);
-      return sum_of_lanes(halves[0] + halves[1]);
     }
   }
 };

@@ -112,7 +112,7 @@ struct MeasureTable : kmeans::Query<T> {
     SMALT_VECTORISE
     for (int i = 0; i < kCentres; ++i) {
       found[i] = sqrt(squares[i]) * unscale;
-      unreliable |= (squares[i] > least) & is_finite(squares[i]) ? 0 : 1;
+      unreliable |= ((squares[i] > least) & is_finite(squares[i])) ? 0 : 1;
     }
     if (unreliable != 0) mend(row, first, count, squares, found);
     T* const to = &distances.values<T>()[distances.offset(row, first)];

@@ -145,6 +145,10 @@ class CudaBatches final : public kmeans::TunedBatches<T> {
       return std::make_unique<TensorBatchAssigner<T>>(queue, search, fits, count);
     };
     plan.assigner_bytes = lay_out_search<T>(tensor.search, batch.rows, batch.clusters).arena.bytes;
+    const TensorPlan& search = tensor.search;
+    plan.assigner_kernels = {&shared_kernel(search.resolve), &shared_kernel(search.search),
+                             &shared_kernel(search.round_rows),
+                             &shared_kernel(search.round_centres)};
     plan.most_crowding = static_cast<i32>(
         std::max(kProductsOfAPass / batch.columns / Crowd::kFewestCandidates, batch.rows));
     plan.reads_narrow_rows = true;
