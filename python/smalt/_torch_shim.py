@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from smalt import __version__, _core
+from smalt import __version__, _core, settings
 from smalt._devices import devices, resolve_device
 
 _OLDEST_PYTORCH = "2.11.0.dev0"  # PyTorch's version string compares as a version.
@@ -34,6 +34,17 @@ def choose_devices() -> list[_core.Device]:
 
 def shim_image() -> bytes:
     """The shared library, from the cache if it is there."""
+    return _core.compile_cached(_cache_key(), _compile)
+
+
+def cache_shim_in(folder: str) -> None:
+    """Puts the shared library in another cache, compiling it at most once."""
+    image = shim_image()
+    with settings.override(cache_dir=folder):
+        _core.compile_cached(_cache_key(), lambda: image)
+
+
+def _cache_key() -> str:
     if torch.__version__ < _OLDEST_PYTORCH:
         raise ImportError(
             f"smalt.torch needs PyTorch 2.11 or later, but this is {torch.__version__}; "
@@ -45,7 +56,7 @@ def shim_image() -> bytes:
     # A shim for another PyTorch may load and then crash. The compiler is left out, so that the
     # cache serves a machine that has none.
     identity = (__version__, torch.__version__, torch.version.git_version, _TORCH, _abi_flag())
-    return _core.compile_cached(f"pytorch shim {identity} {digest.hexdigest()}", _compile)
+    return f"pytorch shim {identity} {digest.hexdigest()}"
 
 
 def _files_read() -> list[Path]:

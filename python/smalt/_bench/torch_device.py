@@ -1,52 +1,77 @@
-"""Training steps of two real models on the PyTorch device, beside PyTorch's own."""
+"""Real models on the PyTorch device, beside PyTorch's own: a step, and the wait for the first."""
 
 import importlib.util
 import json
-import os
-import subprocess
-import sys
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from smalt._bench import Result, Workload
+from smalt._bench import Result, Workload, in_new_process
 from smalt._core import Device
 
-_SIZES = {"resnet50": ("batch 4", "batch 64"), "gpt2": ("2 x 128 tokens", "8 x 512 tokens")}
+# The package that has each model.
+_SOURCES = {
+    "resnet50": "transformers",
+    "gpt2": "transformers",
+    "vit": "timm",
+    "mobilenet": "timm",
+    "convnext": "timm",
+    "llama": "transformers",
+    "llama-lengths": "transformers",
+    "generate": "transformers",
+    "lstm": "torch",
+}
+_ALSO_IN_FLOAT32 = ("resnet50", "gpt2")
 _LOSS_TOLERANCE = 0.02
 
 
-def _train(name: str, place: str, device: Device, autocast: bool) -> dict[str, Any]:
-    arguments = json.dumps([name, place, device.kind == "gpu", autocast])
-    environment = os.environ | {"SMALT_DEVICE": device.name, "SMALT_STRICT": "1"}
-    command = [sys.executable, "-m", "smalt._bench._models", arguments]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        raise RuntimeError(f"{name} failed on {place}:\n{result.stderr[-3000:]}")
-    return dict(json.loads(result.stdout.splitlines()[-1]))
+def _measure(
+    name: str, place: str, device: Device, autocast: bool, whole: bool = True, **variables: str
+) -> Any:
+    arguments = json.dumps([name, place, device.kind == "gpu", autocast, whole])
+    variables |= {"SMALT_DEVICE": device.name, "SMALT_STRICT": "1"}
+    return in_new_process("-m", "smalt._bench._models", arguments, **variables)
+
+
+def _require_same_losses(name: str, ours: list[float], theirs: list[float]) -> None:
+    pairs = zip(ours, theirs[: len(ours)], strict=True)
+    if not all(abs(one / other - 1) < _LOSS_TOLERANCE for one, other in pairs):
+        raise RuntimeError(f"{name}'s losses are {ours}, not {theirs}")
 
 
 def _run(name: str, device: Device, _peers: bool) -> Iterator[Result]:
-    """Yields nothing without `transformers`, or where PyTorch has no device to check against."""
+    """Yields nothing without the model's package, or a device of PyTorch's to check against."""
     native = device.name.partition(":")[0]
     if native not in ("cpu", "cuda") or not all(
-        map(importlib.util.find_spec, ["torch", "transformers"])
+        map(importlib.util.find_spec, ["torch", _SOURCES[name]])
     ):
         return
-    for autocast in (False, True) if native == "cuda" else (False,):
-        ours, theirs = (_train(name, place, device, autocast) for place in ("smalt", native))
-        pairs = zip(ours["losses"], theirs["losses"], strict=True)
-        if not all(abs(one / other - 1) < _LOSS_TOLERANCE for one, other in pairs):
-            raise RuntimeError(f"{name}'s losses are {ours['losses']}, not {theirs['losses']}")
-        precision = "bfloat16 autocast" if autocast else "float32"
-        yield Result(
-            name,
-            "train",
-            f"{_SIZES[name][device.kind == 'gpu']}, {precision}",
-            ours["seconds"],
-            compile_seconds=ours["compile_seconds"],
-            peers={"PyTorch": theirs["seconds"]},
-        )
+    from smalt._torch_shim import cache_shim_in
+
+    gpu = native == "cuda"
+    for autocast in (False, True) if gpu and name in _ALSO_IN_FLOAT32 else (gpu,):
+        theirs = _measure(name, native, device, autocast)
+        with tempfile.TemporaryDirectory(prefix="smalt-") as cache:
+            cache_shim_in(cache)  # Which is compiled on import, not in a step.
+            # Only a GPU's kernels are compiled as they are needed.
+            cold = gpu and _measure(name, "smalt", device, autocast, False, SMALT_CACHE_DIR=cache)
+            ours = _measure(name, "smalt", device, autocast, SMALT_CACHE_DIR=cache)
+        size = f"{ours['size']}, {'bfloat16 autocast' if autocast else 'float32'}"
+        rows = [("generate" if name == "generate" else "train", ours, "seconds")]
+        if cold:
+            rows += [("first step, cold", cold, "first_seconds")]
+            rows += [("first step, warm", ours, "first_seconds")]
+        for task, found, key in rows:
+            _require_same_losses(name, found["losses"], theirs["losses"])
+            yield Result(
+                name,
+                task,
+                size,
+                found[key],
+                compile_seconds=found["compile_seconds"],
+                peers={"PyTorch": theirs[key]},
+            )
 
 
-WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _SIZES}
+WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _SOURCES}
