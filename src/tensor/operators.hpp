@@ -23,9 +23,20 @@ void map(const Queue& queue, const Tensor& result, const Arguments&... arguments
   map(queue, kFunction<F>, result, std::array{Input(arguments)...});
 }
 
-// The same for many results, in few launches. `inputs` holds each one's in turn.
-SMALT_API void map_each(const Queue& queue, const Function& function,
-                        std::span<const Tensor> results, Inputs inputs);
+// Operands that are dense vectors of one floating type and one length. The result comes first.
+struct Vectors {
+  struct Operand {
+    void* data = nullptr;  // If null, the operand is the number.
+    double number = 0;
+    bool single = false;  // One element stands for all.
+  };
+
+  DType dtype;
+  i64 size;
+  std::array<Operand, VectorList::kMostInputs + 1> operands;
+};
+// Many maps, in few launches.
+SMALT_API void map_each(const Queue& queue, const Function& function, std::span<const Vectors> all);
 
 // Between tensors of one type, this keeps every bit.
 SMALT_API void copy(const Queue& queue, const Tensor& result, const Input& input);
@@ -96,7 +107,14 @@ struct Convolution {
     return unknown == Unknown::output ? output : unknown == Unknown::image ? image : weight;
   }
 };
-SMALT_API void convolve(const Queue& queue, const Convolution& convolution);
+// The same elements, with dimension 1 moved to the end.
+inline Tensor channels_last(Tensor images) {
+  for (int d = 1; d + 1 < images.rank(); ++d) images = images.transposed(d, d + 1);
+  return images;
+}
+// A result that is not the weight may have a bias for each channel.
+SMALT_API void convolve(const Queue& queue, const Convolution& convolution,
+                        const std::optional<Tensor>& bias = {});
 
 // output = dropout(softmax(scale * query * transpose(key) + bias)) * value, over tensors of
 // [batch, head, position, feature]. Runs of the query's heads may share a key's and a value's.
@@ -142,10 +160,27 @@ SMALT_API void softmax_gradient(const Queue& queue, SoftmaxKind kind, const Tens
 SMALT_API void moments(const Queue& queue, const Tensor& mean, const Tensor& variance,
                        const Tensor& x);
 
-// The gradients of (x - mean) * scale * weight + bias that the caller wants.
+// result = (x - mean) * scale * weight + bias, where the mean and the scale, one over the standard
+// deviation, are found over the dimensions in which they have size 1. Without a mean, the deviation
+// is from zero. Running statistics move towards the mean and the unbiased variance.
+struct Normalization {
+  Tensor result;
+  Tensor x;
+  Input weight = 1;
+  Input bias = 0;
+  Input mean = 0;
+  Tensor scale;
+  double epsilon = 0;
+  Input running_mean = 0;
+  Input running_variance = 0;
+  double momentum = 0;
+};
+SMALT_API void normalize(const Queue& queue, const Normalization& task);
+
+// Those of its gradients that the caller wants.
 struct NormalizationGradients {
   Tensor x;
-  Tensor mean;
+  Input mean = 0;
   Tensor scale;
   Input weight = 1;
   Tensor gradient;
@@ -156,12 +191,19 @@ struct NormalizationGradients {
 };
 SMALT_API void differentiate(const Queue& queue, const NormalizationGradients& task);
 
+// The same two for x of [image, group, channel, place], with statistics for each group of an image.
+SMALT_API void normalize_groups(const Queue& queue, const Normalization& task);
+SMALT_API void differentiate_groups(const Queue& queue, const NormalizationGradients& task);
+
 // Fills a dense tensor as Random does, for its type, and advances the stream. If this is
 // recorded, the recorder must hold the stream, which replays advance too.
 SMALT_API void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter);
 
-// `tensors` are the inputs of OptimizerStep.
-SMALT_API void step(const Queue& queue, Inputs tensors, const StepSettings<double>& settings,
-                    const StepOptions& options);
+// `tensors` are the inputs of Updater, and `count` is the step's number.
+SMALT_API void step(const Queue& queue, Inputs tensors, View<const float> count,
+                    const StepSettings<double>& settings, const StepOptions& options);
+// Many steps, in few launches. In place of a result, each has its `count` or null.
+SMALT_API void step_each(const Queue& queue, std::span<const Vectors> all,
+                         const StepSettings<double>& settings, const StepOptions& options);
 
 }  // namespace smalt::tensor

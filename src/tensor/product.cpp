@@ -58,6 +58,44 @@ void check(const Convolution& task) {
                 "a convolution's output");
 }
 
+bool has_one_tap(const Slide& slide) {
+  return slide.taps == 1 && slide.stride == 1 && slide.padding == 0 && slide.input == slide.output;
+}
+
+bool has_one_tap(const Windows& windows) {
+  return has_one_tap(windows.z) && has_one_tap(windows.y) && has_one_tap(windows.x);
+}
+
+bool is_depthwise(const Convolution& task) {
+  return task.groups > 1 && task.groups == task.image.sizes[1] &&
+         task.groups == task.output.sizes[1] && task.windows.z.input == 1 &&
+         has_one_tap(task.windows.z) && compute_type(task.image.dtype) == DType::float32;
+}
+
+// The matrix that has a row for each pixel of each image, if the channels come last.
+std::optional<Tensor> by_pixel(const Tensor& images) {
+  const Tensor last = channels_last(images);
+  if (!last.is_dense()) return std::nullopt;
+  return last.viewed({1, last.sizes.product(0, 4), last.sizes[4]});
+}
+
+// A convolution of one tap whose channels come last is a product as it lies.
+bool convolve_pixels(const Queue& queue, const Convolution& task,
+                     const std::optional<Tensor>& bias) {
+  if (task.groups > 1 || !has_one_tap(task.windows)) return false;
+  const std::optional<Tensor> image = by_pixel(task.image);
+  const std::optional<Tensor> weight = by_pixel(task.weight);
+  const std::optional<Tensor> output = by_pixel(task.output);
+  if (!image || !weight || !output) return false;
+  Product product =
+      task.unknown == Unknown::output  ? Product{*output, *image, weight->transposed(1, 2), bias}
+      : task.unknown == Unknown::image ? Product{*image, *output, *weight, bias}
+                                       : Product{*weight, output->transposed(1, 2), *image};
+  product.allows_tf32 = task.allows_tf32;
+  multiply(queue, product);
+  return true;
+}
+
 // A few images at a time, so that their patches stay in a CPU's cache or within a GPU's memory.
 class PatchConvolution {
  public:
@@ -105,13 +143,7 @@ class PatchConvolution {
   }
 
   // Then the patches are the image itself.
-  bool is_pointwise() const {
-    const auto& [z, y, x] = task_.windows;
-    return std::ranges::all_of(std::array{z, y, x}, [](const Slide& slide) {
-      return slide.taps == 1 && slide.stride == 1 && slide.padding == 0 &&
-             slide.input == slide.output;
-    });
-  }
+  bool is_pointwise() const { return has_one_tap(task_.windows); }
 
   Tensor empty_patches(const Tensor& image) const {
     return by_group(Tensor::empty(
@@ -178,16 +210,24 @@ void multiply(const Queue& queue, const Product& given) {
   if (!direct) map<Combine>(queue, result, sums, alpha, addend ? Input(*addend) : Input(0), beta);
 }
 
-void convolve(const Queue& queue, const Convolution& convolution) {
+void convolve(const Queue& queue, const Convolution& convolution,
+              const std::optional<Tensor>& bias) {
   check(convolution);
   require_type(queue, convolution.image.dtype);
+  const Tensor& result = convolution.result();
+  if (bias) require_shape(bias->sizes, {result.sizes[1]}, "a convolution's bias");
+  auto* tuned = queue.device().tuned<TunedTensors>();
   if (convolution.image.count() == 0 || convolution.weight.count() == 0 ||
       convolution.output.count() == 0) {
-    return copy(queue, convolution.result(), 0);
+    copy(queue, result, 0);
+  } else if (convolve_pixels(queue, convolution, bias) ||
+             (tuned != nullptr && is_depthwise(convolution) &&
+              tuned->convolve_depthwise(queue, convolution, bias))) {
+    return;
+  } else if (tuned == nullptr || !tuned->convolve(queue, convolution)) {
+    PatchConvolution(queue, convolution).run();
   }
-  auto* tuned = queue.device().tuned<TunedTensors>();
-  if (tuned != nullptr && tuned->convolve(queue, convolution)) return;
-  PatchConvolution(queue, convolution).run();
+  if (bias) map<Add>(queue, channels_last(result), channels_last(result), *bias, 1);
 }
 
 }  // namespace smalt::tensor

@@ -1,20 +1,31 @@
-// Operators that are a few reductions and a function: softmax, normalisation and extremes.
-#include <limits>
-
-#include "tensor/planning.hpp"
+// Operators that summarise lines: softmax, normalisation and extremes.
+#include "tensor/reduction.hpp"
 
 namespace smalt::tensor {
 namespace {
 
-// One value for each line along `dim`.
-Tensor per_line(const Queue& queue, const Tensor& x, int dim) {
-  Dims sizes = x.sizes;
-  sizes[dim] = 1;
-  return Tensor::empty(queue, compute_type(x.dtype), sizes);
+// The first input has the shape of the whole.
+void launch_statistic(const Queue& queue, Statistic statistic, const Dims& per_line,
+                      const Tensor& result, Inputs inputs, LineSettings<double> settings = {}) {
+  const Dims& shape = inputs[0].tensor.sizes;
+  require_shape(common_shape(result, inputs), shape, "an operand");
+  const DType type = widest_type(queue, result, inputs, DType::float32);
+  if (shape.product() == 0) return;
+  settings.length = static_cast<double>(shape.product()) / static_cast<double>(per_line.product());
+  launch_lines(queue, {statistic, Fold::sum, kFunction<Copy>, type, shape, per_line, settings},
+               result, inputs);
 }
 
-i64 reduced_count(const Tensor& x, const Tensor& result) {
-  return x.count() / std::max<i64>(result.count(), 1);
+Dims lines_along(Dims sizes, int dim) {
+  sizes[dim] = 1;
+  return sizes;
+}
+
+// For the statistics of empty lines.
+void fill_each(const Queue& queue, std::initializer_list<Input> tensors, double value) {
+  for (const Input& each : tensors) {
+    if (each.source == Source::memory) copy(queue, each.tensor, value);
+  }
 }
 
 }  // namespace
@@ -32,77 +43,61 @@ void find_extreme(const Queue& queue, Fold fold, const Tensor& values, const Ten
 }
 
 void softmax(const Queue& queue, SoftmaxKind kind, const Tensor& result, const Tensor& x, int dim) {
-  const Tensor largest = per_line(queue, x, dim);
-  const Tensor total = per_line(queue, x, dim);
-  if (kind == SoftmaxKind::masked) {
-    const double lowest = x.dtype == DType::float64 ? std::numeric_limits<double>::lowest()
-                                                    : std::numeric_limits<float>::lowest();
-    reduce<Maximum>(queue, Fold::maximum, largest, x, lowest);
-  } else {
-    reduce(queue, Fold::maximum, largest, x);
-  }
-  reduce<ExpDifference>(queue, Fold::sum, total, x, largest);
-  if (kind != SoftmaxKind::logarithmic) return map<Softmax>(queue, result, x, largest, total);
-  map<Log>(queue, total, total);
-  map<LogSoftmax>(queue, result, x, largest, total);
+  const Statistic statistic = kind == SoftmaxKind::plain    ? Statistic::softmax
+                              : kind == SoftmaxKind::masked ? Statistic::masked_softmax
+                                                            : Statistic::log_softmax;
+  require_shape(result.sizes, x.sizes, "the result");
+  launch_statistic(queue, statistic, lines_along(x.sizes, dim), result, std::array{Input(x)});
 }
 
 void softmax_gradient(const Queue& queue, SoftmaxKind kind, const Tensor& result,
                       const Tensor& gradient, const Tensor& y, int dim) {
-  const Tensor sum = per_line(queue, y, dim);
-  if (kind == SoftmaxKind::logarithmic) {
-    reduce(queue, Fold::sum, sum, gradient);
-    map<LogSoftmaxGradient>(queue, result, gradient, y, sum);
-  } else {
-    reduce<Multiply>(queue, Fold::sum, sum, gradient, y);
-    map<SoftmaxGradient>(queue, result, gradient, y, sum);
-  }
+  require_shape(gradient.sizes, y.sizes, "the gradient");
+  require_shape(result.sizes, y.sizes, "the result");
+  launch_statistic(queue,
+                   kind == SoftmaxKind::logarithmic ? Statistic::log_softmax_gradient
+                                                    : Statistic::softmax_gradient,
+                   lines_along(y.sizes, dim), result, std::array{Input(gradient), Input(y)});
 }
 
 void moments(const Queue& queue, const Tensor& mean, const Tensor& variance, const Tensor& x) {
-  const i64 count = reduced_count(x, mean);
-  reduce(queue, Fold::sum, kFunction<Copy>, mean, std::array{Input(x)}, count);
-  reduce(queue, Fold::sum, kFunction<SquaredDifference>, variance,
-         std::array{Input(x), Input(mean)}, count);
+  if (x.count() == 0) return fill_each(queue, {mean, variance}, not_a_number<double>());
+  launch_statistic(queue, Statistic::moments, mean.sizes, x,
+                   std::array<Input, 7>{x, 1, 0, mean, variance, 0, 0});
+}
+
+void normalize(const Queue& queue, const Normalization& task) {
+  if (task.x.count() == 0) return fill_each(queue, {task.mean, task.scale}, not_a_number<double>());
+  launch_statistic(
+      queue, task.mean.source == Source::memory ? Statistic::normalize : Statistic::rms_normalize,
+      task.scale.sizes, task.result,
+      std::array<Input, 7>{task.x, task.weight, task.bias, task.mean, task.scale, task.running_mean,
+                           task.running_variance},
+      {.epsilon = task.epsilon, .momentum = task.momentum});
 }
 
 void differentiate(const Queue& queue, const NormalizationGradients& task) {
   const auto& [x, mean, scale, weight, gradient, own_moments, of_x, of_weight, of_bias] = task;
   require_shape(gradient.sizes, x.sizes, "the gradient");
-  const auto parameter_sums = [&](const std::optional<Tensor>& weights,
-                                  const std::optional<Tensor>& biases) {
-    if (weights)
-      reduce<NormalizedProduct>(queue, Fold::sum, *weights, task.x, task.mean, task.scale, 1,
-                                task.gradient);
-    if (biases) reduce(queue, Fold::sum, *biases, task.gradient);
-  };
-  if (!of_x || !own_moments) {
-    parameter_sums(of_weight, of_bias);
-    if (of_x) map<Product3>(queue, *of_x, gradient, weight, scale);
-    return;
+  const auto stored = [](const std::optional<Tensor>& sums) { return sums ? Input(*sums) : 0; };
+  std::array<Input, 7> inputs{x, weight, gradient, mean, scale, stored(of_weight), stored(of_bias)};
+  if (x.count() == 0) return fill_each(queue, {inputs[5], inputs[6]}, 0);
+  const std::optional<Tensor>& parameter = of_weight ? of_weight : of_bias;
+  const bool whole = of_x && own_moments;
+  if (whole && parameter && parameter->sizes == scale.sizes) {
+    return launch_statistic(queue, Statistic::batch_gradient, scale.sizes, *of_x, inputs);
   }
-  const Tensor shift = Tensor::empty(queue, compute_type(x.dtype), mean.sizes);
-  const Tensor tilt = Tensor::empty(queue, shift.dtype, mean.sizes);
-  const i64 count = reduced_count(x, mean);
-  // As in batch normalisation, the parameters' gradients may be the sums that x's needs.
-  const bool shared = weight.source == Source::memory && weight.tensor.sizes == mean.sizes;
-  const Input inner = shared ? Input(1) : weight;
-  reduce(queue, Fold::sum, kFunction<Multiply>, shift, std::array{Input(gradient), inner}, count);
-  reduce(queue, Fold::sum, kFunction<NormalizedProduct>, tilt,
-         std::array{Input(x), Input(mean), Input(scale), inner, Input(gradient)}, count);
-  if (!shared) {
-    parameter_sums(of_weight, of_bias);
-    return map<NormalizeGradient>(queue, *of_x, x, mean, scale, weight, gradient, shift, tilt);
+  if (parameter) {
+    launch_statistic(queue, Statistic::parameter_gradients, parameter->sizes, x, inputs);
   }
-  std::vector<Tensor> sums;
-  std::vector<Input> factors;
-  for (const auto& [sum, average] : {std::pair(&of_weight, &tilt), {&of_bias, &shift}}) {
-    if (!sum->has_value()) continue;
-    sums.push_back(**sum);
-    factors.insert(factors.end(), {*average, count});
+  inputs[5] = inputs[6] = 0;
+  if (whole) {
+    launch_statistic(
+        queue, mean.source == Source::memory ? Statistic::layer_gradient : Statistic::rms_gradient,
+        scale.sizes, *of_x, inputs);
+  } else if (of_x) {
+    map<Product3>(queue, *of_x, gradient, weight, scale);
   }
-  map_each(queue, kFunction<Multiply>, sums, factors);
-  map<BatchGradient>(queue, *of_x, x, mean, scale, weight, gradient, shift, tilt);
 }
 
 }  // namespace smalt::tensor

@@ -10,11 +10,13 @@ Dims Dims::filled(int count, i64 value) {
   return dims;
 }
 
+void Dims::refuse_more() {
+  throw std::invalid_argument(
+      concat("a tensor may have ", kCapacity, " dimensions; reshape this one to fewer"));
+}
+
 void Dims::insert(int d, i64 value) {
-  if (size_ == kCapacity) {
-    throw std::invalid_argument(
-        concat("a tensor may have ", kCapacity, " dimensions; reshape this one to fewer"));
-  }
+  if (size_ == kCapacity) refuse_more();
   for (int later = size_++; later > d; --later) values_[later] = values_[later - 1];
   values_[d] = value;
 }

@@ -19,8 +19,9 @@ class SMALT_API Dims {
   static constexpr int kCapacity = 16;
 
   Dims() = default;
-  explicit Dims(std::span<const i64> values) {
-    for (const i64 value : values) push_back(value);
+  explicit Dims(std::span<const i64> values) : size_(static_cast<int>(values.size())) {
+    if (values.size() > kCapacity) refuse_more();
+    for (int d = 0; d < size_; ++d) values_[d] = values[d];
   }
   Dims(std::initializer_list<i64> values) : Dims(std::span(values)) {}
   static Dims filled(int count, i64 value);
@@ -38,6 +39,8 @@ class SMALT_API Dims {
   i64 product(int first = 0, int last = kCapacity) const;
 
  private:
+  [[noreturn]] static void refuse_more();
+
   std::array<i64, kCapacity> values_{};
   int size_ = 0;
 };

@@ -10,6 +10,7 @@
 #include "complex.hpp"
 #include "smalt/graph.hpp"
 #include "smalt/settings.hpp"
+#include "structured.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -86,6 +87,29 @@ bool needs_kernel(const c10::OperatorName& name) {
   const auto op = c10::Dispatcher::singleton().findOp(name);
   return op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
          !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
+}
+
+using Overloads = std::multimap<std::string, c10::OperatorName>;
+
+// For the other forms of `name`, if that is a structured operator's out= form.
+void add_short_cuts(torch::Library& aten, const Overloads& overloads, const std::string& name,
+                    const Operator& definition) {
+  const std::size_t dot = name.find('.');
+  if (dot == std::string::npos) return;
+  const std::string base = (name.starts_with("aten::") ? "" : "aten::") + name.substr(0, dot);
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  const auto out = dispatcher.findSchema({base, name.substr(dot + 1)});
+  for (const std::string& family : {base, base + "_"}) {
+    for (auto [at, end] = overloads.equal_range(family); out && at != end; ++at) {
+      const auto form = dispatcher.findSchema(at->second);
+      if (!form || !delegates_to(*form, *out)) continue;
+      aten.impl(c10::toString(at->second).c_str(),
+                short_cut_to(*out, [kernel = std::make_shared<Boxed>(definition)](
+                                       const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+                  (*kernel)(op, {}, stack);
+                }));
+    }
+  }
 }
 
 }  // namespace
@@ -208,7 +232,13 @@ Tensor Call::line(const at::Tensor& tensor) const {
 
 const at::Tensor* Call::destination() const {
   const c10::AliasInfo* returned = schema().returns().at(results_.size()).alias_info();
-  for (std::size_t i = 0; returned != nullptr && i < arguments_.size(); ++i) {
+  if (returned == nullptr) return nullptr;
+  // The usual out= form ends in its destinations.
+  const std::size_t first = arguments_.size() - schema().returns().size();
+  if (first < arguments_.size() && schema().arguments()[first].is_out()) {
+    return &arguments_[first + results_.size()].toTensor();
+  }
+  for (std::size_t i = 0; i < arguments_.size(); ++i) {
     const c10::AliasInfo* given = schema().arguments()[i].alias_info();
     if (given != nullptr && given->beforeSets() == returned->beforeSets()) {
       return &arguments_[i].toTensor();
@@ -231,7 +261,7 @@ at::Tensor Call::castable_result(const Dims& sizes, ScalarType dtype, const at::
     const bool keeps_layout = like != nullptr && !like->is_contiguous() &&
                               like->sizes() == sizes_of(sizes) &&
                               like->is_non_overlapping_and_dense();
-    give(keeps_layout ? like->new_empty_strided(like->sizes(), like->strides(), dtype)
+    give(keeps_layout ? empty_strided_on(device_, like->sizes(), like->strides(), dtype)
                       : empty_on(device_, sizes, dtype));
     return results_.back().toTensor();
   }
@@ -301,14 +331,17 @@ void fall_back(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void install_operators() {
-  std::multimap<std::string, c10::OperatorName> overloads;
+  Overloads overloads;
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     overloads.emplace(name.name, name);
   }
   torch::Library& aten = library("aten", c10::DispatchKey::PrivateUse1);
   torch::Library& own = library("smalt_device", c10::DispatchKey::CompositeExplicitAutograd);
+  install_unboxed(aten);
+  std::vector<std::pair<std::string, Operator>> added;
   for (const Operator& definition : definitions()) {
     const auto add = [&](torch::Library& to, const std::string& name) {
+      if (&to == &aten) added.emplace_back(name, definition);
       to.impl(name.c_str(),
               torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Boxed>(definition)));
     };
@@ -327,6 +360,7 @@ void install_operators() {
       }
     }
   }
+  for (const auto& [name, definition] : added) add_short_cuts(aten, overloads, name, definition);
   library("_", c10::DispatchKey::PrivateUse1)
       .fallback(torch::CppFunction::makeFromBoxedFunction<fall_back>());
   // The copy resolves these flags itself; PyTorch would resolve them by copying.

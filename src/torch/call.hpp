@@ -26,6 +26,10 @@ void with_random_stream(const c10::IValue& generator, c10::Device device,
 // A generator for PyTorch's CPU kernels, whose whole state is drawn from that stream.
 at::Generator host_generator(const c10::IValue& generator, c10::Device device);
 at::Tensor empty_on(c10::Device device, const Dims& sizes, ScalarType dtype);
+at::Tensor empty_in(c10::Device device, at::IntArrayRef sizes, ScalarType dtype,
+                    std::optional<at::MemoryFormat> format);
+at::Tensor empty_strided_on(c10::Device device, at::IntArrayRef sizes, at::IntArrayRef strides,
+                            ScalarType dtype);
 
 c10::Allocator* pinned_allocator();
 void empty_pinned_cache();
@@ -79,6 +83,11 @@ class Call {
   const at::Tensor* destination() const;
   // The next result: the destination, resized, or else a new tensor, laid out as `like` is.
   at::Tensor result(const Dims& sizes, ScalarType dtype, const at::Tensor* like = nullptr);
+  at::Tensor result(const Dims& sizes, ScalarType dtype, at::MemoryFormat format) {
+    if (destination() != nullptr) return result(sizes, dtype);
+    give(empty_in(device_, sizes_of(sizes), dtype, format));
+    return results_.back().toTensor();
+  }
   // The same, but the destination may have any dtype that this one can be cast to.
   at::Tensor castable_result(const Dims& sizes, ScalarType dtype, const at::Tensor* like = nullptr);
   at::Tensor result_like(const at::Tensor& like) {
@@ -124,6 +133,7 @@ struct Operators {
 // These register with PyTorch, and throw if they cannot.
 void install_device(const std::vector<std::string>& names);
 void install_operators();
+void install_unboxed(torch::Library& aten);
 void install_attention();
 void install_autocast();
 

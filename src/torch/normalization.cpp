@@ -1,18 +1,19 @@
-// Batch, layer and group normalisation, which differ only in how their tensors broadcast.
+// Batch, layer, RMS and group normalisation, which differ only in how their tensors broadcast.
 #include "call.hpp"
 
 namespace smalt::shim {
 namespace {
 
 // A normalisation's input, and the shapes in which its statistics and parameters broadcast to it.
-class Normalization {
+class NormCall {
  public:
-  Normalization(Call& call, Dims shape, Dims statistics, Dims parameters)
+  NormCall(Call& call, Dims shape, Dims statistics, Dims parameters, bool keeps_format = true)
       : call_(call),
         input_(call.tensor("input")),
         shape_(shape),
         statistics_(statistics),
-        parameters_(parameters) {
+        parameters_(parameters),
+        format_(keeps_format ? input_.suggest_memory_format() : at::MemoryFormat::Contiguous) {
     TORCH_CHECK_NOT_IMPLEMENTED(input_.is_floating_point(), "normalisation is not implemented for ",
                                 input_.dtype());
   }
@@ -28,9 +29,7 @@ class Normalization {
                   statistics_);
   }
   Tensor input_like_result() const {
-    const Dims sizes = dims_of(input_.sizes());
-    return shaped(call_.result(sizes, input_.scalar_type(), sizes == shape_ ? &input_ : nullptr),
-                  shape_);
+    return shaped(call_.result(dims_of(input_.sizes()), input_.scalar_type(), format_), shape_);
   }
 
   void apply(const Tensor& y, const Tensor& mean, const Tensor& scale) const {
@@ -38,19 +37,25 @@ class Normalization {
                    parameter("bias", 0));
   }
 
-  // Gives the output, the means and the scales, and returns the means and the variances.
-  std::pair<Tensor, Tensor> forward(const Dims& statistics_sizes) const {
-    const Tensor y = input_like_result();
-    const Tensor mean = statistic_result(statistics_sizes);
-    const Tensor scale = statistic_result(statistics_sizes);
-    const Tensor variance = temporary();
-    moments(call_.queue(), mean, variance, x());
-    map<InverseDeviation>(call_.queue(), scale, variance, call_.real("eps"));
-    apply(y, mean, scale);
-    return {mean, variance};
+  // Gives the output, the means unless the deviation is from zero, and the scales.
+  void forward(const Dims& statistics_sizes, double epsilon, bool centred = true) const {
+    const auto running = [&](std::string_view name) {
+      return call_.has(name) ? Input(statistic(name)) : 0;
+    };
+    (is_grouped() ? normalize_groups : normalize)(
+        call_.queue(), {.result = input_like_result(),
+                        .x = x(),
+                        .weight = parameter("weight", 1),
+                        .bias = parameter("bias", 0),
+                        .mean = centred ? Input(statistic_result(statistics_sizes)) : 0,
+                        .scale = statistic_result(statistics_sizes),
+                        .epsilon = epsilon,
+                        .running_mean = running("running_mean"),
+                        .running_variance = running("running_var"),
+                        .momentum = call_.real("momentum")});
   }
 
-  void backward(const Tensor& mean, const Tensor& scale, const Dims& parameter_sizes,
+  void backward(const Input& mean, const Tensor& scale, const Dims& parameter_sizes,
                 bool own_moments = true) const {
     NormalizationGradients task{
         x(),        mean, scale, parameter("weight", 1), shaped(call_.tensor("grad_out"), shape_),
@@ -62,7 +67,7 @@ class Normalization {
                      : call_.has("bias") ? "bias"
                                          : "input")
             .scalar_type();
-    for (const int which : {1, 2}) {
+    for (std::size_t which = 1; which < wanted.size(); ++which) {
       if (wanted[which]) {
         (which == 1 ? task.of_weight : task.of_bias) =
             shaped(call_.result(parameter_sizes, dtype), parameters_);
@@ -70,11 +75,14 @@ class Normalization {
         call_.give(at::Tensor());
       }
     }
-    differentiate(call_.queue(), task);
+    (is_grouped() ? differentiate_groups : differentiate)(call_.queue(), task);
   }
 
  private:
-  // In place if the shape is the tensor's own or adds dimensions of size 1 to a vector.
+  bool is_grouped() const { return call_.has("group"); }
+
+  // In place if the shape is the tensor's own, adds dimensions of size 1 to a vector, or splits
+  // channels that come last.
   Tensor shaped(const at::Tensor& tensor, const Dims& shape) const {
     Tensor view = call_.view(tensor);
     if (view.sizes == shape) return view;
@@ -82,6 +90,11 @@ class Normalization {
         shape.product() == view.count()) {
       for (view = view.with_unit(0); view.rank() < shape.size();) view = view.with_unit(2);
       return view;
+    }
+    if (shape == shape_ && view.rank() > 2 && view.count() == shape.product() && !view.is_dense() &&
+        channels_last(view).is_dense()) {
+      const i64 channels = shape[1] * shape[2];
+      return {view.data, view.dtype, shape, {shape[3] * channels, shape[2], 1, channels}};
     }
     return densely(call_.queue(), view, view.dtype).viewed(shape);
   }
@@ -95,6 +108,7 @@ class Normalization {
   Dims shape_;
   Dims statistics_;
   Dims parameters_;
+  at::MemoryFormat format_;
 };
 
 void batch_norm(Call& call) {
@@ -103,9 +117,10 @@ void batch_norm(Call& call) {
   const i64 channels = x.size(1);
   Dims per_channel = Dims::filled(static_cast<int>(x.dim()), 1);
   per_channel[1] = channels;
-  const Normalization norm(call, dims_of(x.sizes()), per_channel, per_channel);
+  const NormCall norm(call, dims_of(x.sizes()), per_channel, per_channel);
   const bool backward = call.has("grad_out");
-  if (!call.flag("training") && !call.flag("train")) {
+  const bool has_reserve = !backward && call.schema().returns().size() == 4;
+  if (!call.flag("training") && !call.flag("train") && !call.flag("update") && !has_reserve) {
     TORCH_CHECK(call.has("running_mean") && call.has("running_var"),
                 "running_mean and running_var must be defined in evaluation mode");
     const Tensor scale = norm.temporary();
@@ -114,23 +129,13 @@ void batch_norm(Call& call) {
     norm.apply(norm.input_like_result(), norm.statistic("running_mean"), scale);
     for (int unused = 0; unused < 2; ++unused) call.result({0}, x.scalar_type());
   } else if (backward) {
-    norm.backward(norm.statistic("save_mean"), norm.statistic("save_invstd"), {channels});
+    norm.backward(norm.statistic("save_mean"),
+                  norm.statistic(call.has("save_var") ? "save_var" : "save_invstd"), {channels});
   } else {
     TORCH_CHECK(x.numel() > 0,
                 "input tensor must have at least one element, but got input_sizes = ", x.sizes());
-    const auto [mean, variance] = norm.forward({channels});
-    const double momentum = call.real("momentum");
-    const auto count = static_cast<double>(x.numel()) / static_cast<double>(channels);
-    std::vector<Tensor> running;
-    std::vector<Input> terms;
-    const auto follow = [&](const char* name, const Tensor& value, double factor) {
-      if (!call.has(name)) return;
-      running.push_back(norm.statistic(name));
-      terms.insert(terms.end(), {running.back(), 1 - momentum, value, momentum * factor});
-    };
-    follow("running_mean", mean, 1);
-    follow("running_var", variance, count / (count - 1));
-    map_each(queue, kFunction<Combine>, running, terms);
+    norm.forward({channels}, call.real("eps"));
+    if (has_reserve) call.result({0}, at::kByte);
   }
 }
 
@@ -147,9 +152,15 @@ void layer_norm(Call& call) {
   }
   Dims statistics = dims_of(x.sizes());
   for (int d = static_cast<int>(first); d < statistics.size(); ++d) statistics[d] = 1;
-  const Normalization norm(call, dims_of(x.sizes()), statistics, dims_of(normalized));
-  if (!call.has("grad_out")) return static_cast<void>(norm.forward(statistics));
-  norm.backward(norm.statistic("mean"), norm.statistic("rstd"), dims_of(normalized));
+  const NormCall norm(call, dims_of(x.sizes()), statistics, dims_of(normalized), false);
+  const bool centred = call.schema().name().find("rms") == std::string::npos;
+  if (call.has("grad_out")) {
+    return norm.backward(centred ? Input(norm.statistic("mean")) : 0, norm.statistic("rstd"),
+                         dims_of(normalized));
+  }
+  const double epsilon = x.dtype() == at::kDouble ? std::numeric_limits<double>::epsilon()
+                                                  : std::numeric_limits<float>::epsilon();
+  norm.forward(statistics, call.real("eps", epsilon), centred);
 }
 
 void group_norm(Call& call) {
@@ -158,15 +169,17 @@ void group_norm(Call& call) {
   const i64 channels = call.integer("C");
   TORCH_CHECK(groups > 0 && channels % groups == 0, channels, " channels do not make ", groups,
               " groups");
-  const Normalization norm(call, {images, groups, channels / groups, call.integer("HxW")},
-                           {images, groups, 1, 1}, {groups, channels / groups, 1});
-  if (!call.has("grad_out")) return static_cast<void>(norm.forward({images, groups}));
+  const NormCall norm(call, {images, groups, channels / groups, call.integer("HxW")},
+                      {images, groups, 1, 1}, {groups, channels / groups, 1});
+  if (!call.has("grad_out")) return norm.forward({images, groups}, call.real("eps"));
   norm.backward(norm.statistic("mean"), norm.statistic("rstd"), {channels});
 }
 
 const Operators kNormalizationOperators{
     {"native_batch_norm _native_batch_norm_legit native_batch_norm_backward", batch_norm},
+    {"_batch_norm_with_update batch_norm_backward", batch_norm},
     {"native_layer_norm native_layer_norm_backward", layer_norm},
+    {"_fused_rms_norm. _fused_rms_norm_backward.", layer_norm},
     {"native_group_norm native_group_norm_backward", group_norm},
 };
 

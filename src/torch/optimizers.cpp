@@ -1,5 +1,5 @@
-// The optimizers' fused steps, with one launch for each parameter.
-#include "call.hpp"
+// The optimizers' fused steps.
+#include "vectors.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -12,7 +12,7 @@ View<const float> scalar_in(const Call& call, const c10::IValue& value) {
   return scalar.view<const float>();
 }
 
-// `states` names the lists that OptimizerStep takes after the gradients.
+// `states` names the lists that Updater takes after the gradients.
 void step_all(const Call& call, const std::array<const char*, 3>& states,
               StepSettings<double> settings, StepOptions options) {
   settings.rate = call.real("lr");
@@ -21,18 +21,35 @@ void step_all(const Call& call, const std::array<const char*, 3>& states,
   options.maximize = call.flag("maximize");
   options.gradient_scale = scalar_in(call, call["grad_scale"]);
   options.skip = scalar_in(call, call["found_inf"]);
-  for (std::size_t i = 0; i < call["self"].toListRef().size(); ++i) {
-    const auto input = [&](const char* name) {
-      const bool given = call.has(name) && !call[name].toListRef().empty();
-      return given ? Input(call.view(call[name].toListRef().at(i).toTensor())) : Input(0);
+  const auto list = [&](const char* name) {
+    return call.has(name) ? call[name].toListRef() : c10::ArrayRef<c10::IValue>();
+  };
+  const std::array lists{list("self"), list("grads"), list(states[0]), list(states[1]),
+                         list(states[2])};
+  const auto counts = list("state_steps");
+  std::vector<Vectors> together;
+  for (std::size_t i = 0; i < lists[0].size(); ++i) {
+    const at::Tensor& parameter = lists[0][i].toTensor();
+    const View<const float> count =
+        counts.empty() ? View<const float>{} : scalar_in(call, counts.at(i));
+    const auto is_alike = [&](c10::ArrayRef<c10::IValue> tensors) {
+      return tensors.empty() || lies_like(tensors.at(i).toTensor(), parameter);
     };
-    if (call.has("state_steps"))
-      options.step = scalar_in(call, call["state_steps"].toListRef().at(i));
-    step(call.queue(),
-         std::array{input("self"), input("grads"), input(states[0]), input(states[1]),
-                    input(states[2])},
+    if (parameter.device() == call.device() && std::ranges::all_of(lists, is_alike)) {
+      Vectors& vectors = together.emplace_back(vectors_like(parameter, 0));
+      vectors.operands[0].data = const_cast<float*>(count.data());
+      for (std::size_t k = 0; k < lists.size(); ++k) {
+        if (!lists[k].empty()) vectors.operands[k + 1].data = address_of(lists[k][i].toTensor());
+      }
+      continue;
+    }
+    const auto input = [&](int k) {
+      return lists.at(k).empty() ? Input(0) : Input(call.view(lists.at(k).at(i).toTensor()));
+    };
+    step(call.queue(), std::array{input(0), input(1), input(2), input(3), input(4)}, count,
          settings, options);
   }
+  step_each(call.queue(), together, settings, options);
 }
 
 void adam(Call& call) {

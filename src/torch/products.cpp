@@ -31,10 +31,13 @@ void matrix_product(Call& call) {
   const auto batched = [&](const at::Tensor& tensor) {
     return rank == 3 ? call.view(tensor) : call.view(tensor).with_unit(0);
   };
-  multiply(call.queue(),
-           {batched(call.result(sizes, left.scalar_type())), batched(left), batched(right),
-            adds ? std::optional(call.input()) : std::nullopt, call.real("alpha", 1),
-            call.real("beta", 1), allows_tf32(at::Float32Op::MATMUL)});
+  const Tensor result = batched(call.result(sizes, left.scalar_type()));
+  multiply(call.queue(), {result, batched(left), batched(right),
+                          adds ? std::optional(call.input()) : std::nullopt, call.real("alpha", 1),
+                          call.real("beta", 1), allows_tf32(at::Float32Op::MATMUL)});
+  if (!call.has("use_gelu")) return;
+  call.flag("use_gelu") ? map<Gelu>(call.queue(), result, result)
+                        : map<Relu>(call.queue(), result, result);
 }
 
 Tensor as_volumes(Tensor tensor) {
@@ -71,7 +74,14 @@ void convolve_for(const Call& call, const at::Tensor& input, const at::Tensor& w
         task.image.sizes[own], task.output.sizes[own], weight.size(d + 2),
         setting(call, "stride", d), setting(call, "padding", d), setting(call, "dilation", d));
   }
-  convolve(call.queue(), task);
+  convolve(call.queue(), task, call.has("bias") ? std::optional(call.input("bias")) : std::nullopt);
+}
+
+// The channels come last in every result if they do in the input or the weight.
+at::MemoryFormat convolution_format(const Call& call) {
+  const at::MemoryFormat format = call.tensor("input").suggest_memory_format();
+  return format == at::MemoryFormat::Contiguous ? call.tensor("weight").suggest_memory_format()
+                                                : format;
 }
 
 void convolution_forward(Call& call) {
@@ -89,13 +99,12 @@ void convolution_forward(Call& call) {
     TORCH_CHECK(sizes[d + 2] > 0, "an input of ", input.sizes(),
                 " is too small for this convolution");
   }
-  const at::Tensor output = call.result(sizes, input.scalar_type());
-  convolve_for(call, input, weight, output, Convolution::Unknown::output);
-  if (!call.has("bias")) return;
-  TORCH_CHECK(call.tensor("bias").dtype() == input.dtype(), "Input type (", input.dtype(),
-              ") and bias type (", call.tensor("bias").dtype(), ") should be the same");
-  map<Add>(call.queue(), call.view(output), call.view(output),
-           by_channel(call.input("bias"), output), 1);
+  TORCH_CHECK(!call.has("bias") || call.tensor("bias").dtype() == input.dtype(), "Input type (",
+              input.dtype(), ") and bias type (", call.tensor("bias").dtype(),
+              ") should be the same");
+  convolve_for(call, input, weight,
+               call.result(sizes, input.scalar_type(), convolution_format(call)),
+               Convolution::Unknown::output);
 }
 
 void convolution_backward(Call& call) {
@@ -104,7 +113,7 @@ void convolution_backward(Call& call) {
   const at::Tensor& weight = call.tensor("weight");
   const c10::List<bool> wanted = call["output_mask"].toBoolList();
   const auto next = [&](const at::Tensor& like) {
-    return call.result(dims_of(like.sizes()), like.scalar_type());
+    return call.result(dims_of(like.sizes()), like.scalar_type(), convolution_format(call));
   };
   wanted[0] ? convolve_for(call, next(input), weight, gradient, Convolution::Unknown::image)
             : call.give(at::Tensor());
@@ -116,7 +125,7 @@ void convolution_backward(Call& call) {
 }
 
 const Operators kProductOperators{
-    {"mm.out bmm.out addmm.out baddbmm.out", matrix_product},
+    {"mm.out bmm.out addmm.out baddbmm.out _addmm_activation.out", matrix_product},
     {"convolution_overrideable.", convolution_forward},
     {"convolution_backward_overrideable.", convolution_backward},
 };

@@ -10,21 +10,6 @@
 namespace smalt::shim {
 namespace {
 
-void make_empty(Call& call) {
-  TORCH_CHECK(!call.flag("pin_memory"), "Only dense CPU tensors can be pinned");
-  const c10::DeviceGuard guard(call.device());
-  const c10::DispatchKeySet keys(c10::DispatchKey::PrivateUse1);
-  const ScalarType dtype = c10::dtype_or_default(call["dtype"].toOptional<ScalarType>());
-  const at::DimVector sizes = call["size"].toDimVector();
-  c10::Allocator* memory = c10::GetAllocator(kDeviceType);
-  call.give(at::Tensor(
-      call.has("stride")
-          ? at::detail::empty_strided_generic(sizes, call["stride"].toDimVector(), memory, keys,
-                                              dtype)
-          : at::detail::empty_generic(sizes, memory, keys, dtype,
-                                      call["memory_format"].toOptional<at::MemoryFormat>())));
-}
-
 // For operators that only describe memory, whose CPU kernels never touch it.
 void describe_as_on_cpu(Call& call) { call.run_cpu_kernel(); }
 
@@ -304,8 +289,7 @@ void can_swap_data(Call& call) {
 
 const Operators kStorageOperators{
     {"_has_compatible_shallow_copy_type.", can_swap_data, Takes::anything},
-    {"empty.memory_format empty_strided.", make_empty, Takes::anything},
-    {"as_strided. view. _reshape_alias. unfold. view_as_real. view_as_complex. is_set_to. "
+    {"unfold. view_as_real. view_as_complex. is_set_to. "
      "set_.source_Storage set_.source_Tensor",
      describe_as_on_cpu, Takes::anything},
     {"smalt_device::require_apart", require_apart, Takes::anything},

@@ -9,34 +9,70 @@ using namespace tensor;
 using TensorsOnCuda = CompileTest;
 SMALT_FOR_EVERY_GPU(TensorsOnCuda);
 
+using Form = Specialisation::Form;
+
+constexpr Format kVarying{DType::bfloat16, Source::memory};
+constexpr Format kWide{DType::float32, Source::memory};
+constexpr Format kRepeated{DType::float32, Source::memory, Access::repeated};
+constexpr Format kPositions{DType::float32, Source::position};
+
 TEST_P(TensorsOnCuda, SpecialisedKernelsNeedNoStack) {
-  const Format packed{DType::bfloat16, Source::memory, Access::packed};
-  const Format strided{DType::int8, Source::memory, Access::strided};
-  const Format repeated{DType::float32, Source::memory, Access::repeated};
-  const Format position{DType::float32, Source::position, Access::adjacent};
-  const Layout layout{5, 3, 3, {packed, packed, repeated, strided, position, {}}};
-  const Layout along{5, 3, 2, {repeated, packed, repeated, strided, position, {}}};
-  const Layout across{5, 2, 1, {strided, strided, repeated, strided, position, {}}};
-  const Layout vectors{3, 1, 1, {packed, packed, packed, {.access = Access::repeated}}};
-  const Function function = kFunction<Normalize>;
-  for (const Specialisation& plan :
-       {Specialisation{function, DType::float32, 8, true, layout},
-        Specialisation{kFunction<Add>, DType::float32, 8, true, vectors, {}, true},
-        Specialisation{function, DType::float32, 8, true, along, Reduction{Fold::sum, true}},
-        Specialisation{function, DType::float64, 4, false, across,
-                       Reduction{Fold::maximum, false}}}) {
+  constexpr DType kFloat = DType::float32;
+  constexpr Function kCopy = kFunction<Copy>;
+  for (const Specialisation& plan : {
+           Specialisation{Form::map,
+                          kFunction<Where>,
+                          kFloat,
+                          8,
+                          3,
+                          {kVarying, kVarying, kRepeated, kPositions}},
+           Specialisation{
+               Form::map_each, kFunction<Add>, kFloat, 8, 3, {kVarying, kVarying, kVarying}},
+           Specialisation{
+               Form::step_each, kCopy, kFloat, 4, 5, {kWide, kWide, kWide, kWide, kWide}},
+           Specialisation{Form::reduce,
+                          kCopy,
+                          DType::float64,
+                          4,
+                          1,
+                          {kWide, kVarying},
+                          {Statistic::fold, Fold::maximum, false}},
+           Specialisation{
+               Form::reduce, kCopy, kFloat, 8, 1, {kVarying, kVarying}, {Statistic::softmax}},
+           Specialisation{Form::reduce,
+                          kCopy,
+                          kFloat,
+                          8,
+                          7,
+                          {kVarying, kVarying, kRepeated, {}, kRepeated, kRepeated, kRepeated},
+                          {Statistic::normalize}},
+           Specialisation{Form::reduce,
+                          kCopy,
+                          kFloat,
+                          4,
+                          7,
+                          {kVarying, kVarying, kWide, kVarying, kWide, kWide, kWide, kWide},
+                          {Statistic::batch_gradient, Fold::sum, false}},
+       }) {
     const std::string log = compile(cuda::specialised_source(plan)).log;
     EXPECT_NE(log.find(" 0 bytes stack frame"), std::string::npos) << log;
   }
 }
 
-TEST_P(TensorsOnCuda, TheLongestFunctionCompiles) {
-  for (const DType type : {DType::float32, DType::float64}) {
-    const Format format{type, Source::memory, Access::adjacent};
-    const Specialisation plan{
-        kFunction<LowerGamma>, type, 1, true, {2, 1, 1, {format, format, format}}};
-    EXPECT_FALSE(compile(cuda::specialised_source(plan)).cubin.empty());
+TEST_P(TensorsOnCuda, DepthwiseTilesStayInRegisters) {
+  using enum Convolution::Unknown;
+  for (const Convolution::Unknown unknown : {output, image, weight}) {
+    const Slide slide{.taps = 7, .stride = 2};
+    const std::string log = compile(cuda::depthwise_source(DType::bfloat16, unknown, slide)).log;
+    EXPECT_NE(log.find(" 0 bytes stack frame"), std::string::npos) << log;
   }
+}
+
+TEST_P(TensorsOnCuda, TheLongestFunctionCompiles) {
+  const Format format{DType::float64, Source::memory};
+  const Specialisation plan{Form::map, kFunction<LowerGamma>,   DType::float64, 2,
+                            2,         {format, format, format}};
+  EXPECT_FALSE(compile(cuda::specialised_source(plan)).cubin.empty());
 }
 
 }  // namespace

@@ -2,19 +2,26 @@
 // portable kernels then do the work.
 #pragma once
 
+#include "kernels/tensor/reduce.hpp"
 #include "tensor/operators.hpp"
 
 namespace smalt::tensor {
 
-// The arguments of Specialised.
+// A kernel, and all that may be compiled into it.
 struct Specialisation {
+  enum class Form : u8 { map, map_each, reduce, step_each };
+
+  Form form;
   Function function;
   DType type;
   int run;
-  bool whole_runs;
-  Layout layout;
-  std::optional<Reduction> reduction;
-  bool for_each = false;
+  int inputs;
+  std::array<Format, kOperands> formats;  // Of each access, only whether it is repeated counts.
+  Reduction reduction;
+  bool is_huge = false;  // Whether a count or an offset may need more than 30 bits.
+
+  // The most members that a group may be asked to have.
+  int largest_group() const { return form != Form::reduce ? 256 : reduction.along ? 1024 : 512; }
 };
 
 class TunedTensors {
@@ -23,12 +30,17 @@ class TunedTensors {
 
   virtual ~TunedTensors() = default;
 
-  // A Map, MapEach or Reduce with this plan, or null.
+  // A Map, MapEach, Reduce or StepEach with this plan, or null.
   virtual const Kernel* specialise(const Specialisation& /*plan*/) { return nullptr; }
 
   // Shapes have been checked, none is empty, and an addend has the result's.
   virtual bool multiply(const Queue& /*queue*/, const Product& /*product*/) { return false; }
   virtual bool convolve(const Queue& /*queue*/, const Convolution& /*convolution*/) {
+    return false;
+  }
+  // One of float32's kind, over planes, with one filter for each channel. It adds the bias.
+  virtual bool convolve_depthwise(const Queue& /*queue*/, const Convolution& /*convolution*/,
+                                  const std::optional<Tensor>& /*bias*/) {
     return false;
   }
   virtual bool attend(const Queue& /*queue*/, const Attention& /*attention*/, bool /*only_plan*/) {

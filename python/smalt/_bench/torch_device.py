@@ -74,4 +74,16 @@ def _run(name: str, device: Device, _peers: bool) -> Iterator[Result]:
             )
 
 
+def _operators(device: Device, _peers: bool) -> Iterator[Result]:
+    """Single operators beside PyTorch's, so only on the CPU. Tiny ones time the host's work."""
+    if device.name != "cpu" or not importlib.util.find_spec("torch"):
+        return
+    for size in ("tiny", "large"):
+        command = "-m", "smalt._bench._operator_costs", json.dumps([size == "large"])
+        found = in_new_process(*command, SMALT_DEVICE=device.name, SMALT_STRICT="1")
+        for name, (ours, theirs) in found.items():
+            yield Result("torch-layers", name, size, ours, peers={"PyTorch": theirs})
+
+
 WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _SOURCES}
+WORKLOADS["torch-layers"] = _operators

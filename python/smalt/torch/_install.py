@@ -68,8 +68,9 @@ def register(chosen: list[Device], module: ModuleType) -> None:
         raise ImportError(f"PyTorch {torch.__version__} refused the device: {problem.decode()}")
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 
-    from smalt.torch import _operators
+    from smalt.torch import _operators, _recurrent
 
+    _recurrent.register()
     _operators.register()
     # nn.Transformer's inference shortcuts need nested tensors, which the device does not have.
     torch.backends.mha.set_fastpath_enabled(False)

@@ -1,12 +1,14 @@
 // The portable kernels of the tensor operators.
 #pragma once
 
+#include "kernels/tensor/cells.hpp"
 #include "kernels/tensor/detection.hpp"
 #include "kernels/tensor/indexed.hpp"
 #include "kernels/tensor/map.hpp"
 #include "kernels/tensor/optimizer.hpp"
 #include "kernels/tensor/order.hpp"
 #include "kernels/tensor/random.hpp"
+#include "kernels/tensor/reduce.hpp"
 #include "kernels/tensor/windows.hpp"
 #include "smalt/kernel/list.hpp"
 
@@ -16,7 +18,7 @@ template <class T>
 using KernelsOfAny =
     KernelList<Map<T>, Reduce<T>, Indexed<T>, Scan<T>, Merge<T>, Random<T>, Patches<T>, Pool<T>>;
 template <class T>
-using KernelsOfReal = KernelList<OptimizerStep<T>>;
+using KernelsOfReal = KernelList<CellStep<T>, CellGradient<T>, OptimizerStep<T>>;
 
 using DetectionKernels = KernelList<MarkOverlaps<float>, MarkOverlaps<double>, SuppressBoxes,
                                     RoiAlign<float>, RoiAlign<double>>;

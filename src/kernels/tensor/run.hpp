@@ -26,22 +26,6 @@ SMALT_INLINE void for_lanes(int count, const Body& body) {
   }
 }
 
-template <class S, int N>
-struct alignas(sizeof(S) * N) Pack {
-  S element[N];
-};
-
-template <class P>
-SMALT_INLINE void store_pack(View<P> to, const P& pack) {
-#ifdef __CUDACC__  // NVRTC would split an assignment into narrower stores.
-  if constexpr (sizeof(P) == 16)
-    return __stwb(reinterpret_cast<uint4*>(to.data()), bit_cast<uint4>(pack));
-  if constexpr (sizeof(P) == 8)
-    return __stwb(reinterpret_cast<uint2*>(to.data()), bit_cast<uint2>(pack));
-#endif
-  to[0] = pack;
-}
-
 // A set of DTypes. Code is generated only for its members, so a small one compiles quickly.
 using DTypes = u32;
 constexpr DTypes only(DType dtype) { return 1U << static_cast<int>(dtype); }
@@ -112,11 +96,8 @@ SMALT_INLINE void load_run(const Operand& operand, Format format, i64 at, int co
         repeated = static_cast<T>(from[at]);
       } else if (format.access == Access::strided) {
         for_lanes<N>(count, [&](int i) { to[i] = static_cast<T>(from[at + i * stride]); });
-      } else if (N == kSerialRun || format.access == Access::adjacent) {
+      } else {
         for_lanes<N>(count, [&](int i) { to[i] = static_cast<T>(from[at + i]); });
-      } else if constexpr (N < kSerialRun) {
-        const Pack<S, N> pack = from.slice(at, N).template as<const Pack<S, N>>()[0];
-        for_lanes<N>(N, [&](int i) { to[i] = static_cast<T>(pack.element[i]); });
       }
     });
     if (N > 1 && format.access != Access::repeated) return;
@@ -134,12 +115,8 @@ SMALT_INLINE void store_run(const Operand& operand, Format format, i64 at, int c
     const View<S> to(static_cast<S*>(operand.data), operand.extent);
     if (N == 1 || format.access == Access::strided || format.access == Access::repeated) {
       for_lanes<N>(count, [&](int i) { to[at + i * stride] = narrowed<S>(from[i]); });
-    } else if (N == kSerialRun || format.access == Access::adjacent) {
+    } else {
       for_lanes<N>(count, [&](int i) { to[at + i] = narrowed<S>(from[i]); });
-    } else if constexpr (N > 1 && N < kSerialRun) {
-      Pack<S, N> pack;
-      for_lanes<N>(N, [&](int i) { pack.element[i] = narrowed<S>(from[i]); });
-      store_pack(to.slice(at, N).template as<Pack<S, N>>(), pack);
     }
   });
 }

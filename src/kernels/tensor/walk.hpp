@@ -3,6 +3,27 @@
 
 #include "smalt/kernel.hpp"
 
+// For a loop that NVRTC would spend longer unrolling than a program would ever save.
+#ifdef __CUDACC__
+#define SMALT_ROLLED _Pragma("unroll 1")
+#else
+#define SMALT_ROLLED
+#endif
+
+// For a lambda that is a loop's body. In a large unit GCC would call it, and so not vectorise.
+#ifdef __CUDACC__
+#define SMALT_LOOP_BODY
+#else
+#define SMALT_LOOP_BODY __attribute__((always_inline))
+#endif
+
+// For a function of whole runs. A CPU's are long enough to repay a call, which spares the build.
+#if defined(__CUDACC__) || defined(__SYCL_DEVICE_ONLY__)
+#define SMALT_SHARED_ON_A_CPU SMALT_INLINE
+#else
+#define SMALT_SHARED_ON_A_CPU __attribute__((noinline))
+#endif
+
 namespace smalt::tensor {
 
 inline constexpr int kMaxRank = 8;  // After adjacent dimensions have been merged.
@@ -15,8 +36,8 @@ enum class Source : u8 {
   position,  // An element's value is its offset.
 };
 
-// How a run's elements lie in memory. A packed run is adjacent, whole and aligned to its size.
-enum class Access : u8 { strided, repeated, adjacent, packed };
+// How the elements along dimension 0 lie in memory.
+enum class Access : u8 { strided, repeated, adjacent };
 
 struct Format {
   DType dtype = DType::float32;
@@ -24,7 +45,7 @@ struct Format {
   Access access = Access::strided;
 };
 
-// The part of a walk that a kernel can be specialised for.
+// The shape of a walk, without its sizes.
 struct Layout {
   int inputs = 0;
   int rank = 1;
@@ -32,6 +53,7 @@ struct Layout {
   // kernel treats the rest, the far ones, in its own way.
   int near = 1;
   Format formats[kOperands] = {};
+  bool packed = false;  // For specialised kernels: each whole run is adjacent and aligned.
 };
 
 struct Operand {
@@ -41,8 +63,7 @@ struct Operand {
   i64 strides[kMaxRank];
 };
 
-// A loop over a Layout's dimensions or operands. For NVRTC it has a fixed length, and so vanishes
-// where the layout is a constant.
+// For NVRTC this loop has a fixed length, so that the arrays that it indexes stay in registers.
 template <int Most, class Body>
 SMALT_INLINE void for_indices(int first, int end, const Body& body) {
 #ifdef __CUDACC__
@@ -58,6 +79,14 @@ SMALT_INLINE void for_indices(int first, int end, const Body& body) {
 template <class Body>
 SMALT_INLINE void for_operands(const Layout& layout, const Body& body) {
   for_indices<kOperands>(0, layout.inputs + 1, body);
+}
+
+// Of numbers that are not negative. GPUs divide 32-bit ones several times as fast.
+SMALT_INLINE int quotient(int a, int b) {
+  return static_cast<int>(static_cast<u32>(a) / static_cast<u32>(b));
+}
+SMALT_INLINE i64 quotient(i64 a, i64 b) {
+  return (a | b) >> 32 == 0 ? static_cast<u32>(a) / static_cast<u32>(b) : a / b;
 }
 
 // Each operand's offset.
@@ -100,20 +129,21 @@ struct Walk {
     return access == Access::strided ? operands[k].strides[0] : access == Access::repeated ? 0 : 1;
   }
 
- private:
-  // GPUs divide 32-bit numbers several times as fast.
-  static SMALT_INLINE i64 quotient(i64 a, i64 b) {
-    return (a | b) >> 32 == 0 ? static_cast<u32>(a) / static_cast<u32>(b) : a / b;
-  }
-
-  SMALT_INLINE void advance(const Layout& known, Cursor& cursor, i64 index, int first,
+  // Adds the place that is number `index` within dimensions `first` up to `last`.
+  template <class Index = i64>
+  SMALT_INLINE void advance(const Layout& known, Cursor& cursor, Plain<Index> index, int first,
                             int last) const {
-    for_indices<kMaxRank>(first, last, [&](int d) {
-      const i64 rest = d + 1 < last ? quotient(index, sizes[d]) : 0;
-      const i64 coordinate = index - rest * sizes[d];
-      for_operands(known, [&](int k) { cursor.at[k] += coordinate * operands[k].strides[d]; });
+    SMALT_ROLLED
+    for (int d = first; d < last; ++d) {
+      const auto size = static_cast<Index>(sizes[d]);
+      const Index rest = d + 1 < last ? quotient(index, size) : 0;
+      const Index coordinate = index - rest * size;
+      for_operands(known, [&](int k) {
+        cursor.at[k] = static_cast<Index>(cursor.at[k]) +
+                       coordinate * static_cast<Index>(operands[k].strides[d]);
+      });
       index = rest;
-    });
+    }
   }
 };
 

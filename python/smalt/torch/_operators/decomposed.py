@@ -7,8 +7,8 @@ from torch._decomp import decomposition_table
 from smalt.torch._operators.registry import call, find, implements
 
 _NAMES = """
-    _addmm_activation _batch_norm_with_update _prelu_kernel _prelu_kernel_backward aminmax
-    batch_norm_backward binary_cross_entropy_backward channel_shuffle col2im
+    _prelu_kernel _prelu_kernel_backward aminmax
+    binary_cross_entropy_backward channel_shuffle col2im
     count_nonzero.dim_IntList elu elu_backward glu glu_backward hardshrink hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward huber_loss huber_loss_backward im2col
     isin.Tensor_Scalar isneginf isposinf linalg_cross

@@ -86,37 +86,6 @@ def embedding_bag(
     return pooled.to(table.dtype), bags, sizes, sizes.clone()
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
-    return gates if bias is None else gates + bias
-
-
-@implements("_thnn_fused_lstm_cell", traced=True)
-def lstm_cell(
-    inputs: Tensor,
-    hidden: Tensor,
-    cell: Tensor,
-    input_bias: Tensor | None,
-    hidden_bias: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    gates = _biased(inputs, input_bias) + _biased(hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-@implements("_thnn_fused_gru_cell", traced=True)
-def gru_cell(
-    inputs: Tensor,
-    hidden: Tensor,
-    state: Tensor,
-    input_bias: Tensor | None,
-    hidden_bias: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    new, old = _biased(inputs, input_bias).chunk(3, 1), _biased(hidden, hidden_bias).chunk(3, 1)
-    candidate = (new[2] + (new[0] + old[0]).sigmoid() * old[2]).tanh()
-    return candidate + (new[1] + old[1]).sigmoid() * (state - candidate), candidate
-
-
 @implements("_weight_norm_interface", traced=True)
 def weight_norm(direction: Tensor, length: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     norms = torch.norm_except_dim(direction, 2, dim)

@@ -1,6 +1,7 @@
 // The CPU's tensor kernels: the portable ones, and a blocked matrix product.
 #include "backends/cpu/linalg/tiled_gemm.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
+#include "backends/cpu/tensor/depthwise.hpp"
 #include "kernels/tensor/list.hpp"
 #include "smalt/backend/tuned_tensors.hpp"
 
@@ -31,9 +32,14 @@ class CpuTensors final : public tensor::TunedTensors {
     kernel.launch(queue);
     return true;
   }
+
+  bool convolve_depthwise(const Queue& queue, const tensor::Convolution& convolution,
+                          const std::optional<tensor::Tensor>& bias) override {
+    return launch_depthwise(queue, convolution, bias);
+  }
 };
 
-const RegisterKernels<tensor::Kernels> kKernels;
+const RegisterKernels<decltype(tensor::Kernels{} + KernelList<DepthwiseConvolution>{})> kKernels;
 const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
 
 }  // namespace

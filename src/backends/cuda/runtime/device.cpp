@@ -70,6 +70,7 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
   }
 
   const DeviceInfo& info() const override { return info_; }
+  Context& context() { return context_; }
 
   void* allocate(i64 bytes) override {
     const Context::Scope scope(context_);
@@ -82,6 +83,7 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
 
   void free(void* block) noexcept override {
     context_.clean_up([&] {
+      context_.backlog.finish_uninterrupted();
       driver().cuCtxSynchronize();
       driver().cuMemFree(reinterpret_cast<CUdeviceptr>(block));
     });
@@ -141,22 +143,11 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
 
   void* load(const KernelSource& source) override {
     if (source.type == LibraryCall::kType) return new LoadedKernel;
-    const std::string cubin = compiler_.compile_cached(source);
-    const Context::Scope scope(context_);
-    CUmodule module = nullptr;
-    check(driver().cuModuleLoadData(&module, cubin.data()), "load a kernel");
-    auto kernel = std::make_unique<LoadedKernel>();
-    kernel->uses_pdl = Gpu::of(info_).capability >= 90;
-    check(driver().cuModuleGetFunction(&kernel->function, module,
-                                       Compiler::entry_name(source).c_str()),
-          "find a kernel");
-    check(driver().cuFuncGetAttribute(&kernel->max_group_size,
-                                      CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, kernel->function),
-          "describe a kernel");
-    check(driver().cuFuncSetAttribute(kernel->function,
-                                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                      static_cast<int>(info_.scratchpad_bytes)),
-          "give a kernel its shared memory");
+    auto kernel = std::make_unique<LoadedKernel>(compiler_, source, info_);
+    if (!kernel->compilation().valid()) {
+      const Context::Scope scope(context_);
+      kernel->make_ready();
+    }
     return kernel.release();
   }
 
@@ -220,6 +211,9 @@ backend::Discovery discover() {
 }
 
 }  // namespace
+
+Context& context_of(Device device) { return static_cast<CudaDevice&>(device.backend()).context(); }
+
 }  // namespace smalt::cuda
 
 SMALT_BACKEND(smalt::cuda::discover)

@@ -10,6 +10,9 @@
 #include <mutex>
 #include <optional>
 
+#include "backends/cuda/runtime/backlog.hpp"
+#include "smalt/device.hpp"
+
 namespace smalt::cuda {
 
 // cuda.h maps some of these names to versioned ones, such as cuMemAlloc_v2.
@@ -116,6 +119,12 @@ class Context {
     Scope& operator=(const Scope&) = delete;
     ~Scope();
 
+    // For a framework's threads, which launch all the time. To CUDA's runtime, a thread without a
+    // context is on the first device, so it can be left with that one's.
+    void stay_if_unnoticed(const Context& context) {
+      if (to_restore_ == nullptr && context.device_ == 0) to_restore_.reset();
+    }
+
    private:
     std::optional<CUcontext> to_restore_;  // Null for a thread that had none.
   };
@@ -131,6 +140,7 @@ class Context {
   }
 
   SpareEvents spare_events;
+  Backlog backlog;
 
  private:
   CUcontext handle();
@@ -139,5 +149,8 @@ class Context {
   std::once_flag retained_;
   CUcontext handle_ = nullptr;
 };
+
+// Of one of this back end's devices.
+Context& context_of(Device device);
 
 }  // namespace smalt::cuda

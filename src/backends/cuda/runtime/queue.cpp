@@ -19,17 +19,48 @@ CudaQueue::CudaQueue(Context& context, Staging& staging)
 }
 
 CudaQueue::~CudaQueue() {
+  if (!context_.backlog.is_empty())
+    context_.clean_up([&] { context_.backlog.finish_uninterrupted(); });
   if (owns_stream_) context_.clean_up([&] { driver().cuStreamDestroy(stream_); });
 }
 
 void CudaQueue::launch(const backend::Launch& launch) {
+  const bool is_clear =
+      context_.backlog.is_empty() && static_cast<LoadedKernel*>(launch.loaded)->is_ready();
+  if (!is_clear && hold_back(launch)) return;
+  context_.backlog.finish();
+  launch_now(launch);
+}
+
+bool CudaQueue::hold_back(const backend::Launch& launch) {
   const auto& kernel = *static_cast<const LoadedKernel*>(launch.loaded);
+  if (is_capturing()) return false;
+  if (kernel.is_library_call()) {
+    const auto& call = *reinterpret_cast<const LibraryCall*>(launch.arguments.data());
+    if (call.copy == nullptr) return false;
+    context_.backlog.add({}, [this, run = call.run, copy = call.copy(call.context)] {
+      const Context::Scope scope(context_);
+      run(copy.get(), stream_);
+    });
+  } else if (kernel.compilation().valid()) {
+    const std::vector arguments(launch.arguments.begin(), launch.arguments.end());
+    context_.backlog.add(kernel.compilation(), [this, launch, arguments] {
+      launch_now({launch.kernel, launch.loaded, arguments, launch.shape});
+    });
+  }
+  return kernel.is_library_call() || kernel.compilation().valid();
+}
+
+void CudaQueue::launch_now(const backend::Launch& launch) {
+  auto& kernel = *static_cast<LoadedKernel*>(launch.loaded);
   void* arguments = const_cast<std::byte*>(launch.arguments.data());
-  const Context::Scope scope(context_);
-  if (kernel.function == nullptr) {
+  Context::Scope scope(context_);
+  if (kernel.compilation().valid()) scope.stay_if_unnoticed(context_);
+  if (kernel.is_library_call()) {
     const auto& call = *static_cast<const LibraryCall*>(arguments);
     return call.run(call.context, stream_);
   }
+  kernel.make_ready();
   CUlaunchAttribute overlap{.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   const CUlaunchConfig config{
@@ -48,38 +79,43 @@ void CudaQueue::launch(const backend::Launch& launch) {
 }
 
 void CudaQueue::upload(void* device, const void* host, i64 bytes) {
-  staging_.upload(stream_, address(device), host, bytes);
+  staging_.upload(stream(), address(device), host, bytes);
 }
 
 void CudaQueue::download(void* host, const void* device, i64 bytes) {
-  staging_.download(stream_, host, address(device), bytes);
+  staging_.download(stream(), host, address(device), bytes);
 }
 
 void CudaQueue::copy(void* to, const void* from, i64 bytes) {
   const Context::Scope scope(context_);
-  check(driver().cuMemcpyAsync(address(to), address(from), bytes, stream_), "copy memory");
+  check(driver().cuMemcpyAsync(address(to), address(from), bytes, stream()), "copy memory");
 }
 
 void CudaQueue::fill(void* device, u8 byte, i64 bytes) {
-  const Context::Scope scope(context_);
-  check(driver().cuMemsetD8Async(address(device), byte, bytes, stream_), "fill memory");
+  const auto work = [=, this] {
+    const Context::Scope scope(context_);
+    check(driver().cuMemsetD8Async(address(device), byte, bytes, stream_), "fill memory");
+  };
+  if (!context_.backlog.is_empty() && !is_capturing()) return context_.backlog.add({}, work);
+  context_.backlog.finish();
+  work();
 }
 
 std::shared_ptr<backend::Event> CudaQueue::record(bool timed) {
   auto event = std::make_shared<CudaEvent>(context_, timed);
-  event->record(stream_);
+  event->record(stream());
   return event;
 }
 
 void CudaQueue::wait(backend::Event& event) {
   const Context::Scope scope(context_);
-  check(driver().cuStreamWaitEvent(stream_, dynamic_cast<CudaEvent&>(event).handle(), 0),
+  check(driver().cuStreamWaitEvent(stream(), dynamic_cast<CudaEvent&>(event).handle(), 0),
         "wait for an event");
 }
 
 void CudaQueue::synchronize() {
   const Context::Scope scope(context_);
-  check(driver().cuStreamSynchronize(stream_), "finish earlier work");
+  check(driver().cuStreamSynchronize(stream()), "finish earlier work");
 }
 
 bool CudaQueue::is_capturing() {

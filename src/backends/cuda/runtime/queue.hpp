@@ -1,16 +1,10 @@
 // A CUDA stream.
 #pragma once
 
+#include "backends/cuda/runtime/loaded_kernel.hpp"
 #include "backends/cuda/runtime/staging.hpp"
 
 namespace smalt::cuda {
-
-// What Device::load returns.
-struct LoadedKernel {
-  CUfunction function = nullptr;  // Null for a LibraryCall.
-  int max_group_size = 0;         // Its registers may allow fewer threads than the device does.
-  bool uses_pdl = false;          // See wait_for_grid_dependency().
-};
 
 class CudaQueue final : public backend::Queue {
  public:
@@ -32,9 +26,16 @@ class CudaQueue final : public backend::Queue {
   void synchronize() override;
   bool is_capturing() override;
 
-  CUstream stream() const { return stream_; }
+  // With all earlier work given to it.
+  CUstream stream() const {
+    context_.backlog.finish();
+    return stream_;
+  }
 
  private:
+  bool hold_back(const backend::Launch& launch);
+  void launch_now(const backend::Launch& launch);
+
   Context& context_;
   Staging& staging_;
   CUstream stream_ = nullptr;

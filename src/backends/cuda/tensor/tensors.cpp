@@ -1,35 +1,69 @@
 #include "backends/cuda/tensor/tensors.hpp"
 
 #include "backends/cuda/runtime/gpu.hpp"
+#include "backends/cuda/runtime/initializer.hpp"
 #include "backends/cuda/runtime/memo.hpp"
 #include "smalt/backend/registry.hpp"
 
 namespace smalt::cuda {
 
+namespace {
+
+std::string operand_source(const tensor::Format& format) {
+  if (format.source == tensor::Source::constant) return "Constant";
+  if (format.source == tensor::Source::position) return "Positions";
+  return concat(format.access == tensor::Access::repeated ? "Repeated<" : "Varying<",
+                element_source(format.dtype), '>');
+}
+
+}  // namespace
+
+const char* element_source(DType dtype) {
+  constexpr std::array kNames{"Half", "BFloat16", "float", "double", "i8",  "i16", "i32",
+                              "i64",  "u8",       "u16",   "u32",    "u64", "bool"};
+  return kNames.at(static_cast<int>(dtype));
+}
+
 // Only numbers, enumerations and the library's own names reach the source.
 KernelSource specialised_source(const tensor::Specialisation& plan) {
-  const tensor::Layout& layout = plan.layout;
-  const tensor::Reduction reduction = plan.reduction.value_or(tensor::Reduction{});
-  const char* kernel = plan.reduction ? "Reduce" : plan.for_each ? "MapEach" : "Map";
-  std::ostringstream type;
-  type << "smalt::tensor::" << kernel << '<'
-       << (plan.type == DType::float32   ? "float"
-           : plan.type == DType::float64 ? "double"
-                                         : "long")
-       << ", smalt::tensor::Specialised<smalt::tensor::" << plan.function.name << ", " << plan.run
-       << ", " << std::boolalpha << plan.whole_runs << ", smalt::tensor::Layout{" << layout.inputs
-       << ", " << layout.rank << ", " << layout.near << ", {";
-  for (const tensor::Format& format : std::span(layout.formats).first(layout.inputs + 1)) {
-    type << "{smalt::DType(" << static_cast<int>(format.dtype) << "), smalt::tensor::Source("
-         << static_cast<int>(format.source) << "), smalt::tensor::Access("
-         << static_cast<int>(format.access) << ")}, ";
+  constexpr std::array kKernels{"Map", "MapEach", "Reduce", "StepEach"};  // In the order of Form.
+  constexpr std::array kHeaders{"map", "vector_list", "reduce", "optimizer"};
+  constexpr std::array kStatistics{"",  // In the order of Statistic.
+                                   "Softmax",
+                                   "MaskedSoftmax",
+                                   "LogSoftmax",
+                                   "SoftmaxGradient",
+                                   "LogSoftmaxGradient",
+                                   "Moments",
+                                   "Normalize",
+                                   "RmsNormalize",
+                                   "ParameterGradients",
+                                   "BatchGradient",
+                                   "LayerGradient",
+                                   "RmsGradient"};
+  const int form = static_cast<int>(plan.form);
+  const auto& [statistic, fold, along] = plan.reduction;
+  const bool reduces = plan.form == tensor::Specialisation::Form::reduce;
+  std::string type = concat(kKernels.at(form), '<', element_source(plan.type), ", Specialised<",
+                            plan.function.name, plan.is_huge ? ", i64, " : ", int, ", plan.run);
+  for (const tensor::Format& format : std::span(plan.formats).first(plan.inputs + 1)) {
+    type += ", " + operand_source(format);
   }
-  type << "}}, smalt::tensor::Reduction{smalt::tensor::Fold(" << static_cast<int>(reduction.fold)
-       << "), " << reduction.along << "}>>";
-  return {.name = concat("tensor::", kernel, '<', plan.function.name, '>'),
+  type += '>';
+  if (reduces) {
+    type += concat(", KnownReduction<", enumerator("Statistic", statistic), ", ",
+                   enumerator("Fold", fold), ", ", std::boolalpha, along, '>');
+  }
+  const char* task = statistic == tensor::Statistic::fold
+                         ? plan.function.name
+                         : kStatistics.at(static_cast<int>(statistic));
+  return {.name = concat("tensor::", kKernels.at(form), '<', task, '>'),
           .variant = "specialised",
-          .type = type.str(),
-          .source = "#include \"kernels/tensor/map.hpp\"\n"};
+          .type = "smalt::tensor::Chosen",
+          .source = concat("#include \"backends/cuda/tensor/specialised.cuh\"\n",
+                           "#include \"kernels/tensor/", kHeaders.at(form), ".hpp\"\n",
+                           "namespace smalt::tensor { using Chosen = ", type, ">; }\n"),
+          .group_size = reduces ? plan.largest_group() : 0};
 }
 
 bool has_aligned_rows(const tensor::Tensor& tensor) {
@@ -56,17 +90,16 @@ namespace {
 class CudaTensors final : public tensor::TunedTensors {
  public:
   const Kernel* specialise(const tensor::Specialisation& plan) override {
-    const tensor::Layout& layout = plan.layout;
     u64 formats = 0;
-    for (const tensor::Format& format : std::span(layout.formats).first(layout.inputs + 1)) {
+    for (const tensor::Format& format : std::span(plan.formats).first(plan.inputs + 1)) {
       formats = formats << 8 | static_cast<u64>(format.dtype) << 4 |
                 static_cast<u64>(format.source) << 2 | static_cast<u64>(format.access);
     }
-    const int fold =
-        plan.reduction ? 1 + 2 * static_cast<int>(plan.reduction->fold) + plan.reduction->along : 0;
+    const auto& [statistic, fold, along] = plan.reduction;
     u64 rest = plan.function.number;
-    for (const int part : {static_cast<int>(plan.type), plan.run, int{plan.whole_runs}, layout.rank,
-                           layout.near, fold, int{plan.for_each}}) {
+    for (const int part :
+         {static_cast<int>(plan.form), static_cast<int>(plan.type), static_cast<int>(statistic),
+          static_cast<int>(fold), int{along} | int{plan.is_huge} << 1}) {
       rest = rest << 8 | part;
     }
     return kernels_.get({formats, rest}, [&]() -> const Kernel* {
@@ -87,6 +120,11 @@ class CudaTensors final : public tensor::TunedTensors {
     return has_units_for(queue, convolution.image.dtype) && convolve_with_cudnn(queue, convolution);
   }
 
+  bool convolve_depthwise(const Queue& queue, const tensor::Convolution& convolution,
+                          const std::optional<tensor::Tensor>& bias) override {
+    return launch_depthwise(queue, convolution, bias);
+  }
+
   bool attend(const Queue& queue, const tensor::Attention& attention, bool only_plan) override {
     return has_units_for(queue, DType::bfloat16) && attend_with_cudnn(queue, attention, only_plan);
   }
@@ -97,7 +135,7 @@ class CudaTensors final : public tensor::TunedTensors {
            (dtype != DType::bfloat16 || Gpu::of(queue.device().info()).capability >= 80);
   }
 
-  // A kernel stays loaded. Its key holds types and layouts but no size, so few programs come near.
+  // A kernel stays loaded. Its key holds types but no shape, so few programs come near.
   static constexpr std::size_t kMostKernels = 8192;
 
   Memo<std::pair<u64, u64>, const Kernel*, 2 * kMostKernels> kernels_;  // Refusals too.

@@ -5,7 +5,15 @@
 
 namespace smalt::cuda {
 
+// The type's name within namespace smalt.
+const char* element_source(DType dtype);
 KernelSource specialised_source(const tensor::Specialisation& plan);
+// For a kernel whose tiles run along `slide`.
+KernelSource depthwise_source(DType dtype, tensor::Convolution::Unknown unknown,
+                              const tensor::Slide& slide);
+
+bool launch_depthwise(const Queue& queue, const tensor::Convolution& convolution,
+                      const std::optional<tensor::Tensor>& bias);
 bool multiply_with_cublas(const Queue& queue, const tensor::Product& product);
 bool convolve_with_cudnn(const Queue& queue, const tensor::Convolution& convolution);
 bool attend_with_cudnn(const Queue& queue, tensor::Attention task, bool only_plan);
