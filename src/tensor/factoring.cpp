@@ -20,7 +20,7 @@ Columns<Number> columns_of(const MatrixBatch& batch) {
           batch.columns};
 }
 
-// Measured against cuSOLVER and against LAPACK, the two meet near a single matrix of 32 by 32.
+// Past this, cuSOLVER and LAPACK are faster, though they take one matrix after another.
 bool is_too_large_for_groups(const Queue& queue, const MatrixBatch& matrices) {
   const i64 at_once = std::min<i64>(matrices.count, queue.device().info().compute_units);
   return matrices.rows * matrices.columns > i64{32} * 32 * at_once;
@@ -55,17 +55,31 @@ void factor_portably(const Queue& queue, const Factoring& task) {
     return queue.launch(Eliminate<Number>{matrices, pivots, failures, kind}, shape);
   }
   const View<RealOf<Number>> values{static_cast<RealOf<Number>*>(task.values), steps};
-  const Buffer<Number> workspaces(queue,
-                                  shape.groups * jacobi::Workspace<Number>::size_for(batch.columns));
+  const Buffer<Number> workspaces(
+      queue, shape.groups * jacobi::Workspace<Number>::size_for(batch.columns));
   if (task.kind == Kind::eigen) {
     queue.launch(Diagonalise<Number>{matrices, values, failures, workspaces.view(), task.upper},
                  shape);
   } else {
-    queue.launch(SingularValues<Number>{matrices, columns_of<Number>(task.left),
-                                        columns_of<Number>(task.right), values, failures,
-                                        workspaces.view()},
-                 shape);
+    queue.launch(
+        SingularValues<Number>{matrices, columns_of<Number>(task.left),
+                               columns_of<Number>(task.right), values, failures, workspaces.view()},
+        shape);
   }
+}
+
+// A library may claim to have found the singular values of a matrix that is not finite.
+bool factor_with(TunedFactoring& tuned, const Queue& queue, const Factoring& task) {
+  if (task.kind != Factoring::Kind::singular) return tuned.factor(queue, task);
+  const MatrixBatch& batch = task.matrices;
+  const i64 parts = batch.rows * batch.columns * (batch.is_complex ? 2 : 1);
+  const Tensor zeros_or_nans = Tensor::empty(queue, batch.dtype, {batch.count, 1});
+  reduce<Multiply>(queue, Fold::sum, zeros_or_nans,
+                   Tensor::dense(batch.data, batch.dtype, {batch.count, parts}), 0);
+  if (!tuned.factor(queue, task)) return false;
+  const Tensor failures = Tensor::dense(task.failures, DType::int32, {batch.count, 1});
+  map<LogicalOr>(queue, failures, failures, zeros_or_nans);
+  return true;
 }
 
 template <class Number>
@@ -91,7 +105,7 @@ void factor(const Queue& queue, const Factoring& task) {
     }
     auto* tuned = queue.device().tuned<TunedFactoring>();
     if (tuned == nullptr || !is_too_large_for_groups(queue, matrices) ||
-        !tuned->factor(queue, task)) {
+        !factor_with(*tuned, queue, task)) {
       factor_portably<Number>(queue, task);
     }
   });
@@ -137,17 +151,18 @@ void substitute(const Queue& queue, const Tensor& triangles, const Tensor& right
   if (right.count() == 0) return;
   if (rows <= kMostRows) {
     return with_number_type(queue, right.dtype, is_complex, [&]<class Number>(Number) {
-      launch_items(queue,
-                   Substitute<Number>{strided_numbers<Number>(triangles),
-                                      strided_numbers<Number>(right), batch, rows, right.sizes[2],
-                                      upper, unit_diagonal},
-                   batch * right.sizes[2], rows * rows);
+      launch_items(
+          queue,
+          Substitute<Number>{strided_numbers<Number>(triangles), strided_numbers<Number>(right),
+                             batch, rows, right.sizes[2], upper, unit_diagonal},
+          batch * right.sizes[2], rows * rows);
     });
   }
   const i64 split = round_up(rows / 2, kMostRows);
   // The half that depends on nothing comes first.
   const auto half = [&](const Tensor& tensor, int dim, bool first) {
-    return first != upper ? tensor.narrowed(dim, 0, split) : tensor.narrowed(dim, split, rows - split);
+    return first != upper ? tensor.narrowed(dim, 0, split)
+                          : tensor.narrowed(dim, split, rows - split);
   };
   const Tensor known = half(right, 1, true);
   const Tensor rest = half(right, 1, false);

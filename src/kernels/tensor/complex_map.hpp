@@ -8,9 +8,9 @@ namespace smalt::tensor {
 
 // Of the inputs a, b and c, and a factor f. Most have PyTorch's names.
 enum class ComplexFunction : u8 {
-  add,           // a + f b
-  multiply,      // a b
-  add_product,   // a + f b c
+  add,          // a + f b
+  multiply,     // a b
+  add_product,  // a + f b c
   abs,
   divide,        // a / b
   add_quotient,  // a + f b / c
@@ -88,8 +88,7 @@ Complex<T> evaluate(ComplexFunction function, Complex<T> a, Complex<T> b, Comple
     case F::sigmoid: return one / (one + e::exp(-a));
     case F::sigmoid_backward: return a * conjugate((one - b) * b);
     case F::tanh_backward: return a * conjugate(one - b * b);
-    case F::sinc:
-      return a == T{0} ? one : e::sinh(e::times_i(a * kPi<T>)) / e::times_i(a * kPi<T>);
+    case F::sinc: return a == T{0} ? one : e::sinh(e::times_i(a * kPi<T>)) / e::times_i(a * kPi<T>);
     case F::sin: return e::over_i(e::sinh(e::times_i(a)));
     case F::cos: return e::cosh(e::times_i(a));
     case F::tan: return e::over_i(e::tanh(e::times_i(a)));
@@ -159,8 +158,9 @@ struct ComplexMap {
       if (compute_adjacent(starts, count)) return;
     }
     for (i64 i = 0; i < count; ++i) {
-      const Complex<T> z = evaluate(function, load(inputs[0], starts[0], i),
-                                    load(inputs[1], starts[1], i), load(inputs[2], starts[2], i), factor);
+      const Complex<T> z =
+          evaluate(function, load(inputs[0], starts[0], i), load(inputs[1], starts[1], i),
+                   load(inputs[2], starts[2], i), factor);
       const i64 at = starts[kInputs] + i * result.strides[0];
       result.values[at] = z.re;
       if (result.is_complex) result.values[at + 1] = z.im;
@@ -176,7 +176,12 @@ struct ComplexMap {
     const View<Complex<T>> z = adjacent(result, starts[kInputs]);
     const View<Complex<T>> a = adjacent(inputs[0], starts[0]);
     const View<Complex<T>> b = adjacent(inputs[1], starts[1]);
-    if (z.empty() || a.empty() || b.empty()) return false;
+    if (z.empty() || a.empty()) return false;
+    if (function == ComplexFunction::multiply && inputs[1].values.empty()) {
+      for (i64 i = 0; i < count; ++i) z[i] = a[i] * inputs[1].constant;
+      return true;
+    }
+    if (b.empty()) return false;
     if (function == ComplexFunction::add && factor.im == 0) {
       for (i64 i = 0; i < count; ++i) z[i] = a[i] + b[i] * factor.re;
       return true;
