@@ -51,7 +51,7 @@ class Settings:
     learning_rate: float = 0.02
     spread_weight: float = 0.01
     damping: float = 0.5  # Gradients fade within this share of the cameras' distance.
-    threshold: float = 10  # Steps are skipped whose density, times their reach, is lower.
+    threshold: float = 4  # Steps are skipped whose density, times their reach, is lower.
     decay: float = 0.7  # Of a cell's density, at each probe.
 
 

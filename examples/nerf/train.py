@@ -19,7 +19,7 @@ import smalt
 
 FOR_A_CPU = Settings(
     samples=1 << 13, candidates=1 << 15, steps_per_ray=384, cells=48, period=48,
-    levels=8, log2_entries=17, detail=1, colour_layers=1, harmonics=3,
+    levels=8, log2_entries=17, detail=1, colour_layers=1, harmonics=3, threshold=10,
 )  # fmt: skip
 FOR_THE_EMULATOR = Settings(
     samples=64, candidates=128, steps_per_ray=32, cells=4, period=4, levels=2, log2_entries=6
