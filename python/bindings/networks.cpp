@@ -56,6 +56,12 @@ void hold(const Array& x, const Array& y, const Array* third = nullptr) {
       std::span<const Array* const>(std::array{&x, &y, third}).first(third != nullptr ? 3 : 2));
 }
 
+template <auto Method>
+void evaluate(const Model& model, const Array& x, const Array& out) {
+  (model.*Method)(x.matrix("x"), result_in(out, "out"));
+  hold(x, out);
+}
+
 void bind_model(nb::module_& module) {
   module.def("standard_json", standard_json, "text"_a, "what"_a);
 
@@ -99,20 +105,8 @@ void bind_model(nb::module_& module) {
             return loss;
           },
           "x"_a, "y"_a, "weights"_a.none() = nb::none(), ReleaseGil())
-      .def(
-          "inference",
-          [](const Model& model, const Array& x, const Array& out) {
-            model.inference(x.matrix("x"), result_in(out, "out"));
-            hold(x, out);
-          },
-          ReleaseGil())
-      .def(
-          "forward",
-          [](const Model& model, const Array& x, const Array& out) {
-            model.forward(x.matrix("x"), result_in(out, "out"));
-            hold(x, out);
-          },
-          ReleaseGil())
+      .def("inference", evaluate<&Model::inference>, ReleaseGil())
+      .def("forward", evaluate<&Model::forward>, ReleaseGil())
       .def(
           "backward",
           [](Model& model, const Array& x, const Array& dy, const Array* dx) {
@@ -322,11 +316,13 @@ void bind_module(nb::module_& module) {
                                   max_level, tape);
             const WithoutGil released;
             self.backward(bound.call(), matrix_or_absent(&upstream),
-                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient), matrix_or_absent(value_gradient));
+                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient),
+                          matrix_or_absent(value_gradient));
           },
           "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
           "parameter_gradient"_a.none(), "directions"_a = nb::tuple(), "allocate"_a = nb::none(),
-          "deterministic"_a = false, "max_level"_a = nb::none(), "tape"_a = nb::tuple(), "value_gradient"_a = nb::none())
+          "deterministic"_a = false, "max_level"_a = nb::none(), "tape"_a = nb::tuple(),
+          "value_gradient"_a = nb::none())
       .def(
           "derivatives",
           [](const Module& self, const Array& x, const Array& parameters, const AxisArrays& results,

@@ -60,12 +60,12 @@ Queue prepare_call(Trainer& trainer, const ModelCall::Arguments& given) {
   const int outputs = trainer.network.outputs();
   std::optional<Queue> queue = given.queue;
   if (queue) check_device({{}, queue}, device, "the queue");
+  const i64 rows = given.x ? given.x->matrix.rows : 0;
   const auto check = [&](const std::optional<ArrayRef>& array, const char* what, int columns,
                          bool written = false) {
     if (!array) return;
     const Matrix& matrix = array->matrix;
-    check_matrix(matrix, what, columns,
-                 &array == &given.x ? std::nullopt : std::optional(given.x->matrix.rows));
+    check_matrix(matrix, what, columns, &array == &given.x ? std::nullopt : std::optional(rows));
     check_device(*array, device, what);
     if (written && overlaps_itself(matrix)) {
       throw std::invalid_argument(concat(what, " overlaps itself, with strides (",
@@ -79,8 +79,8 @@ Queue prepare_call(Trainer& trainer, const ModelCall::Arguments& given) {
   check(given.dy, "dy", outputs);
   check(given.out, "out", outputs, true);
   check(given.dx, "dx", inputs, true);
-  if (given.x && given.weights) {
-    check_weights(given.weights->matrix, given.x->matrix.rows, outputs);
+  if (given.weights) {
+    check_weights(given.weights->matrix, rows, outputs);
     check(given.weights, "weights", static_cast<int>(given.weights->matrix.columns));
   }
   if (given.trains && trainer.mutex.is_reentered()) {
@@ -102,8 +102,8 @@ ModelCall::ModelCall(Trainer& trainer, const Arguments& arguments)
   if (queue != trainer.home) visits_.emplace_back(trainer.home, queue);
   for (const auto* array :
        {&arguments.y, &arguments.weights, &arguments.dy, &arguments.out, &arguments.dx}) {
-    if (*array && (*array)->queue.value_or(queue) != queue)
-      visits_.emplace_back(*(*array)->queue, queue);
+    const std::optional<ArrayRef>& other = *array;
+    if (other && other->queue && other->queue != queue) visits_.emplace_back(*other->queue, queue);
   }
   batch_ = {stage(arguments.x, "x"),
             arguments.dy ? stage(arguments.dy, "dy") : stage(arguments.y, "y"),
@@ -145,9 +145,9 @@ Gradients ModelCall::into_the_sum() const {
 }
 
 void ModelCall::forward(View<const float> parameters) {
-  const StagedArray& result = result_.value();
-  if (may_overlap(batch_.input,
-                  result.matrix())) {  // Kernels write some rows before reading others.
+  const StagedArray& result = *result_;  // NOLINT(bugprone-unchecked-optional-access)
+  // Kernels write some rows before they have read others.
+  if (may_overlap(batch_.input, result.matrix())) {
     const Matrix copy =
         workspace_.matrix(batch_.input.rows, batch_.input.columns, batch_.input.dtype);
     copy_matrix(workspace_, batch_.input, copy);

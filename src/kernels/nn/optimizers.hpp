@@ -139,17 +139,17 @@ struct AdamStep {
   // A CPU's loop vectorises only if it has no branch, and a GPU's loads would wait for one. So
   // unless most are left out, the old values are put back.
   void operator()(Group& group) const {
+    const float base_rate = update.schedule.rate(learning_rate, rate_multiplier);
     if (!update.schedule.due()) return;
     if constexpr (!target::Member::kSerial) {
-      if (update.sparse) return run<true>(group);
+      if (update.sparse) return run<true>(group, base_rate);
     }
-    run<false>(group);
+    run<false>(group, base_rate);
   }
 
  private:
   template <bool Branches>
-  SMALT_INLINE void run(Group& group) const {
-    const float base_rate = update.schedule.rate(learning_rate, rate_multiplier);
+  SMALT_INLINE void run(Group& group, float base_rate) const {
     float lowest = 0;
     auto highest = infinity<float>();
     if (adabound) {

@@ -148,24 +148,32 @@ struct FinishStep {
   void operator()(Group& group) const {
     for (const i64 i : group.items(gradient.size())) gradient[i] = Quad{};
     if (group.index() != 0) return;
+    // The loads come before any store, so that a GPU waits for them all at once.
+    const bool watches = !stalls.empty();
     const bool rejected = status[kStepRejected] != 0;
-    const bool stalled = rejected && !stalls.empty() &&
-                         stalls[kStepsSeen] + 1 - stalls[kStreakStart] == kStallLength;
+    const i64 done = status[kStepsDone];
+    const i64 seen = watches ? stalls[kStepsSeen] + 1 : 0;
+    const i64 streak_start = watches ? i64{stalls[kStreakStart]} : 0;
+    const float total = watches ? float{loss_sum[0]} : 0;
+    const bool idle = watches && loss.empty() && has_gradient[0] == 0;
+    const bool stalled = rejected && seen - streak_start == kStallLength;
     group.barrier();
     if (stalled) examine_batch(group);
     if (group.rank() != 0) return;
-    const bool idle = !stalls.empty() && loss.empty() && has_gradient[0] == 0;
-    if (!idle) status[rejected ? kStepsSkipped : kStepsDone] += 1;
-    status[kStepRejected] = 0;
-    if (stalls.empty()) return;
-    if (!loss.empty()) loss[0] = loss_sum[0];
+    if (rejected) {
+      status[kStepsSkipped] += 1;
+      status[kStepRejected] = 0;
+    } else if (!idle) {
+      status[kStepsDone] = done + 1;
+    }
+    if (!watches) return;
+    if (!loss.empty()) loss[0] = total;
     loss_sum[0] = 0;
     has_gradient[0] = 0;
-    const i64 seen = stalls[kStepsSeen] + 1;
     stalls[kStepsSeen] = seen;
     if (stalled) stalls[kStalls] += 1;
     if (idle) {  // It neither ends a run of skipped steps nor adds to it.
-      stalls[kStreakStart] += 1;
+      stalls[kStreakStart] = streak_start + 1;
     } else if (stalled || !rejected) {
       stalls[kStreakStart] = seen;
     }
