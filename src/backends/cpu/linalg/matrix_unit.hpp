@@ -1,6 +1,7 @@
 // What a processor multiplies matrices with, and the form in which that takes its operands.
 #pragma once
 
+#include <algorithm>
 #include <string>
 
 #include "backends/cpu/simd/vector.hpp"
@@ -42,7 +43,7 @@ struct GemmFormat {
   // Multiply-adds of a core, roughly, packing included.
   int products_a_cycle() const {
     if (unit == MatrixUnit::tiles) return is_split() ? 48 : 192;
-    return 2 * kLanes<float>;
+    return std::max(2 * kLanes<float>, 16);
   }
   // Along K, padding included.
   int words(i64 depth) const {

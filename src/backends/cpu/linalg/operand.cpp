@@ -102,15 +102,23 @@ void pack_left(const Strips from, int rows, int depth, GemmFormat format, const 
   }
 }
 
-void pack_right(const Strips from, int depth, int strips, GemmFormat format,
-                const GemmOperand& to) {
+void pack_right(const Strips from, int depth, int strips, GemmFormat format, const GemmOperand& to,
+                bool relu) {
   const auto [first, plane_stride] = to;
   const int words = format.words(depth);
   for (int strip = 0; strip < strips; ++strip) {
-    const auto row = [&](int k) { return k < depth ? from.at(k, strip) : kZeroRow; };
     for (int word = 0; word < words; ++word) {
-      store_planes<Pairing::across_rows>(row(2 * word), row(2 * word + 1), format,
-                                         first.at(word, strip), plane_stride);
+      alignas(kVectorBytes) float rows[2][kStripWidth];
+      SMALT_UNROLL
+      for (int i = 0; i < 2 * kStripWidth; i += kLanes<float>) {
+        const int k = 2 * word + i / kStripWidth;
+        const Vector<float> values =
+            load((k < depth ? from.at(k, strip) : kZeroRow) + i % kStripWidth);
+        store<float>(rows[i / kStripWidth] + i % kStripWidth,
+                     relu ? (values < 0 ? Vector<float>{} : values) : values);
+      }
+      store_planes<Pairing::across_rows>(rows[0], rows[1], format, first.at(word, strip),
+                                         plane_stride);
     }
   }
 }

@@ -27,6 +27,7 @@ void round_all_digits(DType precision, float* values, i64 count);
 // Both pad K with zeros, though the rest of a left operand's last strip must hold them already.
 // One plane is rounded to nearest. Several are split exactly, but an infinity becomes NaN.
 void pack_left(Strips from, int rows, int depth, GemmFormat format, const GemmOperand& to);
-void pack_right(Strips from, int depth, int strips, GemmFormat format, const GemmOperand& to);
+void pack_right(Strips from, int depth, int strips, GemmFormat format, const GemmOperand& to,
+                bool relu = false);
 
 }  // namespace smalt::cpu

@@ -7,6 +7,8 @@
 namespace smalt::cpu {
 namespace {
 
+constexpr int kSquare = kStripWidth * kStripWidth;
+
 // A dense column-major matrix of 2 to 4 rows of floats, such as points, is shuffled in vectors.
 // Calls visit() as below, and returns how many strips that covered.
 template <class Visit>
@@ -84,6 +86,55 @@ void store_rows(Strips from, const Matrix& to) {
   for_each_word(to, from, []<class T>(T& element, float word) { element = T(word); });
 }
 
+// GCC converts so short a row of bfloat16 in half-empty vectors, so what follows spells it out.
+using HalfVector __attribute__((vector_size(kVectorBytes / 2))) = u16;
+
+SMALT_INLINE Vector<u32> widened(HalfVector halves) {
+#ifdef __AVX512F__
+  return bit_cast<Vector<u32>>(_mm512_maskz_cvtepu16_epi32(0xffff, bit_cast<__m256i>(halves)));
+#else
+  return __builtin_convertvector(halves, Vector<u32>);
+#endif
+}
+
+bool is_whole_bfloat16(const Matrix& square) {
+  return square.dtype == DType::bfloat16 && square.rows * square.columns == kSquare;
+}
+
+// Calls visit(part of a row of the square, its place among the staged floats).
+template <class Visit>
+SMALT_INLINE void for_each_vector(const Matrix square, float* staged, const Visit& visit) {
+  SMALT_UNROLL
+  for (int at = 0; at < kSquare; at += kLanes<float>) {
+    u16* const part =
+        static_cast<u16*>(square.data) + at / kStripWidth * square.row_stride + at % kStripWidth;
+    visit(part, staged + at);
+  }
+}
+
+void load_square(const Matrix& from, float* staged) {
+  if (!is_whole_bfloat16(from))
+    return load_rows(from, Strips::dense(staged, kStripWidth), kStripWidth);
+  for_each_vector(from, staged, [](const u16* part, float* to) {
+    HalfVector halves;
+    std::memcpy(&halves, part, sizeof halves);
+    store<float>(to, bit_cast<Vector<float>>(widened(halves) << 16));
+  });
+}
+
+void store_square(float* staged, const Matrix& to) {
+  if (!is_whole_bfloat16(to)) return store_rows(Strips::dense(staged, kStripWidth), to);
+  for_each_vector(to, staged, [](u16* part, const float* from) {
+    const Vector<float> values = load(from);
+    const auto words = bit_cast<Vector<u32>>(values);
+    const Vector<u32> rounded = (words + 0x7fff + (words >> 16 & 1)) >> 16;
+    // NOLINTNEXTLINE(misc-redundant-expression): only NaN differs from itself.
+    const Vector<u32> kept = values == values ? rounded : broadcast(0x7fc0U);
+    const HalfVector halves = __builtin_convertvector(kept, HalfVector);
+    std::memcpy(part, &halves, sizeof halves);
+  });
+}
+
 // Unrolled whole, so that a constant pitch costs no arithmetic.
 SMALT_INLINE void transpose_square(const float* from, i64 from_pitch, float* to, i64 to_pitch) {
   SMALT_UNROLL
@@ -104,14 +155,14 @@ SMALT_INLINE void transpose_square(const float* from, i64 from_pitch, float* to,
 // floats.
 template <class Visit>
 SMALT_INLINE void for_each_square(const Matrix matrix, const Strips block, const Visit& visit) {
-  alignas(kVectorBytes) float staged[kStripWidth * kStripWidth];
+  alignas(kVectorBytes) float staged[kSquare];
   for (i64 left = 0; left < matrix.columns; left += kStripWidth) {
     const Matrix strip = matrix.column_range(left, min(matrix.columns - left, i64{kStripWidth}));
     for (i64 top = 0; top < matrix.rows; top += kStripWidth) {
       const Matrix square =
           strip.row_range(top, min(matrix.rows - top, i64{kStripWidth})).transposed();
       const bool is_direct =
-          square.dtype == DType::float32 && square.rows * square.columns == std::ssize(staged);
+          square.dtype == DType::float32 && square.rows * square.columns == kSquare;
       visit(square, block.at(top, left / kStripWidth), is_direct ? nullptr : staged);
     }
   }
@@ -126,7 +177,7 @@ bool is_column_major(const Matrix& matrix) {
 __attribute__((noinline)) void load_strips(const Matrix& from, Strips to, i64 height) {
   if (!is_column_major(from)) return load_rows(from, to, height);
   for_each_square(from, to, [&](const Matrix& square, float* place, float* staged) {
-    if (staged != nullptr) load_rows(square, Strips::dense(staged, kStripWidth), kStripWidth);
+    if (staged != nullptr) load_square(square, staged);
     transpose_square(staged != nullptr ? staged : static_cast<const float*>(square.data),
                      staged != nullptr ? kStripWidth : square.row_stride, place, to.pitch);
   });
@@ -140,7 +191,7 @@ __attribute__((noinline)) void store_strips(Strips from, const Matrix& to) {
     transpose_square(place, from.pitch,
                      staged != nullptr ? staged : static_cast<float*>(square.data),
                      staged != nullptr ? kStripWidth : square.row_stride);
-    if (staged != nullptr) store_rows(Strips::dense(staged, kStripWidth), square);
+    if (staged != nullptr) store_square(staged, square);
   });
 }
 

@@ -95,6 +95,14 @@ class FusedMlp::Worker {
     return layer.activation == nn::Activation::relu && components_ == 1 &&
            &layer != &layout_.layers.back();
   }
+  // Tiles have no epilogue in registers. If the activations are not kept, it is cheaper to apply
+  // the ReLU as the next layer packs them.
+  bool is_left_to_packing(int layer) const {
+    if (layer < 0 || task_.backward || tape_.sums[0] != nullptr ||
+        !is_in_epilogue(layout_.layers[layer]))
+      return false;
+    return layout_.layers[layer + 1].links.front().format.unit == MatrixUnit::tiles;
+  }
   bool has_own_pass(const Layer& layer) const {
     return layer.activation != nn::Activation::none && !is_in_epilogue(layer);
   }
@@ -203,7 +211,8 @@ class FusedMlp::Worker {
     if (link.format.has_pairs()) {
       right =
           dense_operand(scratch_ + layout_.staging[0], link.format.words(link.depth(way)), strips);
-      pack_right(operand, link.depth(way), strips, link.format, right);
+      pack_right(operand, link.depth(way), strips, link.format, right,
+                 !link.from_inputs && is_left_to_packing(link.layer - 1));
     }
     multiply({result.from(0, first * strips_), link.left_operand(weights_, way), right,
               padded_height(link.rows(way)), strips, link.depth(way), link.format, accumulate,
@@ -220,7 +229,7 @@ class FusedMlp::Worker {
     const int known = tape_.known_sums;
     // A bias moves only the values.
     const Epilogue last{layer.is_biased && known == 0 ? weights_ + layer.biases : nullptr, strips_,
-                        is_in_epilogue(layer)};
+                        is_in_epilogue(layer) && !is_left_to_packing(layer.links.front().layer)};
     for (const Link& link : layer.links) {
       multiply_by_weights(link, kForward, source(link), sums, known, components_,
                           &link != &layer.links.front(),

@@ -36,11 +36,12 @@ class WidePass {
         activations_(shape.layers()) {}
 
   void run() {
-    constexpr i64 kChunkLines = 4096;
+    constexpr i64 kChunkFloats = 4 << 20;  // Of one layer.
+    const i64 chunk_lines = clamp(kChunkFloats / shape_.width, i64{256}, i64{4096});
     if (shape_.precision != DType::float32) round_weights();
     if (sums_gradients()) clear_padding();
     for (first_ = 0; first_ < pass_.rows_each(); first_ += rows_) {
-      rows_ = min(pass_.rows_each() - first_, kChunkLines / components_);
+      rows_ = min(pass_.rows_each() - first_, chunk_lines / components_);
       load_inputs();
       for (int layer = 0; layer <= last_; ++layer) forward(layer);
       backward_ ? backward() : store(activations_[last_], shape_.outputs, pass_.output, 1);
