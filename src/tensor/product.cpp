@@ -96,11 +96,17 @@ bool convolve_pixels(const Queue& queue, const Convolution& task,
   return true;
 }
 
+void add_bias(const Queue& queue, const Tensor& images, const Tensor& bias) {
+  map<Add>(queue, channels_last(images), channels_last(images), bias, 1);
+}
+
 // A few images at a time, so that their patches stay in a CPU's cache or within a GPU's memory.
 class PatchConvolution {
  public:
-  PatchConvolution(const Queue& queue, const Convolution& task)
-      : queue_(queue), task_(task), type_(compute_type(task.image.dtype)) {}
+  PatchConvolution(const Queue& queue, const Convolution& task, const std::optional<Tensor>& bias)
+      : queue_(queue), task_(task), type_(compute_type(task.image.dtype)) {
+    if (bias) bias_ = densely(queue, *bias, type_);
+  }
 
   void run() const {
     constexpr i64 kColumnsWorthAProduct = 1024;
@@ -120,7 +126,8 @@ class PatchConvolution {
       const Tensor output = task_.output.narrowed(0, first, count).transposed(0, 1);
       if (task_.unknown == Unknown::output) {
         const Staged staged(queue_, output, type_);
-        multiply_widened({by_group(*staged), filters, patches_of(image)});
+        multiply_widened({by_group(*staged), filters, patches_of(image),
+                          bias_ ? std::optional(by_group(*bias_)) : std::nullopt});
         staged.finish();
       } else if (const Tensor gradient = by_group(densely(queue_, output, type_)); sums_weight) {
         multiply_widened({filters, gradient, patches_of(image).transposed(1, 2),
@@ -174,12 +181,14 @@ class PatchConvolution {
     const Tensor patches = is_pointwise() ? by_group(*staged) : empty_patches(image);
     multiply_widened({patches, left, right});
     if (!is_pointwise()) launch(*staged, patches, true);
+    if (bias_) add_bias(queue_, is_pointwise() ? staged->transposed(0, 1) : *staged, *bias_);
     staged.finish();
   }
 
   const Queue& queue_;
   const Convolution& task_;
   DType type_;
+  std::optional<Tensor> bias_;  // Added before the result is rounded.
 };
 
 }  // namespace
@@ -225,9 +234,9 @@ void convolve(const Queue& queue, const Convolution& convolution,
               tuned->convolve_depthwise(queue, convolution, bias))) {
     return;
   } else if (tuned == nullptr || !tuned->convolve(queue, convolution)) {
-    PatchConvolution(queue, convolution).run();
+    return PatchConvolution(queue, convolution, bias).run();
   }
-  if (bias) map<Add>(queue, channels_last(result), channels_last(result), *bias, 1);
+  if (bias) add_bias(queue, result, *bias);
 }
 
 }  // namespace smalt::tensor

@@ -84,7 +84,8 @@ void differentiate(const Queue& queue, const NormalizationGradients& task) {
   if (x.count() == 0) return fill_each(queue, {inputs[5], inputs[6]}, 0);
   const std::optional<Tensor>& parameter = of_weight ? of_weight : of_bias;
   const bool whole = of_x && own_moments;
-  if (whole && parameter && parameter->sizes == scale.sizes) {
+  const bool centred = mean.source == Source::memory;
+  if (whole && centred && parameter && parameter->sizes == scale.sizes) {
     return launch_statistic(queue, Statistic::batch_gradient, scale.sizes, *of_x, inputs);
   }
   if (parameter) {
@@ -92,9 +93,8 @@ void differentiate(const Queue& queue, const NormalizationGradients& task) {
   }
   inputs[5] = inputs[6] = 0;
   if (whole) {
-    launch_statistic(
-        queue, mean.source == Source::memory ? Statistic::layer_gradient : Statistic::rms_gradient,
-        scale.sizes, *of_x, inputs);
+    launch_statistic(queue, centred ? Statistic::layer_gradient : Statistic::rms_gradient,
+                     scale.sizes, *of_x, inputs);
   } else if (of_x) {
     map<Product3>(queue, *of_x, gradient, weight, scale);
   }

@@ -90,3 +90,7 @@ def test_softmax_of_masked_and_infinite_rows(length, device):
     x[4] = torch.finfo(torch.float32).min
     softmaxes = (torch.softmax, torch.log_softmax, torch.ops.aten._safe_softmax)
     assert_matches(lambda x: [softmax(x, 1) for softmax in softmaxes], device, x)
+
+
+def test_a_lone_element_is_not_centred_by_its_root_mean_square(device):
+    assert_accurate(lambda x, weight: F.rms_norm(x, [1], weight, 1.0), device, values(1), values(1))
