@@ -55,22 +55,36 @@ TEST_P(MlpOnCuda, JetsCompile) {
   EXPECT_FALSE(compile(kernel_of<cuda::PackJetWeights>().source()).cubin.empty());
 }
 
+TEST_P(MlpOnCuda, ASingleLayerStaysInRegisters) {
+  JetPlan plan = training(0, DType::float16, nn::JetForm::of_order(2));
+  plan.shape.hidden_layers = 0;
+  ASSERT_TRUE(is_single_layer(plan));
+  EXPECT_EQ(spilled_bytes(compile(jet_source(gpu(), plan))), 0);
+}
+
 TEST_P(MlpOnCuda, WideLayersDoNotSpill) {
   if (gpu().capability < 80) GTEST_SKIP() << "it has no such tensor cores";
   using enum cuda::Epilogue;
-  const cuda::WideKernels kernels(gpu(), DType::float16);
-  const int columns = kernels.widest_tile();
-  EXPECT_LE(kernels.shared_bytes(columns), gpu().shared_bytes);
+  const cuda::WideKernels half(gpu(), DType::float16);
+  const cuda::WideKernels single(gpu(), DType::float32);
+  const int columns = half.widest_tile();
+  for (const cuda::WideKernels& kernels : {half, single}) {
+    EXPECT_GE(kernels.chain_ring(kernels.widest_tile()).stages, 3);
+    EXPECT_GE(kernels.gradient_ring(kernels.widest_tile()).stages, 3);
+  }
   const cuda::ChainRun runs[] = {{0, columns, activate, nn::Activation::relu, true},
                                  {columns, columns, activate, nn::Activation::relu, true},
                                  {columns, 16, store}};
-  for (const KernelSource& source : {kernels.chain(runs), kernels.gradient(columns),
-                                     kernels.pack("Weights"), kernels.pack("Inputs")}) {
+  const cuda::ChainRun with_cross_terms[] = {{0, single.widest_tile(), mix}};
+  for (const KernelSource& source :
+       {half.chain(runs), half.gradient(columns), half.pack("Weights"), half.pack("Inputs"),
+        single.chain(with_cross_terms), single.gradient(single.widest_tile())}) {
     const cuda::Compiled compiled = compile(source);
     EXPECT_EQ(spilled_bytes(compiled), 0) << source.type;
     EXPECT_NE(compiled.log.find(" 0 bytes stack frame"), std::string::npos) << compiled.log;
     EXPECT_EQ(compiled.log.find("serialized"), std::string::npos) << compiled.log;
   }
+  EXPECT_FALSE(compile(half.pack("Seeds")).cubin.empty());
 }
 
 }  // namespace

@@ -184,14 +184,13 @@ def _transformed_outputs(function: Function, dtype: torch.dtype, tensors: Sequen
     """Under `vmap` it applies the rule itself: PyTorch's way to it would double a small step."""
     transform = _functorch.peek_interpreter_stack()
     if transform.key() == _VMAP:
-        level, exposed, dims, size = transform.level(), [], [], None
-        for each in tensors:
-            plain, dim = (
-                (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
-            )
-            exposed.append(plain)
-            dims.append(dim)
-            size = size if dim is None else plain.shape[dim]
+        level, exposed, size = transform.level(), list(tensors), None
+        dims: list[int | None] = [None] * len(tensors)
+        for index, each in enumerate(tensors):
+            if each is not None:
+                exposed[index], dim = _unwrap_batched(unwrap_if_dead(each), level)
+                if dim is not None:
+                    dims[index], size = dim, exposed[index].shape[dim]
         if size is not None:
             layer = _functorch.pop_dynamic_layer_stack()
             try:

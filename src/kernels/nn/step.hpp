@@ -19,6 +19,7 @@ struct SumPartials {
   static constexpr const char* kHeader = "kernels/nn/step.hpp";
   static constexpr int kLanes = 8;  // Independent sums, which hide the latency of memory.
   static constexpr int kColumns = 32;
+  static constexpr int kFew = 16;
   static constexpr i64 kScratchBytes = sizeof(float) * kLanes * kColumns;
 
   View<const float> partials;
@@ -32,6 +33,7 @@ struct SumPartials {
 
   void operator()(Group& group) const {
     if constexpr (target::Member::kSerial) return sum_in_runs(group);
+    if (count <= kFew) return sum_few(group);
     constexpr int kBurst = 9;  // Loads in flight.
     const View<float> lanes = group.scratch<float>(kLanes * kColumns);
     const i64 length = gradient.size() + loss.size();
@@ -76,6 +78,19 @@ struct SumPartials {
       for (i64 i = 0; i < weights; ++i) is_spoiled |= u32{!update(gradient, first + i, totals[i])};
       if (is_spoiled != 0) reject_step(group, status);
       if (weights < size) finish(group, gradient.size(), totals[weights]);
+    }
+  }
+
+  // A large model has few partial sums. Sharing those among lanes would be mostly barriers.
+  SMALT_INLINE void sum_few(const Group& group) const {
+    for (const i64 column : group.items(gradient.size() + loss.size())) {
+      float terms[kFew];
+      SMALT_UNROLL
+      for (int p = 0; p < kFew; ++p) terms[p] = p < count ? partials[p * stride + column] : 0.F;
+      float total = 0;
+      SMALT_UNROLL
+      for (const float term : terms) total += term;
+      finish(group, column, total);
     }
   }
 

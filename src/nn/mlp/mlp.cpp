@@ -89,11 +89,11 @@ std::vector<ParameterBlock> Mlp::parameter_blocks() const {
 
 bool Mlp::streams(const MlpCall& call) const {
   return call.members == 1 && has_constant_parameters(call.inputs) &&
-         streams(JetForm::of_order(call.inputs.order));
+         (!call.tape.empty() || streams(JetForm::of_order(call.inputs.order)));
 }
 
 bool Mlp::holds_values(const MlpCall& call) const {
-  return fused_ && call.inputs.order == 0 && call.members == 1;
+  return fused_ && call.inputs.order == 0 && call.members == 1 && !streams(call);
 }
 
 bool Mlp::holds_jets(const Inputs& inputs, Loss loss) const {
@@ -111,8 +111,12 @@ i64 Mlp::most_rows(int components) const {
                                           : std::numeric_limits<i64>::max();
 }
 
+// Where only the derivatives would be streamed, so are the values that they will need.
 i64 Mlp::tape_bytes(i64 rows, int segment) const {
-  return streams(JetForm::of_order(segment / 2)) ? streamed_->tape_bytes(rows, segment) : 0;
+  const JetForm form = JetForm::of_order(segment / 2);
+  const bool tapes = streams(form) || (fused_ && streams(JetForm::of_order(1)));
+  if (!tapes || rows > streamed_->most_rows(form.components())) return 0;
+  return streamed_->tape_bytes(rows, segment);
 }
 
 void Mlp::forward(Workspace& workspace, MlpCall call) const {
@@ -120,9 +124,9 @@ void Mlp::forward(Workspace& workspace, MlpCall call) const {
   for (View<const float>& plane : call.inputs.parameters.plane) {
     plane = with_frequency(temporary, plane);
   }
-  if (streams(call)) return streamed_->forward(temporary, jet_pass_of(call), call.tape);
   if (holds_values(call) && fused_->forward(temporary, pass_of(temporary, call))) return;
   take_in_overflow(temporary, call.inputs);
+  if (streams(call)) return streamed_->forward(temporary, jet_pass_of(call), call.tape);
   if (holds_jets(call.inputs, Loss::external)) return jets_->forward(temporary, jet_pass_of(call));
   forward_layerwise(temporary, shape(), call);
 }
@@ -134,16 +138,16 @@ void Mlp::backward(Workspace& workspace, MlpCall call) const {
   }
   const bool sums = !call.gradient.empty();
   std::optional<Partials> partials;
-  if (streams(call)) {
-    partials = streamed_->backward(temporary, jet_pass_of(call), sums, call.tape);
-  } else if (holds_values(call)) {
-    partials = fused_->backward(temporary, pass_of(temporary, call), sums);
-  }
+  if (holds_values(call)) partials = fused_->backward(temporary, pass_of(temporary, call), sums);
   if (!partials) {
     take_in_overflow(temporary, call.inputs);
-    partials = holds_jets(call.inputs, call.objective.loss)
-                   ? jets_->backward(temporary, jet_pass_of(call), sums)
-                   : backward_layerwise(temporary, shape(), call);
+    if (streams(call)) {
+      partials = streamed_->backward(temporary, jet_pass_of(call), sums, call.tape);
+    } else if (holds_jets(call.inputs, call.objective.loss)) {
+      partials = jets_->backward(temporary, jet_pass_of(call), sums);
+    } else {
+      partials = backward_layerwise(temporary, shape(), call);
+    }
   }
   sum_partials(temporary, *partials, call.objective, call.gradient, call.accumulate);
 }
@@ -196,8 +200,9 @@ void Mlp::sum_partials(const Workspace& workspace, const Partials& partials,
     scale_by_frequency(workspace, partials.values, partials.values, gradient.size(), stride);
   }
   const i64 columns = gradient.size() + 1;
-  LaunchShape launch = shape_for_items(workspace.device(), columns * SumPartials::kLanes,
-                                       ceil_div(partials.count, SumPartials::kLanes));
+  const int lanes = partials.count <= SumPartials::kFew ? 1 : SumPartials::kLanes;
+  LaunchShape launch =
+      shape_for_items(workspace.device(), columns * lanes, ceil_div(partials.count, lanes));
   launch.scratch_bytes = SumPartials::kScratchBytes;
   workspace.queue().launch(SumPartials{partials.values, partials.count, stride, objective.scale,
                                        accumulate, gradient, objective.value, objective.status},

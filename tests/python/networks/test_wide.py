@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import smalt
-from networks.support import IDENTITY, NativeModule, check_model, config, mlp, uniform
-from networks.test_derivatives import check_derivatives
+from networks.support import IDENTITY, PRECISIONS, NativeModule, check_model, config, mlp, uniform
 from networks.test_range import Case
 from smalt._devices import resolve_device
 
@@ -27,14 +26,15 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", MODELS)
 def test_models(name, precision, device):
     inputs, outputs, network = MODELS[name]
     with smalt.profile() as report:
         check_model(inputs, outputs, config(network), device, precision, rows=1111)
     names = {k.name for k in report.kernels}
-    assert {"nn::WideChain", "nn::WideGradient"} <= names
+    is_streamed = precision != "float32" or name != "linear"
+    assert ({"nn::WideChain", "nn::WideGradient"} if is_streamed else {"nn::JetsBackward"}) <= names
     assert not [name for name in names if "Gemm" in name]
 
 
@@ -45,16 +45,6 @@ def test_inputs_and_gradients_of_any_magnitude(inputs, scale, device):
     case.check(upstream_scale=scale)
     case.x *= np.float32(scale)
     case.check()
-
-
-def test_gradients_from_exported_operands(device):
-    network = mlp(150, 2, activation="Tanh", skip_connections=[1], use_biases=True)
-    with smalt.profile() as report:
-        check_model(5, 3, config(network), device, "float32", rows=3001)
-    assert {("nn::JetsBackward", "3xtf32"), ("linalg::Gemm", "3xtf32")} <= {
-        (k.name, k.variant) for k in report.kernels
-    }
-    check_derivatives(device, 2, 1, IDENTITY, network, "float16", moves_params=False)
 
 
 def test_many_rows_are_repeatable(device):

@@ -6,7 +6,8 @@ from torch import func
 
 import smalt
 from networks.support import TOLERANCE, error, mlp
-from tcnn.support import check_loss, make, rand
+from tcnn.support import check_loss, eikonal, make, rand
+from tcnn.test_autograd import laplacian
 from tcnn.test_axis_derivatives import results_of
 
 NETWORK = mlp(21, 3, activation="Tanh", use_biases=True, skip_connections=[2])
@@ -37,16 +38,28 @@ def test_derivatives_along_every_axis(inputs, order):
     assert passes(report) == 2
 
 
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+@pytest.mark.parametrize("loss", [eikonal, laplacian])
+def test_a_single_layer(loss, precision, place):
+    network = mlp(16, 0, output_activation="Sigmoid", use_biases=True)
+    module, expected = make(None, network, precision)
+    module.output_dtype = torch.float32
+    with smalt.profile() as report:
+        check_loss(module, expected, loss, rand(1500, 3), TOLERANCE[precision])
+    assert place == "cpu" or "single layer" in {kernel.variant for kernel in report.kernels}
+
+
 @pytest.mark.parametrize(
     ("encoding", "network"),
     [
         (None, NETWORK),
+        (None, mlp(16, 0, output_activation="Tanh", use_biases=True)),
         (
             {"otype": "Frequency", "n_frequencies": 2},
             mlp(8, 1, activation="Sine", sine_frequency=2),
         ),
     ],
-    ids=["skip", "siren"],
+    ids=["skip", "single", "siren"],
 )
 def test_an_ensemble(encoding, network, place):
     module, expected = make(encoding, network)

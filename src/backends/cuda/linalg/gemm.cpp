@@ -11,7 +11,7 @@ namespace smalt::cuda {
 KernelSource gemm_source(bool left_k_major, bool right_k_major, bool split) {
   return {
       .name = "linalg::Gemm",
-      .variant = split ? "3xtf32" : "tf32",
+      .variant = split ? "split tf32" : "tf32",
       .type = concat("smalt::cuda::Tf32Gemm<", left_k_major, ", ", right_k_major, ", ", split, ">"),
       .source = "#include \"backends/cuda/linalg/gemm.cuh\"\n",
       .group_size = kGemmBlockSize,

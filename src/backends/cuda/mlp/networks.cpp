@@ -40,6 +40,17 @@ auto key_of(const MlpPlan& request, bool sum_gradients) {
                     request.backward, request.loss, key_of(request.input_gradient), sum_gradients);
 }
 
+nn::JetPass as_jets(const nn::MlpPass& pass) {
+  return {.input = {{pass.input}},
+          .map = pass.map,
+          .parameters = pass.parameters,
+          .output = {{pass.target.data != nullptr ? pass.target : pass.output}},
+          .loss = pass.loss,
+          .input_gradient = {{pass.input_gradient}},
+          .input_gradient_scale = pass.input_gradient_scale,
+          .partials = pass.partials};
+}
+
 class CudaMlp final : public nn::FusedMlp {
  public:
   CudaMlp(Device device, const nn::MlpShape& shape)
@@ -114,14 +125,15 @@ class CudaMlp final : public nn::FusedMlp {
   }
 
   // Stray rows are done again without the host waiting. The kernel over jets is much the fastest at
-  // that, but costs every pass a launch, which only a long pass can hide.
+  // that, but costs every pass a launch. A long pass hides it, and a split one needs one anyway.
   void run(nn::Workspace& workspace, const std::vector<Step>& steps, const nn::MlpPass& pass,
            int partials) {
     constexpr i64 kWorkThatHidesALaunch = i64{1} << 32;
     const i64 gemms = pass.target.data != nullptr ? 3 : 1;
     const bool by_jets =
         shape_.precision == DType::float16 &&
-        gemms * pass.input.rows * shape_.parameter_count() >= kWorkThatHidesALaunch &&
+        (gemms * pass.input.rows * shape_.parameter_count() >= kWorkThatHidesALaunch ||
+         std::ranges::any_of(steps, &Step::reports_strays)) &&
         jets_.serves({}, pass.loss);
     i64 reports = 0;
     for (const Step& step : steps) {
@@ -130,7 +142,8 @@ class CudaMlp final : public nn::FusedMlp {
     const View<u32> strayed = reports > 0 ? workspace.take<u32>(reports) : View<u32>{};
     launch(workspace, steps, pass, strayed);
     if (by_jets) {
-      jets_.redo(workspace, pass, strayed, pass.partials.empty() ? 0 : partials);
+      jets_.redo(workspace, {.pass = as_jets(pass), .strayed = strayed, .overflow = pass.overflow},
+                 pass.target.data != nullptr, pass.partials.empty() ? 0 : partials);
     } else if (reports > 0) {
       nn::redo_strays(workspace, {shape_, pass, strayed}, partials);
     }
@@ -181,15 +194,23 @@ class CudaMlp final : public nn::FusedMlp {
 
 class CudaNetworks final : public nn::TunedNetworks {
  public:
-  std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& shape) override {
+  std::unique_ptr<nn::FusedMlp> plan_mlp(Device device, const nn::MlpShape& given) override {
     const Gpu gpu = Gpu::of(device.info());
-    if (WideMlp::suits(gpu, shape)) return std::make_unique<WideMlp>(gpu, shape);
+    nn::MlpShape shape = given;
+    if (shape.hidden_layers == 0) shape.width = nn::MlpShape::kPadding;  // No layer has that width.
     if (gpu.matrix_unit() == MatrixUnit::none || !has_resident_kernel(shape)) return nullptr;
     return std::make_unique<CudaMlp>(device, shape);
   }
 
   std::unique_ptr<nn::FusedJets> plan_jets(Device device, const nn::MlpShape& shape) override {
     return std::make_unique<JetLauncher>(Gpu::of(device.info()), shape);
+  }
+
+  std::unique_ptr<nn::StreamedMlp> plan_streamed(Device device,
+                                                 const nn::MlpShape& shape) override {
+    const Gpu gpu = Gpu::of(device.info());
+    if (gpu.matrix_unit() == MatrixUnit::none) return nullptr;
+    return std::make_unique<WideMlp>(gpu, shape, device.info().memory_bytes);
   }
 
   bool run_grid(nn::Workspace& workspace, nn::GridTask task, const nn::GridPass& pass, int order,

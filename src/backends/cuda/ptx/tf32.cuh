@@ -1,11 +1,12 @@
 // Products of floats on the tensor cores, for compute capability 8.0 and later.
 //
 // TF32 has float16's digits and float32's range; the hardware ignores a float's last 13 bits. That
-// is enough for a 16-bit model. For float32's accuracy each operand is split into the part that the
-// hardware reads and the remainder, and three products are summed ("3xTF32").
+// is enough for a 16-bit model. For float32's accuracy each operand is split into its rounding to
+// TF32 and a remainder. The two products with a remainder are 2^-12 of the whole, so bfloat16 is
+// enough for them, and they take one instruction where TF32 would take two.
 #pragma once
 
-#include "smalt/kernel.hpp"
+#include "backends/cuda/ptx/warpgroup.cuh"
 
 namespace smalt::cuda {
 
@@ -26,14 +27,23 @@ template <int Count>
 struct Tf32Fragment {
   float value[Count];
 
-  SMALT_INLINE Tf32Fragment remainder() const {
-    constexpr u32 kRead = ~0U << 13;
-    Tf32Fragment rest;
+  SMALT_INLINE Tf32Fragment rounded() const {
+    Tf32Fragment result;
+    SMALT_UNROLL
+    for (int i = 0; i < Count; ++i) result.value[i] = round_to_tf32(value[i]);
+    return result;
+  }
+
+  // A bfloat16 operand that is twice as deep, in which each value lies beside its remainder.
+  SMALT_INLINE Fragment<4 * Count> with_remainders(bool remainder_first) const {
+    Fragment<4 * Count> result;
     SMALT_UNROLL
     for (int i = 0; i < Count; ++i) {
-      rest.value[i] = value[i] - bit_cast<float>(bit_cast<u32>(value[i]) & kRead);
+      const float rest = value[i] - round_to_tf32(value[i]);
+      result.pair[i] =
+          remainder_first ? pack<BFloat16>(rest, value[i]) : pack<BFloat16>(value[i], rest);
     }
-    return rest;
+    return result;
   }
 };
 using Tf32Left = Tf32Fragment<8>;
@@ -53,17 +63,21 @@ SMALT_INLINE void add_tf32_product(float (&d)[4], const Tf32Left& left, const Tf
 }
 
 // d += left * right. The tensor cores round their sums towards zero, which over a long sum would
-// cost float32 several digits. So a split product is summed apart, the small terms first, and is
-// added to `d` by the ordinary adder.
-template <bool Split>
+// cost float32 several digits. So a split product is usually summed `Apart`, the small terms first,
+// and is added to `d` by the ordinary adder.
+template <bool Split, bool Apart = Split>
 SMALT_INLINE void add_product(float (&d)[4], const Tf32Left& left, const Tf32Right& right) {
-  if constexpr (Split) {
+  if constexpr (Apart) {
     float sum[4] = {};
-    add_tf32_product(sum, left.remainder(), right);
-    add_tf32_product(sum, left, right.remainder());
-    add_tf32_product(sum, left, right);
+    add_product<Split, false>(sum, left, right);
     SMALT_UNROLL
     for (int i = 0; i < 4; ++i) d[i] += sum[i];
+  } else if constexpr (Split) {
+    const Fragment<32> a = left.with_remainders(true);
+    const Fragment<16> b = right.with_remainders(false);
+    mma_m16n8k16<BFloat16>(d, a.pair, b.pair);
+    mma_m16n8k16<BFloat16>(d, a.pair + 4, b.pair + 2);
+    add_tf32_product(d, left.rounded(), right.rounded());
   } else {
     add_tf32_product(d, left, right);
   }

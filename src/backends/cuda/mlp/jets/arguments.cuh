@@ -5,6 +5,13 @@
 
 namespace smalt::cuda {
 
+// With its type as a constant.
+SMALT_INLINE Matrix matrix_of(const nn::Components& array, ComponentTypes types, int c) {
+  Matrix matrix = array.of[c];
+  matrix.dtype = types.type(c);
+  return matrix;
+}
+
 // Lays out every member's weights as JetPlan::packed_matrix() says, rounded and padded with zeros.
 struct PackJetWeights {
   static constexpr const char* kHeader = "backends/cuda/mlp/jets/arguments.cuh";
@@ -56,11 +63,30 @@ struct PackJetWeights {
   }
 };
 
+// If any word of `strayed` is set, the total of one set of partial sums replaces another set.
+struct ReplacePartials {
+  static constexpr const char* kHeader = "backends/cuda/mlp/jets/arguments.cuh";
+
+  View<const u32> strayed;
+  View<const float> from;
+  View<float> to;
+  i64 stride;
+
+  void operator()(Group& group) const {
+    u32 any = 0;
+    for (i64 i = 0; i < strayed.size(); ++i) any |= strayed[i];
+    for (const i64 item : group.items(any != 0 ? to.size() : 0)) {
+      float total = 0;
+      for (i64 at = item; item < stride && at < from.size(); at += stride) total += from[at];
+      to[item] = total;
+    }
+  }
+};
+
 struct JetArguments {
   nn::JetPass pass;
   PackJetWeights weights;
-  float* sums;      // Each block's hidden sums, kept from the forward pass for the backward.
-  float* exported;  // Row-major, with a row for each line of each tile.
+  float* sums;  // Each block's hidden sums, kept from the forward pass for the backward.
   i64 partial_stride;
 
   // Only if the plan redoes another's pass.

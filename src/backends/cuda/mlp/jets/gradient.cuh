@@ -19,7 +19,8 @@ SMALT_INLINE void add_four(float* sums, float4 terms) {
 }
 
 // sums += deltas^T * inputs, summed over every line. `sums` has Units x Columns values, in rows
-// that are Pitch apart.
+// that are Pitch apart. A tile's sum is short, and goes through no further layer, so it stays on
+// the tensor cores.
 template <JetPlan P, int Units, int Columns, int Pitch, class Deltas, class Inputs>
 SMALT_INLINE void add_weight_gradient(float* sums, int warp, Deltas deltas, Inputs inputs) {
   // A warp takes kHigh x kWide blocks of 16 x 16 at a time: as many as leave no warp idle.
@@ -56,7 +57,8 @@ SMALT_INLINE void add_weight_gradient(float* sums, int warp, Deltas deltas, Inpu
           const Tf32Right right{a.value[2 * odd], a.value[2 * odd + 1], b.value[2 * odd],
                                 b.value[2 * odd + 1]};
           SMALT_UNROLL
-          for (int i = 0; i < kHigh; ++i) add_product<kSplit>(totals[i][j][odd], left[i], right);
+          for (int i = 0; i < kHigh; ++i)
+            add_product<kSplit, false>(totals[i][j][odd], left[i], right);
         }
       }
     }

@@ -11,8 +11,8 @@
 // backward pass, for which shared memory has no room.
 #pragma once
 
+#include "backends/cuda/mlp/activation.cuh"
 #include "backends/cuda/mlp/jets/gradient.cuh"
-#include "backends/cuda/ptx/quick_float.cuh"
 
 namespace smalt::cuda {
 
@@ -26,8 +26,6 @@ class JetBlock {
   static constexpr int kFirstBias = P.shape.bias_offset(0);
   static constexpr int kPackedFloats = P.totals().packed;
   static constexpr int kKeptFloats = P.totals().sums - P.kept_on_chip;
-  static constexpr int kFirstSummed = P.first_summed();
-  static constexpr int kExportedColumns = P.exported_columns();
   static constexpr int kFirstBuffer = P.input_floats();
   static constexpr int kSecondBuffer = kFirstBuffer + P.buffer_floats();
 
@@ -43,13 +41,11 @@ class JetBlock {
         packed_(arguments.weights.packed.data() + i64{member_} * kPackedFloats),
         kept_(arguments.sums + i64{blockIdx.x} * kKeptFloats),
         partial_(pass_.partials.data() + share_ * arguments.partial_stride +
-                 i64{member_} * kParameters - kFirstSummed),
-        exported_(arguments.exported) {}
+                 i64{member_} * kParameters) {}
 
   SMALT_INLINE void run(Group& group) {
     if constexpr (P.sums_gradient) {
-      for (const int i : group.each(kParameters - kFirstSummed))
-        __stcg(partial_ + kFirstSummed + i, 0.F);
+      for (const int i : group.each(kParameters)) __stcg(partial_ + i, 0.F);
     }
     const int rows = static_cast<int>(pass_.input.of[0].rows) / pass_.members;
     const int step = gridDim.x / pass_.members * kTileRows;
@@ -99,13 +95,6 @@ class JetBlock {
     }
   };
 
-  // With its type as a constant.
-  static SMALT_INLINE Matrix matrix_of(const nn::Components& array, ComponentTypes types, int c) {
-    Matrix matrix = array.of[c];
-    matrix.dtype = types.type(c);
-    return matrix;
-  }
-
   // Rows past the end repeat the last, so that they are finite if it is.
   template <class AnyTile>
   SMALT_INLINE void load(AnyTile& tile, const nn::Components& array, ComponentTypes types) const {
@@ -126,7 +115,8 @@ class JetBlock {
       for (int c = 0; c < kComponents; ++c) {
         if (!types.has(c) || place.unit >= types.columns || top_ + place.row >= end_) continue;
         const Matrix matrix = matrix_of(array, types, c);
-        if (P.redoes && !P.backward && !is_nan(matrix.load(top_ + place.row, place.unit))) continue;
+        constexpr bool kOnlyNans = P.redoes && !P.backward && kComponents == 1;
+        if (kOnlyNans && !is_nan(matrix.load(top_ + place.row, place.unit))) continue;
         matrix.store(top_ + place.row, place.unit, element[c] * scale);
       }
     });
@@ -179,10 +169,14 @@ class JetBlock {
     if constexpr (P.shape.biases) {
       sums.for_each([&](auto z, auto place) { z[0] = __ldca(packed_ + at_.packed + place.unit); });
     }
-    if constexpr (L > 0) {
+    // The caller has the outputs already, and without an activation their gradient is all we need.
+    constexpr bool kNeeded = L < kLast || !P.backward || P.loss != nn::Loss::external ||
+                             P.shape.output_activation != nn::Activation::none;
+    if constexpr (!kNeeded) __syncthreads();
+    if constexpr (kNeeded && L > 0) {
       sums.template add_product<P.below(L), true>(weights<L, false, false>(), current_);
     }
-    if constexpr (P.skipped(L) > 0) {
+    if constexpr (kNeeded && P.skipped(L) > 0) {
       sums.template add_product<P.skipped(L), L == 0>(weights<L, true, false>(), inputs());
     }
     current_ = other_than(current_);
@@ -209,20 +203,7 @@ class JetBlock {
 
   template <int Order>
   static SMALT_INLINE nn::Derivatives<Order> hidden_activation(float sum) {
-    if constexpr (!P.splits_products()) {
-      return nn::differentiate<Order>(P.shape.activation, QuickFloat(sum));
-    } else if constexpr (P.shape.activation == nn::Activation::sine) {
-      // In half turns, sines need none of the long code for huge angles. The conversion rounds the
-      // angle by no more than its sum has been rounded already.
-      float wave[2];
-      sincospif(sum * 0.318309886F, &wave[0], &wave[1]);
-      nn::Derivatives<Order> f;
-      SMALT_UNROLL
-      for (int k = 0; k <= Order; ++k) f.of_order[k] = k < 2 ? wave[k] : -wave[k - 2];
-      return f;
-    } else {
-      return nn::differentiate<Order>(P.shape.activation, sum);
-    }
+    return differentiate_hidden<P.shape.precision, Order>(P.shape.activation, sum);
   }
 
   // Leaves the last layer's deltas in the current buffer.
@@ -296,31 +277,15 @@ class JetBlock {
   }
 
   template <int L>
-  SMALT_INLINE void export_operands() const {
-    const auto copy = [&]<int Width>(auto lines, int column) {
-      const i64 first_line = i64{top_} * kComponents;
-      lines.template copy_to<P, Width, kExportedColumns>(exported_ + first_line * kExportedColumns +
-                                                         column);
-    };
-    constexpr int kInputs = P.inputs();
-    const int first = kInputs + at_.exported;
-    copy.template operator()<P.out(L)>(current_, first);
-    if constexpr (L > 0)
-      copy.template operator()<P.below(L)>(other_than(current_), first + P.out(L));
-    if constexpr (L == 0) copy.template operator()<P.inputs()>(inputs(), 0);
-  }
-
-  template <int L>
   SMALT_INLINE void add_gradients() const {
     constexpr int kUnits = P.shape.units(L);
     constexpr int kBelow = P.shape.units_below(L);
     constexpr int kPitch = P.shape.fan_in(L);
     float* matrix = partial_ + at_.weights;
-    if constexpr (P.exports) export_operands<L>();
-    if constexpr (!P.exports && L > 0) {
+    if constexpr (L > 0) {
       add_weight_gradient<P, kUnits, kBelow, kPitch>(matrix, warp_, current_, other_than(current_));
     }
-    if constexpr (!P.exports && P.skipped(L) > 0) {
+    if constexpr (P.skipped(L) > 0) {
       add_weight_gradient<P, kUnits, P.shape.inputs, kPitch>(matrix + kBelow, warp_, current_,
                                                              inputs());
     }
@@ -336,7 +301,6 @@ class JetBlock {
   const float* packed_;
   float* kept_;
   float* partial_;  // Where the gradient of the member's first parameter would be.
-  float* exported_;
   int warp_ = warp_index();
   int top_ = 0;  // The tile's first row.
   int end_ = 0;
@@ -351,8 +315,17 @@ struct JetMlp {
 
   SMALT_INLINE void operator()(Group& group) const {
     if constexpr (P.redoes) {
+      // There may be thousands of words, and every pass waits for them.
+      constexpr int kBurst = 16;
+      constexpr int kThreads = 32 * P.warps;
+      const int words = static_cast<int>(arguments.strayed.size());
       u32 any = 0;
-      for (const i64 i : group.each(arguments.strayed.size())) any |= arguments.strayed[i];
+      for (int first = threadIdx.x; first < words; first += kBurst * kThreads) {
+        SMALT_UNROLL
+        for (int i = 0; i < kBurst; ++i) {
+          any |= arguments.strayed[min(first + i * kThreads, words - 1)];
+        }
+      }
       if (__syncthreads_or(any) == 0) return;
       // A launch to pack the weights would delay every pass. Here all blocks write the same values.
       for (const i64 i : group.each(arguments.weights.packed.size())) arguments.weights.fill(i);

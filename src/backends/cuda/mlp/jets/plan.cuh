@@ -39,14 +39,12 @@ struct LayerOffsets {
   int weights = 0;
   int biases = 0;
   int sums = 0;
-  int exported = 0;  // Columns: the layer's deltas, then the units below.
 
   constexpr void add(const LayerOffsets& sizes, int times) {
     packed += times * sizes.packed;
     weights += times * sizes.weights;
     biases += times * sizes.biases;
     sums += times * sizes.sums;
-    exported += times * sizes.exported;
   }
 };
 
@@ -64,15 +62,12 @@ struct JetPlan {
   ComponentTypes input_gradient;
   bool sums_gradient = false;
   // It follows a float16 pass, and runs only if a row strayed from that one's range. Forward, it
-  // then replaces just the NaNs.
+  // then replaces just the NaNs among plain values.
   bool redoes = false;
 
   int warps = 0;
   int groups = 0;        // In a tile.
   int kept_on_chip = 0;  // How many floats of the hidden sums; the rest go to device memory.
-  // Large matrices' gradients are left to GEMMs after the launch, for which it writes every layer's
-  // operand and deltas to device memory. A block then sums only the biases' gradient and the loss.
-  bool exports = false;
 
   // Wider layers are padded further, so that their bands can be dealt to at most 16 warps.
   static constexpr int padded(int units) {
@@ -134,7 +129,7 @@ struct JetPlan {
   constexpr LayerOffsets sizes(int layer) const {
     return {out(layer) * (1 + (backward ? 2 : 1) * (below(layer) + skipped(layer))),
             shape.fan_out(layer) * shape.fan_in(layer), shape.fan_out(layer),
-            backward && layer < last() ? out(layer) * tile_lines() : 0, out(layer) + below(layer)};
+            backward && layer < last() ? out(layer) * tile_lines() : 0};
   }
   constexpr LayerOffsets totals() const {
     LayerOffsets all;
@@ -148,11 +143,6 @@ struct JetPlan {
   constexpr int buffer_floats() const { return tile_lines() * (widest_layer() + kSkew); }
   constexpr int first_kept() const { return input_floats() + 2 * buffer_floats(); }
   constexpr int shared_bytes() const { return (first_kept() + kept_on_chip) * 4; }
-
-  // An exported line is the inputs, then each layer's part.
-  constexpr int exported_columns() const { return inputs() + totals().exported; }
-  // The first parameter whose gradient a block sums.
-  constexpr int first_summed() const { return exports ? totals().weights : 0; }
 };
 
 }  // namespace smalt::cuda

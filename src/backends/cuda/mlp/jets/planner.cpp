@@ -9,7 +9,8 @@
 namespace smalt::cuda {
 namespace {
 
-constexpr int kMostWarps = 16;        // On a multiprocessor, so that each thread has 128 registers.
+constexpr int kMostWarps = 16;  // On a multiprocessor, so that each thread has 128 registers.
+constexpr int kSingleLayerThreads = 512;
 constexpr int kReservedBytes = 2048;  // Of shared memory for each block: ours and the driver's.
 
 std::string initializer_of(const nn::JetForm& form) {
@@ -36,8 +37,7 @@ std::string initializer_of(const JetPlan& plan) {
                                  {"redoes", plan.redoes},
                                  {"warps", plan.warps},
                                  {"groups", plan.groups},
-                                 {"kept_on_chip", plan.kept_on_chip},
-                                 {"exports", plan.exports}});
+                                 {"kept_on_chip", plan.kept_on_chip}});
 }
 
 int resident_blocks(const Gpu& gpu, const JetPlan& plan) {
@@ -85,11 +85,28 @@ std::optional<JetPlan> with_tile(const Gpu& gpu, JetPlan plan) {
   return {};
 }
 
+bool is_single_layer(const JetPlan& plan) {
+  constexpr int kMostRegisters = 32;  // For a row and the weights; their gradients take as many.
+  const nn::MlpShape& shape = plan.shape;
+  return shape.hidden_layers == 0 && !plan.redoes && plan.loss != nn::Loss::relative_l2_luminance &&
+         shape.parameter_count() <= kSingleLayerThreads &&
+         (plan.input.columns + 1) * (plan.form.components() + shape.outputs) <= kMostRegisters;
+}
+
 KernelSource jet_source(const Gpu& gpu, const JetPlan& plan) {
-  return {.name = plan.redoes     ? "nn::RedoStrays"
-                  : plan.backward ? "nn::JetsBackward"
-                                  : "nn::JetsForward",
-          .variant = plan.splits_products() ? "3xtf32" : "tf32",
+  const char* name = plan.redoes     ? "nn::RedoStrays"
+                     : plan.backward ? "nn::JetsBackward"
+                                     : "nn::JetsForward";
+  if (is_single_layer(plan)) {
+    return {.name = name,
+            .variant = "single layer",
+            .type = concat("smalt::cuda::SingleLayer<", initializer_of(plan), ">"),
+            .source = "#include \"backends/cuda/mlp/jets/single.cuh\"\n",
+            .group_size = kSingleLayerThreads,
+            .groups_per_unit = 2};
+  }
+  return {.name = name,
+          .variant = plan.splits_products() ? "split tf32" : "tf32",
           .type = concat("smalt::cuda::JetMlp<", initializer_of(plan), ">"),
           .source = "#include \"backends/cuda/mlp/jets/kernel.cuh\"\n",
           .group_size = 32 * plan.warps,

@@ -41,17 +41,6 @@ struct Lines {
     return {upper.x, lower.x, upper.y, lower.y};
   }
 
-  // The whole block copies the first `Width` columns to device memory, in rows `Pitch` apart.
-  template <JetPlan P, int Width, int Pitch>
-  SMALT_INLINE void copy_to(float* to) const {
-#pragma unroll 4
-    for (int at = 4 * threadIdx.x; at < P.tile_lines() * Width; at += 4 * 32 * P.warps) {
-      const float* from = corner(0, 0) + at / Width * kPitch + at % Width;
-      __stcs(reinterpret_cast<float4*>(to + at / Width * Pitch + at % Width),
-             *reinterpret_cast<const float4*>(from));
-    }
-  }
-
   // For a product that sums over the band's units.
   SMALT_INLINE Tf32Right right_operand(int band, int slab) const {
     u32 words[4];
@@ -179,8 +168,7 @@ class Tile {
     fetch(0);
     if constexpr (Wait) __syncthreads();
     if (!active_) return;
-#pragma unroll kUnrolled
-    for (int step = 0; step < kSteps; ++step) {
+    const auto multiply = [&]<bool Apart>(int step) __attribute__((always_inline)) {
       Tf32Left left[kBands];
       SMALT_UNROLL
       for (int band = 0; band < kBands; ++band) left[band] = next[band];
@@ -190,10 +178,16 @@ class Tile {
         const Tf32Right right = lines.right_operand(step, group_ * kComponents + slab);
         SMALT_UNROLL
         for (int band = 0; band < kBands; ++band) {
-          cuda::add_product<kSplit>(patches_[band][slab].value, left[band], right);
+          cuda::add_product<kSplit, Apart>(patches_[band][slab].value, left[band], right);
         }
       }
-    }
+    };
+    // So short a sum loses less than float32's own rounding does.
+    constexpr int kFirstApart = kSplit ? min(kSteps, 2) : 0;
+    SMALT_UNROLL
+    for (int step = 0; step < kFirstApart; ++step) multiply.template operator()<false>(step);
+#pragma unroll kUnrolled
+    for (int step = kFirstApart; step < kSteps; ++step) multiply.template operator()<kSplit>(step);
   }
 
  private:

@@ -1,42 +1,71 @@
-// The arrays and arguments of the kernels for wide 16-bit MLPs; docs/internals/wide-mlp.md
-// explains.
+// The arrays and arguments of the kernels for wide MLPs; docs/internals/wide-mlp.md explains.
 #pragma once
 
-#include "kernels/nn/mlp.hpp"
+#include "kernels/nn/mlp_jets.hpp"
 
 namespace smalt::cuda {
 
 inline constexpr int kWideThreads = 256;  // Two warpgroups.
 inline constexpr int kWideRows = 128;     // That a block takes at once. Arrays are padded to it.
-inline constexpr int kChunk = 64;         // Of the summed dimension, in one stage of the pipeline.
-inline constexpr int kChunkBytes = 64 * kChunk * 2;  // Of 64 rows.
+inline constexpr int kWideColumns = 64;   // And to this.
+inline constexpr int kMostComponents = nn::JetForm::kMaxComponents;
+inline constexpr int kMostSweeps = 2 * kMostComponents;
 
-// A stage has a chunk of 128 rows of the left operand, and one of `columns` columns of the right.
-constexpr int wide_stage_bytes(int columns) { return (kWideRows + columns) * kChunk * 2; }
+// A float32 operand is the sum of three in bfloat16, its limbs.
+constexpr int limbs_of(DType precision) { return precision == DType::float32 ? 3 : 1; }
+constexpr int operand_bytes(DType precision) { return 2 * limbs_of(precision); }
 
-// 16-bit values in device memory, as RowTiles of 64 rows. A chunk of columns is then one run of
-// bytes, which a bulk copy brings to shared memory ready to be an operand either way round.
+// Operands in device memory, as tiles of 64 rows. In a tile, each block of 8 columns has its core
+// matrices for one limb after another. A range of columns is then one run of bytes, which a bulk
+// copy brings to shared memory ready to be an operand either way round.
 struct TiledArray {
   u8* data = nullptr;
-  int columns = 0;  // A multiple of kChunk.
+  int columns = 0;
 
+  template <DType Precision>
   SMALT_INLINE u8* at(i64 tile, int column) const {
-    return data + (tile * columns + column) * (64 * 2);
+    return data + (tile * columns + column) * (64 * operand_bytes(Precision));
   }
 };
 
-// How a float16 pass's kernels keep track of its range; see nn/range.hpp. It starts as zeros. The
-// last two are the bits of floats that are not negative, which order as integers do.
+// How a float16 pass's kernels keep track of its range; see nn/range.hpp. All but the first are the
+// bits of floats that are not negative, which order as integers do.
 struct RangeReport {
   u32 strayed;
   u32 largest_input;  // Only under TinyInputs::together.
-  u32 largest_scale;  // Of the rows' deltas.
+  u32 largest_scale;  // Of the rows' terms in the weights' gradient.
+  u32 largest_sums[kMostSweeps];
+};
+
+// A launch that redoes a float16 pass returns at once, unless that pass has strayed.
+struct Redo {
+  const RangeReport* of = nullptr;
+
+  SMALT_INLINE bool is_needless() const { return of != nullptr && of->strayed == 0; }
+};
+
+// What the chain rule adds to a sweep from earlier ones. Each term is `times` the activation's
+// derivative of that order, times the hidden sums of as many sweeps.
+struct CrossTerms {
+  static constexpr int kMost = 12;
+
+  struct Term {
+    u8 order;
+    u8 times;
+    u8 sweeps[3];
+  };
+
+  int count = 0;
+  Term terms[kMost] = {};
+  const u8* sums[kMostSweeps] = {};
+  const float* row_scales[kMostSweeps] = {};
 };
 
 enum class Epilogue : u8 {
-  activate,  // Makes the next layer's inputs, and keeps their slopes if it has a place for them.
-  apply_slopes,  // Makes the deltas of the layer below.
-  store,         // Activates and scales, into the caller's matrix.
+  activate,      // Makes the next layer's inputs, and keeps the activation's derivatives.
+  apply_slopes,  // Makes the next layer's tangents, or the deltas of the layer below.
+  mix,           // The same with CrossTerms, and it may keep its sums for later sweeps' terms.
+  store,         // Activates and scales, into a matrix.
 };
 
 // What the code of a run of consecutive steps is specialised for.
@@ -46,6 +75,7 @@ struct ChainRun {
   Epilogue epilogue = Epilogue::activate;
   nn::Activation activation = nn::Activation::none;
   bool biases = false;
+  int derivatives = 0;  // How many Epilogue::activate keeps. A ReLU's signs do not count.
   DType stored = DType::float32;
 };
 
@@ -56,38 +86,42 @@ struct ChainStep {
   TiledArray streamed[2];
   const u8* weights = nullptr;  // From PackWideWeights, as are the biases.
   const float* biases = nullptr;
-  TiledArray result;     // Optional.
-  u8* slopes = nullptr;  // In the threads' order. For a ReLU they are signs.
+  TiledArray result;  // Optional.
+  i64 kept = 0;       // Where this layer starts in every array of derivatives or of hidden sums.
   bool ends_run = true;
 
-  constexpr int streamed_chunks() const {
-    return (streamed[0].columns + streamed[1].columns) / kChunk;
-  }
-  constexpr int chunks() const { return held / kChunk + streamed_chunks(); }
+  constexpr int streamed_columns() const { return streamed[0].columns + streamed[1].columns; }
 };
 
 struct ChainArguments {
   static constexpr int kMostSteps = 16;
 
+  Redo redo;
   ChainStep steps[kMostSteps];
   int count = 0;
   int column_tiles = 1;  // More than one only in a chain of one step.
   int tasks = 0;         // Each is one of those, of kWideRows rows.
   RangeReport* report = nullptr;
+  u8* derivatives[3] = {};            // From the first on. For a ReLU they are signs, if present.
+  const float* row_scales = nullptr;  // In float16, a row's values are those stored times this.
+
+  // For Epilogue::mix.
+  CrossTerms cross;
+  int sweep = 0;
+  u8* sums = nullptr;  // Optional.
 
   // For Epilogue::store.
   Matrix output;
   float factor = 1;
-  const float* row_scales = nullptr;  // Optional.
   bool accumulate = false;
 };
 
 // The right operand of one step: `units` results, which sum over up to two adjacent parts of the
-// source's columns. Each part is padded to whole chunks.
+// source's columns. Each part is padded as a TiledArray is.
 struct WeightsToPack {
-  const float* source = nullptr;
-  const float* biases = nullptr;  // Optional.
-  u8* packed = nullptr;           // The biases, padded, then the matrix.
+  i64 source = 0;   // Among the parameters.
+  i64 biases = -1;  // The same, if it has any.
+  i64 packed = 0;   // The byte at which the biases start, padded, and then the matrix.
   int unit_stride = 0;
   int column_stride = 0;
   int units = 0;
@@ -96,21 +130,25 @@ struct WeightsToPack {
   int columns[2] = {};
   int padded_columns[2] = {};
 
-  constexpr i64 bias_bytes() const { return padded_units * i64{sizeof(float)}; }
-  constexpr i64 bytes() const {
-    return bias_bytes() + i64{padded_units} * (padded_columns[0] + padded_columns[1]) * 2;
-  }
+  constexpr i64 packed_matrix() const { return packed + padded_units * i64{sizeof(float)}; }
+  constexpr int depth() const { return padded_columns[0] + padded_columns[1]; }
 };
 
+// This is a pass's first launch, so it also starts the report, from an earlier one if given.
 struct PackWeightsArguments {
-  static constexpr int kMostMatrices = 24;
+  static constexpr int kMostMatrices = 48;
 
-  WeightsToPack matrices[kMostMatrices];
+  Redo redo;
+  const float* parameters = nullptr;
+  u8* packed = nullptr;
+  RangeReport* report = nullptr;
+  const RangeReport* earlier = nullptr;
   int count = 0;
-  RangeReport* report = nullptr;  // Is cleared.
+  WeightsToPack matrices[kMostMatrices];
 };
 
 struct PackInputsArguments {
+  Redo redo;
   Matrix input;
   nn::InputMap map;
   int padded = 0;  // Columns up to this are ones, and the rest zeros.
@@ -119,32 +157,78 @@ struct PackInputsArguments {
   RangeReport* report = nullptr;
 };
 
-struct PackDeltasArguments {
-  Matrix sums;           // The last layer's, in float32. They are overwritten.
-  bool has_sums = true;  // They do not matter to an external loss without an activation.
-  Matrix target;
+// What any other sweep starts from: the inputs' tangents, or the last layer's deltas.
+struct PackSeedsArguments {
+  Redo redo;
+  Matrix target;  // Zeros if absent.
+  Matrix sums;    // The last layer's. They do not matter to an external loss without an activation.
   nn::Loss loss = nn::Loss::external;
   nn::Activation activation = nn::Activation::none;
+  float factor = 1;
   TiledArray result;
-  float* row_scales = nullptr;  // In float16, a row's deltas are those stored times its scale.
-  float* losses = nullptr;      // One for each block.
+  float* losses = nullptr;  // Optional. One for each block.
+
+  // For float16.
+  float* row_scales = nullptr;
+  float size = 1;  // A power of two, to which each row's largest is brought.
+  CrossTerms cross;
+  RangeReport* report = nullptr;
+  bool reports_scale = false;
+};
+
+// In the weights' gradient of a float16 pass over jets, a row of one component has the product of
+// two sweeps' scales.
+struct MultiplyScalesArguments {
+  const float* of_deltas[kMostComponents] = {};
+  const float* of_inputs[kMostComponents] = {};  // The values have none.
+  int components = 0;
+  int rows = 0;
+  float* products = nullptr;
   RangeReport* report = nullptr;
 };
 
-// The gradient of one part of a layer's matrix. Partial sum p covers an equal share of the rows.
+// One part of a layer's matrix.
+struct GradientPart {
+  // Where its operands start among a sweep's, in columns, and their padded widths.
+  int first_delta = 0;
+  int deltas = 0;
+  int first_input = 0;
+  int inputs = 0;
+
+  i64 weights = 0;  // Among the parameters.
+  i64 biases = -1;  // The same, if this part sums them.
+  int units = 0;
+  int columns = 0;
+  int pitch = 0;
+  int tiles = 0;
+};
+
+// In 16 bits a stage has 64 rows of the deltas and of the inputs. Limbs need more room, so there
+// the deltas come first, in stages of their own.
+constexpr int gradient_stage_bytes(DType precision, int columns) {
+  return ((precision == DType::float32 ? 0 : kWideRows) + columns) * 64 * operand_bytes(precision);
+}
+
+// Partial sum p covers an equal share of the rows, in every component.
 struct WeightGradientArguments {
-  TiledArray deltas;
-  TiledArray inputs;
-  int row_tiles = 0;  // Of 64.
-  const float* row_scales = nullptr;
+  static constexpr int kMostParts = 48;
+
+  Redo redo;
+  u8* deltas[kMostComponents] = {};  // Each sweep's operands.
+  u8* inputs[kMostComponents] = {};
+  int components = 0;
+  int row_tiles = 0;                  // Of 64.
+  const float* row_scales = nullptr;  // One component after another.
   RangeReport* report = nullptr;
 
+  float* partial_sums = nullptr;
   int partials = 0;
   i64 partial_stride = 0;
-  Matrix gradient;  // In the first partial sum, as are these two, which are optional.
-  float* biases = nullptr;
-  float* loss = nullptr;  // Receives a share of `losses`.
+  i64 loss = -1;  // Where in each to put its share of `losses`, if at all.
   View<const float> losses;
+
+  int tiles = 0;  // Of all the parts.
+  GradientPart parts[kMostParts];
 };
 
 }  // namespace smalt::cuda

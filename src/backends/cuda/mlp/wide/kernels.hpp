@@ -1,4 +1,4 @@
-// The sources of the kernels for wide 16-bit MLPs, and the tiles that a GPU has room for.
+// The sources of the kernels for wide MLPs, and the tiles that a GPU has room for.
 #pragma once
 
 #include <span>
@@ -16,29 +16,38 @@ struct ColumnTiles {
   int padded() const { return count * columns; }
 };
 
+// A pipeline's ring of stages in shared memory.
+struct StageRing {
+  int stages = 0;
+  i64 shared_bytes = 0;
+};
+
 class WideKernels {
  public:
   WideKernels(const Gpu& gpu, DType precision);
 
   // Each tile is a multiple of `multiple` columns.
-  ColumnTiles tiles(int units, int multiple = kChunk) const;
+  ColumnTiles tiles(int units, int multiple = kWideColumns) const;
   int widest_tile() const { return widest_; }
+
   // For a kernel whose widest tile has so many columns.
-  i64 shared_bytes(int columns) const;
+  StageRing chain_ring(int columns) const;
+  StageRing gradient_ring(int columns) const;
 
   KernelSource chain(std::span<const ChainRun> runs) const;
   KernelSource gradient(int columns) const;
-  // `what` is "Weights", "Inputs" or "Deltas".
+  // `what` is "Weights", "Inputs", "Seeds" or "Scales".
   KernelSource pack(std::string_view what) const;
 
  private:
-  int stages(int columns) const;
+  StageRing ring(int stage_bytes) const;
   KernelSource source(std::string name, std::string_view type, std::string_view arguments,
                       std::string_view header) const;
 
   Gpu gpu_;
   DType precision_;
   int widest_;
+  int depth_;  // Of the summed dimension, in a chain's stage.
 };
 
 int widest_run(std::span<const ChainRun> runs);

@@ -1,39 +1,31 @@
-// A 16-bit MLP whose weights stream through the chip, since they do not fit on it.
+// An MLP whose weights stream through the chip, since they do not fit on it.
 #pragma once
 
-#include <vector>
-
 #include "backends/cuda/mlp/jets/launcher.hpp"
-#include "backends/cuda/mlp/wide/kernels.hpp"
+#include "backends/cuda/mlp/wide/pass.hpp"
 
 namespace smalt::cuda {
 
-class WideMlp final : public nn::FusedMlp {
+class WideMlp final : public nn::StreamedMlp {
  public:
-  // Whether this is the fastest way to run the shape on the GPU.
-  static bool suits(const Gpu& gpu, const nn::MlpShape& shape);
+  WideMlp(const Gpu& gpu, const nn::MlpShape& shape, i64 memory_bytes);
 
-  WideMlp(const Gpu& gpu, const nn::MlpShape& shape);
-
-  bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override;
-  std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
-                                       bool sum_gradients) override;
+  bool serves(nn::JetForm form) const override;
+  i64 most_rows(int components) const override;
+  i64 tape_bytes(i64 rows, int segment) const override;
+  void forward(nn::Workspace& workspace, const nn::JetPass& pass, Tape tape) override;
+  nn::Partials backward(nn::Workspace& workspace, nn::JetPass pass, bool sum_gradients,
+                        Tape tape) override;
 
  private:
-  class Pass;
+  void run(nn::Workspace& workspace, const nn::JetPass& pass, WidePass::Options options);
+  int partial_count(const nn::JetPass& pass) const;
 
-  bool may_stray() const { return shape_.precision == DType::float16; }
-  int partial_count(i64 rows) const;
-
-  Gpu gpu_;
-  nn::MlpShape shape_;
-  WideKernels kernels_;
-  const Kernel& pack_weights_;
-  const Kernel& pack_inputs_;
-  const Kernel& pack_deltas_;
-  Memo<std::vector<int>, const Kernel*> chains_;
-  Memo<int, const Kernel*> gradients_;
-  JetLauncher redo_;
+  WidePlan plan_;
+  i64 memory_bytes_;
+  // A float16 pass that has strayed is done again over jets, or if no tile fits there, in float32.
+  JetLauncher jets_;
+  std::optional<WidePlan> in_float32_;
 };
 
 }  // namespace smalt::cuda
