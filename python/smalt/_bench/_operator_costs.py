@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def _cases(large: bool) -> Iterator[tuple[str, Case]]:
     x, y, vector = torch.randn(rows, width), torch.randn(rows, width), torch.randn(width)
     planes, scales = torch.randn(images, channels, side, side), torch.randn(channels)
     last = planes.contiguous(memory_format=torch.channels_last)
-    yield from {
+    plain: dict[str, Case] = {
         "empty": (lambda x: x.new_empty(x.shape)[:0], (x,)),
         "view": (lambda x: x.view(-1, 4).T, (x,)),
         "add": (torch.add, (x, y)),
@@ -54,11 +55,12 @@ def _cases(large: bool) -> Iterator[tuple[str, Case]]:
         "sum of columns": (lambda x: x.sum(0), (x,)),
         "argmax": (lambda x: x.argmax(1), (x,)),
         "foreach": (lambda x, y: torch._foreach_add([x, y], [y, x]), (x, y)),
-    }.items()
+    }
+    yield from plain.items()
 
     def convolution(groups: int, taps: int, image: Tensor) -> Case:
         weight = torch.randn(channels, channels // groups, taps, taps)
-        return lambda *all: F.conv2d(*all, 1, taps // 2, 1, groups), (image, weight, scales)
+        return partial(F.conv2d, padding=taps // 2, groups=groups), (image, weight, scales)
 
     def batch_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return F.batch_norm(x, None, None, weight, bias, training=True)

@@ -153,7 +153,7 @@ def _run_layers(
         for at in range(first, first + directions):
             input_weight, weight, *biases = parameters[at * each : (at + 1) * each]
             input_bias, bias = biases or (None, None)
-            output, *ends = _Layer.apply(  # type: ignore[no-untyped-call]
+            output, *ends = _Layer.apply(
                 (cell, batch_sizes, at > first),
                 F.linear(x, input_weight, input_bias),
                 weight,
