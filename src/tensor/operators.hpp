@@ -57,25 +57,6 @@ void reduce(const Queue& queue, Fold fold, const Tensor& result, const Arguments
 SMALT_API void find_extreme(const Queue& queue, Fold fold, const Tensor& values,
                             const Tensor& positions, const Tensor& x);
 
-SMALT_API void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, int dim,
-                    bool logarithms = false);
-// The first elements of a stable sort, as many as `values` holds.
-SMALT_API void sort(const Queue& queue, const Tensor& values, const Tensor& origins,
-                    const Tensor& x, int dim, bool descending);
-
-// `index` broadcasts to the plain tensor's shape, and gives each element's place along `dim` of
-// the indexed tensor, whose other sizes are at least as large.
-struct Indices {
-  Tensor index;
-  int dim = 0;
-  bool trusted = false;  // Skips the check, which waits for the device.
-  bool deterministic = false;
-};
-SMALT_API void gather(const Queue& queue, const Tensor& plain, const Tensor& indexed,
-                      const Indices& indices);
-SMALT_API void scatter(const Queue& queue, const Tensor& indexed, const Tensor& plain,
-                       const Indices& indices, std::optional<Fold> fold);
-
 // result = alpha * left * right + beta * addend, over [batch, rows, columns], all of one type.
 struct Product {
   Tensor result;
@@ -142,12 +123,6 @@ struct Attention {
 // Only some devices have a kernel, and only for some tasks. Asking reads no tensor's memory.
 SMALT_API bool can_attend(const Queue& queue, const Attention& attention);
 SMALT_API void attend(const Queue& queue, const Attention& attention);
-
-// The last dimensions of the tensors are the windows'. For an average's gradient, `input` is the
-// result. Only a maximum has `places`.
-SMALT_API void pool(const Queue& queue, Pooling pooling, const Windows& windows,
-                    const Tensor& input, const Tensor& output, const Tensor& places = {},
-                    Divisor divisor = {});
 
 // A `masked` softmax gives zeros where every input is minus infinity.
 enum class SoftmaxKind : u8 { plain, masked, logarithmic };

@@ -40,7 +40,8 @@ void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 pa
       kernel.stream.first_block = replayed.blocks;
       replayed.blocks += blocks;
     }
-    launch_items(queue, kernel, blocks, 100);
+    const i64 batch = is_serial(queue) ? kSerialRun / Random<T>::kPerBlock : 1;
+    launch_items(queue, kernel, ceil_div(blocks, batch), 100 * batch);
     stream.first_block += blocks;
   };
   result.dtype == DType::boolean ? launch(u8{}) : with_compute_type(result.dtype, launch);

@@ -59,9 +59,6 @@ class Boxed final : public c10::OperatorKernel {
     } catch (const OutOfMemory& error) {
       TORCH_CHECK_WITH(OutOfMemoryError, false, error.what());
     } catch (const std::out_of_range& error) {
-      // PyTorch's own gather and scatter raise no IndexError.
-      const std::string& name = op.schema().name();
-      TORCH_CHECK(name != "aten::gather" && !name.starts_with("aten::scatter"), error.what());
       TORCH_CHECK_INDEX(false, error.what());
     } catch (const std::invalid_argument& error) {
       TORCH_CHECK(false, op.schema().name(), ": ", error.what());

@@ -6,6 +6,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "idioms.hpp"
 #include "smalt/graph.hpp"
 #include "tensor/cuda_streams.hpp"
 
@@ -310,6 +311,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void synchronizeStream(const c10::Stream& stream) const override {
     queue_of(stream).synchronize();
+    raise_faults_of(device_at(stream.device_index()));
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const Slot& slot = slot_at(index);
@@ -318,6 +320,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     lock.unlock();
     for (const c10::StreamId id : streams) slot.device.adopt_queue(id).synchronize();
     slot.device.queue().synchronize();
+    raise_faults_of(slot.device);
   }
   // NOLINTNEXTLINE(readability-identifier-naming): later PyTorch versions call it.
   void waitStream(const c10::Stream& waiter, const c10::Stream& source) const {
@@ -346,7 +349,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override { return event == nullptr || of(event).event.done(); }
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) of(event).event.wait();
+    if (event == nullptr) return;
+    of(event).event.wait();
+    raise_faults_of(of(event).device);
   }
   double elapsedTime(void* first, void* second, c10::DeviceIndex /*index*/) const override {
     TORCH_CHECK(first != nullptr && second != nullptr && of(first).device == of(second).device,
@@ -409,17 +414,9 @@ void empty_backward(Call& call) {
 const Operators kDeviceOperators{
     {"smalt_device::default_generator",
      [](Call& call) { call.give(slot_at(call.device().index()).generator); }},
-    {"smalt_device::host_generator",
-     [](Call& call) { call.give(host_generator(call["generator"], call.device())); }},
     {"smalt_device::empty_backward", empty_backward},
     {"smalt_device::has_allocated",
      [](Call& call) { call.give(slot_at(call.device().index()).used); }},
-    {"smalt_device::announce_fallback",
-     [](Call& call) { announce_fallback(call["name"].toStringRef()); }},
-    {"smalt_device::count_fallback",
-     [](Call& call) {
-       count_fallback(call["name"].toStringRef(), call.queue().device(), call.real("seconds"));
-     }},
     {"record_stream.",
      [](Call& call) {
        allocator.recordStream(call.tensor().storage().data_ptr(), call["s"].toStream());

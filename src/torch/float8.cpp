@@ -3,6 +3,7 @@
 #include <ATen/ops/arange.h>
 
 #include "device.hpp"
+#include "tensor/indexing.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -27,7 +28,7 @@ at::Tensor look_up(const at::Tensor& table, const at::Tensor& places) {
   const at::Tensor found = table.new_empty(places.sizes());
   const ScalarType words = table.itemsize() == 1 ? at::kByte : at::kFloat;
   gather(current_queue(table.device()), view_of(found.view(words)), view_of(table.view(words)),
-         {.index = view_of(places), .trusted = true});
+         {.picks = {{view_of(places), 0}}});
   return found;
 }
 

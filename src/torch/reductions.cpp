@@ -1,55 +1,11 @@
-// Reductions, scans, sorting and softmax.
-#include <ATen/WrapDimUtilsMulti.h>
+// Reductions, scans and softmax.
+#include <set>
 
-#include "call.hpp"
+#include "idioms.hpp"
+#include "tensor/order.hpp"
 
 namespace smalt::shim {
 namespace {
-
-// What "dim" and "keepdim" make of a tensor.
-class Reduced {
- public:
-  Reduced(Call& call, const at::Tensor& x, bool empty_list_means_all = true)
-      : call_(call), rank_(static_cast<int>(x.dim())) {
-    const c10::IValue& dim = call["dim"];
-    const at::DimVector dims = dim.isInt()    ? at::DimVector{dim.toInt()}
-                               : dim.isNone() ? at::DimVector{}
-                                              : dim.toDimVector();
-    const bool all = dims.empty() && (dim.isNone() || empty_list_means_all);
-    chosen_ = at::dim_list_to_bitset(dims, rank_);
-    if (dims.empty()) all ? chosen_.set() : chosen_.reset();
-    for (int d = 0; d < rank_; ++d) {
-      if (chosen_[d]) count_ *= x.size(d);
-      if (!chosen_[d] || call.flag("keepdim")) sizes_.push_back(chosen_[d] ? 1 : x.size(d));
-    }
-  }
-
-  i64 count() const { return count_; }
-
-  void require_elements() const {
-    TORCH_CHECK(count_ > 0 || call_.has("dim"), call_.schema().name(),
-                ": Expected reduction dim to be specified for input.numel() == 0.");
-    TORCH_CHECK_INDEX(count_ > 0, call_.schema().name(),
-                      ": Expected reduction dim to have non-zero size.");
-  }
-
-  // The call's next result, with the reduced dimensions kept.
-  Tensor result(ScalarType dtype) const {
-    Tensor kept = call_.view(call_.has("dim") ? call_.result(sizes_, dtype)
-                                              : call_.castable_result(sizes_, dtype));
-    for (int d = 0; kept.rank() < rank_; ++d) {
-      if (chosen_[d]) kept = kept.with_unit(d);
-    }
-    return kept;
-  }
-
- private:
-  Call& call_;
-  int rank_;
-  std::bitset<at::dim_bitset_size> chosen_;
-  Dims sizes_;
-  i64 count_ = 1;
-};
 
 // The dtype of a sum or a product.
 ScalarType total_type(const Call& call) {
@@ -112,24 +68,97 @@ void cumulative(Call& call) {
        Logarithms);
 }
 
+// The place of a running extreme is the last at which it was reached.
 void running_extreme(Call& call) {
-  const at::Tensor& x = call.tensor();
-  scan(call.queue(), call.flag("largest") ? Fold::maximum : Fold::minimum,
-       call.line(call.result_like(x)), call.line(x), call.dim(x));
+  const Tensor x = call.line(call.tensor());
+  const Tensor values = call.line(call.tensor("values"));
+  const int dim = call.dim(call.tensor());
+  scan(call.queue(), name_has(call, "max") ? Fold::maximum : Fold::minimum, values, x, dim);
+  const Tensor places = call.line(call.tensor("indices"));
+  map<Multiply>(call.queue(), places, mapped<Same>(call, DType::boolean, x, values),
+                counting(x.sizes[dim], x.rank() - 1 - dim));
+  scan(call.queue(), Fold::maximum, places, places, dim);
 }
 
-void sort_or_top(Call& call) {
-  const at::Tensor& x = call.tensor();
-  const int dim = call.dim(x);
-  Dims sizes = dims_of(x.sizes());
-  if (call.has("k")) {
-    TORCH_CHECK(call.integer("k") >= 0 && call.integer("k") <= call.line(x).sizes[dim],
-                "selected index k out of range");
-    if (x.dim() > 0) sizes[dim] = call.integer("k");
+void both_extremes(Call& call) {
+  const Reduced reduced(call, call.tensor());
+  reduced.require_elements();
+  for (const Fold fold : {Fold::minimum, Fold::maximum}) {
+    reduce(call.queue(), fold, reduced.result(call.tensor().scalar_type()), call.input());
   }
-  const at::Tensor values = call.result(sizes, x.scalar_type());
-  sort(call.queue(), call.line(values), call.line(call.result(sizes, at::kLong)), call.line(x), dim,
-       call.flag("descending") || call.flag("largest"));
+}
+
+void sum_of_numbers(Call& call) {
+  const ScalarType dtype = total_type(call);
+  if (!call.tensor().is_floating_point()) return total<Fold::sum>(call);
+  const Tensor result = Reduced(call, call.tensor()).result(dtype, true);
+  const std::array<Input, 4> inputs{call.input(), 0, infinity<double>(), -infinity<double>()};
+  if (widens(call.tensor().scalar_type(), dtype)) {
+    return reduce(call.queue(), Fold::sum, kFunction<ReplaceNonFinite>, result, inputs);
+  }
+  reduce(call.queue(), Fold::sum, result,
+         mapped(call, kFunction<ReplaceNonFinite>, result.dtype, inputs));
+}
+
+void count_nonzero(Call& call) {
+  reduce(call.queue(), Fold::sum, Reduced(call, call.tensor()).result(at::kLong),
+         mapped<IsNonzero>(call, DType::boolean, call.input()));
+}
+
+void trace(Call& call) {
+  TORCH_CHECK(call.tensor().dim() == 2, "trace: expected a matrix, but got tensor with dim ",
+              call.tensor().dim());
+  reduce(call.queue(), Fold::sum, call.view(call.result({}, total_type(call))),
+         diagonal_of(call.input()));
+}
+
+// Serves var and std, with or without the mean.
+void spread(Call& call) {
+  const at::Tensor& x = call.tensor();
+  TORCH_CHECK(x.is_floating_point(), "std and var only support floating point and complex dtypes");
+  const Reduced reduced(call, x);
+  const auto count = static_cast<double>(reduced.count());
+  const double freedom = std::max(count - call.real("correction", 1), 0.0);
+  if (freedom == 0) {
+    TORCH_WARN(call.schema().name(),
+               ": degrees of freedom is <= 0. Correction should be strictly less than the number "
+               "of elements reduced.");
+  }
+  const Tensor result = reduced.result(x.scalar_type(), true);
+  const Tensor mean = temporary(call, compute_type(result.dtype), result.sizes);
+  const Tensor variance = temporary(call, mean.dtype, result.sizes);
+  moments(call.queue(), mean, variance, call.input());
+  const bool takes_root = name_has(call, "std");
+  map<Multiply>(call.queue(), takes_root ? variance : result, variance, count / freedom);
+  if (takes_root) map<Sqrt>(call.queue(), result, variance);
+  if (name_has(call, "mean")) copy(call.queue(), reduced.result(x.scalar_type()), mean);
+}
+
+void are_equal(Call& call) {
+  const Tensor x = call.input();
+  const Tensor other = call.input("other");
+  if (x.sizes != other.sizes || x.count() == 0) return call.give(x.sizes == other.sizes);
+  const Tensor all = temporary(call, DType::boolean, {});
+  reduce<Equal>(call.queue(), Fold::minimum, all, x, other);
+  call.give(read_number(call, all) != 0);
+}
+
+// The message outlives the call, since a GPU's fault is raised later.
+void assert_nonzero(Call& call) {
+  static std::mutex mutex;
+  static std::set<std::string> messages;
+  TORCH_CHECK(call.tensor().numel() == 1, "Boolean value of Tensor with ", call.tensor().numel(),
+              " values is ambiguous");
+  std::unique_lock lock(mutex);
+  const std::string& message =
+      *messages
+           .insert(call.has("assert_msg")
+                       ? call["assert_msg"].toStringRef()
+                       : "Expected Tensor with single nonzero value, but got zero")
+           .first;
+  lock.unlock();
+  require(call.queue(), mapped<IsNonzero>(call, DType::boolean, call.input()),
+          {message.c_str(), call.schema().name().c_str()});
 }
 
 template <SoftmaxKind Kind>
@@ -165,8 +194,14 @@ const Operators kReductionOperators{
     {"cumsum", cumulative<Fold::sum>, Takes::words},
     {"cumprod", cumulative<Fold::product>, Takes::words},
     {"_logcumsumexp", cumulative<Fold::sum, true>},
-    {"smalt_device::running_extreme", running_extreme},
-    {"sort topk", sort_or_top},
+    {"_cummax_helper. _cummin_helper.", running_extreme},
+    {"aminmax", both_extremes},
+    {"nansum", sum_of_numbers},
+    {"count_nonzero.dim_IntList", count_nonzero, Takes::words},
+    {"trace.", trace},
+    {"var std var_mean std_mean", spread},
+    {"equal.", are_equal, Takes::words},
+    {"_assert_async. _assert_async.msg", assert_nonzero},
     {"_softmax", softmax_forward<SoftmaxKind::plain>},
     {"_safe_softmax.", softmax_forward<SoftmaxKind::masked>},
     {"_log_softmax", softmax_forward<SoftmaxKind::logarithmic>},

@@ -6,6 +6,7 @@
 
 #include "device.hpp"
 #include "smalt/graph.hpp"
+#include "tensor/fault.hpp"
 
 namespace smalt::shim {
 namespace {
@@ -136,6 +137,7 @@ void move_block(const Queue& queue, const at::Tensor& to, const at::Tensor& from
   } else {
     queue.upload(to.mutable_data_ptr(), from.const_data_ptr(), bytes);
   }
+  if (to.is_cpu() && waits) raise_faults(queue.device());
 }
 
 void copy_between(const at::Tensor& to, const at::Tensor& from, bool waits) {
@@ -180,6 +182,7 @@ void read_scalar(Call& call) {
   const at::Tensor host = at::detail::empty_cpu({}, self.scalar_type());
   call.queue().download(host.mutable_data_ptr(), self.const_data_ptr(),
                         static_cast<i64>(host.nbytes()));
+  raise_faults(call.queue().device());
   call.give(host.item());
 }
 
@@ -272,12 +275,6 @@ void arange(Call& call) {
       wide ? DType::float64 : DType::int64);
 }
 
-// PyTorch's own checks, for the operators that are written in Python.
-void require_apart(Call& call) {
-  at::assert_no_internal_overlap(call.tensor("written"));
-  if (call.has("read")) at::assert_no_overlap(call.tensor("written"), call.tensor("read"));
-}
-
 // Lets Module.to() move a parameter in place, which keeps tied weights tied and optimizers valid.
 void can_swap_data(Call& call) {
   const auto is_plain = [](const at::Tensor& tensor) {
@@ -292,7 +289,6 @@ const Operators kStorageOperators{
     {"unfold. view_as_real. view_as_complex. is_set_to. "
      "set_.source_Storage set_.source_Tensor",
      describe_as_on_cpu, Takes::anything},
-    {"smalt_device::require_apart", require_apart, Takes::anything},
     {"resize_.", resize, Takes::anything},
     {"set_. set_.source_Storage_storage_offset", set_storage, Takes::anything},
     {"_copy_from. _copy_from_and_resize.", copy_from, Takes::anything},

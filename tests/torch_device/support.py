@@ -29,6 +29,7 @@ def moved(tensor, device, copies=None):
     if copies is not None:
         storage = copies.setdefault((tensor.untyped_storage().data_ptr(), tensor.dtype), storage)
     view = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    view = view.conj() if tensor.is_conj() else view._neg_view() if tensor.is_neg() else view
     return view.detach().requires_grad_(tensor.requires_grad)
 
 
@@ -41,8 +42,23 @@ def gradients_of(outputs, inputs):
     if not (leaves and varying):
         return ()
     random = torch.Generator().manual_seed(0)
-    weights = [torch.rand(y.shape, generator=random).to(y.device, y.dtype) for y in varying]
+    weights = [
+        torch.rand(y.shape, generator=random, dtype=torch.cfloat if y.is_complex() else torch.float)
+        .to(y.dtype)
+        .to(y.device)
+        for y in varying
+    ]
     return torch.autograd.grad(varying, leaves, weights, allow_unused=True)
+
+
+def assert_same_layout(ours, theirs):
+    """The shape, the dtype, and each stride that leads from one element to another."""
+    assert (ours.shape, ours.dtype, ours.layout) == (theirs.shape, theirs.dtype, theirs.layout)
+    if theirs.layout == torch.strided and theirs.numel():
+        strides = zip(theirs.shape, ours.stride(), theirs.stride(), strict=True)
+        assert all(size == 1 or one == other for size, one, other in strides), (
+            f"strides of {ours.stride()}, not {theirs.stride()}, for {list(theirs.shape)}"
+        )
 
 
 def assert_matches(function, device, *arguments, tolerance=None):

@@ -174,7 +174,7 @@ def test_bad_calls_raise_what_the_cpu_raises(name, device):
         BAD_CALLS[name](torch.ones(2, 3))
     x = torch.ones(2, 3, device=device)
     with pytest.raises(expected.type):
-        BAD_CALLS[name](x)
+        BAD_CALLS[name](x).cpu()  # A GPU raises a bad value by the next wait.
     assert x.sum().item() == 6
 
 

@@ -135,7 +135,7 @@ def test_bags_with_ties_and_non_finite_rows(mode, padding, device):
 def test_offsets_must_not_decrease(device):
     table, indices = torch.ones(3, 2, device=device), torch.arange(3, device=device)
     with pytest.raises(RuntimeError, match="never decrease"):
-        F.embedding_bag(indices, table, indices.new_tensor([0, 2, 1]))
+        F.embedding_bag(indices, table, indices.new_tensor([0, 2, 1])).cpu()
 
 
 @pytest.mark.parametrize("p", [0, 0.5, 1, 2, 3, inf])

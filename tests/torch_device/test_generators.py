@@ -50,7 +50,6 @@ FALLING_BACK = {
     "gamma": lambda x, g: torch._standard_gamma(x, g),
     "dirichlet": lambda x, g: torch._sample_dirichlet(x, g),
     "binomial": lambda x, g: torch.binomial(x, x / 6, g),
-    "rrelu": lambda x, g: torch.rrelu(-x, training=True, generator=g),
     "complex normal": lambda x, g: x.cfloat().normal_(generator=g),
     "complex normal of tensors": lambda x, g: torch.normal(x.cfloat(), 1, generator=g),
 }

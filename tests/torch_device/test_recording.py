@@ -59,7 +59,7 @@ def test_a_replay_raises_a_bad_index(device):
     graph = smalt.record(lambda: table[index])
     index.fill_(4)
     with pytest.raises(IndexError, match="index 4 is out of bounds"):
-        graph()
+        graph().cpu()
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,15 @@ PATIENCE_SECONDS = 3.0
 _SECONDS_A_ROUND = 0.02
 
 # These are long, and run only when they are named.
-ON_REQUEST = ("leaks", "scaling", "sweep-kmeans", "sweep-networks", "sweep-shapes", "waits")
+ON_REQUEST = (
+    "leaks",
+    "operators",
+    "scaling",
+    "sweep-kmeans",
+    "sweep-networks",
+    "sweep-shapes",
+    "waits",
+)
 
 Notes = dict[str, float | int | str]
 

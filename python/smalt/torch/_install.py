@@ -20,23 +20,17 @@ from smalt.torch._adapters.patching import around
 
 # The shim's own operators.
 _SCHEMAS = (
-    "add_rows_(Tensor(a!) self, Tensor index, Tensor source) -> ()",
-    "announce_fallback(str name, Device device) -> ()",
-    "count_fallback(str name, Device device, float seconds) -> ()",
     "default_generator(Device device) -> Generator",
     "empty_backward(Device device) -> ()",
     "has_allocated(Device device) -> bool",
-    "host_generator(Generator? generator, Device device) -> Generator",
     "join_group(__torch__.torch.classes.c10d.ProcessGroup group, bool nccl) -> ()",
     "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor",
     "prepare_to_verify() -> ()",
-    "require_apart(Tensor written, Tensor? read) -> ()",
     "roi_align(Tensor input, Tensor rois, float spatial_scale, int pooled_height, int pooled_width,"
     " int sampling_ratio, bool aligned) -> Tensor",
     "_roi_align_backward(Tensor grad, Tensor rois, float spatial_scale, int pooled_height,"
     " int pooled_width, int batch_size, int channels, int height, int width, int sampling_ratio,"
     " bool aligned) -> Tensor",
-    "running_extreme(Tensor self, int dim, bool largest) -> Tensor",
 )
 _MOST_INDICES = 64  # Kernel::kMaxDevices, which sizes the shim's tables.
 _library = torch.library.Library("smalt_device", "DEF")
@@ -68,10 +62,9 @@ def register(chosen: list[Device], module: ModuleType) -> None:
         raise ImportError(f"PyTorch {torch.__version__} refused the device: {problem.decode()}")
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 
-    from smalt.torch import _operators, _recurrent
+    from smalt.torch import _recurrent
 
     _recurrent.register()
-    _operators.register()
     # nn.Transformer's inference shortcuts need nested tensors, which the device does not have.
     torch.backends.mha.set_fastpath_enabled(False)
     _watch_native_devices()

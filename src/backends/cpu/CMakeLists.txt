@@ -5,7 +5,7 @@ smalt_unite(smalt_backend_cpu)
 # Everything else is compiled once for each instruction set.
 file(GLOB_RECURSE tuned CONFIGURE_DEPENDS *.cpp)
 set(portable tables.cpp tensor/tensors.cpp)
-set(modest kmeans/portable.cpp tensor/scientific.cpp)
+set(modest kmeans/portable.cpp tensor/moving.cpp tensor/scientific.cpp)
 list(TRANSFORM portable PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(TRANSFORM modest PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 list(REMOVE_ITEM tuned ${sources} ${portable} ${modest})

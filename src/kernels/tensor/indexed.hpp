@@ -1,23 +1,42 @@
-// Gathers and scatters: moving elements between a plain tensor and places in another that an index
-// tensor picks.
+// Gathers and scatters: moving elements between a plain tensor and the places in another that
+// tensors of indices pick.
 #pragma once
 
+#include "kernels/tensor/alarm.hpp"
 #include "kernels/tensor/fold.hpp"
+#include "kernels/tensor/lanes.hpp"
 
 namespace smalt::tensor {
 
 enum class Transfer : u8 { gather, assign, fold, add_atomically };
 
-// The operands are the indexed tensor, the plain one and the indices. One member takes all of a
-// run's far elements in order, so a scatter whose collisions are all far needs no atomics.
+inline constexpr i64 kNoIndex = -0x7fffffffffffffff - 1;
+
+// The operands are the indexed tensor, the plain one and then the indices.
 struct Indexing {
+  static constexpr int kMostIndices = kOperands - 2;
+  static constexpr int kSharers = 32;
+  static constexpr int kMostEach = 4;  // The elements that a GPU's member moves at once.
+
+  // A dimension that an index runs along.
+  struct Bound {
+    i64 size;
+    i64 stride;
+    i64 dim;  // For the alarm.
+  };
+
   Walk walk;
+  Bound bounds[kMostIndices];
   int run;
+  int lanes;  // The members that share a run: 1 or kSharers.
+  // If positive, a member takes all runs of a far element in order, so a scatter whose collisions
+  // are all near needs no atomics. This many members do so, and each keeps its own first indices.
+  i64 owners;
   Transfer transfer;
   Fold fold;
-  i64 limit;
-  i64 step;
-  View<i64> fault;  // Takes an index that is out of range, which is then skipped. May be empty.
+  bool wraps;   // Negative indices count from the end.
+  i64 ignored;  // This index, like a bad one, gathers zero and scatters nothing.
+  Alarm alarm;
 };
 
 // T is any type of the right size, except for arithmetic.
@@ -29,45 +48,192 @@ struct Indexed {
 
   void operator()(Group& group) const {
     const Walk& walk = task.walk;
-    for (const i64 run : long_items(group, walk.runs(task.run))) {
-      Cursor first = walk.start(walk.layout);
-      const int count = walk.enter_run(walk.layout, first, run, task.run);
-      for (i64 far = 0; far < walk.far_count; ++far) {
-        Cursor cursor = first;
-        walk.enter_far(walk.layout, cursor, far);
-        transfer_run(group, cursor, count);
+    const i64 runs = walk.runs(task.run);
+    const bool ordered = task.owners > 0;
+    const int lanes = kSerial ? 1 : task.lanes;
+    for (const i64 item :
+         ordered ? long_items(group, walk.far_count * task.owners) : group.items(runs * lanes)) {
+      Cursor far = walk.start(walk.layout);
+      if (ordered) walk.enter_far(walk.layout, far, item / task.owners);
+      const i64 first = ordered ? 0 : lanes == 1 ? item : item / Indexing::kSharers;
+      for (i64 run = first; run < (ordered ? runs : first + 1); ++run) {
+        Cursor cursor = far;
+        const int count = walk.enter_run(walk.layout, cursor, run, task.run);
+        transfer_run(group, cursor, static_cast<int>(item & (lanes - 1)), lanes, count,
+                     task.owners > 1 ? item % task.owners : -1);
       }
     }
   }
 
  private:
+  static constexpr bool kSerial = target::Member::kSerial;
+  static constexpr int kMostEach = kSerial ? kSerialRun : Indexing::kMostEach;
+  static constexpr i64 kNowhere = -(i64{1} << 59);  // Stays negative as offsets are added.
+
   template <class Element>
-  View<Element> view(int k) const {
+  SMALT_INLINE View<Element> view(int k) const {
     return {static_cast<Element*>(task.walk.operands[k].data), task.walk.operands[k].extent};
   }
 
-  void transfer_run(const Group& group, const Cursor& cursor, int count) const {
-    const Operand* operands = task.walk.operands;
-    const View<T> indexed = view<T>(0);
-    for (int i = 0; i < count; ++i) {
-      const i64 index = view<const i64>(2)[cursor.at[2] + i * operands[2].strides[0]];
-      if (index < 0 || index >= task.limit) {
-        if (!task.fault.empty()) group.atomic_compare_exchange(task.fault, 0, 0, index);
-        continue;
+  // Adds to each place the offset that one of operand k's indices stands for.
+  template <int N>
+  SMALT_INLINE void locate(const Group& group, int k, i64 at, i64 step, int count, i64 owner,
+                           i64 (&places)[N]) const {
+    const i64 size = task.bounds[k - 2].size;
+    const i64 stride = task.bounds[k - 2].stride;
+    const View<const i64> indices = view<const i64>(k);
+    const i64 ignored = task.ignored;
+    const auto is_usual = [=](i64 index) {
+      return (static_cast<u64>(index) < static_cast<u64>(size)) & (index != ignored);
+    };
+    bool are_usual = true;
+    for_lanes<N>(count, [&](int i) {
+      const i64 index = indices[at + i * step];
+      are_usual &= is_usual(index);
+      places[i] += is_usual(index) ? index * stride : 0;
+    });
+    const bool is_shared = kSerial && k == 2 && owner >= 0;
+    for_lanes<N>(are_usual && !is_shared ? 0 : count, [&](int i) {
+      const i64 given = indices[at + i * step];
+      const i64 index = given < 0 && task.wraps ? given + size : given;
+      const bool is_bad = static_cast<u64>(index) >= static_cast<u64>(size);
+      if (is_bad && given != ignored) task.alarm.raise(group, given, size, task.bounds[k - 2].dim);
+      if (is_bad || given == ignored || (is_shared && index % task.owners != owner)) {
+        places[i] += kNowhere;
+      } else if (given < 0) {
+        places[i] += index * stride;
       }
-      const i64 place = cursor.at[0] + i * operands[0].strides[0] + index * task.step;
-      const i64 own = cursor.at[1] + i * operands[1].strides[0];
-      if (task.transfer == Transfer::gather) {
-        view<T>(1)[own] = view<const T>(0)[place];
-      } else if (task.transfer == Transfer::assign) {
-        indexed[place] = view<const T>(1)[own];
-      } else if constexpr (sizeof(T) >= 4) {
-        const T value = view<const T>(1)[own];
-        if (task.transfer == Transfer::fold) {
+    });
+  }
+
+  // Of the run's `length` elements, this member takes every `lanes`th from `lane` on.
+  SMALT_INLINE void transfer_run(const Group& group, const Cursor& cursor, int lane, int lanes,
+                                 int length, i64 owner) const {
+    const Operand* operands = task.walk.operands;
+    const int end = task.walk.layout.inputs + 1;
+    const int count = lanes == 1 ? length : ceil_div(length - lane, Indexing::kSharers);
+    const i64 stride = operands[0].strides[0];
+    const i64 plain_stride = operands[1].strides[0];
+    // An index that stays the same along the run is looked up once.
+    i64 start[1] = {cursor.at[0]};
+    bool varies = false;
+    for_indices<kOperands>(2, end, [&](int k) {
+      const bool stays = operands[k].strides[0] == 0;
+      if (stays) locate(group, k, cursor.at[k], 0, 1, owner, start);
+      varies |= !stays;
+    });
+    if (!varies && start[0] < 0 && task.transfer != Transfer::gather) return;
+    if constexpr (kSerial) {
+      const bool is_row = !varies && start[0] >= 0 && stride == 1 && plain_stride == 1;
+      if (is_row &&
+          transfer_row(view<T>(0).data() + start[0], view<T>(1).data() + cursor.at[1], count))
+        return;
+    }
+    for (int done = 0; done < count; done += kMostEach) {
+      const int batch = min(count - done, int{kMostEach});
+      const int first = lane + done * lanes;
+      i64 places[kMostEach];
+      for_lanes<kMostEach>(batch, [&](int i) { places[i] = start[0] + (first + i * lanes) * stride; });
+      for_indices<kOperands>(2, varies ? end : 0, [&](int k) {
+        const i64 step = operands[k].strides[0];
+        if (step != 0) locate(group, k, cursor.at[k] + first * step, lanes * step, batch, owner, places);
+      });
+      transfer_each(group, places, cursor.at[1] + first * plain_stride, lanes * plain_stride, batch);
+    }
+  }
+
+  // In loops that vectorise, if there is one for the task.
+  bool transfer_row(T* indexed, T* plain, int count) const {
+    const bool gathers = task.transfer == Transfer::gather;
+    if (gathers || task.transfer == Transfer::assign) {
+      __builtin_memmove(gathers ? plain : indexed, gathers ? indexed : plain, count * sizeof(T));
+      return true;
+    }
+    if (sizeof(T) < 4 || task.transfer != Transfer::fold || task.fold != Fold::sum) return false;
+    for (int i = 0; i < count; ++i) indexed[i] += plain[i];
+    return true;
+  }
+
+  SMALT_INLINE void transfer_each(const Group& group, const i64 (&places)[kMostEach], i64 first,
+                                  i64 step, int count) const {
+    const View<T> indexed = view<T>(0);
+    const View<T> plain = view<T>(1);
+    const auto put = [&](const auto& how) {
+      for_lanes<kMostEach>(count, [&](int i) {
+        if (places[i] >= 0) how(places[i], static_cast<T>(plain[first + i * step]));
+      });
+    };
+    if (task.transfer == Transfer::gather) {
+      T values[kMostEach];  // All loads come first, so that a GPU's overlap.
+      for_lanes<kMostEach>(count, [&](int i) {
+        values[i] = places[i] < 0 ? T{} : static_cast<T>(indexed[places[i]]);
+      });
+      for_lanes<kMostEach>(count, [&](int i) { plain[first + i * step] = values[i]; });
+    } else if (task.transfer == Transfer::assign) {
+      put([&](i64 place, T value) { indexed[place] = value; });
+    } else if constexpr (sizeof(T) >= 4) {
+      if (task.transfer == Transfer::add_atomically) {
+        put([&](i64 place, T value) { group.atomic_add(indexed, place, value); });
+      } else if (task.fold == Fold::sum) {
+        put([&](i64 place, T value) { indexed[place] += value; });
+      } else {
+        put([&](i64 place, T value) {
           indexed[place] = folded<T>(task.fold, indexed[place], value);
-        } else {
-          group.atomic_add(indexed, place, value);
-        }
+        });
+      }
+    }
+  }
+};
+
+// The coordinates of the flags that are set, in order. A first launch counts those in each group's
+// tile, and a second writes them.
+struct Compact {
+  static constexpr const char* kHeader = "kernels/tensor/indexed.hpp";
+  static constexpr int kMostRank = 16;
+
+  View<const u8> flags;
+  View<i64> counts;
+  View<i64> coordinates;  // [rank, capacity]
+  i64 capacity;
+  i64 sizes[kMostRank];
+  int rank;  // Zero in the first launch.
+  Alarm overflow;
+
+  void operator()(Group& group) const {
+    const i64 tile = ceil_div(flags.size(), group.count());
+    const i64 end = min((group.index() + 1) * tile, flags.size());
+    const i64 share = target::Member::kSerial ? tile : 8;
+    i64 found = 0;
+    if (rank > 0) {
+      for (const i64 earlier : group.each(group.index())) found += counts[earlier];
+      found = group.sum(found);
+    }
+    for (i64 step = group.index() * tile; step < end; step += share * group.size()) {
+      const i64 first = step + group.rank() * share;
+      i64 own = 0;
+      for (i64 i = first; i < min(first + share, end); ++i) own += flags[i] != 0;
+      if (rank > 0) {
+        const i64 at = found + group.exclusive_sum(own);
+        write(first, at, min(at + own, capacity));
+        own = group.sum(own);
+      }
+      found += own;
+    }
+    if (rank == 0) found = group.sum(found);
+    if (group.rank() != 0) return;
+    if (rank == 0) counts[group.index()] = found;
+    if (rank > 0 && found > capacity) overflow.raise(group, found, capacity);
+  }
+
+ private:
+  void write(i64 flag, i64 first, i64 end) const {
+    // Without a branch, a place is written until it is that of a set flag.
+    for (i64 at = first; at < end; at += flags[flag++] != 0) coordinates[at] = flag;
+    for (int d = rank - 1; d > 0; --d) {
+      for (i64 at = first; at < end; ++at) {
+        i64 rest = coordinates[at];
+        coordinates[d * capacity + at] = take_digit(rest, sizes[d]);
+        coordinates[at] = rest;
       }
     }
   }

@@ -3,11 +3,8 @@
 
 #include "kernels/tensor/cells.hpp"
 #include "kernels/tensor/detection.hpp"
-#include "kernels/tensor/indexed.hpp"
 #include "kernels/tensor/map.hpp"
 #include "kernels/tensor/optimizer.hpp"
-#include "kernels/tensor/order.hpp"
-#include "kernels/tensor/random.hpp"
 #include "kernels/tensor/reduce.hpp"
 #include "kernels/tensor/windows.hpp"
 #include "smalt/kernel/list.hpp"
@@ -16,7 +13,7 @@ namespace smalt::tensor {
 
 template <class T>
 using KernelsOfAny =
-    KernelList<Map<T>, Reduce<T>, Indexed<T>, Scan<T>, Merge<T>, Random<T>, Patches<T>, Pool<T>>;
+    KernelList<Map<T>, Reduce<T>, Patches<T>>;
 template <class T>
 using KernelsOfReal = KernelList<CellStep<T>, CellGradient<T>, OptimizerStep<T>>;
 
@@ -24,7 +21,6 @@ using DetectionKernels = KernelList<MarkOverlaps<float>, MarkOverlaps<double>, S
                                     RoiAlign<float>, RoiAlign<double>>;
 
 using Kernels = decltype(DetectionKernels{} + KernelsOfAny<float>{} + KernelsOfAny<double>{} +
-                         KernelsOfAny<i64>{} + KernelsOfReal<float>{} + KernelsOfReal<double>{} +
-                         KernelList<Indexed<u8>, Indexed<u16>, Random<u8>>{});
+                         KernelsOfAny<i64>{} + KernelsOfReal<float>{} + KernelsOfReal<double>{});
 
 }  // namespace smalt::tensor

@@ -82,8 +82,14 @@ struct Interpreted {
       function < kEarlier ? choose<First, kMiddle>(function, runs, count)
                           : choose<kMiddle, End>(function - kEarlier, runs, count);
     } else if constexpr (kTakes<DefinedAt<First>, T>) {
-      apply<DefinedAt<First>>(runs, count);
+      apply_alone<DefinedAt<First>>(runs, count);
     }
+  }
+
+  // Many small functions compile sooner than one huge one, and their loops vectorise.
+  template <class Function, class T>
+  static SMALT_SHARED_ON_A_CPU void apply_alone(T (&runs)[kMaxInputs][kRun], int count) {
+    apply<Function>(runs, count);
   }
 };
 

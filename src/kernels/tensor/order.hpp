@@ -1,7 +1,8 @@
-// Scans and sorting, over dense lines.
+// Scans and searches, over dense lines.
 #pragma once
 
 #include "kernels/tensor/fold.hpp"
+#include "kernels/tensor/lanes.hpp"
 
 namespace smalt::tensor {
 
@@ -10,89 +11,76 @@ namespace smalt::tensor {
 template <class T>
 struct Scan {
   static constexpr const char* kHeader = "kernels/tensor/order.hpp";
-  static constexpr i64 kChunk = 64;
 
-  View<T> values;
-  View<T> totals;  // [outer, chunks, inner]
+  View<const T> values;
+  View<T> results;  // Empty in a first launch. May be the values.
+  View<T> totals;   // [outer, chunks, inner]
   i64 length;
   i64 inner;
+  i64 chunk;
   Fold fold;
   bool logarithms;  // A sum of values that are given and wanted as logarithms.
-  bool totals_only;
 
   void operator()(Group& group) const {
-    const i64 chunks = ceil_div(length, kChunk);
-    for (const i64 item : group.items(values.size() / length * chunks)) {
-      const i64 chunk = item / inner % chunks;
-      const i64 line = item / inner / chunks * length * inner + item % inner;
-      const bool carries = !totals_only && chunk > 0;
-      T total = carries ? static_cast<T>(totals[item - inner]) : T{};
-      for (i64 i = chunk * kChunk; i < min((chunk + 1) * kChunk, length); ++i) {
-        const T value = values[line + i * inner];
-        total = carries || i > chunk * kChunk ? combine(total, value) : value;
-        if (!totals_only) values[line + i * inner] = total;
-      }
-      if (totals_only) totals[item] = total;
+    if constexpr (is_real<T>) {
+      if (logarithms) return scan(group, [](T a, T b) { return LogAddExp::at(a, b); });
     }
+    if (fold == Fold::sum) return scan(group, [](T a, T b) { return a + b; });
+    scan(group, [&](T a, T b) { return folded(fold, a, b); });
   }
 
  private:
-  T combine(T a, T b) const {
-    if constexpr (is_real<T>) {
-      if (logarithms) return LogAddExp::at(a, b);
+  template <class Combine>
+  SMALT_INLINE void scan(const Group& group, const Combine& combine) const {
+    const i64 chunks = ceil_div(length, chunk);
+    for (const i64 item : group.items(values.size() / length * chunks)) {
+      i64 outer = item;
+      const i64 column = take_digit(outer, inner);
+      const i64 first = take_digit(outer, chunks) * chunk;
+      const i64 line = outer * length * inner + column;
+      const i64 end = min(first + chunk, length);
+      T total = values[line + first * inner];
+      if (results.empty()) {
+        for (i64 i = first + 1; i < end; ++i) total = combine(total, values[line + i * inner]);
+        totals[item] = total;
+        continue;
+      }
+      if (first > 0) total = combine(totals[item - inner], total);
+      results[line + first * inner] = total;
+      for (i64 i = first + 1; i < end; ++i) {
+        total = combine(total, values[line + i * inner]);
+        results[line + i * inner] = total;
+      }
     }
-    return folded(fold, a, b);
   }
 };
 
-// One pass of a stable merge sort, in which NaN is the largest value. A member finds by bisection
-// where its chunk of the result starts in two sorted parts of `width`.
+// For each value, how many of its line's sorted edges come before it. NaN comes after all.
 template <class T>
-struct Merge {
+struct Search {
   static constexpr const char* kHeader = "kernels/tensor/order.hpp";
 
-  View<const T> keys;
-  View<const i64> origins;  // Empty in the first pass.
-  View<T> merged_keys;
-  View<i64> merged_origins;
-  i64 length;
-  i64 width;
-  i64 chunk;  // Divides twice the width.
-  bool descending;
+  View<const T> edges;
+  View<const T> values;
+  View<i64> counts;
+  i64 length;    // Of a line of edges.
+  i64 per_line;  // Values.
+  bool passes_equal;
 
   void operator()(Group& group) const {
-    const i64 chunks = ceil_div(length, chunk);
-    for (const i64 item : group.items(keys.size() / length * chunks)) {
-      const i64 line = item / chunks * length;
-      const i64 first = line + item % chunks * chunk;
-      const i64 begin = first - (first - line) % (2 * width);
-      const i64 middle = min(begin + width, line + length);
-      const i64 end = min(middle + width, line + length);
-
-      i64 left = max(begin, first - (end - middle));
-      for (i64 high = min(first, middle); left < high;) {
-        const i64 guess = (left + high) / 2;
-        if (precedes(middle + first - guess - 1, guess)) {
-          high = guess;
-        } else {
-          left = guess + 1;
-        }
+    for (const i64 item : group.items(values.size())) {
+      i64 line = item;
+      take_digit(line, per_line);
+      const T value = values[item];
+      i64 first = 0;
+      for (i64 size = length; size > 0;) {
+        const T edge = edges[line * length + first + size / 2];
+        const i64 passes = !((edge > value) | ((edge == value) & !passes_equal));
+        first += (size / 2 + 1) & -passes;
+        size = (size - passes) / 2;
       }
-      i64 right = middle + first - left;
-      for (i64 to = first; to < min(first + chunk, end); ++to) {
-        const i64 from =
-            right < end && (left == middle || precedes(right, left)) ? right++ : left++;
-        merged_keys[to] = keys[from];
-        merged_origins[to] = origins.empty() ? from - line : origins[from];
-      }
+      counts[item] = first;
     }
-  }
-
- private:
-  bool precedes(i64 one, i64 other) const {
-    const T a = keys[descending ? other : one];
-    const T b = keys[descending ? one : other];
-    return a < b || (is_nan(b) && !is_nan(a));
   }
 };
 

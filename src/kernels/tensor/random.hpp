@@ -28,31 +28,44 @@ struct Random {
   void operator()(Group& group) const {
     RandomStream from = origin.empty() ? RandomStream{stream.seed, 0} : origin[0];
     from.first_block += stream.first_block;
-    for (const i64 item : group.items(ceil_div(values.size(), kPerBlock))) {
-      const PhiloxBlock block(from.seed, from.first_block + item);
-      SMALT_UNROLL
-      for (int i = 0; i < kPerBlock; ++i) {
-        if (item * kPerBlock + i < values.size()) values[item * kPerBlock + i] = value(block, i);
+    const i64 blocks = ceil_div(values.size(), kPerBlock);
+    for (const i64 item : group.items(ceil_div(blocks, kBatch))) {
+      const int count =
+          static_cast<int>(kBatch == 1 ? 1 : min(blocks - item * kBatch, i64{kBatch}));
+      T drawn[kBatch * kPerBlock];
+      for (int b = 0; b < count; ++b) {
+        const PhiloxBlock block(from.seed, from.first_block + item * kBatch + b);
+        for_lanes<kPerBlock>(kPerBlock, [&](int i) { drawn[b * kPerBlock + i] = value(block, i); });
       }
+      if constexpr (is_same<T, float> || is_same<T, double>) {
+        for_lanes<kBatch == 1 ? kPerBlock / 2 : kSerialRun>(
+            parameter == 0 ? 0 : count * kPerBlock / 2, [&](int pair) {  // Box and Muller's.
+              const T radius = sqrt(-2 * logarithm(1 - drawn[2 * pair]));
+              const T angle = 2 * kPi<T> * drawn[2 * pair + 1];
+              drawn[2 * pair] = radius * cosine(angle);
+              drawn[2 * pair + 1] = radius * sine(angle);
+            });
+      }
+      const i64 first = item * kBatch * kPerBlock;
+      for_lanes<kBatch * kPerBlock>(
+          static_cast<int>(min(values.size() - first, i64{kBatch * kPerBlock})),
+          [&](int i) { values[first + i] = drawn[i]; });
     }
   }
 
  private:
-  static SMALT_INLINE T uniform(const PhiloxBlock& block, int i) {
-    return static_cast<T>(sizeof(T) == 8 ? block.wide(i % 2) >> 11 : block.word[i] >> 8) *
-           kEpsilon<T>;
-  }
+  // The blocks that a member takes at once. A CPU's fill a run, so that their loops vectorise.
+  static constexpr int kBatch = target::Member::kSerial ? kSerialRun / kPerBlock : 1;
 
   SMALT_INLINE T value(const PhiloxBlock& block, int i) const {
     if constexpr (is_same<T, u8>) {
       return block.word[i] < parameter;
     } else if constexpr (is_same<T, i64>) {
       return static_cast<i64>(parameter == 0 ? block.wide(i) : block.wide(i) % parameter);
+    } else if constexpr (is_same<T, float>) {
+      return static_cast<T>(static_cast<i32>(block.word[i] >> 8)) * kEpsilon<T>;
     } else {
-      if (parameter == 0) return uniform(block, i);
-      const T radius = sqrt(-2 * log(1 - uniform(block, i & ~1)));
-      const T angle = 2 * kPi<T> * uniform(block, i | 1);
-      return radius * (i % 2 == 0 ? cos(angle) : sin(angle));
+      return static_cast<T>(block.wide(i) >> 11) * kEpsilon<T>;
     }
   }
 };

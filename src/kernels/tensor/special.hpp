@@ -1,74 +1,9 @@
 // Special functions, from their series, recurrences and continued fractions. T is float or double.
 #pragma once
 
-#include "kernels/tensor/run.hpp"
+#include "kernels/tensor/elementary.hpp"
 
 namespace smalt::tensor {
-
-namespace math = target::math;
-
-template <class T>
-inline constexpr T kPi = static_cast<T>(3.14159265358979323846);
-template <class T>
-inline constexpr T kRootPi = static_cast<T>(1.77245385090551602730);
-template <class T>
-inline constexpr T kRootHalf = static_cast<T>(0.70710678118654752440);
-template <class T>
-inline constexpr T kEpsilon = static_cast<T>(is_same<T, float> ? 0x1p-24F : 0x1p-53F);
-
-template <class T>
-SMALT_INLINE bool is_nan(T x) {
-  return x != x;  // NOLINT(misc-redundant-expression)
-}
-
-template <class T>
-SMALT_INLINE T not_a_number() {
-  return static_cast<T>(bit_cast<float>(0x7fc00000U));
-}
-
-// The coefficients run from the lowest power up.
-template <class... Higher>
-SMALT_INLINE float polynomial(float x, float lowest, Higher... higher) {
-  if constexpr (sizeof...(higher) == 0) {
-    return lowest;
-  } else {
-    return multiply_add(polynomial(x, higher...), x, lowest);
-  }
-}
-
-// exp, to an ulp or two. The C library's does not vectorise.
-template <class T>
-SMALT_INLINE T exponential(T x) {
-  if constexpr (is_same<T, float> && target::Member::kSerial) {
-    constexpr float kRounder = 0x1.8p23F;
-    const bool vanishes = x < -104;
-    const float bounded = vanishes ? 0 : min(x, 89.F);
-    const float shifted = multiply_add(bounded, 1.44269504F, kRounder);
-    const float n = shifted - kRounder;
-    const float r = multiply_add(n, 2.12194440e-4F, multiply_add(n, -0.693359375F, bounded));
-    const float sum =
-        polynomial(r, 1, 1, 0.5F, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040);
-    // 2^n in two halves, since it may be subnormal or infinite.
-    const u32 biased = bit_cast<u32>(shifted) - bit_cast<u32>(kRounder) + 254;
-    const u32 half = biased / 2;
-    return vanishes ? 0
-                    : sum * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
-  } else {
-    return exp(x);
-  }
-}
-
-template <class T>
-SMALT_INLINE T hyperbolic_tangent(T x) {
-  if constexpr (is_same<T, float> && target::Member::kSerial) {
-    const float s = x * x;
-    const float series = x * polynomial(s, 1, -1.F / 3, 2.F / 15, -17.F / 315, 62.F / 2835);
-    const float outer = 1 - 2 / (exponential(2 * abs(x)) + 1);
-    return s < 0.09F ? series : copysign(outer, x);
-  } else {
-    return tanh(x);
-  }
-}
 
 // The Bernoulli number B(2k) over 2k, for k from 1 to 7.
 template <class T>
@@ -213,13 +148,6 @@ T recurrence(T degree, T first, const Next& next) {
     first = following;
   }
   return degree < 1 ? 1 : first;
-}
-
-// The four kinds of Chebyshev polynomial differ in their first degree alone.
-template <class T>
-T chebyshev(T x, T degree, T first) {
-  return recurrence(degree, first,
-                    [x](T /*k*/, T last, T before) { return 2 * x * last - before; });
 }
 
 }  // namespace smalt::tensor

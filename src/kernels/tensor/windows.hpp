@@ -1,5 +1,5 @@
 // Sliding windows over planes of up to three dimensions: the patches of a convolution, and pooling.
-// Each backward kernel gathers, so none needs atomics.
+// The backward kernel gathers, so it needs no atomics.
 #pragma once
 
 #include "kernels/tensor/fold.hpp"
@@ -34,12 +34,6 @@ struct Slide {
   }
   SMALT_INLINE Range<int> reaching(int k, int low, int high) const {
     return {first_reaching(k, low), first_reaching(k, high), 1};
-  }
-  // The windows that hold place `i`, if there is no dilation.
-  SMALT_INLINE Range<int> holding(int i) const {
-    if (taps > 0) return {first_reaching(taps - 1, i), first_reaching(0, i + 1), 1};
-    return {static_cast<int>(i64{i} * output / input),
-            static_cast<int>(ceil_div(i64{i + 1} * output, input)), 1};
   }
 };
 
@@ -159,90 +153,6 @@ struct Patches {
         }
       }
     }
-  }
-};
-
-enum class Pooling : u8 { maximum, average, average_gradient };
-
-// What an average divides by: `fixed` if that is set, else the size of the window.
-struct Divisor {
-  i64 fixed = 0;
-  bool counts_padding = false;
-};
-
-template <class T>
-struct Pool {
-  static constexpr const char* kHeader = "kernels/tensor/windows.hpp";
-
-  View<T> input;
-  View<T> output;
-  View<i64> places;  // Of the maxima, within their planes.
-  Windows windows;
-  Pooling pooling;
-  Divisor divisor;
-
-  void operator()(Group& group) const {
-    const auto& [z, y, x] = windows;
-    const bool backward = pooling == Pooling::average_gradient;
-    const int height = backward ? y.input : y.output;
-    const int width = backward ? x.input : x.output;
-    const int depth = backward ? z.input : z.output;
-    const i64 planes = input.size() / windows.input_size();
-    PlanePart::for_each(group, planes, depth, height, width, [&](const PlanePart& part) {
-      for (const int k : part.z) {
-        for (const int j : part.y) {
-          for (int i = part.first_x; i < part.end_x; ++i) {
-            backward ? spread(part.plane, k, j, i) : pool(part.plane, k, j, i);
-          }
-        }
-      }
-    });
-  }
-
- private:
-  T count(int oz, int oy, int ox) const {
-    const auto length = [&](const Slide& slide, int o) -> i64 {
-      const int margin = divisor.counts_padding ? slide.padding : 0;
-      return max(min(slide.end(o), slide.input + margin) - max(slide.first(o), -margin), 1);
-    };
-    return static_cast<T>(divisor.fixed != 0 ? divisor.fixed
-                                             : length(windows.z, oz) * length(windows.y, oy) *
-                                                   length(windows.x, ox));
-  }
-
-  void pool(i64 plane, int oz, int oy, int ox) const {
-    T sum = 0;
-    T largest = identity<T>(Fold::maximum);
-    i64 best = -1;
-    for (const int iz : windows.z.inside(oz)) {
-      for (const int iy : windows.y.inside(oy)) {
-        for (const int ix : windows.x.inside(ox)) {
-          const i64 place = windows.input_row(iz, iy) + ix;
-          const T value = input[plane * windows.input_size() + place];
-          const bool wins = best < 0 || value > largest || is_nan(value);
-          sum += value;
-          largest = wins ? value : largest;
-          best = wins ? place : best;
-        }
-      }
-    }
-    const i64 to = plane * windows.output_size() + windows.output_row(oz, oy) + ox;
-    output[to] = pooling == Pooling::maximum ? largest : sum / count(oz, oy, ox);
-    if (pooling == Pooling::maximum) places[to] = max(best, i64{0});
-  }
-
-  void spread(i64 plane, int iz, int iy, int ix) const {
-    T sum = 0;
-    for (const int oz : windows.z.holding(iz)) {
-      for (const int oy : windows.y.holding(iy)) {
-        for (const int ox : windows.x.holding(ix)) {
-          const T gradient =
-              output[plane * windows.output_size() + windows.output_row(oz, oy) + ox];
-          sum += gradient / count(oz, oy, ox);
-        }
-      }
-    }
-    input[plane * windows.input_size() + windows.input_row(iz, iy) + ix] = sum;
   }
 };
 

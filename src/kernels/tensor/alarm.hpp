@@ -1,0 +1,48 @@
+// How a kernel reports a bad value, such as an index that is out of range, and runs on.
+#pragma once
+
+#include "smalt/kernel.hpp"
+
+namespace smalt::tensor {
+
+// What to say of a bad value. Kernels only pass the host's strings along.
+struct Complaint {
+  const char* text = nullptr;    // May name {value}, {limit} and {dim}.
+  const char* caller = nullptr;  // The operator, for when the error is raised later.
+  bool is_about_index = false;
+};
+
+struct Fault {
+  Complaint complaint;
+  i64 value;
+  i64 limit;
+  i64 dim;
+};
+
+// Only the first fault is kept. The latch picks it, since the record may be in the host's memory,
+// where atomics are slow. An alarm without a latch is switched off.
+struct Alarm {
+  View<i32> latch;
+  View<Fault> record;
+  Complaint complaint;
+
+  void raise(const Group& group, i64 value, i64 limit = 0, i64 dim = 0) const {
+    if (!latch.empty() && group.atomic_compare_exchange(latch, 0, 0, 1) == 0) {
+      record[0] = Fault{complaint, value, limit, dim};
+    }
+  }
+};
+
+// Raises the alarm unless a condition holds.
+struct Require {
+  static constexpr const char* kHeader = "kernels/tensor/alarm.hpp";
+
+  View<const u8> condition;
+  Alarm alarm;
+
+  void operator()(Group& group) const {
+    if (group.rank() == 0 && condition[0] == 0) alarm.raise(group, 0);
+  }
+};
+
+}  // namespace smalt::tensor

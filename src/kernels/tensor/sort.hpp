@@ -1,0 +1,319 @@
+// Sorting and selection. Both order unsigned keys and then positions, so one kernel serves all
+// types of a size, no two entries are equal, and every sort is stable.
+#pragma once
+
+#include "kernels/tensor/lanes.hpp"
+
+namespace smalt::tensor {
+
+// Key is u32 or u64.
+template <class Key>
+struct alignas(2 * sizeof(Key)) SortEntry {
+  Key origin;
+  Key key;
+
+  SMALT_INLINE bool precedes(const SortEntry& other) const {
+    if constexpr (sizeof(Key) == 4) {
+      return (u64{key} << 32 | origin) < (u64{other.key} << 32 | other.origin);
+    } else {
+      return (key < other.key) | ((key == other.key) & (origin < other.origin));
+    }
+  }
+};
+
+// Dense lines of any type, as keys. NaN is the largest value, and the two zeros are equal.
+template <class Key>
+struct SortKeys {
+  const void* data;
+  i64 size;
+  i64 length;
+  int bytes;
+  Key sign;      // The bit, if there is one.
+  Key infinity;  // Its bits, if there is one.
+  Key flip;      // All of the type's bits, for a descending order.
+
+  SMALT_INLINE SortEntry<Key> entry(i64 line, i64 origin) const {
+    const i64 at = line * length + origin;
+    const Key word = bytes == sizeof(Key) || sizeof(Key) == 8 ? load<Key>(at)
+                     : bytes == 1                             ? load<u8>(at)
+                     : bytes == 2                             ? load<u16>(at)
+                                                              : load<u32>(at);
+    const Key magnitude = min(word & (sign - 1), infinity + 1);
+    const Key negative = -static_cast<Key>((word >= sign) & (magnitude <= infinity));
+    const Key key = infinity == 0 ? word ^ sign : sign + ((magnitude ^ negative) - negative);
+    return {static_cast<Key>(origin), key ^ flip};
+  }
+
+ private:
+  template <class Word>
+  SMALT_INLINE Key load(i64 at) const {
+    return View<const Word>(static_cast<const Word*>(data), size)[at];
+  }
+};
+
+// Sorts each part of `width` entries in the scratchpad, by a bitonic network.
+template <class Key>
+struct SortParts {
+  static constexpr const char* kHeader = "kernels/tensor/sort.hpp";
+  using Entry = SortEntry<Key>;
+
+  SortKeys<Key> keys;  // If it is empty, the entries are sorted in place.
+  View<Entry> entries;
+  i64 length;
+  int width;  // A power of two, as is the tile.
+  int tile;   // The entries that a group holds.
+
+  void operator()(Group& group) const {
+    const View<Entry> held = group.scratch<Entry>(tile);
+    const i64 parts = ceil_div(length, width);
+    const i64 lines = entries.size() / length;
+    for (const i64 task : group.tasks(ceil_div(lines * parts * width, tile))) {
+      const auto for_slots = [&](const auto& body) {
+        for (const int slot : group.each(tile)) {
+          i64 line = task * tile + slot;
+          const i64 place = take_digit(line, parts * width);
+          body(slot, line, place, line < lines && place < length);
+        }
+        group.barrier();
+      };
+      for_slots([&](int slot, i64 line, i64 place, bool is_real) {
+        held[slot] = !is_real        ? Entry{~Key{0}, ~Key{0}}
+                     : keys.size > 0 ? keys.entry(line, place)
+                                     : static_cast<Entry>(entries[line * length + place]);
+      });
+      for (int sorted = 1; sorted < width; sorted *= 2) {
+        for (int distance = sorted; distance > 0; distance /= 2) {
+          for (const int pair : group.each(tile / 2)) {
+            const int low = 2 * pair - (pair & (distance - 1));
+            const int high = low ^ (distance == sorted ? 2 * sorted - 1 : distance);
+            const Entry one = held[low];
+            const Entry other = held[high];
+            const bool swaps = other.precedes(one);
+            held[swaps ? high : low] = one;
+            held[swaps ? low : high] = other;
+          }
+          group.barrier();
+        }
+      }
+      for_slots([&](int slot, i64 line, i64 place, bool is_real) {
+        if (is_real) entries[line * length + place] = held[slot];
+      });
+    }
+  }
+};
+
+// The same by a radix sort, in which one member takes a whole part, as suits a CPU.
+template <class Key>
+struct SortByDigits {
+  static constexpr const char* kHeader = "kernels/tensor/sort.hpp";
+  using Entry = SortEntry<Key>;
+
+  SortKeys<Key> keys;
+  View<Entry> entries;
+  View<Entry> spare;
+  i64 width;
+
+  void operator()(Group& group) const {
+    const i64 parts = ceil_div(keys.length, width);
+    for (i64 line : long_items(group, keys.size / keys.length * parts)) {
+      const i64 first = take_digit(line, parts) * width;
+      const i64 count = min(width, keys.length - first);
+      const View<Entry> result = entries.slice(line * keys.length + first, count);
+      View<Entry> from = result;
+      View<Entry> to = spare.slice(line * keys.length + first, count);
+      const Key any = keys.entry(line, first).key;
+      Key differing = 0;
+      for (i64 i = 0; i < count; ++i) {
+        const Entry entry = keys.entry(line, first + i);
+        differing |= entry.key ^ any;
+        from[i] = entry;
+      }
+      for (int shift = 0; shift < 8 * keys.bytes; shift += 8) {
+        if ((differing >> shift & 255) == 0) continue;
+        distribute(from, to, shift);
+        const View<Entry> done = to;
+        to = from;
+        from = done;
+      }
+      for (i64 i = 0; from.data() != result.data() && i < count; ++i) result[i] = from[i];
+    }
+  }
+
+ private:
+  static void distribute(View<const Entry> from, View<Entry> to, int shift) {
+    int starts[256] = {};
+    for (i64 i = 0; i < from.size(); ++i) ++starts[static_cast<Entry>(from[i]).key >> shift & 255];
+    for (int digit = 0, end = 0; digit < 256; ++digit) {
+      end += starts[digit];
+      starts[digit] = end - starts[digit];
+    }
+    for (i64 i = 0; i < from.size(); ++i) {
+      const Entry entry = from[i];
+      to[starts[entry.key >> shift & 255]++] = entry;
+    }
+  }
+};
+
+// Merges pairs of sorted parts of `width`. A member finds by bisection where its chunk of the
+// result starts in the two.
+template <class Key>
+struct Merge {
+  static constexpr const char* kHeader = "kernels/tensor/sort.hpp";
+  using Entry = SortEntry<Key>;
+
+  View<const Entry> entries;
+  View<Entry> merged;
+  i64 length;
+  i64 width;
+  i64 chunk;  // Divides twice the width.
+
+  void operator()(Group& group) const {
+    const i64 chunks = ceil_div(length, chunk);
+    for (i64 item : group.items(entries.size() / length * chunks)) {
+      const i64 place = take_digit(item, chunks) * chunk;
+      const i64 line = item * length;
+      const i64 first = line + place;
+      const i64 begin = first - (place & (2 * width - 1));
+      const i64 middle = min(begin + width, line + length);
+      const i64 end = min(middle + width, line + length);
+      const auto precedes = [&](i64 one, i64 other) {
+        return static_cast<Entry>(entries[one]).precedes(entries[other]);
+      };
+
+      i64 left = max(begin, first - (end - middle));
+      for (i64 high = min(first, middle); left < high;) {
+        const i64 guess = (left + high) / 2;
+        if (precedes(middle + first - guess - 1, guess)) {
+          high = guess;
+        } else {
+          left = guess + 1;
+        }
+      }
+      i64 right = middle + first - left;
+      for (i64 to = first; to < min(first + chunk, end); ++to) {
+        const i64 takes_right =
+            left == middle || right == end ? left == middle : precedes(right, left);
+        merged[to] = entries[left + ((right - left) & -takes_right)];
+        right += takes_right;
+        left += 1 - takes_right;
+      }
+    }
+  }
+};
+
+// Radix selection of the `count` first entries in each part of each line, in no order. It fixes one
+// digit of their bound after another, until a whole bin lies within the bound.
+template <class Key>
+struct Select {
+  static constexpr const char* kHeader = "kernels/tensor/sort.hpp";
+  using Entry = SortEntry<Key>;
+
+  SortKeys<Key> keys;
+  View<Entry> chosen;     // [lines, parts, count]
+  View<const i64> ranks;  // If given, a line's one result is the entry of this rank, from 0.
+  i64 parts;
+  i64 count;
+  int digit_bits;
+  int origin_bits;
+
+  void operator()(Group& group) const {
+    const View<i32> bins = group.scratch<i32>(1 << digit_bits);
+    for (const i64 task : group.tasks(chosen.size() / count)) {
+      const i64 line = task / parts;
+      const i64 first = task % parts * keys.length / parts;
+      const i64 length = (task % parts + 1) * keys.length / parts - first;
+      if (target::Member::kSerial && ranks.empty() && 8 * count < length) {
+        keep_in_heap(chosen.slice(task * count, count), line, first, length);
+        continue;
+      }
+      Entry prefix{};
+      // The bits of the prefix that are fixed, which are at first those that no entry uses.
+      Entry known{static_cast<Key>(~u64{0} << origin_bits), ~Key{1} << (8 * keys.bytes - 1)};
+      i64 wanted = ranks.empty() ? count : ranks[line] + 1;
+      for (int bits = 8 * keys.bytes + origin_bits; wanted > 0;) {
+        const bool of_key = bits > origin_bits;
+        const int left = of_key ? bits - origin_bits : bits;
+        const int shift = max(left - digit_bits, 0);
+        const Key mask = (Key{1} << (left - shift)) - 1;
+        bits -= left - shift;
+        for (const i64 bin : group.each(bins.size())) bins[bin] = 0;
+        group.barrier();
+        for (const i64 i : group.each(length)) {
+          const Entry entry = keys.entry(line, first + i);
+          if ((entry.key & known.key) != prefix.key) continue;
+          if ((entry.origin & known.origin) != prefix.origin) continue;
+          increment(group, bins, (of_key ? entry.key : entry.origin) >> shift & mask);
+        }
+        group.barrier();
+        const Key digit = find_bin(group, bins, wanted);
+        (of_key ? prefix.key : prefix.origin) |= digit << shift;
+        (of_key ? known.key : known.origin) |= mask << shift;
+      }
+
+      const Entry bound{prefix.origin | ~known.origin, prefix.key | ~known.key};
+      if (group.rank() == 0) bins[0] = 0;
+      group.barrier();
+      Entry last{};
+      for (const i64 i : group.each(length)) {
+        const Entry entry = keys.entry(line, first + i);
+        if (ranks.empty()) {
+          if (!bound.precedes(entry)) chosen[task * count + increment(group, bins, 0)] = entry;
+        } else if (!bound.precedes(entry) & last.precedes(entry)) {
+          last = entry;
+        }
+      }
+      last = group.reduce(last, [](Entry a, Entry b) { return a.precedes(b) ? b : a; });
+      if (group.rank() == 0 && !ranks.empty()) chosen[task] = last;
+    }
+  }
+
+ private:
+  // For a few entries and one member, a single pass is quicker. The heap has its last on top.
+  void keep_in_heap(View<Entry> heap, i64 line, i64 first, i64 length) const {
+    const SortKeys<Key> own = keys;
+    Entry top{~Key{0}, ~Key{0}};
+    for (i64 at = 0; at < heap.size(); ++at) heap[at] = top;
+    for (i64 i = first; i < first + length; ++i) {
+      const Entry entry = own.entry(line, i);
+      if (!entry.precedes(top)) continue;
+      i64 at = 0;
+      for (i64 child = 1; child < heap.size(); child = 2 * at + 1) {
+        child +=
+            child + 1 < heap.size() && static_cast<Entry>(heap[child]).precedes(heap[child + 1]);
+        if (!entry.precedes(heap[child])) break;
+        heap[at] = heap[child];
+        at = child;
+      }
+      heap[at] = entry;
+      top = heap[0];
+    }
+  }
+
+  static SMALT_INLINE i32 increment(const Group& group, View<i32> bins, i64 bin) {
+    if constexpr (target::Member::kSerial) {
+      return bins[bin]++;
+    } else {
+      return group.atomic_add(bins, bin, 1);
+    }
+  }
+
+  // The bin of the last entry that is wanted. Leaves how many of that bin are, or 0 for all.
+  static Key find_bin(const Group& group, View<i32> bins, i64& wanted) {
+    const i64 share = ceil_div(bins.size(), group.size());
+    const i64 first = group.rank() * share;
+    const i64 end = min(first + share, bins.size());
+    i64 own = 0;
+    for (i64 bin = first; bin < end; ++bin) own += bins[bin];
+    i64 left = wanted - group.exclusive_sum(own);
+    i64 found = 0;  // The bin, and above it what is left. One member finds it.
+    for (i64 bin = first; left > 0 && bin < end; ++bin) {
+      const i64 size = bins[bin];
+      if (left <= size) found = bin + (left == size ? 0 : left) * bins.size();
+      left -= size;
+    }
+    wanted = group.max(found);
+    return static_cast<Key>(take_digit(wanted, bins.size()));
+  }
+};
+
+}  // namespace smalt::tensor
