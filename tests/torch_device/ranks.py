@@ -14,17 +14,23 @@ import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.testing import assert_close
+from torch.utils._pytree import tree_map_only
 
 SIZE, FOLDER, BACKEND = int(sys.argv[1]), sys.argv[2], (sys.argv[3:] or [None])[0]
 RANKS = range(SIZE)
 TOTAL = sum(RANKS) + SIZE
 
 
+def assert_close(found, expected, **tolerances):
+    """On the host, which spares a GPU from compiling kernels for it."""
+    pair = tree_map_only(torch.Tensor, lambda tensor: tensor.cpu(), (found, expected))
+    torch.testing.assert_close(*pair, **tolerances)
+
+
 def own(rank, *shape, dtype=torch.float32):
     """Values that differ by rank and by place, and are a multiple of rank 0's."""
     count = torch.Size(shape).numel()
-    return (torch.arange(1, count + 1, device="smalt").view(shape) * (rank + 1)).to(dtype)
+    return (torch.arange(1, count + 1).view(shape) * (rank + 1)).to(dtype).to("smalt")
 
 
 def blank(*shape):
@@ -36,12 +42,13 @@ def check_reductions(rank):
     factors = {operations.SUM: TOTAL, operations.AVG: TOTAL / SIZE, operations.MAX: SIZE}
     for operation, factor in factors.items():
         dist.all_reduce(x := own(rank, 5), operation)
-        assert_close(x, own(0, 5) * factor)
+        assert_close(x, own(0, 5).cpu() * factor)
     for dtype in (torch.bfloat16, torch.int64, torch.uint8):
         dist.all_reduce(x := own(rank, 2, dtype=dtype))
         assert_close(x, own(TOTAL - 1, 2, dtype=dtype))
     dist.reduce(x := own(rank, 3), SIZE - 1)
-    assert rank != SIZE - 1 or x.equal(own(TOTAL - 1, 3))
+    if rank == SIZE - 1:
+        assert_close(x, own(TOTAL - 1, 3))
     dist.reduce_scatter_tensor(x := blank(2), own(rank, SIZE, 2))
     assert_close(x, own(TOTAL - 1, SIZE, 2)[rank])
     dist.reduce_scatter(x := blank(2), list(own(rank, SIZE, 2)))
@@ -58,7 +65,7 @@ def check_moves(rank):
     assert_close(x, everyone)
     x = blank(SIZE, 3)
     dist.gather(own(rank, 3), list(x) if rank == 0 else None)
-    assert rank != 0 or x.equal(everyone)
+    assert_close(x, everyone if rank == 0 else blank(SIZE, 3))
     dist.scatter(x := blank(3), list(everyone) if rank == 0 else None, src=0)
     assert_close(x, everyone[rank])
     dist.all_to_all_single(x := blank(SIZE, 2), own(rank, SIZE, 2))
@@ -111,7 +118,7 @@ def check_order_on_streams(rank):
             work = dist.all_reduce(x, async_op=asynchronous)
             if asynchronous:
                 work.wait()
-            assert x.aminmax() == (100 * TOTAL, 100 * TOTAL)
+            assert x.cpu().aminmax() == (100 * TOTAL, 100 * TOTAL)
 
 
 def check_messages(rank):
