@@ -48,8 +48,9 @@ TEST_P(KMeansOnCuda, TheRemediesForDifficultRowsCompile) {
   if (!plan) GTEST_SKIP() << "it has no tensor cores that we use";
   const cuda::MovePlan moves = cuda::plan_moves(kEmbeddings, 2);
   if (!plan->rescore) FAIL() << "it has no second search";
-  for (const KernelSource& kernel : {plan->find_regions, plan->describe, *plan->rescore,
-                                     plan->settle, moves.place, moves.sort, moves.sum}) {
+  for (const KernelSource& kernel :
+       {cuda::find_regions_kernel(DType::float32), plan->describe, *plan->rescore, plan->settle,
+        moves.place, moves.sort, moves.sum}) {
     EXPECT_FALSE(compile(kernel).cubin.empty());
   }
 }

@@ -85,6 +85,22 @@ def test_searches_are_exact(device, variant, dtype, metric, rows, count, columns
     assert_nearest(X, centres, Codebook(centres, metric).search(X, k), metric)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_far_groups_of_centres(device, dtype):
+    """The third group has fewer than k centres, and the last rows lie in no group."""
+    if device == "emu":
+        pytest.skip("it has no filter")
+    rng = np.random.default_rng(0)
+    places = 3000 * rng.standard_normal((3, 45))
+    centres = (np.repeat(places, [300, 295, 5], axis=0) + blobs(600, 45)).astype(dtype)
+    X = (places[rng.integers(3, size=400)] + blobs(400, 45, seed=1)).astype(dtype)
+    X[-20:] += 10.0 ** rng.uniform(0, 4, (20, 1))
+    found, kernels = kernels_of(lambda: Codebook(centres).search(X, 9))
+    assert_nearest(X, centres, found, "euclidean")
+    if device.startswith("cuda") and "ScoreTiles" in kernels:
+        assert "FindRegions" in kernels
+
+
 def test_every_method_gives_the_same_bits(device):
     """The number of rows chooses among the assignment step, a filter and a scan."""
     if device == "emu":

@@ -59,6 +59,11 @@ KernelSource portable(const char* name, const KMeansShape& shape, const std::str
                 for_few_or_any(type, shape));
 }
 
+KernelSource by_teams(const char* name, const KMeansShape& shape, int team) {
+  return kernel(name, "teams", "warp.cuh",
+                concat("smalt::kmeans::", name, "<", work_type(shape), ", ", lanes(team), ">"));
+}
+
 template <class T>
 DirectPlan direct_plan(const Gpu& gpu, const KMeansShape& shape) {
   using Arguments = DirectArguments<T>;
@@ -204,10 +209,6 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
   const bool is_double = shape.work == DType::float64;
   const int row_lanes = columns > kLongestSum ? 32 : columns > 16 ? 4 : 2;
   const int centre_lanes = columns > 64 ? 32 : 4;
-  const auto by_teams = [&](const char* name, int team) {
-    return kernel(name, "teams", "warp.cuh",
-                  concat("smalt::kmeans::", name, "<", work, ", ", lanes(team), ">"));
-  };
   const auto rounding = [&](const char* name, const KMeansShape& points, int team,
                             const char* layout, int tile) {
     return bounded(
@@ -220,9 +221,8 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
   // Narrow rows are moved by the teams that resolve them, which takes more lanes.
   const std::string resolvers = row_team(shape, shape.columns <= 32 ? 8 : 16);
   TensorPlan plan{
-      .find_regions = by_teams("FindRegions", TensorPlan::kRegionLanes),
       .round_rows = rounding("RoundRows", shape, row_lanes, "TileLayout", search.rows_per_tile),
-      .describe = by_teams("DescribeCentres", centre_lanes),
+      .describe = by_teams("DescribeCentres", shape, centre_lanes),
       .round_centres =
           rounding("RoundCentres", {shape.work, shape.work, shape.columns, shape.clusters, true},
                    centre_lanes, "CentreLayout", search.centres_per_tile),
@@ -248,6 +248,10 @@ std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape) 
   plan.search.variant = wgmma ? "wgmma" : "mma.sync";
   if (!wgmma) plan.search.source.insert(0, "#define SMALT_MMA_SYNC\n");
   return plan;
+}
+
+KernelSource find_regions_kernel(DType work) {
+  return by_teams("FindRegions", {work}, kRegionLanes);
 }
 
 MovePlan plan_moves(const KMeansShape& shape, int depth) {

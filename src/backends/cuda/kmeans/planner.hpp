@@ -36,9 +36,6 @@ struct DirectPlan {
 
 // Beyond a few columns only `search` is compiled for their number, and then for 16 numbers at once.
 struct TensorPlan {
-  static constexpr int kRegionLanes = 8;
-
-  KernelSource find_regions;
   KernelSource round_rows;
   KernelSource describe;
   KernelSource round_centres;
@@ -66,6 +63,9 @@ bool prefers_direct(const Gpu& gpu, const KMeansShape& shape);
 bool uses_tensor_cores(const Gpu& gpu, const KMeansShape& shape);
 std::optional<DirectPlan> plan_direct(const Gpu& gpu, const KMeansShape& shape);
 std::optional<TensorPlan> plan_tensor(const Gpu& gpu, const KMeansShape& shape);
+// kmeans::FindRegions, with so many lanes to a point.
+inline constexpr int kRegionLanes = 8;
+KernelSource find_regions_kernel(DType work);
 // For sums of that depth.
 MovePlan plan_moves(const KMeansShape& shape, int depth);
 

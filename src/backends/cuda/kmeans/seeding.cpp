@@ -32,14 +32,14 @@ class TensorFilter {
         round_candidates_(shared_kernel(plan.round_candidates)),
         mark_(shared_kernel(plan.mark)),
         scratch_bytes_(plan.scratch_bytes),
-        frame_(job, plan.bound, plan.find_regions, regions, kmeans::kMostCandidates),
+        frame_(job.queue, job.frame, plan.bound, regions),
         blocks_(plan.depth / kmeans::HalfBlock::kColumns),
         roundings_(job.queue, round_up(job.data.rows.rows, kTile)),
         rows_(job.queue, roundings_.size() * blocks_),
         candidates_(job.queue, kmeans::kMostCandidates * blocks_),
         extremes_(Buffer<u32>::zeros(job.queue, 2)),
         slicer_(kmeans::pool_slicer(job, i64{1} << 37)) {
-    frame_.round(shared_kernel(plan.round_rows), kRowRoundingLanes,
+    frame_.round(job.queue, shared_kernel(plan.round_rows), kRowRoundingLanes,
                  {.points = job.data.rows,
                   .count = roundings_.size(),
                   .blocks = rows_.view(),
@@ -57,7 +57,7 @@ class TensorFilter {
   void mark(const kmeans::Marking& marking) {
     const Queue& queue = job_.queue;
     const kmeans::Centres<float>& pool = marking.candidates;
-    frame_.round(round_candidates_, kCandidateRoundingLanes,
+    frame_.round(queue, round_candidates_, kCandidateRoundingLanes,
                  {.points = Matrix::row_major(pool.values.data(), pool.count, pool.columns),
                   .count = kmeans::kMostCandidates,
                   .blocks = candidates_.view(),
@@ -171,11 +171,6 @@ std::optional<MarkingPlan> plan_marking(const Gpu& gpu, int columns) {
   return MarkingPlan{
       kmeans::half_bound(columns),
       depth,
-      {.name = "kmeans::FindRegions",
-       .variant = "teams",
-       .type = concat("smalt::kmeans::FindRegions<float, smalt::cuda::Lanes<",
-                      TensorPlan::kRegionLanes, ">>"),
-       .source = "#include \"backends/cuda/kmeans/warp.cuh\"\n"},
       rounding_kernel("kmeans::RoundRows", kRowRoundingLanes, TensorArguments::kRowsPerTile),
       rounding_kernel("kmeans::RoundCandidates", kCandidateRoundingLanes, kmeans::kMostCandidates),
       {.name = "kmeans::TensorMarks",

@@ -11,7 +11,6 @@ namespace smalt::cuda {
 struct MarkingPlan {
   kmeans::FilterBound<float> bound;
   int depth;  // The GEMM's K.
-  KernelSource find_regions;
   KernelSource round_rows;
   KernelSource round_candidates;
   KernelSource mark;

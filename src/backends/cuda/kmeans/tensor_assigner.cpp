@@ -111,7 +111,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         search_(shared_kernel(plan_.search)),
         resolve_(shared_kernel(plan_.resolve)),
         settle_(shared_kernel(plan_.settle)),
-        frame_(job, plan_.bound, plan_.find_regions, regions, job.clusters),
+        frame_(job.queue, job.frame, plan_.bound, regions),
         row_tiles_(ceil_div(job.data.rows.rows, TensorArguments::kRowsPerTile)),
         groups_(std::min<i64>(ceil_div(warp_tiles(), warps()),
                               job.device().compute_units * plan_.search.groups_per_unit)),
@@ -137,7 +137,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   }
 
   void reload() override {
-    frame_.round(round_rows_, plan_.row_lanes,
+    frame_.round(job_.queue, round_rows_, plan_.row_lanes,
                  {.points = job_.data.rows,
                   .count = roundings_.size(),
                   .blocks = rows_.view(),
@@ -155,7 +155,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
                    kmeans::DescribeCentres<T>{pass.progress, centres, job_.frame, notes(), table_},
                    shape_for_items(job_.device(), centres.rows * plan_.centre_lanes));
     }
-    frame_.round(round_centres_, plan_.centre_lanes,
+    frame_.round(queue, round_centres_, plan_.centre_lanes,
                  {.points = centres,
                   .count = centres_.size() / blocks_per_point(),
                   .blocks = centres_.view(),
