@@ -28,11 +28,6 @@ TEST_P(SeedingOnCuda, TeamsOfLanesMeasure) {
   }
 }
 
-TEST_P(SeedingOnCuda, OneLaunchWalksAPool) {
-  const cuda::Compiled compiled = compile(cuda::walking_kernel(cuda::measuring_lanes(128)));
-  EXPECT_EQ(spilled_bytes(compiled), 0) << compiled.log;
-}
-
 TEST_P(SeedingOnCuda, WarpsMeasureWideRows) {
   const cuda::Compiled compiled = compile(cuda::trials_kernel(DType::float64));
   EXPECT_EQ(spilled_bytes(compiled), 0) << compiled.log;

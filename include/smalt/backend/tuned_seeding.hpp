@@ -21,12 +21,6 @@ struct MeasuringKernels {
   const Kernel* try_candidates = &kernel_of<TryCandidates<>>();
   const Kernel* measure_pairs = &kernel_of<MeasurePairs<>>();
   int team_size = 1;
-  const Kernel* walk_pool = nullptr;  // Takes a PoolWalk.
-
-  // With more rows, a round takes longer than its launches.
-  bool walks_whole_pools(const Matrix& rows) const {
-    return walk_pool != nullptr && rows.rows * (rows.columns + 64) <= i64{1} << 25;
-  }
 };
 
 class TunedSeeding {

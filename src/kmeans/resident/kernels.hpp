@@ -16,10 +16,9 @@ inline void list_pooled_kernels(const Job<float>& job, KernelNeeds& kernels) {
     const KernelNeeds marking = tuned->marker_kernels(job);
     kernels.insert(kernels.end(), marking.begin(), marking.end());
   }
-  const bool is_whole = measuring.walks_whole_pools(job.data.rows);
-  kernels.insert(kernels.end(), {is_whole ? measuring.walk_pool : measuring.try_candidates,
-                                 measuring.find_rejections, &kernel_of<WeighRows>(),
-                                 &kernel_of<DrawCandidates>(), &kernel_of<ChooseTrials>()});
+  kernels.insert(kernels.end(),
+                 {measuring.try_candidates, measuring.find_rejections, &kernel_of<WeighRows>(),
+                  &kernel_of<DrawCandidates>(), &kernel_of<ChooseTrials>()});
 }
 
 // Compiles them side by side. Unless it `iterates`, the fit ends with its seeding.

@@ -44,7 +44,6 @@ Potential MassSampler::weigh(const RowMasses& masses, bool is_first) const {
       WeighRows{masses, is_first, span_totals_.view(), sums.view().slice(0, 1),
                 sums.view().slice(1, 1)},
       shape_for_tasks(queue_.device().info(), span_totals_.size(), 8 * masses.closest.size()));
-  queue_.synchronize();  // A download that waited might hold up other threads' queues.
   const std::vector<u64> found = sums.to_host();
   return {found[0], static_cast<i64>(found[1]) + RowMass::kNoTop};
 }
@@ -123,13 +122,12 @@ Buffer<u8> PoolScorer::rejections(View<const Candidate> drawn, int unit) const {
   return rejections;
 }
 
-std::pair<TryCandidates<>, LaunchShape> PoolScorer::plan_trial(const Script& script, int round,
-                                                               int unit, i64 most_groups) const {
+void PoolScorer::try_line(const Script& script, int round, int unit) const {
   using Try = TryCandidates<>;
   const DeviceInfo& device = dataset_.device();
   // One wave of groups, where that many tasks are not too long.
   LaunchShape shape = shape_for_items(device, dataset_.rows() * kernels_.team_size, 4);
-  const i64 wave = std::min(shape.groups, most_groups);
+  const i64 wave = std::min(shape.groups, i64{device.compute_units} * Try::kGroupsPerUnit);
   int bits = 0;
   while (bits < Try::kMostTaskBits && wave << bits < pitch_ &&
          Try::scratch_bytes(script.width, bits + 1) <= device.scratchpad_bytes) {
@@ -139,37 +137,15 @@ std::pair<TryCandidates<>, LaunchShape> PoolScorer::plan_trial(const Script& scr
   const auto words = static_cast<int>(ceil_div(pitch_, waves * wave));
   shape.groups = std::min(wave, ceil_div(pitch_, words));
   shape.scratch_bytes = Try::scratch_bytes(script.width, bits);
-  return {{masses(unit),
-           candidates(),
-           {marks_.view(), pitch_},
-           script.line(round),
-           script.gains_in(round),
-           words,
-           bits},
-          shape};
-}
-
-void PoolScorer::try_line(const Script& script, int round, int unit) const {
-  const i64 slots = i64{dataset_.device().compute_units} * TryCandidates<>::kGroupsPerUnit;
-  const auto [trial, shape] = plan_trial(script, round, unit, slots);
-  queue().launch(*kernels_.try_candidates, trial, shape);
-}
-
-void PoolScorer::walk(ChooseTrials choice, int unit) const {
-  const Script& script = choice.script;
-  if (kernels_.walks_whole_pools(dataset_.job().data.rows)) {
-    // Few groups meet sooner, and leave room for the other fits of a batch.
-    const auto [trial, shape] =
-        plan_trial(script, 0, unit, ceil_div(dataset_.device().compute_units, 2));
-    const auto counters = Buffer<u32>::zeros(queue(), PoolWalk::kCounters);
-    queue().launch(choice, {});
-    return queue().launch(*kernels_.walk_pool, PoolWalk{trial, choice, counters.view()}, shape);
-  }
-  for (; choice.round < script.length(); ++choice.round) {
-    queue().launch(choice, {});
-    try_line(script, choice.round, unit);
-    dataset_.poll()();
-  }
+  dataset_.queue().launch(*kernels_.try_candidates,
+                          Try{masses(unit),
+                              candidates(),
+                              {marks_.view(), pitch_},
+                              script.line(round),
+                              script.gains_in(round),
+                              words,
+                              bits},
+                          shape);
 }
 
 void PoolScorer::measure_pairs(std::span<MarkedPair> pairs) const {
@@ -202,9 +178,12 @@ std::vector<i64> DevicePooledSeeding::walk(const PoolPlan& plan) {
   const auto gains = Buffer<u64>::zeros(queue, lines.size());
   const Buffer<u8> waiting(queue, drawn.size());
   const Script script{lines.view(), gains.view(), width};
-  scorer_.walk({script, 0, rejections.view(), waiting.view()}, plan.unit);
+  for (int round = 0; round < script.length(); ++round) {
+    queue.launch(ChooseTrials{script, round, rejections.view(), waiting.view()}, {});
+    scorer_.try_line(script, round, plan.unit);
+    dataset_.poll()();
+  }
 
-  queue.synchronize();  // As in MassSampler::weigh.
   const std::vector<i64> drawn_rows = rows.to_host();
   std::vector<i64> seeds;
   for (const i32 candidate : kept_in(lines.to_host(), width))

@@ -42,15 +42,10 @@ class PoolScorer {
 
   Buffer<u8> rejections(View<const Candidate> drawn, int unit) const;
   void try_line(const Script& script, int round, int unit) const;
-  // Chooses and tries every line of the choice's script, which is all -1.
-  void walk(ChooseTrials choice, int unit) const;
   void measure_pairs(std::span<MarkedPair> pairs) const;
 
  private:
   Centres<float> candidates() const;
-  // For a line, on up to so many groups.
-  std::pair<TryCandidates<>, LaunchShape> plan_trial(const Script& script, int round, int unit,
-                                                     i64 most_groups) const;
 
   const Dataset<float>& dataset_;
   MeasuringKernels kernels_;

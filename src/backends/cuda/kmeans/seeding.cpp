@@ -144,8 +144,7 @@ class TunedSeeding final : public kmeans::TunedSeeding {
     const auto kernel = [&](const char* name) {
       return &shared_kernel(measuring_kernel(name, lanes));
     };
-    return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes,
-            &shared_kernel(walking_kernel(lanes))};
+    return {kernel("FindRejections"), kernel("TryCandidates"), kernel("MeasurePairs"), lanes};
   }
 
   kmeans::Substitute measure_trials(DType work, i64 columns, i64 /*points*/) const override {
@@ -198,13 +197,6 @@ KernelSource trials_kernel(DType work) {
           .source = "#include \"backends/cuda/kmeans/trials.cuh\"\n",
           .group_size = kSearchThreads,
           .groups_per_unit = work == DType::float64 ? 1 : 2};  // Doubles would spill with two.
-}
-
-KernelSource walking_kernel(int lanes) {
-  KernelSource kernel = measuring_kernel("WalkPool", lanes);
-  kernel.type = concat("smalt::cuda::WalkPool<smalt::cuda::Lanes<", lanes, ">>");
-  kernel.source = "#include \"backends/cuda/kmeans/walk.cuh\"\n";
-  return kernel;
 }
 
 KernelSource measuring_kernel(const char* name, int lanes) {

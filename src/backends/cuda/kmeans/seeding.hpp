@@ -27,7 +27,5 @@ KernelSource trials_kernel(DType work);
 int measuring_lanes(int columns);
 // A kernel of seeding/walk.hpp, for teams of so many lanes.
 KernelSource measuring_kernel(const char* name, int lanes);
-// The kernel of walk.cuh.
-KernelSource walking_kernel(int lanes);
 
 }  // namespace smalt::cuda

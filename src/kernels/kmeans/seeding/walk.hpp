@@ -234,16 +234,6 @@ struct TryCandidates {
   }
 };
 
-// The arguments of a back end's kernel that does what these two do, for every round of a script
-// whose first line has been chosen.
-struct PoolWalk {
-  enum Counter : u8 { kTickets, kShares, kRounds, kCounters };
-
-  TryCandidates<> trial;
-  ChooseTrials choice;
-  View<u32> counters;  // Zeros at first.
-};
-
 // A row and a candidate, and the distance between them once MeasurePairs has run.
 struct MarkedPair {
   i32 row;
