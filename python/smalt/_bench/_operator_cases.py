@@ -76,7 +76,7 @@ def _resized(mode: str, scale: float, **options: Any) -> Callable[[Tensor, Data]
 # These are timed alone, and with their gradients.
 _DIFFERENTIABLE: dict[str, tuple[str, Callable[[Tensor, Data], Tensor]]] = {
     **{
-        name: ("x", lambda x, _, name=name: getattr(F, name)(x))  # type: ignore[misc]
+        name: ("x", lambda x, _, name=name: getattr(F, name)(x))
         for name in [
             "elu",
             "gelu",
@@ -129,9 +129,9 @@ _UNARY = [
     "tril",
 ]
 CASES: dict[str, Case] = {
-    **{k: lambda d, v=v: v[1](getattr(d, v[0]), d) for k, v in _DIFFERENTIABLE.items()},  # type: ignore[misc]
+    **{k: lambda d, v=v: v[1](getattr(d, v[0]), d) for k, v in _DIFFERENTIABLE.items()},
     **{f"{name}, gradient": _trained(*case) for name, case in _DIFFERENTIABLE.items()},
-    **{name: lambda d, name=name: getattr(torch, name)(d.p) for name in _UNARY},  # type: ignore[misc]
+    **{name: lambda d, name=name: getattr(torch, name)(d.p) for name in _UNARY},
     "x[:, rows]": lambda d: d.x[:, d.rows],
     "x[index, index]": lambda d: d.x[d.index, d.index.T],
     "index_put": lambda d: d.x.index_put([d.order], d.y),
