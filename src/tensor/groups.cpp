@@ -10,70 +10,90 @@ bool has_short_runs(const Tensor& x) {
   return x.strides[2] == 1 && x.strides[3] > 1 && x.sizes[3] > 1 && x.count() >= kWorthMoreLaunches;
 }
 
-// Tensors with a value for each channel of each image.
+// Tensors of [image, group, channel, place, neighbour]. To fill a CPU's long runs, a few
+// neighbouring places count as further channels.
 class PerChannel {
  public:
-  PerChannel(const Queue& queue, const Tensor& x) : queue_(queue), x_(x) {}
+  PerChannel(const Queue& queue, const Tensor& x) : queue_(queue), x_(x) {
+    const i64 room = is_serial(queue) ? kSerialRun / x.sizes.product(1, 3) : 1;
+    while (2 * neighbours_ <= room && x.sizes[3] % (2 * neighbours_) == 0) neighbours_ *= 2;
+  }
+
+  i64 per_group() const { return x_.sizes[2] * neighbours_; }
+
+  // Of a tensor with x's shape.
+  Tensor split(Tensor whole) const {
+    whole.sizes[3] /= neighbours_;
+    whole.sizes.push_back(neighbours_);
+    whole.strides.push_back(whole.strides[3]);
+    whole.strides[3] *= neighbours_;
+    return whole;
+  }
+  // Of one that is the same for all places.
+  static Tensor shared(const Tensor& values) { return values.with_unit(values.rank()); }
 
   Tensor empty() const {
-    return Tensor::empty(queue_, compute_type(x_.dtype),
-                         {x_.sizes[0], x_.sizes[1], x_.sizes[2], 1});
+    const Dims sizes{x_.sizes[0], 1, neighbours_, x_.sizes[1], x_.sizes[2]};
+    return Tensor::empty(queue_, compute_type(x_.dtype), sizes).transposed(1, 3).transposed(2, 4);
   }
-  // Unlike a broadcast, this lets a walk merge the groups with their channels.
-  Tensor spread(const Input& per_group) const {
-    Tensor all = empty();
-    copy(queue_, all, per_group);
+  // Unlike a broadcast, this lets a walk merge the groups, the channels and the neighbours.
+  Input spread(const Input& values) const {
+    if (values.source != Source::memory) return values;
+    const Tensor all = empty();
+    copy(queue_, all, shared(values.tensor));
     return all;
   }
 
  private:
   const Queue& queue_;
   const Tensor& x_;
+  i64 neighbours_ = 1;
 };
 
 }  // namespace
 
 // A group's variance is the mean of its channels' variances, plus the variance of their means.
 void normalize_groups(const Queue& queue, const Normalization& task) {
-  const Tensor& x = task.x;
-  if (!has_short_runs(x)) return normalize(queue, task);
-  const PerChannel channels(queue, x);
+  if (!has_short_runs(task.x)) return normalize(queue, task);
+  const PerChannel channels(queue, task.x);
+  const Tensor x = channels.split(task.x);
+  const Tensor scale = PerChannel::shared(task.scale);
   const Tensor means = channels.empty();
   const Tensor variances = channels.empty();
   moments(queue, means, variances, x);
-  moments(queue, task.mean.tensor, task.scale, means);
-  map<Add>(queue, variances, variances, task.scale, 1);
-  reduce(queue, Fold::sum, kFunction<Copy>, task.scale, std::array{Input(variances)}, x.sizes[2]);
-  map<InverseDeviation>(queue, task.scale, task.scale, task.epsilon);
-  map<Normalize>(queue, task.result, x, channels.spread(task.mean), channels.spread(task.scale),
-                 task.weight, task.bias);
+  moments(queue, PerChannel::shared(task.mean.tensor), scale, means);
+  map<Add>(queue, variances, variances, scale, 1);
+  reduce(queue, Fold::sum, kFunction<Copy>, scale, std::array{Input(variances)},
+         channels.per_group());
+  map<InverseDeviation>(queue, scale, scale, task.epsilon);
+  map<Normalize>(queue, channels.split(task.result), x, channels.spread(task.mean),
+                 channels.spread(task.scale), channels.spread(task.weight),
+                 channels.spread(task.bias));
 }
 
 void differentiate_groups(const Queue& queue, const NormalizationGradients& task) {
-  const Tensor& x = task.x;
-  if (!has_short_runs(x)) return differentiate(queue, task);
-  const PerChannel channels(queue, x);
-  const Tensor mean = channels.spread(task.mean);
-  const Tensor scale = channels.spread(task.scale);
-  const Tensor tilts = channels.empty();
-  const Tensor shifts = channels.empty();
-  differentiate(queue, {.x = x,
-                        .mean = mean,
-                        .scale = scale,
-                        .gradient = task.gradient,
-                        .of_weight = tilts,
-                        .of_bias = shifts});
-  if (task.of_weight) reduce(queue, Fold::sum, *task.of_weight, tilts);
-  if (task.of_bias) reduce(queue, Fold::sum, *task.of_bias, shifts);
+  if (!has_short_runs(task.x)) return differentiate(queue, task);
+  const PerChannel channels(queue, task.x);
+  const NormalizationGradients each{.x = channels.split(task.x),
+                                    .mean = channels.spread(task.mean),
+                                    .scale = channels.spread(task.scale).tensor,
+                                    .gradient = channels.split(task.gradient),
+                                    .of_weight = channels.empty(),
+                                    .of_bias = channels.empty()};
+  differentiate(queue, each);
+  if (task.of_weight)
+    reduce(queue, Fold::sum, PerChannel::shared(*task.of_weight), *each.of_weight);
+  if (task.of_bias) reduce(queue, Fold::sum, PerChannel::shared(*task.of_bias), *each.of_bias);
   if (!task.of_x) return;
+  const Input weight = channels.spread(task.weight);
   const auto group_mean = [&](const Tensor& sums) {
     const Tensor per_group = Tensor::empty(queue, sums.dtype, task.scale.sizes);
-    reduce(queue, Fold::sum, kFunction<Multiply>, per_group, std::array{Input(sums), task.weight},
-           x.sizes.product(2));
+    reduce(queue, Fold::sum, kFunction<Multiply>, PerChannel::shared(per_group),
+           std::array{Input(sums), weight}, task.x.sizes.product(2));
     return channels.spread(per_group);
   };
-  map<NormalizeGradient>(queue, *task.of_x, x, mean, scale, task.weight, task.gradient,
-                         group_mean(shifts), group_mean(tilts));
+  map<NormalizeGradient>(queue, channels.split(*task.of_x), each.x, each.mean, each.scale, weight,
+                         each.gradient, group_mean(*each.of_bias), group_mean(*each.of_weight));
 }
 
 }  // namespace smalt::tensor
