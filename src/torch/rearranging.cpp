@@ -44,9 +44,9 @@ void roll(Call& call) {
     const int d = dims.empty() ? 0 : static_cast<int>(c10::maybe_wrap_dim(dims[k], x.dim(), false));
     totals[d] = (totals[d] + shifts[k] % from.sizes[d] + from.sizes[d]) % from.sizes[d];
   }
-  const Tensor result =
-      call.view(call.result(dims_of(x.sizes()), x.scalar_type(),
-                          dims.empty() ? at::MemoryFormat::Contiguous : x.suggest_memory_format()));
+  const Tensor result = call.view(
+      call.result(dims_of(x.sizes()), x.scalar_type(),
+                  dims.empty() ? at::MemoryFormat::Contiguous : x.suggest_memory_format()));
   // Each shifted dimension cuts every block in two.
   const auto move = [&](const auto& again, const Tensor& to, const Tensor& block, int d) -> void {
     if (d == from.rank()) return copy(call.queue(), to, block);
@@ -71,8 +71,7 @@ void shuffle_pixels(Call& call) {
   const int c = sizes.size() - 3;
   sizes[c] = spreads ? sizes[c] / (factor * factor) : sizes[c] * factor * factor;
   for (const int d : {c + 1, c + 2}) sizes[d] = spreads ? sizes[d] * factor : sizes[d] / factor;
-  const Tensor result =
-      call.view(call.result(sizes, x.scalar_type(), x.suggest_memory_format()));
+  const Tensor result = call.view(call.result(sizes, x.scalar_type(), x.suggest_memory_format()));
   // Both as [channel, row in a cell, column in a cell, cell's row, cell's column].
   const Tensor deep = split(split(spreads ? call.input() : result, c, factor), c, factor);
   const Tensor wide = split(split(spreads ? result : call.input(), c + 2, factor), c + 1, factor)
@@ -103,9 +102,9 @@ void shuffle_channels(Call& call) {
 void narrow_copy(Call& call) {
   TORCH_CHECK(call.integer("dim") < call.tensor().dim(), "narrow_copy(): a tensor of ",
               call.tensor().sizes(), " has no dimension ", call.integer("dim"));
-  const Tensor part = call.view(
-      call.tensor().narrow(call.integer("dim"), call.integer("start"), call.integer("length")));
-  copy(call.queue(), call.view(call.result(part.sizes, call.tensor().scalar_type())), part);
+  const at::Tensor part =
+      call.tensor().narrow(call.integer("dim"), call.integer("start"), call.integer("length"));
+  call.result(dims_of(part.sizes()), part.scalar_type()).copy_(part);
 }
 
 // Serves im2col, and col2im, which sums the columns into an image of "output_size".
@@ -169,7 +168,7 @@ const Operators kRearrangingOperators{
     {"roll.", roll, Takes::words},
     {"pixel_shuffle. pixel_unshuffle.", shuffle_pixels, Takes::words},
     {"channel_shuffle.", shuffle_channels, Takes::words},
-    {"narrow_copy. narrow_copy.out", narrow_copy, Takes::words},
+    {"narrow_copy. narrow_copy.out", narrow_copy, Takes::anything},
     {"im2col col2im", unfold_or_fold},
     {"unfold_backward.", unfold_backward},
 };
