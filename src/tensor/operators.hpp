@@ -97,33 +97,6 @@ inline Tensor channels_last(Tensor images) {
 SMALT_API void convolve(const Queue& queue, const Convolution& convolution,
                         const std::optional<Tensor>& bias = {});
 
-// output = dropout(softmax(scale * query * transpose(key) + bias)) * value, over tensors of
-// [batch, head, position, feature]. Runs of the query's heads may share a key's and a value's.
-struct Attention {
-  struct Gradients {
-    Tensor output;
-    Tensor query;
-    Tensor key;
-    Tensor value;
-  };
-
-  Tensor query;
-  Tensor key;
-  Tensor value;
-  std::optional<Tensor> bias;  // Its batch and its heads may be one for all.
-  double scale = 1;
-  bool causal = false;
-  double dropout = 0;
-  Tensor seed;  // These two are int64 scalars, and only dropout reads them.
-  Tensor offset;
-  Tensor output;
-  Tensor log_totals;  // Of the softmax's denominators: dense float32 [batch, head, position].
-  std::optional<Gradients> gradients;  // If present, the last three are computed from the rest.
-};
-// Only some devices have a kernel, and only for some tasks. Asking reads no tensor's memory.
-SMALT_API bool can_attend(const Queue& queue, const Attention& attention);
-SMALT_API void attend(const Queue& queue, const Attention& attention);
-
 // A `masked` softmax gives zeros where every input is minus infinity.
 enum class SoftmaxKind : u8 { plain, masked, logarithmic };
 SMALT_API void softmax(const Queue& queue, SoftmaxKind kind, const Tensor& result, const Tensor& x,

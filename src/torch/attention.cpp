@@ -1,5 +1,7 @@
 // Fused attention. Where a device has none for a call, PyTorch makes it from products and a
 // softmax.
+#include "tensor/attention.hpp"
+
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
@@ -9,105 +11,109 @@
 namespace smalt::shim {
 namespace {
 
-// Heads lie side by side in memory, as models go on to view them.
-Tensor by_position(void* data, DType dtype, const Dims& sizes) {
-  return Tensor::dense(data, dtype, {sizes[0], sizes[2], sizes[1], sizes[3]}).transposed(1, 2);
+constexpr const char* kAttentionBackward =
+    "_scaled_dot_product_fused_attention_overrideable_backward";
+
+// With its first three dimensions in the order of `like`'s, as PyTorch's own kernels lay it out.
+// Sizes may be symbolic.
+at::Tensor empty_in_order_of(const at::Tensor& like, const c10::SymInt& features) {
+  std::array<c10::SymInt, 4> sizes{like.sym_size(0), like.sym_size(1), like.sym_size(2), features};
+  std::array<c10::SymInt, 4> strides{0, 0, 0, 1};
+  std::array<int, 3> order{2, 1, 0};
+  std::ranges::stable_sort(order,
+                           [&](int a, int b) { return like.sym_stride(a) < like.sym_stride(b); });
+  c10::SymInt stride = features;
+  for (const int d : order) stride = (strides.at(d) = stride) * sizes.at(d);
+  return like.new_empty_strided_symint(sizes, strides);
 }
 
-Tensor result_by_position(Call& call, const Tensor& layout) {
-  const at::Tensor result =
-      call.tensor("query").new_empty_strided(sizes_of(layout.sizes), sizes_of(layout.strides));
+Tensor result_in_order_of(Call& call, const char* name, i64 features) {
+  const at::Tensor result = empty_in_order_of(call.tensor(name), features);
   call.give(result);
   return call.view(result);
 }
 
-// The results have layouts, but no memory yet.
-Attention describe(const Tensor& query, const Tensor& key, const Tensor& value,
-                   std::optional<Tensor> bias, double dropout, bool causal,
-                   std::optional<double> scale) {
-  Dims sizes = query.sizes;
-  sizes[3] = value.sizes[3];
-  if (bias) {
-    while (bias->rank() < 4) bias = bias->with_unit(0);
-    const Dims scores{bias->sizes[0], bias->sizes[1], query.sizes[2], key.sizes[2]};
-    if (bias->sizes != scores) bias = bias->expanded(scores);
-  }
-  const Tensor word = Tensor::dense(nullptr, DType::int64, {});
-  return {.query = query,
-          .key = key,
-          .value = value,
-          .bias = bias,
-          .scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.sizes[3]))),
-          .causal = causal,
-          .dropout = dropout,
-          .seed = word,
-          .offset = word,
-          .output = by_position(nullptr, query.dtype, sizes),
-          .log_totals = Tensor::dense(nullptr, DType::float32, {sizes[0], sizes[1], sizes[2]})};
+double attention_scale(std::optional<double> given, i64 features) {
+  return given.value_or(1 / std::sqrt(static_cast<double>(features)));
 }
 
-Attention::Gradients gradient_layouts(const Attention& task) {
-  const auto like = [](const Tensor& x) { return by_position(nullptr, x.dtype, x.sizes); };
-  return {task.output, like(task.query), like(task.key), like(task.value)};
-}
-
-Attention task_of(const Call& call) {
-  return describe(call.input("query"), call.input("key"), call.input("value"),
-                  call.has("attn_bias") ? std::optional(call.input("attn_bias")) : std::nullopt,
-                  call.real("dropout_p"), call.flag("is_causal"),
-                  call["scale"].toOptional<double>());
-}
-
-void require_rank_four(const Call& call) {
+Attention attention_of(const Call& call) {
   for (const char* name : {"query", "key", "value"}) {
     TORCH_CHECK(call.tensor(name).dim() == 4, name, " must have 4 dimensions, but has shape ",
                 call.tensor(name).sizes());
   }
+  return {.query = call.input("query"),
+          .key = call.input("key"),
+          .value = call.input("value"),
+          .bias = call.has("attn_bias") ? std::optional(call.input("attn_bias")) : std::nullopt,
+          .scale = attention_scale(call["scale"].toOptional<double>(), call.tensor("query").size(3)),
+          .causal = call.flag("is_causal"),
+          .dropout = call.real("dropout_p")};
 }
 
 void attention_forward(Call& call) {
-  require_rank_four(call);
-  Attention task = task_of(call);
-  task.output = result_by_position(call, task.output);
-  task.log_totals = call.view(call.result(task.log_totals.sizes, at::kFloat));
+  Attention task = attention_of(call);
+  const Dims& sizes = task.query.sizes;
+  task.trains = call.tensor("query").requires_grad() || call.tensor("key").requires_grad() ||
+                call.tensor("value").requires_grad();
+  task.output = result_in_order_of(call, "query", task.value.sizes[3]);
+  task.log_totals = call.view(call.result({sizes[0], sizes[1], sizes[2]}, at::kFloat));
   for (int unused = 0; unused < 2; ++unused) call.give(at::Tensor());
-  call.give(task.query.sizes[2]);
+  call.give(sizes[2]);
   call.give(task.key.sizes[2]);
   task.seed = call.view(call.result({}, at::kLong));
-  task.offset = call.view(call.result({}, at::kLong));
+  call.result({}, at::kLong);  // Philox's offset, for which there is no use.
   call.give(at::Tensor());
   if (task.dropout > 0) {
     with_random_stream({}, call.device(),
                        [&](RandomStream& stream) { draw(call.queue(), stream, task.seed, 0); });
-    copy(call.queue(), task.offset, 0);
   }
   attend(call.queue(), task);
 }
 
 void attention_backward(Call& call) {
-  require_rank_four(call);
-  Attention task = task_of(call);
-  Attention::Gradients gradients = gradient_layouts(task);
-  const auto in_layout = [&](const char* name, const Tensor& layout) {
-    Tensor given = call.input(name);
-    if (given.strides == layout.strides && reinterpret_cast<u64>(given.data) % 16 == 0)
-      return given;
-    Tensor laid = Tensor::empty(call.queue(), layout.dtype, layout.sizes);
-    laid.strides = layout.strides;
-    copy(call.queue(), laid, given);
-    return laid;
-  };
-  gradients.output = in_layout("grad_out", task.output);
-  task.output = in_layout("out", task.output);
-  task.log_totals = in_layout("logsumexp", task.log_totals);
+  Attention task = attention_of(call);
+  task.output = call.input("out");
+  task.log_totals = densely(call.queue(), call.input("logsumexp"), DType::float32);
   task.seed = call.input("philox_seed");
-  task.offset = call.input("philox_offset");
-  for (Tensor* result : {&gradients.query, &gradients.key, &gradients.value}) {
-    *result = result_by_position(call, *result);
-  }
+  task.gradients = {call.input("grad_out"), result_in_order_of(call, "query", task.query.sizes[3]),
+                    result_in_order_of(call, "key", task.key.sizes[3]),
+                    result_in_order_of(call, "value", task.value.sizes[3])};
   call.give(at::Tensor());
-  task.gradients = gradients;
   attend(call.queue(), task);
+}
+
+// For tracers. The arguments begin with the output's gradient, the query, the key and the value.
+void describe_attention_gradients(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const std::vector<c10::IValue> given = torch::jit::pop(*stack, op.schema().arguments().size());
+  for (const c10::IValue& input : std::span(given).subspan(1, 3)) {
+    stack->emplace_back(empty_in_order_of(input.toTensor(), input.toTensor().sym_size(3)));
+  }
+  stack->emplace_back(at::Tensor());
+}
+
+// What PyTorch would refuse or broadcast is left to it. No symbolic length is fixed here.
+bool have_attention_shapes(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const std::optional<at::Tensor>& mask, bool shares_heads) {
+  for (const at::Tensor* x : {&query, &key, &value}) {
+    if (x->dim() != 4 || x->scalar_type() != query.scalar_type() || x->sym_numel() == 0 ||
+        x->sym_size(0) != query.sym_size(0)) {
+      return false;
+    }
+  }
+  if (key.sym_size(1) != value.sym_size(1) || key.sym_size(2) != value.sym_size(2) ||
+      key.sym_size(3) != query.sym_size(3) ||
+      (shares_heads ? query.sym_size(1) % key.sym_size(1) != 0
+                    : query.sym_size(1) != key.sym_size(1))) {
+    return false;
+  }
+  if (!mask) return true;
+  if (mask->dim() > 4) return false;
+  for (i64 d = -mask->dim(); d < 0; ++d) {
+    const c10::SymInt scores = d == -1 ? key.sym_size(2) : query.sym_size(d);
+    if (mask->sym_size(d) != 1 && mask->sym_size(d) != scores) return false;
+  }
+  return true;
 }
 
 i64 choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -117,42 +123,39 @@ i64 choose_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   const at::Context& settings = at::globalContext();
   const auto is_plain = [&](const at::Tensor& x) {
     return !x.is_nested() && x.has_storage() && x.device() == query.device() &&
-           dtype_for(x.scalar_type());
+           dtype_for(x.scalar_type()) && !x._fw_grad(0).defined();
   };
   const auto is_learnt = [](const at::Tensor& x) {
     return x.requires_grad() && at::GradMode::is_enabled();
   };
-  const bool trains = is_learnt(query) || is_learnt(key) || is_learnt(value);
-  for (const at::Tensor* x : {&query, &key, &value}) {
-    if (!is_plain(*x) || x->dim() != 4 || (!shares_heads && x->size(1) != query.size(1)))
-      return kUnfused;
-  }
-  if (!(settings.userEnabledCuDNNSDP() || settings.userEnabledOverrideableSDP()) ||
-      (trains && settings.deterministicAlgorithms()) ||
-      (mask && (!is_plain(*mask) || is_learnt(*mask) || causal || mask->dim() > 4))) {
+  if (!(settings.userEnabledFlashSDP() || settings.userEnabledMemEfficientSDP() ||
+        settings.userEnabledCuDNNSDP() || settings.userEnabledOverrideableSDP()) ||
+      !is_plain(query) || !is_plain(key) || !is_plain(value) || !(dropout >= 0 && dropout < 1) ||
+      (mask && (!is_plain(*mask) || is_learnt(*mask) || causal)) ||
+      !have_attention_shapes(query, key, value, mask, shares_heads)) {
     return kUnfused;
   }
-  // Each new shape takes about a second to compile, which small ones would never repay.
-  constexpr i64 kFewestScores = 1 << 22;
-  const i64 scores = query.size(0) * query.size(1) * query.size(2) * key.size(2);
-  if (scores < kFewestScores && settings.userEnabledMathSDP()) return kUnfused;
-  std::optional<Tensor> bias;
-  if (mask && mask->dtype() == at::kBool) {  // PyTorch will make a dense bias of it.
-    bias = Tensor::dense(nullptr, view_of(query).dtype, dims_of(mask->sizes()));
-  } else if (mask) {
-    bias = view_of(*mask);
-  }
-  const Queue queue = current_queue(query.device());
-  try {
-    Attention task =
-        describe(view_of(query), view_of(key), view_of(value), bias, dropout, causal, scale);
-    if (!can_attend(queue, task)) return kUnfused;
-    task.gradients = gradient_layouts(task);
-    if (trains && !can_attend(queue, task)) return kUnfused;
-  } catch (const std::invalid_argument&) {
-    return kUnfused;  // Which broadcasts more shapes, and has PyTorch's own errors for the rest.
-  }
-  return static_cast<i64>(at::SDPBackend::overrideable);
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): they are plain.
+  const auto type_of = [](const at::Tensor& x) { return *dtype_for(x.scalar_type()); };
+  const auto features_of = [](const at::Tensor& x) {
+    return x.sym_size(3).guard_int(__FILE__, __LINE__);
+  };
+  AttentionKind kind{
+      .dtype = type_of(query),
+      .features = features_of(query),
+      .value_features = features_of(value),
+      .drops = dropout > 0,
+      .has_positive_scale = static_cast<float>(scale.value_or(1)) > 0,
+      .trains = is_learnt(query) || is_learnt(key) || is_learnt(value)};
+  // PyTorch makes a bias of a boolean mask.
+  if (mask) kind.bias = mask->dtype() == at::kBool ? kind.dtype : type_of(*mask);
+  const c10::SymInt scores =
+      query.sym_size(0) * query.sym_size(1) * query.sym_size(2) * key.sym_size(2);
+  const i64 unfused = settings.userEnabledMathSDP() ? scores.maybe_as_int().value_or(0)
+                                                    : std::numeric_limits<i64>::max();
+  return should_fuse(device_at(query.device().index()), kind, unfused)
+             ? static_cast<i64>(at::SDPBackend::overrideable)
+             : kUnfused;
 }
 
 const Operators kAttentionOperators{
@@ -164,6 +167,12 @@ const Operators kAttentionOperators{
 
 void install_attention() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
+  const c10::OperatorHandle backward =
+      c10::Dispatcher::singleton().findSchemaOrThrow(concat("aten::", kAttentionBackward).c_str(), "");
+  if (backward.hasKernelForDispatchKey(c10::DispatchKey::Meta)) return;
+  library("aten", c10::DispatchKey::Meta)
+      .impl(kAttentionBackward,
+            torch::CppFunction::makeFromBoxedFunction<describe_attention_gradients>());
 }
 
 }  // namespace smalt::shim

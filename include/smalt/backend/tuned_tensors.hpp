@@ -43,9 +43,6 @@ class TunedTensors {
                                   const std::optional<Tensor>& /*bias*/) {
     return false;
   }
-  virtual bool attend(const Queue& /*queue*/, const Attention& /*attention*/, bool /*only_plan*/) {
-    return false;
-  }
 };
 
 }  // namespace smalt::tensor

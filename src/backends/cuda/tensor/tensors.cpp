@@ -125,10 +125,6 @@ class CudaTensors final : public tensor::TunedTensors {
     return launch_depthwise(queue, convolution, bias);
   }
 
-  bool attend(const Queue& queue, const tensor::Attention& attention, bool only_plan) override {
-    return has_units_for(queue, DType::bfloat16) && attend_with_cudnn(queue, attention, only_plan);
-  }
-
  private:
   static bool has_units_for(const Queue& queue, DType dtype) {
     return tensor::is_floating(dtype) &&

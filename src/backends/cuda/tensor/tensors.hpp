@@ -16,7 +16,6 @@ bool launch_depthwise(const Queue& queue, const tensor::Convolution& convolution
                       const std::optional<tensor::Tensor>& bias);
 bool multiply_with_cublas(const Queue& queue, const tensor::Product& product);
 bool convolve_with_cudnn(const Queue& queue, const tensor::Convolution& convolution);
-bool attend_with_cudnn(const Queue& queue, tensor::Attention task, bool only_plan);
 
 // The libraries' fastest kernels need each row to be adjacent and to start on 16 bytes.
 bool has_aligned_rows(const tensor::Tensor& tensor);
