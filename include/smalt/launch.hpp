@@ -62,18 +62,19 @@ class SMALT_API Kernel {
 SMALT_API std::string type_name(const std::type_info& type);
 SMALT_API KernelSource describe_kernel(const std::type_info& type, const char* header,
                                        const char* variant);
+// Such a Kernel, which lasts as long as the process.
+SMALT_API const Kernel& keep_kernel(const std::type_info& type, const char* header,
+                                    const char* variant);
 
 // The Kernel of one of the library's own structs. A portable one names its header in `kHeader`;
 // a tuned one names its variant in `kVariant`.
 template <class Arguments>
 const Kernel& kernel_of() {
-  static const Kernel kernel = [] {
-    const char* header = nullptr;
-    const char* variant = "portable";
-    if constexpr (requires { Arguments::kHeader; }) header = Arguments::kHeader;
-    if constexpr (requires { Arguments::kVariant; }) variant = Arguments::kVariant;
-    return Kernel(describe_kernel(typeid(Arguments), header, variant));
-  }();
+  const char* header = nullptr;
+  const char* variant = "portable";
+  if constexpr (requires { Arguments::kHeader; }) header = Arguments::kHeader;
+  if constexpr (requires { Arguments::kVariant; }) variant = Arguments::kVariant;
+  static const Kernel& kernel = keep_kernel(typeid(Arguments), header, variant);
   return kernel;
 }
 

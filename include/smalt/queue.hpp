@@ -74,6 +74,11 @@ class SMALT_API Queue {
   // Calls `step` twice, to warm up and to record. Both calls take effect. See smalt/graph.hpp.
   Graph record_graph(const std::function<void()>& step) const;
 
+  // Whether the caller is capturing this stream in a graph of its own, as torch.cuda.graph does.
+  // Work then runs only when that graph does, which keeps every Buffer that the work uses. What
+  // needs the host, such as a download, throws.
+  bool is_captured() const;
+
   // Holds `owner` until the work given so far is done. It may then be released on another thread.
   void keep_alive(std::shared_ptr<void> owner) const;
 
@@ -86,7 +91,8 @@ class SMALT_API Queue {
 };
 
 // Lets `guest` use `home`'s buffers for a scope: the guest first waits for home's work, and home
-// then waits for the guest's. Free when they are one queue.
+// then waits for the guest's. Free when they are one queue. A guest that is being captured
+// runs nothing now, so whoever launches its graph must order that.
 class SMALT_API QueueVisit {
  public:
   QueueVisit(Queue home, Queue guest);
@@ -97,6 +103,7 @@ class SMALT_API QueueVisit {
  private:
   Queue home_;
   Queue guest_;
+  bool is_ordered_ = false;
 };
 
 }  // namespace smalt

@@ -45,6 +45,7 @@ std::optional<Queue> queue_of(const std::optional<Device>& device, std::uintptr_
 }
 
 Array import_numpy(const AnyArray& source, bool writable) {
+  const NeedsHost guard;
   return {.data = const_cast<void*>(source.data()),
           .dtype = require_dtype(source.dtype()),
           .shape = {source.shape_ptr(), source.shape_ptr() + source.ndim()},
@@ -232,7 +233,12 @@ void bind_arrays(nb::module_& module) {
       .def_ro("strides", &Array::strides)
       .def_prop_ro("is_row_major", &Array::is_row_major)
       .def("view", view_within, "offset"_a, "shape"_a, "strides"_a)
-      .def("clear", clear, ReleaseGil())
+      .def("clear",
+           [](const Array& array) {
+             const Array joined = joining_capture(array);
+             const WithoutGil released;
+             clear(joined);
+           })
       .def_ro("writable", &Array::writable)
       .def_prop_ro("dtype", [](const Array& array) { return name_of(array.dtype); })
       .def_prop_ro("device",
@@ -250,7 +256,15 @@ void bind_arrays(nb::module_& module) {
             return array;
           },
           "dtype"_a)
-      .def("copy_from", copy_into, "source"_a, ReleaseGil())
+      .def(
+          "copy_from",
+          [](const Array& array, const Array& source) {
+            const Array to = joining_capture(array);
+            const Array from = joining_capture(source);
+            const WithoutGil released;
+            copy_into(to, from);
+          },
+          "source"_a)
       .def("to_dlpack", export_array<nb::array_api>, "device_type"_a, "device_id"_a,
            nb::sig("def to_dlpack(self, device_type: int, device_id: int) -> object"));
 }

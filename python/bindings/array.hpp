@@ -47,6 +47,21 @@ void hold_until_done(std::span<const Array* const> arrays);
 // Of another library's array, when it is borrowed. A graph that is being recorded keeps it.
 std::shared_ptr<void> borrowed(std::shared_ptr<void> owner);
 
+// The stream that PyTorch is capturing in a CUDA graph on this thread, if any. These need the GIL.
+std::optional<Queue> captured_by_pytorch();
+std::optional<Queue> captured_by_pytorch(Device device);
+// Throws if there is one. `reason` completes "this cannot be captured, because".
+void refuse_if_pytorch_captures(std::string_view reason);
+// A guard for calls that would use a stream of their own, and so pass the capture by.
+struct NeedsHost {
+  NeedsHost() {
+    refuse_if_pytorch_captures(
+        "it needs the host; keep arrays on the GPU, and read results after a replay");
+  }
+};
+// One of Smalt's own arrays, on that stream if there is one.
+Array joining_capture(Array array);
+
 // A reference that may be dropped without the GIL.
 std::shared_ptr<void> share(nb::object owner);
 

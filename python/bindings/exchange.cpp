@@ -62,6 +62,8 @@ std::optional<Array> borrow_by_exchange(const nb::object& object) {
   if (on_cuda()) {
     array.queue =
         cuda_device(tensor.device.device_id).adopt_queue(reinterpret_cast<std::uintptr_t>(stream));
+  } else {
+    const NeedsHost guard;
   }
   return array;
 }

@@ -15,8 +15,15 @@ struct StoppableRecorder {
   std::unique_ptr<Recorder> running = std::make_unique<Recorder>();
 };
 
+// A replay would go to the graph's own stream, and so be left out of the capture.
+void replay(const Graph& graph) {
+  refuse_if_pytorch_captures("it replays a graph; call that graph's step instead");
+  const WithoutGil released;
+  graph();
+}
+
 const Bindings kGraphBindings([](nb::module_& module) {
-  nb::class_<Graph>(module, "Graph").def("replay", &Graph::operator(), ReleaseGil());
+  nb::class_<Graph>(module, "Graph").def("replay", replay);
   nb::class_<StoppableRecorder>(module, "Recorder")
       .def(nb::init<>())
       .def(

@@ -20,9 +20,17 @@ namespace {
 using namespace nb::literals;
 using Floats = nb::ndarray<nb::numpy, float, nb::ndim<1>>;
 
+// One guard, since nanobind does not make several in order, and the first needs the GIL.
+struct ReadingGuard {
+  NeedsHost asked;
+  WithoutGil released;
+};
+using Reads = nb::call_guard<ReadingGuard>;
+
 // Runs `compute` without the GIL, and hands its vector to NumPy without a copy.
 template <class Compute>
 Floats as_numpy(const Compute& compute) {
+  const NeedsHost guard;
   auto values = std::make_unique<std::vector<float>>();
   {
     const WithoutGil released;
@@ -66,7 +74,7 @@ void bind_model(nb::module_& module) {
   module.def("standard_json", standard_json, "text"_a, "what"_a);
 
   nb::class_<PendingLoss>(module, "PendingLoss", "The loss of a step; float() waits for it.")
-      .def("__float__", &PendingLoss::value, ReleaseGil())
+      .def("__float__", &PendingLoss::value, Reads())
       .def("__format__",
            [](nb::handle self, const nb::str& format) {
              return nb::cast<nb::str>(nb::float_(self).attr("__format__")(format));
@@ -93,8 +101,8 @@ void bind_model(nb::module_& module) {
       .def_prop_ro("config", &Model::config)
       .def("max_level", &Model::max_level, ReleaseGil())
       .def("set_max_level", &Model::set_max_level, "levels"_a.none(), ReleaseGil())
-      .def("steps", &Model::steps, ReleaseGil())
-      .def("skipped_steps", &Model::skipped_steps, ReleaseGil())
+      .def("steps", &Model::steps, Reads())
+      .def("skipped_steps", &Model::skipped_steps, Reads())
       .def("learning_rate", &Model::learning_rate)
       .def("set_learning_rate", &Model::set_learning_rate, "rate"_a, ReleaseGil())
       .def(
@@ -115,8 +123,12 @@ void bind_model(nb::module_& module) {
             hold(x, dy, dx);
           },
           "x"_a, "dy"_a, "dx"_a.none(), ReleaseGil())
-      .def(
-          "step", [](Model& model) { model.step(); }, ReleaseGil())
+      .def("step",
+           [](Model& model) {
+             const std::optional<Queue> captured = captured_by_pytorch(model.device());
+             const WithoutGil released;
+             model.step(captured);
+           })
       .def(
           "gradients",
           [](const Model& model, const Array& x, const Array& y, const Array* weights) {
@@ -129,12 +141,14 @@ void bind_model(nb::module_& module) {
            [](const Model& model) { return as_numpy([&] { return model.inference_params(); }); })
       .def("set_params",
            [](Model& model, const nb::ndarray<const float, nb::ndim<1>, nb::c_contig>& values) {
+             const NeedsHost guard;
              const WithoutGil released;
              model.set_params({values.data(), values.size()});
            })
       .def("save",
            [](const Model& model, const nb::bytes& path, bool weights_only) {
              const std::string_view name = view_of(path);
+             const NeedsHost guard;
              const WithoutGil released;
              model.save(name, weights_only ? SavedState::weights_only : SavedState::all);
            })
@@ -146,6 +160,7 @@ void bind_model(nb::module_& module) {
                   })
       .def("to_bytes",
            [](const Model& model) {
+             const NeedsHost guard;
              const i64 size = [&] {
                const WithoutGil released;
                return model.file_size();

@@ -15,7 +15,9 @@ namespace {
 enum CallKind : u8 { kTrainStep, kWeightedStep, kBackward, kBackwardToInputs };
 
 // Whether the work will be repeated without the host, and so must read its settings on the device.
-bool is_recorded(const Queue& /*queue*/) { return Recorder::current() != nullptr; }
+bool is_recorded(const Queue& queue) {
+  return Recorder::current() != nullptr || queue.is_captured();
+}
 
 // Two elements coincide if some number of rows spans as much as some number of columns.
 bool overlaps_itself(const Matrix& matrix) {

@@ -48,6 +48,10 @@ StallWatch::StallWatch(Queue home, Loss loss)
     : home_(std::move(home)), loss_(loss), record_(Buffer<i64>::zeros(home_, kStallSlots)) {}
 
 bool StallWatch::count_step(const Queue& queue) {
+  if (queue.is_captured()) {
+    has_uncounted_steps_ = true;
+    return false;
+  }
   if (Recorder* recorder = Recorder::current()) {
     recorder->after_each_replay([watch = shared_from_this()](const Queue& replayed) {
       if (watch->count_step(replayed)) watch->report();
@@ -67,7 +71,7 @@ bool StallWatch::count_step(const Queue& queue) {
 }
 
 void StallWatch::report() {
-  if (launched_ < next_look_) return;
+  if (launched_ < next_look_ && !has_uncounted_steps_) return;
   const Recorder::Pause pause;
   const Record record = read(home_, record_);
   i64 known = reported_;

@@ -36,6 +36,7 @@ class StallWatch : public std::enable_shared_from_this<StallWatch> {
   std::atomic<i64> launched_ = 0;
   std::atomic<i64> next_look_ = kStallLength;
   std::atomic<i64> reported_ = 0;
+  std::atomic<bool> has_uncounted_steps_ = false;  // In a graph that its caller replays.
 };
 
 }  // namespace smalt::nn

@@ -93,9 +93,11 @@ void* Allocator::allocate(const QueueState* queue, i64 bytes) {
     const std::scoped_lock lock(mutex_);
     if (void* block = take_idle(queue, size)) return block;
   }
+  // Freeing waits for the device, which would end a caller's capture.
+  const bool may_free = queue->is_lasting || queue->backend->capture_id() == 0;
   give_back([&](IdleList& evicted) {
     const i64 room = reserve_limit(in_use_ + size) - in_use_ - size - surplus_;
-    while (!idle_.empty() && idle_bytes_ > room) evict(idle_.begin(), evicted);
+    while (may_free && !idle_.empty() && idle_bytes_ > room) evict(idle_.begin(), evicted);
   });
   void* block = take_new(size);
   if (block == nullptr) {

@@ -50,4 +50,8 @@ KernelSource describe_kernel(const std::type_info& type, const char* header, con
   return kernel;
 }
 
+const Kernel& keep_kernel(const std::type_info& type, const char* header, const char* variant) {
+  return *new Kernel(describe_kernel(type, header, variant));
+}
+
 }  // namespace smalt

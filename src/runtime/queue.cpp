@@ -23,6 +23,15 @@ QueueState::~QueueState() {
 
 }  // namespace detail
 
+namespace {
+
+void refuse_if_captured(const Queue& queue, std::string_view reason) {
+  if (!queue.is_captured()) return;
+  throw std::runtime_error(concat("this cannot be captured in a CUDA graph, because ", reason));
+}
+
+}  // namespace
+
 bool Event::done() const { return event_->done(); }
 
 void Event::wait() const { event_->wait(); }
@@ -61,12 +70,14 @@ void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> argume
 void Queue::upload(void* device, const void* host, i64 bytes) const {
   if (bytes <= 0) return;
   Recorder::refuse_upload();
+  refuse_if_captured(*this, "it copies values from the host; keep its arrays on the GPU");
   backend().upload(device, host, bytes);
 }
 
 void Queue::download(void* host, const void* device, i64 bytes) const {
   if (bytes > 0) {
     Recorder::refuse_download();
+    refuse_if_captured(*this, "it reads a result on the host; read that after a replay");
     backend().download(host, device, bytes);
   }
   state_->kept.release_finished();
@@ -93,9 +104,11 @@ Event Queue::record_timed() const { return Event(backend().record(true)); }
 void Queue::wait(const Event& event) const { backend().wait(event.backend()); }
 
 void Queue::synchronize() const {
+  refuse_if_captured(*this, "it waits for the GPU; do that after a replay");
   const detail::KeptAlive::Owners finishing = state_->kept.take_unmarked();
   backend().synchronize();
   state_->kept.release_finished();
+  detail::release_dead_captures();
 }
 
 void Queue::keep_alive(std::shared_ptr<void> owner) const { state_->kept.add(std::move(owner)); }
@@ -104,12 +117,18 @@ QueueVisit::QueueVisit(Queue home, Queue guest) : home_(std::move(home)), guest_
   if (home_ == guest_) return;
   detail::recording_on(guest_);  // Replays must visit too.
   detail::recording_on(home_);
+  if (!guest_.is_captured()) {
+    refuse_if_captured(home_, "one of its arrays is on a stream that is not being captured");
+  } else if (!home_.is_captured()) {
+    return;
+  }
   guest_.wait(home_.record());
+  is_ordered_ = true;
 }
 
 QueueVisit::~QueueVisit() {
   try {
-    if (home_ != guest_) home_.wait(guest_.record());
+    if (is_ordered_) home_.wait(guest_.record());
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next call reports it.
   }
 }

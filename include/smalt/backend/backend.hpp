@@ -17,7 +17,7 @@
 namespace smalt::backend {
 
 // Changes whenever anything in this folder or in the kernel language changes its layout.
-inline constexpr int kInterfaceVersion = 3;
+inline constexpr int kInterfaceVersion = 4;
 
 class SMALT_API Event {
  public:
@@ -48,6 +48,10 @@ class SMALT_API Queue {
   virtual void synchronize() = 0;
   // Whether work given now would go into, or would break, a graph that the caller is capturing.
   virtual bool is_capturing() { return false; }
+  // A number of its own for each graph that the caller captures on this queue, and otherwise zero.
+  virtual u64 capture_id() { return 0; }
+  // During a capture: calls notify(object), on any thread, once that graph can run no more.
+  virtual void when_captured_graph_dies(void (* /*notify*/)(void*), void* /*object*/) {}
 };
 
 // Work that has been given to queues once, to be given again in a single launch.

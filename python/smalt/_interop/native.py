@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalt import _array
-from smalt._core import Array
+from smalt._core import Array, joining_capture
 from smalt._interop.adapter import Adapter
 
 
@@ -13,7 +13,7 @@ class Native(Adapter):
         return issubclass(kind, (Array, _array.Array))
 
     def borrow(self, array: Array | _array.Array, what: str) -> Array:
-        return array if isinstance(array, Array) else array._native
+        return array if isinstance(array, Array) else joining_capture(array._native)
 
     def empty(self, like: Array | _array.Array, shape: Sequence[int], dtype: str) -> Any:
         if like.device is None:

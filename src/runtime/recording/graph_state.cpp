@@ -26,6 +26,7 @@ GraphState::~GraphState() {
 
 void GraphState::enter(const Queue& queue) {
   if (std::ranges::count(queues_, queue) > 0) return;
+  if (queue.is_captured()) refuse("its stream is being captured in a CUDA graph already");
   if (!queues_.empty() && queues_.front().device() != queue.device()) {
     refuse(concat("it runs on ", queue.device().name(), ", and the step began on ",
                   queues_.front().device().name(), "; record each device's work apart"));
@@ -64,6 +65,7 @@ void GraphState::add_launch(const backend::Launch& launch) {
     std::memcpy(static_cast<void*>(&word), &launch.arguments[at], sizeof word);
     hold_buffer(word);
   }
+  if (keeps_ == Keeps::memory) return;
   const KernelSource& kernel = kernels_.try_emplace(launch.loaded, launch.kernel).first->second;
   if (backend::Graph* graph = open_graph()) {
     return graph->add_launch({kernel, launch.loaded, launch.arguments, launch.shape});
@@ -77,22 +79,27 @@ void GraphState::add_launch(const backend::Launch& launch) {
 void GraphState::add_copy(void* to, const void* from, i64 bytes) {
   hold_buffer(to);
   hold_buffer(from);
+  if (keeps_ == Keeps::memory) return;
   if (backend::Graph* graph = open_graph()) return graph->add_copy(to, from, bytes);
   steps_.emplace_back([=](const Queue& queue) { queue.copy(to, from, bytes); });
 }
 
 void GraphState::add_fill(void* device, u8 byte, i64 bytes) {
   hold_buffer(device);
+  if (keeps_ == Keeps::memory) return;
   if (backend::Graph* graph = open_graph()) return graph->add_fill(device, byte, bytes);
   steps_.emplace_back([=](const Queue& queue) { queue.fill(device, byte, bytes); });
 }
 
 void GraphState::add_task(Recorder::Task task) {
+  if (keeps_ == Keeps::memory) return;
   close_graph();
   steps_.push_back(std::move(task));
 }
 
 void* GraphState::reuse_scratch(const QueueState* queue, i64 bytes) {
+  // A capture belongs to no thread, so what was freed during it has gone to the pins.
+  if (keeps_ == Keeps::memory) return take_pinned(scratch_, queue, bytes);
   auto spare = spare_scratch_.extract({queue, bytes});
   return spare ? spare.mapped().release() : nullptr;
 }

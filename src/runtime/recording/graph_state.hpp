@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "runtime/recording/captures.hpp"
 #include "smalt/backend/backend.hpp"
 #include "smalt/buffer.hpp"
 #include "smalt/graph.hpp"
@@ -16,7 +17,10 @@ namespace smalt::detail {
 // event is then met, so events need no recording.
 class GraphState {
  public:
-  GraphState() = default;
+  // A caller's capture has the work already.
+  enum class Keeps : u8 { work_and_memory, memory };
+
+  explicit GraphState(Keeps keeps = Keeps::work_and_memory) : keeps_(keeps) {}
   GraphState(const GraphState&) = delete;
   GraphState& operator=(const GraphState&) = delete;
   ~GraphState();
@@ -51,6 +55,7 @@ class GraphState {
   backend::Graph* open_graph();
   void close_graph();
 
+  Keeps keeps_;
   std::vector<Queue> queues_;
   std::vector<Recorder::Task> steps_;
   std::shared_ptr<backend::Graph> open_graph_;
@@ -61,10 +66,10 @@ class GraphState {
   std::string refusal_;
 };
 
-// This thread's recording, entered with `queue`; or null.
+// This thread's recording, entered with `queue`; or else the caller's capture on it; or null.
 inline GraphState* recording_on(const Queue& queue) {
   Recorder* const recorder = Recorder::current();
-  if (recorder == nullptr) return nullptr;
+  if (recorder == nullptr) return capture_on(queue);
   recorder->state().enter(queue);
   return &recorder->state();
 }

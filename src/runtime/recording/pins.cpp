@@ -1,5 +1,6 @@
 #include "runtime/recording/pins.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <set>
 #include <vector>
@@ -49,6 +50,18 @@ bool keep_if_pinned(void* block, const ReturnToCache& give_back) noexcept {
   } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): a leak is the lesser harm.
   }
   return true;
+}
+
+void* take_pinned(const std::set<void*>& among, const QueueState* queue, i64 bytes) {
+  const std::scoped_lock lock(pins().mutex);
+  const auto found = std::ranges::find_if(pins().kept, [&](const Block& block) {
+    const ReturnToCache& home = block.get_deleter();
+    return home.queue.get() == queue && home.bytes == bytes && among.contains(block.get());
+  });
+  if (found == pins().kept.end()) return nullptr;
+  void* const block = found->release();
+  pins().kept.erase(found);
+  return block;
 }
 
 }  // namespace smalt::detail

@@ -75,7 +75,11 @@ class CudaDevice final : public backend::Device, public tensor::PageLocking {
   void* allocate(i64 bytes) override {
     const Context::Scope scope(context_);
     CUdeviceptr block = 0;
+    // By default a capture forbids it, since the graph would not keep the block. Our pins do.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
     const CUresult result = driver().cuMemAlloc(&block, bytes);
+    driver().cuThreadExchangeStreamCaptureMode(&mode);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
     check(result, "allocate memory");
     return reinterpret_cast<void*>(block);

@@ -10,6 +10,24 @@ namespace {
 
 CUdeviceptr address(const void* pointer) { return reinterpret_cast<CUdeviceptr>(pointer); }
 
+struct CaptureInfo {
+  cuuint64_t id = 0;
+  CUgraph graph = nullptr;  // Null unless a capture is under way.
+};
+
+CaptureInfo capture_info(CUstream stream) {
+  // Named with its version, since CUDA 13's cuda.h would choose one that older drivers lack.
+  using Function = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                            const CUgraphNode**, std::size_t*);
+  static Function* const get_info =
+      backend::Library("libcuda.so.1").function<Function>("cuStreamGetCaptureInfo_v2");
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  CaptureInfo info;
+  const CUresult result = get_info(stream, &status, &info.id, &info.graph, nullptr, nullptr);
+  // Whatever is wrong with the stream or its capture, the work that follows reports it.
+  return result == CUDA_SUCCESS && status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? info : CaptureInfo{};
+}
+
 }  // namespace
 
 CudaQueue::CudaQueue(Context& context, Staging& staging)
@@ -126,6 +144,23 @@ bool CudaQueue::is_capturing() {
   if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) return true;
   check(result, "ask whether a stream is being captured");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+u64 CudaQueue::capture_id() {
+  const Context::Scope scope(context_);
+  const CaptureInfo info = capture_info(stream_);
+  return info.graph == nullptr ? 0 : info.id + 1;
+}
+
+// A user object lives on in the graph's executables and their launches.
+void CudaQueue::when_captured_graph_dies(void (*notify)(void*), void* object) {
+  const Context::Scope scope(context_);
+  CUuserObject held = nullptr;
+  check(driver().cuUserObjectCreate(&held, object, notify, 1, CU_USER_OBJECT_NO_DESTRUCTOR_SYNC),
+        "tie memory to a graph");
+  check(driver().cuGraphRetainUserObject(capture_info(stream_).graph, held, 1,
+                                         CU_GRAPH_USER_OBJECT_MOVE),
+        "tie memory to a graph");
 }
 
 }  // namespace smalt::cuda

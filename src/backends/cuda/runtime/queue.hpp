@@ -25,6 +25,8 @@ class CudaQueue final : public backend::Queue {
   void wait(backend::Event& event) override;
   void synchronize() override;
   bool is_capturing() override;
+  u64 capture_id() override;
+  void when_captured_graph_dies(void (*notify)(void*), void* object) override;
 
   // With all earlier work given to it.
   CUstream stream() const {
