@@ -1,7 +1,8 @@
 """Fits a signed distance field to points on two linked rings, and draws it.
 
 The field sees only surface points and their normals. The eikonal loss, which differentiates the
-network's input gradient, makes it a distance everywhere else.
+network's input gradient, makes it a distance everywhere else. One kernel, sphere_trace.hpp,
+then walks every ray to the surface, and calls the network as it goes.
 
     python examples/fit_sdf.py -o sdf.png
 """
@@ -13,10 +14,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+import smalt
 import smalt.tcnn as tcnn
 from smalt.cli._images import check_writable, write_image
 
-RING, TUBE = 0.18, 0.06  # Radii.
+RING, TUBE, SPHERE = 0.18, 0.06, 0.1  # Radii.
+GRID = {
+    "otype": "HashGrid",
+    "n_levels": 6,
+    "log2_hashmap_size": 15,
+    "base_resolution": 4,
+    "per_level_scale": 1.5,
+    "interpolation": "Smoothstep",
+}
+MLP = {"n_neurons": 32, "n_hidden_layers": 1, "activation": "Softplus", "use_biases": True}
 
 
 class Field(nn.Module):
@@ -24,19 +35,10 @@ class Field(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        grid = {
-            "otype": "HashGrid",
-            "n_levels": 6,
-            "log2_hashmap_size": 15,
-            "base_resolution": 4,
-            "per_level_scale": 1.5,
-            "interpolation": "Smoothstep",
-        }
-        mlp = {"n_neurons": 32, "n_hidden_layers": 1, "activation": "Softplus", "use_biases": True}
-        self.correction = tcnn.NetworkWithInputEncoding(3, 1, grid, mlp, dtype=torch.float32)
+        self.correction = tcnn.NetworkWithInputEncoding(3, 1, GRID, MLP, dtype=torch.float32)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - 0.5).norm(dim=1) - 0.1 + self.correction(x)[:, 0]
+        return (x - 0.5).norm(dim=1) - SPHERE + self.correction(x)[:, 0]
 
     def with_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         distance = self(x.requires_grad_())
@@ -76,6 +78,14 @@ def train(field: Field, steps: int, device: torch.device, batch: int = 2048) -> 
             print(f"step {step}: loss {loss.item():.4f}, eikonal {eikonal.item():.4f}")
 
 
+def trace(field: Field, points: Tensor, direction: Tensor) -> None:
+    """Moves each point along `direction`, until it meets the surface or leaves the cube."""
+    model = smalt.Model(3, 1, {"encoding": GRID, "network": MLP}, str(points.device))
+    model.params = field.correction.params
+    sphere_trace = smalt.load_kernel(Path(__file__).with_name("sphere_trace.hpp"))
+    sphere_trace(model, SPHERE, direction, points)
+
+
 def draw(field: Field, size: int, device: torch.device) -> Tensor:
     """The surface, coloured by its normals, beside the contours of a slice."""
     axis = torch.linspace(0, 1, size, device=device)
@@ -83,12 +93,11 @@ def draw(field: Field, size: int, device: torch.device) -> Tensor:
     right, up, back = torch.tensor(
         [[0.96, 0, -0.28], [-0.168, 0.8, -0.576], [0.224, 0.6, 0.768]]
     ).to(u)
-    x = 0.5 + 0.8 * ((u - 0.5) * right + (0.5 - v) * up) + 0.4 * back
+    x = (0.5 + 0.8 * ((u - 0.5) * right + (0.5 - v) * up) + 0.4 * back).clamp(0, 1)
+    trace(field, x, -back)
     with torch.no_grad():
-        for _ in range(64):  # Sphere tracing.
-            x = x - 0.8 * field(x.clamp(0, 1)).clamp(max=0.03)[:, None] * back
         height = field(torch.cat([u, v, torch.full_like(u, 0.5)], 1))[:, None]
-    distance, normals = field.with_gradient(x.clamp(0, 1))
+    distance, normals = field.with_gradient(x)
     shaded = (0.6 + 0.4 * normals) * (0.3 + 0.7 * (normals @ back)[:, None].clamp(0, 1))
     view = torch.where(distance[:, None] < 2e-3, shaded, 1.0)
     inside, outside = torch.tensor([[0.9, 0.5, 0.2], [0.4, 0.6, 0.9]]).to(u)

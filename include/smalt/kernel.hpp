@@ -7,6 +7,7 @@
 #include "smalt/kernel/half.hpp"          // IWYU pragma: export
 #include "smalt/kernel/math.hpp"          // IWYU pragma: export
 #include "smalt/kernel/matrix.hpp"        // IWYU pragma: export
+#include "smalt/kernel/network.hpp"       // IWYU pragma: export
 #include "smalt/kernel/random.hpp"        // IWYU pragma: export
 #include "smalt/kernel/strided_view.hpp"  // IWYU pragma: export
 #include "smalt/kernel/view.hpp"          // IWYU pragma: export

@@ -16,6 +16,7 @@ namespace smalt {
 
 namespace nn {
 class StallWatch;
+struct KernelPlan;
 struct Trainer;
 }  // namespace nn
 
@@ -143,6 +144,9 @@ class SMALT_API Model {
   void import_tcnn(std::string_view serialized, std::span<const std::string_view> attachments = {});
 
  private:
+  friend class NetworkKernel;
+  friend struct nn::KernelPlan;
+
   explicit Model(std::unique_ptr<nn::Trainer> trainer);
 
   std::unique_ptr<nn::Trainer> trainer_;

@@ -14,6 +14,7 @@
 #include "smalt/backend/host_compiler.hpp"
 #include "smalt/emulator.hpp"
 #include "smalt/error.hpp"
+#include "smalt/network_kernel.hpp"
 
 namespace smalt::python {
 namespace {
@@ -22,6 +23,8 @@ using namespace nb::literals;
 
 // Enough for most kernels, and little enough that a GPU stays full.
 constexpr i64 kDefaultScratchBytes = 16 << 10;
+// In simple operations: a small network, which an item may call many times.
+constexpr i64 kCostOfANetwork = 1 << 10;
 
 using Headers = std::map<std::string, std::string>;
 
@@ -31,6 +34,18 @@ struct ViewMember {
   int rank;  // Zero for a View.
   bool writable;
   bool is_output;
+};
+
+struct NetworkMember {
+  std::string what;
+  i64 offset;
+};
+
+// How a launch is divided. What is absent is left to the library.
+struct LaunchWishes {
+  std::optional<i64> groups;
+  std::optional<int> group_size;
+  std::optional<i64> scratch_bytes;
 };
 
 Queue queue_for(const std::vector<Array>& arrays, const Device& device) {
@@ -63,13 +78,13 @@ std::vector<i64> unravelled(i64 number, const std::vector<i64>& shape) {
 class CustomKernel {
  public:
   CustomKernel(const std::string& name, const std::string& type, const std::string& source,
-               const Headers& headers, std::vector<ViewMember> views)
-      : views_(std::move(views)), kernel_(describe(name, type, source, headers, views_)) {}
+               const Headers& headers, std::vector<ViewMember> views, std::vector<NetworkMember> networks)
+      : views_(std::move(views)), networks_(std::move(networks)), kernel_(describe(name, type, source, headers, views_)) {}
 
-  // `arguments` is the struct, with its scalars filled in. `arrays` go with the views.
+  // `arguments` is the struct, with its scalars filled in. `arrays` go with the views, and `models` with the networks.
   void launch(const Device& device, std::vector<std::byte> arguments,
-              const std::vector<Array>& arrays, std::optional<i64> groups,
-              std::optional<int> group_size, std::optional<i64> scratch_bytes) const {
+              const std::vector<Array>& arrays, const std::vector<const Model*>& models, const LaunchWishes& wishes) const {
+    const auto& [groups, group_size, scratch_bytes] = wishes;
     for (std::size_t index = 0; index < views_.size(); ++index) {
       check(views_[index], arrays.at(index), device);
     }
@@ -87,14 +102,20 @@ class CustomKernel {
                      staged.address(index));
       longest = std::max(longest, arrays[index].size());
     }
+    std::vector<ModelArgument> given;
+    for (const NetworkMember& network : networks_) {
+      const Model& model = *models.at(given.size());
+      given.emplace_back(*reinterpret_cast<detail::NetworkData*>(&arguments.at(network.offset)),
+                         model, model.n_input_dims(), model.n_output_dims(), network.what);
+    }
     const DeviceInfo& info = device.info();
-    LaunchShape shape = shape_for_items(info, longest);
+    LaunchShape shape = shape_for_items(info, longest, given.empty() ? 1 : kCostOfANetwork);
     // Even a small test should show up races between groups.
     if (info.finds_races) {
       shape.groups = std::max<i64>(shape.groups, info.compute_units);
     }
-    queue.launch_bytes(
-        kernel_, arguments,
+    kernel_.launch_bytes(
+        queue, arguments, given,
         {groups.value_or(shape.groups), group_size.value_or(shape.group_size),
          scratch_bytes.value_or(std::min(kDefaultScratchBytes, info.scratchpad_bytes))});
 
@@ -167,16 +188,17 @@ class CustomKernel {
   }
 
   std::vector<ViewMember> views_;
-  Kernel kernel_;
+  std::vector<NetworkMember> networks_;
+  NetworkKernel kernel_;
 };
 
 void launch(const CustomKernel& kernel, const Device& device, const nb::bytes& arguments,
-            const std::vector<Array>& arrays, std::optional<i64> groups,
+            const std::vector<Array>& arrays, const std::vector<const Model*>& models, std::optional<i64> groups,
             std::optional<int> group_size, std::optional<i64> scratch_bytes) {
   const auto* bytes = static_cast<const std::byte*>(arguments.data());
   std::vector<std::byte> copy(bytes, bytes + arguments.size());
   const WithoutGil released;
-  kernel.launch(device, std::move(copy), arrays, groups, group_size, scratch_bytes);
+  kernel.launch(device, std::move(copy), arrays, models, {groups, group_size, scratch_bytes});
 }
 
 const Bindings kKernelBindings([](nb::module_& module) {
@@ -189,10 +211,12 @@ const Bindings kKernelBindings([](nb::module_& module) {
   nb::class_<ViewMember>(module, "ViewMember")
       .def(nb::init<std::string, i64, int, bool, bool>(), "name"_a, "offset"_a, "rank"_a,
            "writable"_a, "is_output"_a);
+  module.attr("NETWORK_BYTES") = sizeof(detail::NetworkData);
+  nb::class_<NetworkMember>(module, "NetworkMember").def(nb::init<std::string, i64>(), "what"_a, "offset"_a);
   nb::class_<CustomKernel>(module, "CustomKernel")
-      .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>>(),
-           "name"_a, "type"_a, "source"_a, "headers"_a, "views"_a)
-      .def("launch", launch, "device"_a, "arguments"_a, "arrays"_a, "groups"_a.none(),
+      .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>, std::vector<NetworkMember>>(),
+           "name"_a, "type"_a, "source"_a, "headers"_a, "views"_a, "networks"_a)
+      .def("launch", launch, "device"_a, "arguments"_a, "arrays"_a, "models"_a, "groups"_a.none(),
            "group_size"_a.none(), "scratch_bytes"_a.none());
 });
 

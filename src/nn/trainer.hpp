@@ -58,6 +58,7 @@ struct Trainer {
   std::shared_ptr<StallWatch> watch;
   Rehearsals steps;
   detail::CallMutex mutex;
+  const KernelPlan* kernel_plan = nullptr;  // Found when a kernel first takes the model.
 };
 
 // Throws if the optimizer would change no weight.

@@ -64,6 +64,9 @@ class Group {
     }
   }
 
+  // The same, but a group's members all take equally many, so the last few may be `total` or more.
+  SMALT_INLINE Range<i64> padded_items(i64 total) const { return items(round_up(total, size())); }
+
   // This group's part of `total` tasks; all its members see the same ones.
   SMALT_INLINE Range<i64> tasks(i64 total) const { return {index(), total, count()}; }
 
@@ -116,6 +119,19 @@ class Group {
   template <class T>
   ValueOf<T> exclusive_sum(T value, Site site = Site::here()) const {
     return member_.exclusive_sum<ValueOf<T>>(value, site);
+  }
+
+  // A team is the members that evaluate a Network together: a warp on CUDA, the group on the
+  // emulator, and elsewhere one member. All of a team must call these, and they order no access.
+  template <class Member = target::Member>
+  SMALT_INLINE bool team_any(bool condition, Site site = Site::here()) const {
+    if constexpr (requires { &Member::team_any; }) return Member::team_any(condition, site);
+    return condition;
+  }
+  // Lets the emulator report members that are missing. It does nothing on hardware.
+  template <class Member = target::Member>
+  SMALT_INLINE void check_team(Site site) const {
+    if constexpr (requires { &Member::check_team; }) Member::check_team(site);
   }
 
   // Atomics return the previous value and order no other access. All take 32- and 64-bit

@@ -7,15 +7,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from smalt import _core
 from smalt._core import Array, Device
 from smalt._devices import emulator_was_chosen, resolve_device
 from smalt._interop import borrow
-from smalt._kernel.arguments import bind, scalar_bytes, template_arguments
-from smalt._kernel.instance import Instance, TemplateArguments, instantiate
+from smalt._kernel.arguments import bind, network_sizes, scalar_bytes, template_arguments
+from smalt._kernel.instance import Instance, ModelSizes, TemplateArguments, instantiate
 from smalt._kernel.random import COUNT_LAUNCH, RandomSource
 from smalt._kernel.signature import Member, Signature, read_signature
 from smalt._kernel.source import Source
 from smalt._kernel.source import Text as _Text
+from smalt._model import Model
 
 __all__ = ["Kernel", "RandomSource", "load_kernel"]
 
@@ -26,7 +28,7 @@ class Kernel:
     def __init__(self, source: "_Text", signature: Signature) -> None:
         self._source = source
         self._signature = signature
-        self._instances: dict[TemplateArguments, Instance] = {}
+        self._instances: dict[tuple[TemplateArguments, ModelSizes], Instance] = {}
 
     @classmethod
     def from_source(cls, text: str, name: str | None = None) -> "Kernel":
@@ -48,8 +50,8 @@ class Kernel:
         """Launches it, with one argument for each member of its struct, in order or by name.
 
         A template's integer parameters are given by name too, and each value is compiled apart.
-        The kernel writes to its arrays in place. It runs where they are; if all are on the host,
-        on the selected device; and within `use_emulator`, on the emulator.
+        The kernel writes to its arrays in place. It runs where they and its models are; if all
+        are on the host, on the selected device; and within `use_emulator`, on the emulator.
 
         By default there are enough `groups` for the longest array. `group_size` is a wish that
         only GPUs heed. `scratch_bytes` defaults to 16 KiB, or the device's scratchpad if less.
@@ -61,21 +63,28 @@ class Kernel:
             _option("group_size", group_size, 1),
             _option("scratch_bytes", scratch_bytes, 0),
         )
-        views = [pair for pair in zip(signature.members, values, strict=True) if pair[0].is_view]
+        given = list(zip(signature.members, values, strict=True))
+        views = [pair for pair in given if pair[0].is_view]
         arrays = [_borrow(value, member, signature.describe(member)) for member, value in views]
         dtypes = {
             member.name: array.dtype for (member, _), array in zip(views, arrays, strict=True)
         }
-        chosen = template_arguments(signature, dtypes, keywords)
+        models = [_model(value, signature.describe(m)) for m, value in given if m.network]
+        sizes: ModelSizes = ()
+        if models:
+            keywords = network_sizes(signature, models, keywords)
+            sizes = tuple((model.n_input_dims, model.n_output_dims) for model in models)
+        chosen = template_arguments(signature, dtypes, keywords), sizes
         if (instance := self._instances.get(chosen)) is None:
-            instance = self._instances[chosen] = instantiate(self._source, signature, chosen)
+            instance = self._instances[chosen] = instantiate(self._source, signature, *chosen)
 
         packed = bytearray(instance.size)
         for member, offset, value in zip(instance.members, instance.offsets, values, strict=True):
-            if not member.is_view:
+            if not (member.is_view or member.network):
                 scalar = scalar_bytes(value, member.dtype, signature.describe(member))
                 packed[offset : offset + len(scalar)] = scalar
-        instance.kernel.launch(_device_for(arrays, instance), bytes(packed), arrays, *shape)
+        device = _device_for(arrays, models, instance)
+        instance.kernel.launch(device, bytes(packed), arrays, models, *shape)
         for source in dict.fromkeys(value for member, value in views if member.is_random):
             _count_launch()(source._state, groups=1, group_size=1, scratch_bytes=0)
 
@@ -129,8 +138,9 @@ def _count_launch() -> Kernel:
     return Kernel.from_source(COUNT_LAUNCH)
 
 
-def _device_for(arrays: list[Array], instance: Instance) -> Device:
-    home = None if emulator_was_chosen() else next(filter(None, (a.device for a in arrays)), None)
+def _device_for(arrays: list[Array], models: list[_core.Model], instance: Instance) -> Device:
+    places = (each.device for kind in (arrays, models) for each in kind)
+    home = None if emulator_was_chosen() else next(filter(None, places), None)
     return home or resolve_device(float64=any(m.dtype == "float64" for m in instance.members))
 
 
@@ -142,6 +152,15 @@ def _option(name: str, value: Any, lowest: int) -> int | None:
     if not lowest <= int(value) < 2**31:
         raise ValueError(f"{name} is {value}; give a number from {lowest} to {2**31 - 1}")
     return int(value)
+
+
+def _model(value: Any, what: str) -> _core.Model:
+    if not isinstance(value, Model):
+        raise TypeError(
+            f"{what} is a {type(value).__name__}; give a smalt.Model. One with a PyTorch module's "
+            "config takes that module's params"
+        )
+    return value._native
 
 
 def _borrow(value: Any, member: Member, what: str) -> Array:

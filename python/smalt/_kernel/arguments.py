@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from smalt import _core
 from smalt._kernel.signature import Member, Signature
 
 _WORD = 8
@@ -56,6 +57,27 @@ def view_dtypes(signature: Signature, dtypes: Mapping[str, str]) -> dict[str, st
     return chosen
 
 
+def network_sizes(
+    signature: Signature, models: Sequence[_core.Model], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Checks each Network's model, and adds the template's numbers that they give to `keywords`."""
+    known = dict(keywords)
+    numbers = {parameter.name for parameter in signature.parameters}
+    for member, model in zip((m for m in signature.members if m.network), models, strict=True):
+        sizes = model.n_input_dims, model.n_output_dims
+        for written, size, side in zip(member.network, sizes, ("inputs", "outputs"), strict=True):
+            if written in numbers:
+                wanted = known.setdefault(written, size)
+            else:  # The compiler checks any other constant.
+                wanted = int(written) if written.isdigit() else size
+            if size != wanted:
+                raise ValueError(
+                    f"{signature.describe(member)} is a model with {size} {side}; "
+                    f"it must have {wanted}"
+                )
+    return known
+
+
 def template_arguments(
     signature: Signature, dtypes: Mapping[str, str], keywords: Mapping[str, Any]
 ) -> tuple[str | int, ...]:
@@ -76,8 +98,12 @@ def lay_out(members: Sequence[Member]) -> tuple[list[int], int]:
     """Each member's offset, and the struct's size."""
     offsets, end, widest = [], 0, 1
     for member in members:
-        words = 1 + (2 * member.rank or 1)  # A pointer, then a size, or sizes and strides.
-        size = words * _WORD if member.is_view else struct.calcsize(_FORMATS[member.dtype])
+        if member.is_view:  # A pointer, then a size, or sizes and strides.
+            size = (1 + (2 * member.rank or 1)) * _WORD
+        else:
+            size = (
+                _core.NETWORK_BYTES if member.network else struct.calcsize(_FORMATS[member.dtype])
+            )
         alignment = min(size, _WORD)
         offsets.append(end + -end % alignment)
         end, widest = offsets[-1] + size, max(widest, alignment)

@@ -29,6 +29,7 @@ SPELLINGS = {
 _DTYPES = {s.removeprefix("smalt::"): dtype for dtype, all_ in SPELLINGS.items() for s in all_}
 _CALL_OPERATOR = re.compile(r"\boperator \( \) \( (const )?Group\b")
 _VIEW = re.compile(r"(View|StridedView|Output) < (?P<element>[^,]*)( , (?P<rank>\d))? >")
+_NETWORK = re.compile(r"Network < (.+) , (.+) >")
 _NOT_DATA = re.compile(r"(static|static_assert|using|typedef|friend|template|enum|struct|class)\b")
 
 
@@ -41,6 +42,7 @@ class Member:
     rank: int = 0  # Of a StridedView.
     is_output: bool = False
     is_random: bool = False  # A RandomSource, which is a view of its state.
+    network: tuple[str, ...] = ()  # A Network's numbers of inputs and outputs, as written.
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ def _signature(name: str, struct: _Statement, aliases: dict[str, str]) -> Signat
         _note_alias(statement, aliases)
         declaration = _without_initialisers(statement.text)
         if _CALL_OPERATOR.search(declaration) and re.match(
-            r"(const )?(View|StridedView|Output) <", declaration
+            r"(const )?(View|StridedView|Output|Network) <", declaration
         ):
             raise ValueError(f"{statement.position}: a ';' is missing after this member")
         if (
@@ -218,6 +220,10 @@ def _members(
     spelled = _expand(parts[1], aliases).removeprefix("const ") if parts else ""
     if parts and spelled == "RandomSource":
         return [Member(n, "uint64", True, False, is_random=True) for n in parts[2].split(" , ")]
+    if parts and (network := _NETWORK.fullmatch(spelled)):
+        return [
+            Member(n, "", False, False, network=network.groups()) for n in parts[2].split(" , ")
+        ]
     view = _VIEW.fullmatch(spelled)
     words = (view["element"] if view else spelled).split()
     element = " ".join(word for word in words if word != "const")
@@ -226,8 +232,8 @@ def _members(
         written = re.sub(r" ?([<\[]) | (?=[>\],*])", r"\1", declaration)
         raise ValueError(
             f"{position}: cannot pass `{written}` from Python; a kernel's members must be numbers "
-            "(float, double, int, smalt::i64, bool, ...) or smalt::Views of them, with any rank "
-            "as a digit"
+            "(float, double, int, smalt::i64, bool, ...), smalt::Views of them with any rank "
+            "as a digit, a smalt::RandomSource or a smalt::Network<inputs, outputs>"
         )
     writable = bool(view) and "const" not in words
     rank, is_output = int((view and view["rank"]) or 0), spelled.startswith("Output")

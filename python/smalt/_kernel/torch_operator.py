@@ -74,6 +74,10 @@ class _Pass:
             raise ValueError(f"{signature} must read a view of const values, and write another")
         if any(member.is_random for member in self.inputs):
             raise ValueError(f"{signature} has a RandomSource; pass an operator a tensor of seeds")
+        if any(member.network for member in self.inputs):
+            raise ValueError(
+                f"{signature} has a Network, which an operator cannot take; call the kernel itself"
+            )
         wanted = {*_LAUNCH_OPTIONS, *(parameter.name for parameter in signature.parameters)}
         self._keywords = {key: value for key, value in keywords.items() if key in wanted}
         self._kernel, self._shapes = kernel, shapes

@@ -292,21 +292,24 @@ u8* Machine::scratch(i64 offset, i64 bytes, Site site) {
 void Machine::meet(const target::Meeting& meeting, void* value) {
   guarded([&] {
     settle();
-    ++own_counts_->barriers;
+    if (!meeting.of_team) ++own_counts_->barriers;
     if (arrived_ == 0) {
       meeting_ = meeting;
       first_arrived_ = scheduler_.current();
-    } else if (!same_place(meeting.site, meeting_.site) || meeting.fold != meeting_.fold) {
+    } else if (!same_place(meeting.site, meeting_.site) || meeting.fold != meeting_.fold ||
+ meeting.of_team != meeting_.of_team) {
       throw report().divergence({place_.group, first_arrived_, meeting_.site}, arrived_,
-                                actor(meeting.site));
+                                actor(meeting.site), meeting.of_team || meeting_.of_team);
     }
     meeting_values_[scheduler_.current()] = value;
     if (++arrived_ == place_.size) {
       if (meeting.fold != nullptr) meeting.fold(meeting_values_.data(), arrived_, meeting.context);
       settle();
-      begin_epoch();
+      arrived_ = 0;
+      if (!meeting.of_team) begin_epoch();
       scheduler_.wake_all();
     }
+    if (meeting.of_team) clock_.interleaved = true;
     require_all_arrive();
     scheduler_.wait();
     become_current();
@@ -316,7 +319,7 @@ void Machine::meet(const target::Meeting& meeting, void* value) {
 void Machine::require_all_arrive() const {
   if (arrived_ > 0 && arrived_ + finished_ == place_.size) [[unlikely]] {
     throw report().divergence({place_.group, first_arrived_, meeting_.site}, arrived_,
-                              {place_.group, first_finished_, {}});
+                              {place_.group, first_finished_, {}}, meeting_.of_team);
   }
 }
 

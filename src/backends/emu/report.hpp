@@ -60,8 +60,8 @@ class Report {
              const Actor& other, Use other_use) const;
   Error scratch_overflow(const Actor& actor, i64 offset, i64 bytes, i64 device_bytes) const;
   // `waiting` tiles are at `first`'s barrier. `stray` is at another, or has returned if its line
-  // is zero.
-  Error divergence(const Actor& first, int waiting, const Actor& stray) const;
+  // is zero. `of_team` says that either is at a call for a whole team instead.
+  Error divergence(const Actor& first, int waiting, const Actor& stray, bool of_team) const;
   Error endless_wait(const Actor& actor, const Block* block, const Element& element) const;
   // The site is that of the tile's latest access.
   Error trap(const Actor& actor, const backend::Trap& trap, bool in_stack_guard) const;

@@ -28,7 +28,7 @@ struct Clock {
   Stamp launch = kOneEpoch;
   Stamp group = kOneEpoch;
   Stamp epoch = kOneEpoch;
-  bool interleaved = false;  // Whether a tile has given way at an atomic in this epoch.
+  bool interleaved = false;  // Whether a tile has given way within this epoch, as at an atomic.
 };
 
 enum class Use : u8 { read, atomic, write };

@@ -52,6 +52,7 @@ class Member {
   static u8* scratchpad(i64 offset, i64 /*bytes*/, Site /*site*/) { return shared_memory + offset; }
 
   static void barrier(Site /*site*/) { __syncthreads(); }
+  static bool team_any(bool condition, Site /*site*/) { return __any_sync(~0U, condition) != 0; }
 
   template <class T, class Combine>
   static T reduce(T value, Combine combine, Site /*site*/) {

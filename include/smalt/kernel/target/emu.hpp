@@ -7,6 +7,10 @@
 #include "smalt/kernel/target/emu_machine.hpp"
 #include "smalt/kernel/target/emu_reference.hpp"
 
+// Each access is a call, so unrolling would only lengthen the build.
+#undef SMALT_UNROLL
+#define SMALT_UNROLL
+
 namespace smalt::target {
 
 namespace math = std;
@@ -57,6 +61,18 @@ class Member {
   }
 
   static void barrier(Site site) { machine->meet({site}, nullptr); }
+
+  static void check_team(Site site) { machine->meet({.site = site, .of_team = true}, nullptr); }
+
+  static bool team_any(bool condition, Site site) {
+    const auto any = [](void* const* values, int count, void* /*context*/) {
+      bool found = false;
+      for (int rank = 0; rank < count; ++rank) found |= *static_cast<bool*>(values[rank]);
+      for (int rank = 0; rank < count; ++rank) *static_cast<bool*>(values[rank]) = found;
+    };
+    machine->meet({.site = site, .fold = any, .of_team = true}, &condition);
+    return condition;
+  }
 
   template <class T, class Combine>
   static T reduce(T value, Combine combine, Site site) {

@@ -36,6 +36,7 @@ struct Meeting {
   Site site;
   void (*fold)(void* const* values, int count, void* context) = nullptr;
   void* context = nullptr;
+  bool of_team = false;  // It then orders no access.
 };
 
 class Machine {

@@ -1,0 +1,53 @@
+// Networks within users' kernels compile for the tensor cores, and stay in registers.
+#include "backends/cuda/in_kernel/pack.cuh"
+#include "cuda_support.hpp"
+#include "nn/in_kernel/plan.hpp"
+
+namespace smalt::testing {
+namespace {
+
+using InKernelOnCuda = CompileTest;
+SMALT_FOR_EVERY_GPU(InKernelOnCuda);
+
+KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType precision) {
+  const Model model(3, 2, config, {.device = "cpu", .precision = precision});
+  const nn::KernelPlan* const plan = &nn::KernelPlan::of(model, "the model");
+  const nn::EvaluatorSource evaluator =
+      gpu.matrix_unit() == cuda::MatrixUnit::none
+          ? nn::EvaluatorSource{"smalt::nn::PortableEvaluator", "kernels/in_kernel/evaluator.hpp"}
+          : nn::EvaluatorSource{"smalt::cuda::WarpEvaluator",
+                                "backends/cuda/in_kernel/evaluator.cuh"};
+  return {.name = "Walk", .type = "Walk", .source = nn::networks_source(evaluator, {&plan, 1}) + R"(
+    struct Walk {
+      smalt::Network<3, 2> network;
+      smalt::View<float> x;
+      void operator()(smalt::Group& group) const {
+        float at = x[group.rank()];
+        while (group.team_any(at < 1)) at += network(group, {at, at, 0}, at < 1)[1];
+        x[group.rank()] = at;
+      }
+    };)"};
+}
+
+TEST_P(InKernelOnCuda, AGridAndAWideMlpSpillNothing) {
+  const char* config =
+      R"({"encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 13},
+                           "network": {"n_neurons": 128, "n_hidden_layers": 3}})";
+  EXPECT_EQ(spilled_bytes(compile(kernel_that_calls(gpu(), config, DType::float16))), 0);
+}
+
+TEST_P(InKernelOnCuda, FixedEncodingsCompileInTheOtherPrecisions) {
+  const char* config = R"({"encoding": {"otype": "Composite", "nested": [
+      {"otype": "SphericalHarmonics", "degree": 2, "dims_to_encode_begin": 0, "n_dims_to_encode": 3},
+      {"otype": "OneBlob", "n_bins": 4, "dims_to_encode_begin": 0, "n_dims_to_encode": 1},
+      {"otype": "Frequency", "n_frequencies": 1, "dims_to_encode_begin": 1, "n_dims_to_encode": 1}]},
+    "network": {"n_neurons": [20, 9], "skip_connections": [1], "use_biases": true,
+                "activation": "SiLU"}})";
+  for (const DType precision : {DType::bfloat16, DType::float32}) {
+    EXPECT_FALSE(compile(kernel_that_calls(gpu(), config, precision)).cubin.empty());
+  }
+  EXPECT_FALSE(compile(kernel_of<cuda::PackForWarps>().source()).cubin.empty());
+}
+
+}  // namespace
+}  // namespace smalt::testing
