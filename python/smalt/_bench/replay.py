@@ -24,6 +24,10 @@ def _host_seconds(call: Callable[[], object], device: Device) -> float:
     return statistics.median(burst() for _ in range(ROUNDS))
 
 
+def _whole_seconds(call: Callable[[], object], device: Device) -> float:
+    return median_seconds(lambda _: call(), device.synchronize)
+
+
 def replay(device: Device, peers: bool) -> Iterator[Result]:
     """A training step and an inference. Only a GPU's calls return before their work is done."""
     problem, rows = PROBLEMS["image"], 16 if device.kind == "emulator" else 1 << 12
@@ -42,11 +46,9 @@ def replay(device: Device, peers: bool) -> Iterator[Result]:
     if not np.array_equal(recorded.params, called.params):
         raise RuntimeError("replays left other weights than the same calls did")
     size = f"{count_text(rows)} rows, {recorded.precision}"
-    for task, measure in {
-        "host": lambda call: _host_seconds(call, device),
-        "step": lambda call: median_seconds(lambda _: call(), device.synchronize),
-    }.items():
-        yield Result("replay", task, size, measure(graph), peers={"calls": measure(step)})
+    for task, measure in ("host", _host_seconds), ("step", _whole_seconds):
+        peer = {"calls": measure(step, device)}
+        yield Result("replay", task, size, measure(graph, device), peers=peer)
 
 
 WORKLOADS: dict[str, Workload] = {"replay": replay}
