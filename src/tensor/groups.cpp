@@ -71,29 +71,4 @@ void normalize_groups(const Queue& queue, const Normalization& task) {
                  channels.spread(task.bias));
 }
 
-void differentiate_groups(const Queue& queue, const NormalizationGradients& task) {
-  if (!has_short_runs(task.x)) return differentiate(queue, task);
-  const PerChannel channels(queue, task.x);
-  const NormalizationGradients each{.x = channels.split(task.x),
-                                    .mean = channels.spread(task.mean),
-                                    .scale = channels.spread(task.scale).tensor,
-                                    .gradient = channels.split(task.gradient),
-                                    .of_weight = channels.empty(),
-                                    .of_bias = channels.empty()};
-  differentiate(queue, each);
-  if (task.of_weight)
-    reduce(queue, Fold::sum, PerChannel::shared(*task.of_weight), *each.of_weight);
-  if (task.of_bias) reduce(queue, Fold::sum, PerChannel::shared(*task.of_bias), *each.of_bias);
-  if (!task.of_x) return;
-  const Input weight = channels.spread(task.weight);
-  const auto group_mean = [&](const Tensor& sums) {
-    const Tensor per_group = Tensor::empty(queue, sums.dtype, task.scale.sizes);
-    reduce(queue, Fold::sum, kFunction<Multiply>, PerChannel::shared(per_group),
-           std::array{Input(sums), weight}, task.x.sizes.product(2));
-    return channels.spread(per_group);
-  };
-  map<NormalizeGradient>(queue, channels.split(*task.of_x), each.x, each.mean, each.scale, weight,
-                         each.gradient, group_mean(*each.of_bias), group_mean(*each.of_weight));
-}
-
 }  // namespace smalt::tensor

@@ -139,9 +139,8 @@ struct NormalizationGradients {
 };
 SMALT_API void differentiate(const Queue& queue, const NormalizationGradients& task);
 
-// The same two for x of [image, group, channel, place], with statistics for each group of an image.
+// normalize() for x of [image, group, channel, place], with statistics for each group of an image.
 SMALT_API void normalize_groups(const Queue& queue, const Normalization& task);
-SMALT_API void differentiate_groups(const Queue& queue, const NormalizationGradients& task);
 
 // Fills a dense tensor as Random does, for its type, and advances the stream. If this is
 // recorded, the recorder must hold the stream, which replays advance too.

@@ -42,7 +42,7 @@ class NormCall {
     const auto running = [&](std::string_view name) {
       return call_.has(name) ? Input(statistic(name)) : 0;
     };
-    (is_grouped() ? normalize_groups : normalize)(
+    (call_.has("group") ? normalize_groups : normalize)(
         call_.queue(), {.result = input_like_result(),
                         .x = x(),
                         .weight = parameter("weight", 1),
@@ -75,12 +75,10 @@ class NormCall {
         call_.give(at::Tensor());
       }
     }
-    (is_grouped() ? differentiate_groups : differentiate)(call_.queue(), task);
+    differentiate(call_.queue(), task);
   }
 
  private:
-  bool is_grouped() const { return call_.has("group"); }
-
   // In place if the shape is the tensor's own, adds dimensions of size 1 to a vector, or splits
   // channels that come last.
   Tensor shaped(const at::Tensor& tensor, const Dims& shape) const {

@@ -421,36 +421,14 @@ SMALT_ELEMENTWISE(Wait, floating, T u, T mean) {
   return -mean * logarithm(max(u, kEpsilon<T> / 2));
 }
 
-// The steps of softmax, normalisation and dropout.
+// The steps of normalisation and dropout.
 SMALT_ELEMENTWISE(Product3, any, T a, T b, T c) { return a * b * c; }
 SMALT_ELEMENTWISE(SquaredDifference, floating, T a, T b) { return (a - b) * (a - b); }
-SMALT_ELEMENTWISE(ExpDifference, floating, T a, T b) { return exponential(a - b); }
-SMALT_ELEMENTWISE(Softmax, floating, T x, T largest, T total) {
-  return exponential(x - largest) * (total == 0 ? 0 : 1 / total);
-}
-SMALT_ELEMENTWISE(LogSoftmax, floating, T x, T largest, T log_total) {
-  return x - largest - log_total;
-}
-SMALT_ELEMENTWISE(SoftmaxGradient, floating, T g, T y, T dot) { return y * (g - dot); }
-SMALT_ELEMENTWISE(LogSoftmaxGradient, floating, T g, T y, T sum) {
-  return g - exponential(y) * sum;
-}
 SMALT_ELEMENTWISE(InverseDeviation, floating, T variance, T epsilon) {
   return 1 / sqrt(variance + epsilon);
 }
 SMALT_ELEMENTWISE(Normalize, floating, T x, T mean, T scale, T weight, T bias) {
   return (x - mean) * scale * weight + bias;
-}
-SMALT_ELEMENTWISE(NormalizedProduct, floating, T x, T mean, T scale, T weight, T g) {
-  return (x - mean) * scale * weight * g;
-}
-SMALT_ELEMENTWISE(NormalizeGradient, floating, T x, T mean, T scale, T weight, T g, T shift,
-                  T tilt) {
-  return scale * (g * weight - shift - (x - mean) * scale * tilt);
-}
-// The same where the weight is one for all that share a mean, and is left out of the two means.
-SMALT_ELEMENTWISE(BatchGradient, floating, T x, T mean, T scale, T weight, T g, T shift, T tilt) {
-  return weight * NormalizeGradient::at(x, mean, scale, T{1}, g, shift, tilt);
 }
 
 #undef SMALT_ELEMENTWISE
