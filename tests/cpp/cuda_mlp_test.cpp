@@ -56,6 +56,7 @@ TEST_P(MlpOnCuda, JetsCompile) {
 }
 
 TEST_P(MlpOnCuda, ASingleLayerStaysInRegisters) {
+  if (gpu().capability < 80) GTEST_SKIP() << "it has no kernel over jets";
   JetPlan plan = training(0, DType::float16, nn::JetForm::of_order(2));
   plan.shape.hidden_layers = 0;
   ASSERT_TRUE(is_single_layer(plan));

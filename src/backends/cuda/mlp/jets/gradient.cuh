@@ -31,7 +31,7 @@ SMALT_INLINE void add_weight_gradient(float* sums, int warp, Deltas deltas, Inpu
   constexpr int kSlabs = P.tile_lines() / 8;
   constexpr bool kSplit = P.splits_products();
   constexpr bool kAligned = P.shape.widths_are_multiples_of(4);
-  constexpr int kUnrolled = kSplit ? 2 : 4;
+  constexpr int kUnrolled = kSplit ? kSplitStepsUnrolled : 4;
 #pragma unroll 1
   for (int task = warp; task < kDown / kHigh * (kAcross / kWide); task += P.warps) {
     const int top = task / (kAcross / kWide) * kHigh;

@@ -11,6 +11,9 @@
 
 namespace smalt::cuda {
 
+// With two steps of a split product in flight, older assemblers run out of registers.
+inline constexpr int kSplitStepsUnrolled = __CUDACC_VER_MAJOR__ >= 13 ? 2 : 1;
+
 // The shuffle tells the compiler that the warp agrees, so addresses stay in uniform registers.
 SMALT_INLINE int warp_index() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
 
@@ -154,7 +157,7 @@ class Tile {
   SMALT_INLINE void add_product(const float* packed, Lines<Columns> lines) {
     constexpr int kSteps = Depth / 16;
     constexpr bool kSplit = P.splits_products();
-    constexpr int kUnrolled = kSplit ? 2 : 4;
+    constexpr int kUnrolled = kSplit ? kSplitStepsUnrolled : 4;
     const float4* weights = reinterpret_cast<const float4*>(packed) + band_ * kSteps * 64 + lane();
     Tf32Left next[kBands];
     const auto fetch = [&](int step) {
@@ -172,7 +175,7 @@ class Tile {
       Tf32Left left[kBands];
       SMALT_UNROLL
       for (int band = 0; band < kBands; ++band) left[band] = next[band];
-      if (step + 1 < kSteps) fetch(step + 1);
+      if (kUnrolled > 1 && step + 1 < kSteps) fetch(step + 1);
       SMALT_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) {
         const Tf32Right right = lines.right_operand(step, group_ * kComponents + slab);
@@ -181,10 +184,11 @@ class Tile {
           cuda::add_product<kSplit, Apart>(patches_[band][slab].value, left[band], right);
         }
       }
+      if (kUnrolled == 1 && step + 1 < kSteps) fetch(step + 1);
     };
     // So short a sum loses less than float32's own rounding does.
     constexpr int kFirstApart = kSplit ? min(kSteps, 2) : 0;
-    SMALT_UNROLL
+#pragma unroll kUnrolled
     for (int step = 0; step < kFirstApart; ++step) multiply.template operator()<false>(step);
 #pragma unroll kUnrolled
     for (int step = kFirstApart; step < kSteps; ++step) multiply.template operator()<kSplit>(step);

@@ -71,7 +71,6 @@ class ChainWarpgroup {
       int step = 0;
       (repeat<Runs>(step), ...);
     }
-    if (Precision == DType::float16 && strayed_) arguments_.report->strayed = 1;
   }
 
  private:
@@ -84,18 +83,21 @@ class ChainWarpgroup {
       ended = R.epilogue == Epilogue::store || step.ends_run;
       const ChainEpilogue<Precision, R> epilogue(arguments_, step, row_tile_, column_tile_);
       Accumulator<R.columns> sums = multiply<R>(step);
+      bool strayed = false;
       if constexpr (R.epilogue == Epilogue::store) {
-        epilogue.store(sums, strayed_);
+        epilogue.store(sums, strayed);
       } else if constexpr (R.epilogue == Epilogue::activate) {
-        hand_on(step, epilogue.activate(sums, strayed_));
+        hand_on(step, epilogue.activate(sums, strayed));
       } else {
         hand_on(step, epilogue.apply_slopes(sums));
       }
+      if (Precision == DType::float16 && strayed) arguments_.report->strayed = 1;
     }
   }
 
   template <int Columns>
-  SMALT_INLINE void hand_on(const ChainStep& step, const LimbFragments<Precision, Columns>& result) {
+  SMALT_INLINE void hand_on(const ChainStep& step,
+                            const LimbFragments<Precision, Columns>& result) {
     SMALT_UNROLL
     for (int i = 0; i < Columns / 4; ++i) held_.pair[i] = result.limb[0].pair[i];
     if (step.result.data == nullptr) return;
@@ -142,10 +144,9 @@ class ChainWarpgroup {
         for_each_product<Precision>([&](int left, int right, bool first) {
           SMALT_UNROLL
           for (int k = 0; k < Depth; k += 16) {
-            mma_k16<T, R.columns>(kLimbs == 1 ? sums.value : of_stage.value,
-                                  tile.k_major(left).advanced(0, k),
-                                  weights(stage, right).advanced(0, k),
-                                  kLimbs == 1 || !first || k > 0);
+            mma_k16<T, R.columns>(
+                kLimbs == 1 ? sums.value : of_stage.value, tile.k_major(left).advanced(0, k),
+                weights(stage, right).advanced(0, k), kLimbs == 1 || !first || k > 0);
           }
         });
       });
@@ -172,7 +173,6 @@ class ChainWarpgroup {
   int row_tile_ = 0;  // Of 64 rows.
   int column_tile_ = 0;
   Fragment<Widest> held_;
-  bool strayed_ = false;
 };
 
 // No run has more than `Widest` columns.
