@@ -9,6 +9,13 @@
 #define SMALT_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// For a loop that a GPU's compiler would spend longer unrolling than a program would ever save.
+#if defined(__CUDACC__) || defined(__SYCL_DEVICE_ONLY__)
+#define SMALT_ROLLED _Pragma("unroll 1")
+#else
+#define SMALT_ROLLED
+#endif
+
 namespace smalt {
 
 // The same types as <cstdint>'s on every LP64 platform.

@@ -5,12 +5,6 @@
 
 #include "kernels/nn/mlp.hpp"
 
-#if defined(__CUDACC__) || defined(__clang__)
-#define SMALT_ROLLED _Pragma("unroll 1")
-#else
-#define SMALT_ROLLED
-#endif
-
 namespace smalt::nn {
 
 // A group takes every group.count()-th tile of rows, as many at a time as its scratchpad holds.
