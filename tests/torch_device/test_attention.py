@@ -145,6 +145,7 @@ def test_a_new_length_compiles_nothing_and_holds_no_scores(device):
 
     found, length = smalt.torch.get_device_properties(device), 64 if is_emulated(device) else 1000
     step(8)
+    torch.smalt.synchronize(device)  # Kernels compile in the background until then.
     compilations = _core.compile_stats().compilations
     _core.reset_peak_memory(found)
     step(length)
