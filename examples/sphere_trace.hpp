@@ -16,8 +16,8 @@ struct SphereTrace {
       for (int step = 0; step < 64 && group.team_any(active); ++step) {
         const float learned = correction(group, x, active)[0];
         if (!active) continue;
-        const float distance = smalt::hypot(smalt::hypot(x[0] - 0.5F, x[1] - 0.5F), x[2] - 0.5F) -
-                               radius + learned;
+        const float distance =
+            smalt::hypot(smalt::hypot(x[0] - 0.5F, x[1] - 0.5F), x[2] - 0.5F) - radius + learned;
         active = smalt::abs(distance) > 2e-4F;
         for (int d = 0; d < 3; ++d) {
           x[d] += 0.8F * smalt::min(distance, 0.1F) * direction[d];

@@ -48,7 +48,7 @@ class SMALT_API NetworkKernel {
   struct Variant;
   const Kernel& kernel_for(const Variant& variant) const;
 
-  Kernel plain_;  // For a launch without models.
+  Kernel plain_;                                                // For a launch without models.
   mutable std::map<std::vector<const void*>, Kernel> kernels_;  // By evaluator and plans.
 };
 

@@ -78,12 +78,17 @@ std::vector<i64> unravelled(i64 number, const std::vector<i64>& shape) {
 class CustomKernel {
  public:
   CustomKernel(const std::string& name, const std::string& type, const std::string& source,
-               const Headers& headers, std::vector<ViewMember> views, std::vector<NetworkMember> networks)
-      : views_(std::move(views)), networks_(std::move(networks)), kernel_(describe(name, type, source, headers, views_)) {}
+               const Headers& headers, std::vector<ViewMember> views,
+               std::vector<NetworkMember> networks)
+      : views_(std::move(views)),
+        networks_(std::move(networks)),
+        kernel_(describe(name, type, source, headers, views_)) {}
 
-  // `arguments` is the struct, with its scalars filled in. `arrays` go with the views, and `models` with the networks.
+  // `arguments` is the struct, with its scalars filled in. `arrays` go with the views, and `models`
+  // with the networks.
   void launch(const Device& device, std::vector<std::byte> arguments,
-              const std::vector<Array>& arrays, const std::vector<const Model*>& models, const LaunchWishes& wishes) const {
+              const std::vector<Array>& arrays, const std::vector<const Model*>& models,
+              const LaunchWishes& wishes) const {
     const auto& [groups, group_size, scratch_bytes] = wishes;
     for (std::size_t index = 0; index < views_.size(); ++index) {
       check(views_[index], arrays.at(index), device);
@@ -193,8 +198,9 @@ class CustomKernel {
 };
 
 void launch(const CustomKernel& kernel, const Device& device, const nb::bytes& arguments,
-            const std::vector<Array>& arrays, const std::vector<const Model*>& models, std::optional<i64> groups,
-            std::optional<int> group_size, std::optional<i64> scratch_bytes) {
+            const std::vector<Array>& arrays, const std::vector<const Model*>& models,
+            std::optional<i64> groups, std::optional<int> group_size,
+            std::optional<i64> scratch_bytes) {
   const auto* bytes = static_cast<const std::byte*>(arguments.data());
   std::vector<std::byte> copy(bytes, bytes + arguments.size());
   const WithoutGil released;
@@ -212,9 +218,11 @@ const Bindings kKernelBindings([](nb::module_& module) {
       .def(nb::init<std::string, i64, int, bool, bool>(), "name"_a, "offset"_a, "rank"_a,
            "writable"_a, "is_output"_a);
   module.attr("NETWORK_BYTES") = sizeof(detail::NetworkData);
-  nb::class_<NetworkMember>(module, "NetworkMember").def(nb::init<std::string, i64>(), "what"_a, "offset"_a);
+  nb::class_<NetworkMember>(module, "NetworkMember")
+      .def(nb::init<std::string, i64>(), "what"_a, "offset"_a);
   nb::class_<CustomKernel>(module, "CustomKernel")
-      .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>, std::vector<NetworkMember>>(),
+      .def(nb::init<std::string, std::string, std::string, Headers, std::vector<ViewMember>,
+                    std::vector<NetworkMember>>(),
            "name"_a, "type"_a, "source"_a, "headers"_a, "views"_a, "networks"_a)
       .def("launch", launch, "device"_a, "arguments"_a, "arrays"_a, "models"_a, "groups"_a.none(),
            "group_size"_a.none(), "scratch_bytes"_a.none());

@@ -10,7 +10,8 @@
 
 namespace smalt {
 
-using PortableKernels = decltype(linalg::Kernels{} + nn::Kernels{} + kmeans::Kernels{} +
-                                 tensor::Kernels{} + tensor::MovingKernels{} + tensor::ScientificKernels{});
+using PortableKernels =
+    decltype(linalg::Kernels{} + nn::Kernels{} + kmeans::Kernels{} + tensor::Kernels{} +
+             tensor::MovingKernels{} + tensor::ScientificKernels{});
 
 }  // namespace smalt

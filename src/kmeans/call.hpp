@@ -43,7 +43,8 @@ class Call {
         poll_(options.poll),
         plan_(queue_.device(), input_,
               {dtype_of<T>, clusters,
-               local_trials({.clusters = clusters, .local_trials = options.local_trials}), 0, depth}) {}
+               local_trials({.clusters = clusters, .local_trials = options.local_trials}), 0,
+               depth}) {}
 
   const Queue& queue() const { return queue_; }
 

@@ -155,8 +155,8 @@ MlpCall Network::encode(Workspace& workspace, const Inputs& inputs, int members)
   return call;
 }
 
-void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-                      int members, Tape tape) const {
+void Network::forward(Workspace& workspace, const Inputs& inputs, const Matrix& output, int members,
+                      Tape tape) const {
   forwards_.run(workspace.queue(), inputs.order << 1 | int{tape.empty()},
                 [&] { launch_forward(workspace, inputs, output, members, tape); });
 }
@@ -205,8 +205,8 @@ View<float> Network::prepare_gradients(const Workspace& workspace, const Inputs&
 }
 
 void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
-                              const Objective& objective, const Gradients& gradients,
-                              int members, Tape tape) const {
+                              const Objective& objective, const Gradients& gradients, int members,
+                              Tape tape) const {
   const View<float> of_mlp = prepare_gradients(workspace, inputs, gradients, members);
   const bool for_input = gradients.input.data != nullptr;
   if (!for_input && gradients.parameters.empty()) return;
@@ -216,8 +216,8 @@ void Network::launch_backward(Workspace& workspace, const Inputs& inputs,
     Gradients own = for_encoding(gradients, first, chunk.rows());
     own.status = objective.status;
     if (!mlp_) {
- return encoding_->backward(memory, chunk, part.planes(chunk.highest_plane()), outputs(), own);
-}
+      return encoding_->backward(memory, chunk, part.planes(chunk.highest_plane()), outputs(), own);
+    }
     MlpCall call = encode(memory, chunk, members);
     call.objective = part;
     if (chunk.rows() == inputs.rows()) call.tape = tape;

@@ -65,8 +65,8 @@ class Network {
       body(memory, inputs.row_range(first, std::min(chunk, inputs.rows() - first)), first);
     }
   }
-  void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output,
-                      int members, Tape tape) const;
+  void launch_forward(Workspace& workspace, const Inputs& inputs, const Matrix& output, int members,
+                      Tape tape) const;
   void launch_backward(Workspace& workspace, const Inputs& inputs, const Objective& objective,
                        const Gradients& gradients, int members, Tape tape) const;
   // Clears what the encoding will add to, and returns the MLP's part of the parameters' gradient.

@@ -44,8 +44,8 @@ void check_attention(const Attention& task) {
   const bool has_one_type = task.key.dtype == dtype && task.value.dtype == dtype &&
                             task.output.dtype == dtype && task.log_totals.dtype == DType::float32 &&
                             (!task.gradients || task.gradients->output.dtype == dtype);
-  if (!has_one_type || task.key.count() == 0 || task.output.count() == 0 || query[1] % key[1] != 0 ||
-      std::max({query[0], query[1], query[2], key[2]}) > kLongest ||
+  if (!has_one_type || task.key.count() == 0 || task.output.count() == 0 ||
+      query[1] % key[1] != 0 || std::max({query[0], query[1], query[2], key[2]}) > kLongest ||
       !(task.dropout >= 0 && task.dropout < 1)) {
     throw std::invalid_argument(concat("fused attention cannot take ", dtype, " queries of shape ",
                                        query, " with ", task.key.dtype, " keys of shape ", key,

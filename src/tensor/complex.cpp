@@ -70,8 +70,8 @@ void map_complex(const Queue& queue, ComplexFunction function, const ComplexOper
   with_real_type(queue, result.tensor.dtype, [&]<class T>(T) {
     if (sizes.size() > ComplexMap<T>::kRank) {
       throw std::invalid_argument(concat("complex arithmetic takes ", ComplexMap<T>::kRank,
-                                         " dimensions that cannot be merged, but not ", sizes.size(),
-                                         "; make the tensors contiguous"));
+                                         " dimensions that cannot be merged, but not ",
+                                         sizes.size(), "; make the tensors contiguous"));
     }
     ComplexMap<T> kernel{.result = kernel_operand<T>(result),
                          .sizes = {1},

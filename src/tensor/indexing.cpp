@@ -139,7 +139,8 @@ class Transferring {
       // Entering a run costs more than moving an element, but a small launch needs every member.
       const i64 filling = i64{device.compute_units} * device.throughput.members_per_unit;
       task.lanes = Indexing::kSharers;
-      task.run = Indexing::kSharers * static_cast<int>(std::clamp<i64>(elements / filling, 1, 4 * Indexing::kMostEach));
+      task.run = Indexing::kSharers *
+                 static_cast<int>(std::clamp<i64>(elements / filling, 1, 4 * Indexing::kMostEach));
     }
     const i64 items =
         task.owners > 0 ? walk.far_count * task.owners : walk.runs(task.run) * task.lanes;

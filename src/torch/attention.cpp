@@ -42,13 +42,14 @@ Attention attention_of(const Call& call) {
     TORCH_CHECK(call.tensor(name).dim() == 4, name, " must have 4 dimensions, but has shape ",
                 call.tensor(name).sizes());
   }
-  return {.query = call.input("query"),
-          .key = call.input("key"),
-          .value = call.input("value"),
-          .bias = call.has("attn_bias") ? std::optional(call.input("attn_bias")) : std::nullopt,
-          .scale = attention_scale(call["scale"].toOptional<double>(), call.tensor("query").size(3)),
-          .causal = call.flag("is_causal"),
-          .dropout = call.real("dropout_p")};
+  return {
+      .query = call.input("query"),
+      .key = call.input("key"),
+      .value = call.input("value"),
+      .bias = call.has("attn_bias") ? std::optional(call.input("attn_bias")) : std::nullopt,
+      .scale = attention_scale(call["scale"].toOptional<double>(), call.tensor("query").size(3)),
+      .causal = call.flag("is_causal"),
+      .dropout = call.real("dropout_p")};
 }
 
 void attention_forward(Call& call) {
@@ -140,13 +141,12 @@ i64 choose_attention(const at::Tensor& query, const at::Tensor& key, const at::T
   const auto features_of = [](const at::Tensor& x) {
     return x.sym_size(3).guard_int(__FILE__, __LINE__);
   };
-  AttentionKind kind{
-      .dtype = type_of(query),
-      .features = features_of(query),
-      .value_features = features_of(value),
-      .drops = dropout > 0,
-      .has_positive_scale = static_cast<float>(scale.value_or(1)) > 0,
-      .trains = is_learnt(query) || is_learnt(key) || is_learnt(value)};
+  AttentionKind kind{.dtype = type_of(query),
+                     .features = features_of(query),
+                     .value_features = features_of(value),
+                     .drops = dropout > 0,
+                     .has_positive_scale = static_cast<float>(scale.value_or(1)) > 0,
+                     .trains = is_learnt(query) || is_learnt(key) || is_learnt(value)};
   // PyTorch makes a bias of a boolean mask.
   if (mask) kind.bias = mask->dtype() == at::kBool ? kind.dtype : type_of(*mask);
   const c10::SymInt scores =
@@ -167,8 +167,8 @@ const Operators kAttentionOperators{
 
 void install_attention() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
-  const c10::OperatorHandle backward =
-      c10::Dispatcher::singleton().findSchemaOrThrow(concat("aten::", kAttentionBackward).c_str(), "");
+  const c10::OperatorHandle backward = c10::Dispatcher::singleton().findSchemaOrThrow(
+      concat("aten::", kAttentionBackward).c_str(), "");
   if (backward.hasKernelForDispatchKey(c10::DispatchKey::Meta)) return;
   library("aten", c10::DispatchKey::Meta)
       .impl(kAttentionBackward,

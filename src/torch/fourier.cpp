@@ -32,8 +32,9 @@ at::Tensor transformed(const Call& call, const at::Tensor& input, at::DimVector 
   const Dims lengths = dims_of(at::IntArrayRef(sizes).slice(sizes.size() - dims.size()));
   if (kind == FourierKind::from_real) sizes.back() = sizes.back() / 2 + 1;
   const ScalarType real = c10::toRealValueType(input.scalar_type());
-  const at::Tensor result = empty_on(call.device(), dims_of(sizes),
-                                     kind == FourierKind::to_real ? real : c10::toComplexType(real));
+  const at::Tensor result =
+      empty_on(call.device(), dims_of(sizes),
+               kind == FourierKind::to_real ? real : c10::toComplexType(real));
   const auto as_batch = [&](const at::Tensor& dense) {
     const Tensor parts = call.view(dense.is_complex() ? at::view_as_real(dense) : dense);
     const int others = static_cast<int>(dense.dim()) - lengths.size();
@@ -63,7 +64,8 @@ at::DimVector fourier_dims(const Call& call, bool of_complex) {
     dim = c10::maybe_wrap_dim(dim, self.dim(), false);
     TORCH_CHECK(self.size(dim) > 0, "Invalid number of data points (0) specified");
   }
-  for (const i64 dim : dims) TORCH_CHECK(std::ranges::count(dims, dim) == 1, "FFT dims must be unique");
+  for (const i64 dim : dims)
+    TORCH_CHECK(std::ranges::count(dims, dim) == 1, "FFT dims must be unique");
   return dims;
 }
 
@@ -91,9 +93,10 @@ void complex_to_real(Call& call) {
   const i64 length = call.integer("last_dim_size");
   TORCH_CHECK(length > 0, "Invalid number of data points (", length, ") specified");
   const at::Tensor half = call.tensor().narrow(last, 0, length / 2 + 1);
-  deliver(call, transformed(
-                    call, dims.empty() ? half : transformed(call, half, dims, FourierKind::complex, true),
-                    {last}, FourierKind::to_real, true));
+  deliver(call,
+          transformed(
+              call, dims.empty() ? half : transformed(call, half, dims, FourierKind::complex, true),
+              {last}, FourierKind::to_real, true));
 }
 
 const Operators kFourierOperators{

@@ -25,11 +25,12 @@ struct NetworkData {
   i64 plan = 0;                 // Its number among the kernel's plans.
 };
 
-// NetworkKernel specialises it, ahead of the kernel's source, for the models that a launch is given.
-// Other kernels of the same file must still compile.
+// NetworkKernel specialises it, ahead of the kernel's source, for the models that a launch is
+// given. Other kernels of the same file must still compile.
 template <int Inputs, int Outputs>
 struct Networks {
-  static Floats<Outputs> evaluate(const NetworkData& data, const Floats<Inputs>& point, bool active);
+  static Floats<Outputs> evaluate(const NetworkData& data, const Floats<Inputs>& point,
+                                  bool active);
 };
 
 }  // namespace detail

@@ -297,7 +297,7 @@ void Machine::meet(const target::Meeting& meeting, void* value) {
       meeting_ = meeting;
       first_arrived_ = scheduler_.current();
     } else if (!same_place(meeting.site, meeting_.site) || meeting.fold != meeting_.fold ||
- meeting.of_team != meeting_.of_team) {
+               meeting.of_team != meeting_.of_team) {
       throw report().divergence({place_.group, first_arrived_, meeting_.site}, arrived_,
                                 actor(meeting.site), meeting.of_team || meeting_.of_team);
     }

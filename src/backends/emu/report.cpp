@@ -183,11 +183,13 @@ Report::Error Report::scratch_overflow(const Actor& actor, i64 offset, i64 bytes
              device_bytes, ". group.scratch_capacity<T>() says what fits."));
 }
 
-Report::Error Report::divergence(const Actor& first, int waiting, const Actor& stray, bool of_team) const {
+Report::Error Report::divergence(const Actor& first, int waiting, const Actor& stray,
+                                 bool of_team) const {
   const std::string company = waiting > 1 ? concat(", with ", waiting - 1, " more") : "";
-  const std::string tiles = line(first, (of_team ? "waits at a call" : "waits at a barrier") + company) +
-                   line(stray, stray.site.line == 0 ? "returns without reaching it"
-                                                    : "waits at a different one");
+  const std::string tiles =
+      line(first, (of_team ? "waits at a call" : "waits at a barrier") + company) +
+      line(stray,
+           stray.site.line == 0 ? "returns without reaching it" : "waits at a different one");
   if (of_team) {
     return error("divergent call", tiles,
                  "Every tile must reach the same calls of a Network and of team_any. Loop over "

@@ -19,7 +19,9 @@ struct TiledAttention {
     return 4 * side * (3 * (pitch_of(features) + pitch_of(value_features)) + 2 * pitch_of(side));
   }
 
-  constexpr int heads() const { return phase == AttentionPhase::keys ? pass.key_heads : pass.heads; }
+  constexpr int heads() const {
+    return phase == AttentionPhase::keys ? pass.key_heads : pass.heads;
+  }
   constexpr int tiles() const {
     return ceil_div(phase == AttentionPhase::keys ? pass.keys() : pass.queries(), side);
   }
@@ -199,7 +201,8 @@ class AttentionTiles {
   void find_scores(int sample, int head, int top, int left) const {
     const Matrix bias = pass_.bias.of(sample, head);
     multiply(query_, key_.transposed(), [&](int row, int column, float sum) {
-      const bool sees = top + row < pass_.queries() && left + column < pass_.keys_seen(top + row + 1);
+      const bool sees =
+          top + row < pass_.queries() && left + column < pass_.keys_seen(top + row + 1);
       const float added = sees && pass_.is_biased() ? bias.load(top + row, left + column) : 0;
       weights_(row, column) = sees ? sum * pass_.scale + added : -infinity<float>();
     });

@@ -100,7 +100,8 @@ struct Sums {
       const Wide<T> sum = Wide<T>::normalised(digit, rest.high);
       return Wide<T>::normalised(sum.high, sum.low + rest.low);
     } else {
-      return rest + Wide<T>::normalised(static_cast<T>(digit & ~0xff), static_cast<T>(digit & 0xff));
+      return rest +
+             Wide<T>::normalised(static_cast<T>(digit & ~0xff), static_cast<T>(digit & 0xff));
     }
   }
 

@@ -101,7 +101,8 @@ struct Fourier {
       return workspaces.slice(used - count, count);
     };
     const auto roots_of = [&](i64 order) {
-      return Roots(group, take(order > 0 ? 2 * Roots::table_size(order) : 0).template as<Z>(), order);
+      return Roots(group, take(order > 0 ? 2 * Roots::table_size(order) : 0).template as<Z>(),
+                   order);
     };
     const bool convolves = padded > length;
     Plane data{take(padded * lanes), take(padded * lanes)};
@@ -123,9 +124,11 @@ struct Fourier {
       for (i64 lane = 0; lane < count; ++lane) load(group, data, tile * lanes + lane, lane, count);
       if (convolves) {
         // The second transform is an inverse one, by way of conjugates.
-        update(group, data, count, [&](i64 j, Z z) { return j < length ? z * chirp(halves, j) : Z{0}; });
+        update(group, data, count,
+               [&](i64 j, Z z) { return j < length ? z * chirp(halves, j) : Z{0}; });
         transform(group, roots, data, spare, count);
-        update(group, data, count, [&](i64 j, Z z) { return conjugate(z * static_cast<Z>(response[j])); });
+        update(group, data, count,
+               [&](i64 j, Z z) { return conjugate(z * static_cast<Z>(response[j])); });
       }
       transform(group, roots, data, spare, count);
       if (convolves) {

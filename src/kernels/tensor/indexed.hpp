@@ -133,12 +133,15 @@ struct Indexed {
       const int batch = min(count - done, int{kMostEach});
       const int first = lane + done * lanes;
       i64 places[kMostEach];
-      for_lanes<kMostEach>(batch, [&](int i) { places[i] = start[0] + (first + i * lanes) * stride; });
+      for_lanes<kMostEach>(batch,
+                           [&](int i) { places[i] = start[0] + (first + i * lanes) * stride; });
       for_indices<kOperands>(2, varies ? end : 0, [&](int k) {
         const i64 step = operands[k].strides[0];
-        if (step != 0) locate(group, k, cursor.at[k] + first * step, lanes * step, batch, owner, places);
+        if (step != 0)
+          locate(group, k, cursor.at[k] + first * step, lanes * step, batch, owner, places);
       });
-      transfer_each(group, places, cursor.at[1] + first * plain_stride, lanes * plain_stride, batch);
+      transfer_each(group, places, cursor.at[1] + first * plain_stride, lanes * plain_stride,
+                    batch);
     }
   }
 

@@ -60,7 +60,8 @@ SearchPlan<T>::SearchPlan(Device device, const Prepared<T>& prepared, i64 rows, 
   chunk_rows = fitting(info.throughput.runs_behind_host ? rows + kTileRows : cached);
   const auto* tuned = device.tuned<TunedCodebook<T>>();
   const i64 most_rows = std::min(rows, chunk_rows);
-  if (k == 1 && (most_rows >= fewest || (tuned != nullptr && tuned->prefers_assigner(info, centres, most_rows)))) {
+  if (k == 1 && (most_rows >= fewest ||
+                 (tuned != nullptr && tuned->prefers_assigner(info, centres, most_rows)))) {
     method = Method::assign;
     return;
   }

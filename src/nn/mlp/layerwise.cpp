@@ -175,8 +175,8 @@ class Layerwise {
     } else {
       const i64 loss_at = shape_.parameter_count();
       memory.queue().launch(
-          EvaluateLoss{call_.objective.loss, shape_.output_activation, sums.plane[0], objective.target,
-                       deltas.plane[0],
+          EvaluateLoss{call_.objective.loss, shape_.output_activation, sums.plane[0],
+                       objective.target, deltas.plane[0],
                        partials_.values.slice(loss_at, partials_.values.size() - loss_at),
                        shape_.partial_stride()},
           {partials_.count});

@@ -53,7 +53,8 @@ struct PairTile {
     for (; done + kLanes<T> <= width; done += kLanes<T>) {
       // The three points' next block. The hardware's prefetcher does not follow so many streams.
       SMALT_UNROLL
-      for (int j = 0; j < (Scaled ? 0 : kThree); ++j) __builtin_prefetch(three[j] + width + done, 0, 2);
+      for (int j = 0; j < (Scaled ? 0 : kThree); ++j)
+        __builtin_prefetch(three[j] + width + done, 0, 2);
       add_vector(done, [](Vector<T> all) { return all; });
     }
     if (const i64 last = width - kLanes<T>; done < width) {  // It overlaps the vector before it.

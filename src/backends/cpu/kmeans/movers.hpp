@@ -33,7 +33,8 @@ struct RenewGaps {
     Rows panel(group, movers, frame, centres.columns);
     float* const minima = group.scratch<float>(Rows::minima_size(movers.count)).data();
     for_each_panel<kRows>(
-        group, data.rows.rows, [&](DueRows rows) { return rows.append([&](i64 row) { return is_renewable(row); }); },
+        group, data.rows.rows,
+        [&](DueRows rows) { return rows.append([&](i64 row) { return is_renewable(row); }); },
         [&](const i32* rows, int count) {
           panel.find_minima(data.rows, rows, count, minima);
           renew(rows, min(count, kRows), panel.norms(), minima);

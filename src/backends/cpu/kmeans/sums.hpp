@@ -87,7 +87,8 @@ struct MoveRows {
         weights[r] = sign * pass.data.weight(row_at(done + r));
       }
       i64 at = 0;
-      for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values; at += kLanes<double>) {
+      for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values;
+           at += kLanes<double>) {
         add_words<Vector<i64>>(words + at, [&](int r) {
           __builtin_prefetch(ahead[r] + at * size, 0, 2);
           Narrow narrow;

@@ -48,8 +48,10 @@ struct MeasureTrials : kmeans::MeasureTrials<T> {
       width = Tile::block_width(first, columns);
       for (i64 done = 0; done < count; done += kRows) {
         const bool is_last = done + kRows >= count && first + width < columns;
-        const Block next{is_last ? first_row : first_row + done + kRows,
-                         is_last ? first + width : done + kRows >= count ? 0 : first};
+        const Block next{is_last ? first_row : first_row + done + kRows, is_last ? first + width
+                                                                         : done + kRows >= count
+                                                                             ? 0
+                                                                             : first};
         measure_block({first_row + done, first}, width, next, unpacked, totals[done / kRows]);
       }
     }
@@ -73,7 +75,8 @@ struct MeasureTrials : kmeans::MeasureTrials<T> {
     T buffers[kRows][Tile::kLongestBlock];
     const T* rows[kRows];
     for (int r = 0; r < kRows; ++r)
-      rows[r] = kmeans::row_values(data.rows, min(own.row + r, last_row), own.column, width, buffers[r]);
+      rows[r] =
+          kmeans::row_values(data.rows, min(own.row + r, last_row), own.column, width, buffers[r]);
     const int tiles = ceil_div(points.count, kPoints);
     for (int tile = 0; tile < tiles; ++tile) {
       // Each tile prefetches its share of the next block, so that reading overlaps arithmetic.

@@ -110,8 +110,8 @@ class FlashWarpgroup : FlashBlock<T, P> {
     stream_queries([&](Pair stage, int first) {
       const auto facts_of = [&](int i) -> const tensor::QueryFacts& {
         const u8* const all = target::shared_memory + (stage.address - this->base_);
-        return reinterpret_cast<const tensor::QueryFacts*>(all + Block::kFactsOffset)
-            [accumulator_column(i)];
+        return reinterpret_cast<const tensor::QueryFacts*>(
+            all + Block::kFactsOffset)[accumulator_column(i)];
       };
       Scores weights;
       Scores slopes;
@@ -130,7 +130,8 @@ class FlashWarpgroup : FlashBlock<T, P> {
       for (int i = 0; i < kSide / 2; ++i) {
         const bool is_kept = this->keeps(facts_of(i).salt, top_ + accumulator_row(i));
         if constexpr (P.sums_keys) {
-          slopes.value[i] = this->slope_of(weights.value[i], slopes.value[i], is_kept, facts_of(i).dot);
+          slopes.value[i] =
+              this->slope_of(weights.value[i], slopes.value[i], is_kept, facts_of(i).dot);
         }
         weights.value[i] = is_kept ? weights.value[i] : 0;
       }
@@ -206,9 +207,10 @@ class FlashWarpgroup : FlashBlock<T, P> {
                           this->matrix_of(pass_.output_gradient, head), head, next);
       if (threadIdx.x >= kSide) return;
       const bool exists = next + threadIdx.x < pass_.queries();
-      copy_piece(stage.address + Block::kFactsOffset + threadIdx.x * sizeof(tensor::QueryFacts),
-                 facts_.data() + (exists ? pass_.query_number(sample_, head, next + threadIdx.x) : 0),
-                 exists ? sizeof(tensor::QueryFacts) : 0);
+      copy_piece(
+          stage.address + Block::kFactsOffset + threadIdx.x * sizeof(tensor::QueryFacts),
+          facts_.data() + (exists ? pass_.query_number(sample_, head, next + threadIdx.x) : 0),
+          exists ? sizeof(tensor::QueryFacts) : 0);
     };
     if (turns > 0) load(this->streamed(0));
     await_copies();

@@ -38,8 +38,9 @@ class WarpEncoder : nn::PointEncoder {
     }
   }
 
-  // As in grid/lanes.cuh, two adjacent lanes take the corners on either side of the first dimension,
-  // whose loads then mostly merge. They do so for both their points, and swap the partial sums.
+  // As in grid/lanes.cuh, two adjacent lanes take the corners on either side of the first
+  // dimension, whose loads then mostly merge. They do so for both their points, and swap the
+  // partial sums.
   template <class Grid>
   SMALT_INLINE void grid(const float* x, float* features) const {
     constexpr int kDims = Grid::kFormat.dims;

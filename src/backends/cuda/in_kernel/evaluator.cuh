@@ -1,8 +1,8 @@
 // A network within a user's kernel, on the tensor cores; see docs/networks-in-kernels.md.
 //
-// A warp's 32 points are the rows of two 16-row tiles. mma.sync gives each quad of lanes two rows of
-// a tile, so a quad's four rows are chosen to be its own four points: row r, of lane r, is in tile
-// r / 2. Features and outputs then move only within quads, and nothing needs shared memory.
+// A warp's 32 points are the rows of two 16-row tiles. mma.sync gives each quad of lanes two rows
+// of a tile, so a quad's four rows are chosen to be its own four points: row r, of lane r, is in
+// tile r / 2. Features and outputs then move only within quads, and nothing needs shared memory.
 #pragma once
 
 #include "backends/cuda/in_kernel/encoder.cuh"
@@ -145,7 +145,8 @@ class WarpEvaluator {
       for (int i = 0; i < 4 * kTogether; ++i) {
         const float* const two = &sums[i / 4][i / 2 % 2][i % 2 * 2];
         above.pair[i / 4][unit / 4 + i % 4] = Math::template activated<kActivation>(two[0], two[1]);
-        // An operand that is not finite spoils its whole row of sums, which the activation may hide.
+        // An operand that is not finite spoils its whole row of sums, which the activation may
+        // hide.
         float& stray = strays_[2 * (FirstTile + i / 4) + i % 2];
         if (unit == 0 && i / 2 % 2 == 0) stray = fma(two[0], 0.F, stray);
       }

@@ -1,9 +1,9 @@
 // An MLP's weights in the order in which a warp's lanes give them to mma.sync.
 //
-// Each layer is its biases, if it has any, and then tiles of 16 units x 16 inputs, a row of tiles at
-// a time. In a tile each lane has four adjacent pairs. With g = lane / 4 and t = lane % 4, pair p is
-// of unit 8 (p / 2) + g, and of inputs 8 (p % 2) + 2t and the next. Every size is padded with zeros
-// to a multiple of 16.
+// Each layer is its biases, if it has any, and then tiles of 16 units x 16 inputs, a row of tiles
+// at a time. In a tile each lane has four adjacent pairs. With g = lane / 4 and t = lane % 4, pair
+// p is of unit 8 (p / 2) + g, and of inputs 8 (p % 2) + 2t and the next. Every size is padded with
+// zeros to a multiple of 16.
 #pragma once
 
 #include "kernels/nn/mlp.hpp"

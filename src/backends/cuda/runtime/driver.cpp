@@ -37,9 +37,10 @@ void check(CUresult result, const char* action) {
                                      text != nullptr ? text : "unknown error", " (", result, ")");
   if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message);
   if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
-    throw std::runtime_error(
-        concat("this cannot be captured in a CUDA graph, because it needs the host; keep its arrays "
-               "on the GPU, and read results after a replay. ", message));
+    throw std::runtime_error(concat(
+        "this cannot be captured in a CUDA graph, because it needs the host; keep its arrays "
+        "on the GPU, and read results after a replay. ",
+        message));
   }
   throw std::runtime_error(message);
 }

@@ -52,8 +52,8 @@ namespace smalt::cuda {
   X(cuGraphAddChildGraphNode)          \
   X(cuGraphInstantiateWithFlags)       \
   X(cuGraphExecDestroy)                \
-  X(cuUserObjectCreate) \
-  X(cuGraphRetainUserObject) \
+  X(cuUserObjectCreate)                \
+  X(cuGraphRetainUserObject)           \
   X(cuGraphLaunch)                     \
   X(cuEventCreate)                     \
   X(cuEventDestroy)                    \

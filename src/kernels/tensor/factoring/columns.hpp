@@ -28,7 +28,9 @@ struct Columns {
 class Teams {
  public:
   explicit Teams(const Group& group)
-      : rank_(group.rank()), members_(group.size() % 32 == 0 ? 32 : group.size()), size_(group.size()) {}
+      : rank_(group.rank()),
+        members_(group.size() % 32 == 0 ? 32 : group.size()),
+        size_(group.size()) {}
 
   SMALT_INLINE Range<i64> outer(i64 first, i64 last) const {
     return {first + rank_ / members_, last, size_ / members_};
@@ -79,7 +81,8 @@ template <class Number>
 RealOf<Number> length_of(const Group& group, View<Number> x) {
   const RealOf<Number> scale = scale_of(group, x);
   RealOf<Number> sum = 0;
-  for (const i64 i : group.each(x.size())) sum += squared_modulus(static_cast<Number>(x[i]) / scale);
+  for (const i64 i : group.each(x.size()))
+    sum += squared_modulus(static_cast<Number>(x[i]) / scale);
   return scale * smalt::sqrt(group.sum(sum));
 }
 

@@ -92,7 +92,8 @@ class VectorTable final : public kmeans::DistanceTable<T> {
 template <class T>
 class VectorCodebook final : public kmeans::TunedCodebook<T> {
  public:
-  // It has the remedies for ties and far groups, and packing the centres is soon a small part of it.
+  // It has the remedies for ties and far groups, and packing the centres is soon a small part of
+  // it.
   bool prefers_assigner(const DeviceInfo& device, const Centres<T>& centres,
                         i64 rows) const override {
     constexpr i64 kFewestRows = 256;

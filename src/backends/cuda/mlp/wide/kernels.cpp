@@ -61,8 +61,8 @@ KernelSource WideKernels::source(std::string name, std::string_view type,
                                  std::string_view arguments, std::string_view header) const {
   const bool wgmma = gpu_.matrix_unit() == MatrixUnit::wgmma;
   return {.name = std::move(name),
-          .variant = concat(wgmma ? "wgmma" : "mma.sync",
-                            precision_ == DType::float32 ? ", 3 limbs" : ""),
+          .variant =
+              concat(wgmma ? "wgmma" : "mma.sync", precision_ == DType::float32 ? ", 3 limbs" : ""),
           .type = concat("smalt::cuda::", type, "<smalt::DType::", precision_, arguments, ">"),
           .source = concat(wgmma ? "" : "#define SMALT_MMA_SYNC\n",
                            "#include \"backends/cuda/mlp/wide/", header, "\"\n"),

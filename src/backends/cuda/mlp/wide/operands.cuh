@@ -38,7 +38,8 @@ SMALT_INLINE void for_each_product(const Multiply& multiply) {
   SMALT_UNROLL
   for (int both = kLast; both >= 0; --both) {
     SMALT_UNROLL
-    for (int left = 0; left <= both; ++left) multiply(left, both - left, both == kLast && left == 0);
+    for (int left = 0; left <= both; ++left)
+      multiply(left, both - left, both == kLast && left == 0);
   }
 }
 
@@ -95,7 +96,8 @@ class KeptValues {
   SMALT_INLINE void load(const u8* tile, int index) {
     SMALT_UNROLL
     for (int i = 0; i < kWords; ++i) {
-      words_[i] = bit_cast<Fragment<16>>(__ldcg(reinterpret_cast<const uint4*>(tile) + own(index, i)));
+      words_[i] =
+          bit_cast<Fragment<16>>(__ldcg(reinterpret_cast<const uint4*>(tile) + own(index, i)));
     }
   }
 

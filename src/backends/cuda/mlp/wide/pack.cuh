@@ -82,7 +82,8 @@ struct QuadRow {
   static SMALT_INLINE i64 index() { return i64{blockIdx.x} * kTileRows + threadIdx.x / 4; }
   // Its pair of columns in the block of 8 that starts at `first`.
   static SMALT_INLINE int column(int first) { return first + lane() % 4 * 2; }
-  static SMALT_INLINE void store(const TiledArray& array, int first, const Limbs<Precision>& limbs) {
+  static SMALT_INLINE void store(const TiledArray& array, int first,
+                                 const Limbs<Precision>& limbs) {
     u32* own = reinterpret_cast<u32*>(array.at<Precision>(blockIdx.x, first)) + threadIdx.x;
     SMALT_UNROLL
     for (int limb = 0; limb < limbs_of(Precision); ++limb) {
@@ -139,7 +140,8 @@ struct PackWideSeeds : PackSeedsArguments {
     const int columns =
         target.data != nullptr && row < target.rows ? static_cast<int>(target.columns) : 0;
     const auto output = [&](int column) {
-      const float sum = sums.data != nullptr ? sums.values<const float>()[sums.offset(row, column)] : 0;
+      const float sum =
+          sums.data != nullptr ? sums.values<const float>()[sums.offset(row, column)] : 0;
       return nn::activate_with_slope(activation, sum);
     };
     const float brightness = loss == nn::Loss::relative_l2_luminance && columns > 0

@@ -10,8 +10,9 @@ namespace {
 
 auto fields_of(const ChainRun& run) {
   const auto& [held, columns, epilogue, activation, biases, derivatives, stored] = run;
-  return std::array{held,        columns,     static_cast<int>(epilogue), static_cast<int>(activation),
-                    int{biases}, derivatives, static_cast<int>(stored)};
+  return std::array{
+      held,        columns,     static_cast<int>(epilogue), static_cast<int>(activation),
+      int{biases}, derivatives, static_cast<int>(stored)};
 }
 
 }  // namespace
@@ -77,8 +78,8 @@ void WidePass::lay_out(BlockParts& memory) {
   };
   const bool sums = options_.partials > 0;
   // The values' own output activation is fused into the last GEMM, or into the loss.
-  const bool last_sums = pass_.loss != nn::Loss::external ||
-                         (activates_outputs() && (backward || components_ > 1));
+  const bool last_sums =
+      pass_.loss != nn::Loss::external || (activates_outputs() && (backward || components_ > 1));
   for (int c = 0; c < components_; ++c) {
     const bool in_terms = c > 0 && (backward || (pass_.form.seconds > 0 && c <= pass_.form.firsts));
     take(forward_sweep(c), {.operands = sums, .sums = in_terms, .last_sums = last_sums});
@@ -208,7 +209,8 @@ void WidePass::sweep_forward(int component) {
   if (component == 0) {
     pack_inputs();
     run.biases = shape_.biases;
-    const auto kept = std::ssize(arrays_.derivatives) - std::ranges::count(arrays_.derivatives, nullptr);
+    const auto kept =
+        std::ssize(arrays_.derivatives) - std::ranges::count(arrays_.derivatives, nullptr);
     run.derivatives = shape_.activation == nn::Activation::relu ? 0 : static_cast<int>(kept);
   } else {
     pack_seeds(index, {.target = pass_.input.of[component],
@@ -319,8 +321,9 @@ void WidePass::sum_gradients() const {
     std::ranges::copy(parts, arguments.parts);
     arguments.tiles = 0;
     for (const GradientPart& part : parts) arguments.tiles += part.tiles;
-    workspace_.queue().launch(plan_.gradient, arguments,
-                              {i64{arguments.tiles} * arguments.partials, kWideThreads, shared_bytes});
+    workspace_.queue().launch(
+        plan_.gradient, arguments,
+        {i64{arguments.tiles} * arguments.partials, kWideThreads, shared_bytes});
     rest = rest.subspan(parts.size());
   }
 }
