@@ -25,12 +25,14 @@ _SECONDS_A_ROUND = 0.02
 
 # These are long, and run only when they are named.
 ON_REQUEST = (
+    *("convnext", "generate", "llama", "llama-lengths", "lstm", "mobilenet", "vit"),
     "leaks",
     "operators",
     "scaling",
     "sweep-kmeans",
     "sweep-networks",
     "sweep-shapes",
+    "torch-layers",
     "waits",
 )
 
