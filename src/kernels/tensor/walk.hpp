@@ -3,6 +3,20 @@
 
 #include "smalt/kernel.hpp"
 
+// For a lambda that is a loop's body. In a large unit GCC would call it, and so not vectorise.
+#ifdef __CUDACC__
+#define SMALT_LOOP_BODY
+#else
+#define SMALT_LOOP_BODY __attribute__((always_inline))
+#endif
+
+// For a function of whole runs. A CPU's are long enough to repay a call, which spares the build.
+#if defined(__CUDACC__) || defined(__SYCL_DEVICE_ONLY__)
+#define SMALT_SHARED_ON_A_CPU SMALT_INLINE
+#else
+#define SMALT_SHARED_ON_A_CPU __attribute__((noinline))
+#endif
+
 namespace smalt::tensor {
 
 inline constexpr int kMaxRank = 8;  // After adjacent dimensions have been merged.
