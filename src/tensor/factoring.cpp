@@ -84,7 +84,7 @@ bool factor_with(TunedFactoring& tuned, const Queue& queue, const Factoring& tas
 
 template <class Number>
 typename Substitute<Number>::Strided strided_numbers(const Tensor& batch) {
-  constexpr i64 kParts = sizeof(Number) / sizeof(RealOf<Number>);
+  constexpr i64 kParts = is_same<Number, RealOf<Number>> ? 1 : 2;
   return {extent_of<RealOf<Number>>(batch).template as<Number>(),
           {batch.strides[0] / kParts, batch.strides[1] / kParts, batch.strides[2] / kParts}};
 }

@@ -141,8 +141,12 @@ void move_block(const Queue& queue, const at::Tensor& to, const at::Tensor& from
 }
 
 void copy_between(const at::Tensor& to, const at::Tensor& from, bool waits) {
-  if (to.numel() == 0) return;
+  if (to.numel() == 0 && !(to.is_cpu() && waits && Recorder::current() == nullptr)) return;
   const Queue queue = current_queue((to.is_privateuseone() ? to : from).device());
+  if (to.numel() == 0) {  // It may be the result of a call with a bad index all the same.
+    queue.synchronize();
+    return raise_faults(queue.device());
+  }
   const bool reaches_host = queue.device().info().uses_host_memory;
   const auto staging = [](c10::Device device, const at::Tensor& like) {
     return like.new_empty(like.sizes(), like.options().device(device));

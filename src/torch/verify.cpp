@@ -70,7 +70,7 @@ at::Tensor fetched(const at::Tensor& tensor) {
 at::Tensor as_doubles(const at::Tensor& tensor) {
   const at::Tensor host = tensor.reshape(-1);
   if (!host.is_complex()) return host.to(at::kDouble);
-  return host.to(at::kComplexDouble, false, true).resolve_conj().view(at::kDouble);
+  return host.to(at::kComplexDouble, false, true).resolve_conj().unsqueeze(-1).view(at::kDouble);
 }
 
 // Leaves out infinities, and the huge numbers that stand for them in masks.
