@@ -20,8 +20,11 @@ at::Tensor empty_in_order_of(const at::Tensor& like, const c10::SymInt& features
   std::array<c10::SymInt, 4> sizes{like.sym_size(0), like.sym_size(1), like.sym_size(2), features};
   std::array<c10::SymInt, 4> strides{0, 0, 0, 1};
   std::array<int, 3> order{2, 1, 0};
-  std::ranges::stable_sort(order,
-                           [&](int a, int b) { return like.sym_stride(a) < like.sym_stride(b); });
+  // Its kernels take no other features than adjacent ones, and its unfused results are contiguous.
+  if (like.sym_stride(3) == 1) {
+    std::ranges::stable_sort(order,
+                             [&](int a, int b) { return like.sym_stride(a) < like.sym_stride(b); });
+  }
   c10::SymInt stride = features;
   for (const int d : order) stride = (strides.at(d) = stride) * sizes.at(d);
   return like.new_empty_strided_symint(sizes, strides);
