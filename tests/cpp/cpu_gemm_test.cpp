@@ -47,7 +47,8 @@ std::string multiply_on_cpu(const tensor::Product& product) {
 
 std::string variant_for(DType dtype) {
   const std::string set = Device("cpu").info().architecture;
-  if (set == "amx" || set == "plain-tiles") return "tiled " + set;
+  if (set.ends_with("plain-tiles")) return "tiled plain-tiles";
+  if (set == "amx") return "tiled amx";
   return set == "avx512bf16" && dtype == DType::bfloat16 ? "tiled bf16" : "tiled";
 }
 
@@ -134,7 +135,9 @@ TEST(CpuGemm, KeepsInfinitiesAndTinyValues) { check_extremes_on_any_threads(); }
 // A process chooses its instruction set once, so this starts another.
 TEST(CpuGemm, DoesBothOnPlainTiles) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const ScopedVariable set("SMALT_CPU_ISA", "plain-tiles");
+  // The sanitizers' builds have only the generic library.
+  const bool is_generic = backend::environment("SMALT_CPU_ISA").value_or("").starts_with("generic");
+  const ScopedVariable set("SMALT_CPU_ISA", is_generic ? "generic-plain-tiles" : "plain-tiles");
   const auto check = [] {
     check_types_and_layouts();
     check_extremes_on_any_threads();

@@ -41,7 +41,7 @@ MatrixUnit matrix_unit(const DeviceInfo& device) {
   if (device.architecture == "amx") return may_use_amx() ? tiles : dot_products;
   return device.architecture == "avx512bf16" ? dot_products : vectors;
 #else
-  return device.architecture == "plain-tiles" ? tiles : vectors;
+  return device.architecture.ends_with("plain-tiles") ? tiles : vectors;
 #endif
 }
 

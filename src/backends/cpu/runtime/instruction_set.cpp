@@ -27,7 +27,7 @@ bool has_amx() {
 }
 #endif
 
-// The last is for tests, and is never the default: it runs the AMX kernels without AMX.
+// The last two are for tests, and are never the default: they run the AMX kernels without AMX.
 std::vector<InstructionSet> widest_first() {
 #ifdef __x86_64__
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
@@ -36,11 +36,17 @@ std::vector<InstructionSet> widest_first() {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
-  return {{"amx", "avx512", bf16 && has_amx()}, {"avx512bf16", "avx512", bf16},
-          {"avx512", "avx512", avx512},         {"avx2", "avx2", avx2},
-          {"generic", "generic", true},         {"plain-tiles", avx2 ? "avx2" : "generic", true}};
+  return {{"amx", "avx512", bf16 && has_amx()},
+          {"avx512bf16", "avx512", bf16},
+          {"avx512", "avx512", avx512},
+          {"avx2", "avx2", avx2},
+          {"generic", "generic", true},
+          {"plain-tiles", avx2 ? "avx2" : "generic", true},
+          {"generic-plain-tiles", "generic", true}};
 #else
-  return {{"generic", "generic", true}, {"plain-tiles", "generic", true}};
+  return {{"generic", "generic", true},
+          {"plain-tiles", "generic", true},
+          {"generic-plain-tiles", "generic", true}};
 #endif
 }
 
