@@ -66,7 +66,7 @@ def test_channels(layout, shape, dtype, device):
 
 
 def test_a_layer_of_rows_is_one_launch(device):
-    x = torch.randn(8, 96, device=device)
+    x = torch.randn(32, 96, device=device)  # Fewer would be split, to fill a chip of small groups.
     assert launches(lambda: (F.layer_norm(x, [96]), F.rms_norm(x, [96]), x.softmax(1))) == 3
 
 
