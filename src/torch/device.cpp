@@ -302,10 +302,6 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     const auto* cuda = queue.device().extension<CudaStreams>();
     return cuda != nullptr ? reinterpret_cast<void*>(cuda->handle(queue)) : nullptr;
   }
-  // NOLINTNEXTLINE(readability-identifier-naming): later PyTorch versions call it.
-  bool isStreamCapturing(const c10::Stream& /*stream*/) const {
-    return Recorder::current() != nullptr;
-  }
   bool queryStream(const c10::Stream& stream) const override {
     return queue_of(stream).record().done();
   }

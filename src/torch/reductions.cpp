@@ -81,6 +81,9 @@ void running_extreme(Call& call) {
 }
 
 void both_extremes(Call& call) {
+  TORCH_CHECK_VALUE(!call.has("min") || call.tensor("min").numel() == 0 ||
+                        call.tensor("min").const_data_ptr() != call.tensor("max").const_data_ptr(),
+                    "aminmax's two out= tensors must not overlap");
   const Reduced reduced(call, call.tensor());
   reduced.require_elements();
   for (const Fold fold : {Fold::minimum, Fold::maximum}) {

@@ -35,11 +35,18 @@ void add_product(Call& call, const Dims& sizes, const Tensor& left, const Tensor
             factor_of(call, "beta", dtype).real});
 }
 
+void refuse_bool(const Call& call, const Tensor& left, const Tensor& right) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      left.dtype != DType::boolean || left.count() == 0 || right.count() == 0, call.schema().name(),
+      " is not implemented for 'Bool'");
+}
+
 void add_matrix_vector(Call& call) {
   const Tensor matrix = call.input("mat");
   const Tensor vector = call.input("vec");
   TORCH_CHECK(matrix.rank() == 2 && vector.rank() == 1, "vector + matrix @ vector expected, got ",
               matrix.sizes, " and ", vector.sizes);
+  refuse_bool(call, matrix, vector);
   add_product(call, {matrix.sizes[0]}, matrix, vector.with_unit(1));
 }
 
@@ -49,6 +56,7 @@ void add_batch(Call& call) {
   TORCH_CHECK(left.rank() == 3 && right.rank() == 3 && left.sizes[0] == right.sizes[0] &&
                   left.sizes[2] == right.sizes[1],
               "addbmm cannot multiply batches of ", left.sizes, " and ", right.sizes);
+  refuse_bool(call, left, right);
   const i64 depth = right.sizes.product(0, 2);
   add_product(call, {left.sizes[1], right.sizes[2]},
               reshaped(call, left.transposed(0, 1), {left.sizes[1], depth}),
