@@ -57,15 +57,16 @@ class SMALT_API TextSetting {
 };
 
 struct Settings {
-  Setting<bool> strict;         // A fallback to scikit-learn or to PyTorch's CPU is an error.
-  Setting<bool> portable;       // The portable kernels run in place of the tuned ones.
-  Setting<bool> trace;          // Each launch is printed.
-  Setting<bool> verify;         // The PyTorch device checks each operator against PyTorch's CPU.
-  Setting<bool> cuda_mma_sync;  // Hopper runs the kernels of the other GPUs.
-  Setting<bool> tcnn_float16;   // Modules return float16, as tinycudann's do.
-  Setting<int> num_threads;     // Of the CPU.
-  TextSetting cache_dir;        // Of compiled kernels.
-  TextSetting kmeans_memory;    // The most that a KMeans call takes of a device, such as "8G".
+  Setting<bool> strict;          // A fallback to scikit-learn or to PyTorch's CPU is an error.
+  Setting<bool> portable;        // The portable kernels run in place of the tuned ones.
+  Setting<bool> trace;           // Each launch is printed.
+  Setting<bool> verify;          // The PyTorch device checks each operator against PyTorch's CPU.
+  Setting<bool> print_compiled;  // torch.compile prints the source that it generates.
+  Setting<bool> cuda_mma_sync;   // Hopper runs the kernels of the other GPUs.
+  Setting<bool> tcnn_float16;    // Modules return float16, as tinycudann's do.
+  Setting<int> num_threads;      // Of the CPU.
+  TextSetting cache_dir;         // Of compiled kernels.
+  TextSetting kmeans_memory;     // The most that a KMeans call takes of a device, such as "8G".
 };
 
 // Any thread may read and change them.

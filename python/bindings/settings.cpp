@@ -40,6 +40,7 @@ const Bindings kSettingsBindings([](nb::module_& module) {
       .def_ro("portable", &Settings::portable)
       .def_ro("trace", &Settings::trace)
       .def_ro("verify", &Settings::verify)
+      .def_ro("print_compiled", &Settings::print_compiled)
       .def_ro("cuda_mma_sync", &Settings::cuda_mma_sync)
       .def_ro("kmeans_memory", &Settings::kmeans_memory)
       .def_ro("tcnn_float16", &Settings::tcnn_float16)

@@ -76,6 +76,7 @@ class Settings:
     portable = _Switch("Whether the portable kernels run in place of the tuned ones.")
     trace = _Switch("Whether each launch is printed, with its variant and shape.")
     verify = _Switch("Whether the PyTorch device checks each operator against PyTorch's CPU.")
+    print_compiled = _Switch("Whether `torch.compile` prints the source that it generates.")
     cuda_mma_sync = _Switch("Whether Hopper runs the kernels of the other NVIDIA GPUs.")
     tcnn_float16 = _Switch("Whether `smalt.tcnn` modules return float16, as tinycudann's do.")
     num_threads = _Threads("How many threads work on the CPU.")

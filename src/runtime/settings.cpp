@@ -54,6 +54,7 @@ Settings& settings() {
       .portable = Setting<bool>([] { return environment_flag("SMALT_PORTABLE"); }),
       .trace = Setting<bool>([] { return environment_flag("SMALT_TRACE"); }),
       .verify = Setting<bool>([] { return environment_flag("SMALT_VERIFY"); }),
+      .print_compiled = Setting<bool>([] { return environment_flag("SMALT_PRINT_COMPILED"); }),
       .cuda_mma_sync = Setting<bool>([] { return environment_flag("SMALT_CUDA_MMA_SYNC"); }),
       .tcnn_float16 = Setting<bool>([] { return environment_flag("SMALT_TCNN_FLOAT16"); }),
       .num_threads = Setting<int>(initial_threads),

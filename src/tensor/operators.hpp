@@ -145,6 +145,10 @@ SMALT_API void normalize_groups(const Queue& queue, const Normalization& task);
 // Fills a dense tensor as Random does, for its type, and advances the stream. If this is
 // recorded, the recorder must hold the stream, which replays advance too.
 SMALT_API void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter);
+// Advances the stream as drawing `count` floats would, and leaves in `mark`, two int64s, what an
+// ExpressionGraph needs to draw them.
+SMALT_API void reserve_draws(const Queue& queue, RandomStream& stream, const Tensor& mark,
+                             i64 count);
 
 // `tensors` are the inputs of Updater, and `count` is the step's number.
 SMALT_API void step(const Queue& queue, Inputs tensors, View<const float> count,

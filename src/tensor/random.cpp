@@ -27,24 +27,37 @@ struct ReplayedStream {
   }
 };
 
+// Gives a kernel its blocks of the stream.
+template <class Kernel>
+void take_blocks(const Queue& queue, RandomStream& stream, i64 blocks, Kernel& kernel) {
+  kernel.stream = stream;
+  if (Recorder* recorder = Recorder::current()) {
+    ReplayedStream& replayed = ReplayedStream::of(*recorder, queue, stream);
+    kernel.origin = replayed.origin.view();
+    kernel.stream.first_block = replayed.blocks;
+    replayed.blocks += blocks;
+  }
+  stream.first_block += blocks;
+}
+
 }  // namespace
 
 void draw(const Queue& queue, RandomStream& stream, const Tensor& result, u64 parameter) {
   require_type(queue, result.dtype);
   const auto launch = [&]<class T>(T) {
     const i64 blocks = ceil_div(result.count(), Random<T>::kPerBlock);
-    Random<T> kernel{result.view<T>(), stream, parameter};
-    if (Recorder* recorder = Recorder::current()) {
-      ReplayedStream& replayed = ReplayedStream::of(*recorder, queue, stream);
-      kernel.origin = replayed.origin.view();
-      kernel.stream.first_block = replayed.blocks;
-      replayed.blocks += blocks;
-    }
+    Random<T> kernel{.values = result.view<T>(), .parameter = parameter};
+    take_blocks(queue, stream, blocks, kernel);
     const i64 batch = is_serial(queue) ? kSerialRun / Random<T>::kPerBlock : 1;
     launch_items(queue, kernel, ceil_div(blocks, batch), 100 * batch);
-    stream.first_block += blocks;
   };
   result.dtype == DType::boolean ? launch(u8{}) : with_compute_type(result.dtype, launch);
+}
+
+void reserve_draws(const Queue& queue, RandomStream& stream, const Tensor& mark, i64 count) {
+  MarkStream kernel{mark.view<i64>().as<RandomStream>()};
+  take_blocks(queue, stream, ceil_div(count, Random<float>::kPerBlock), kernel);
+  queue.launch(kernel, {});
 }
 
 }  // namespace smalt::tensor

@@ -111,7 +111,7 @@ struct Function {
   const char* name;
 };
 template <class F>
-inline constexpr Function kFunction{number_of<F>(), kArity<F>, F::kDomain, F::kName};
+inline constexpr Function kFunction{F::kNumber, kArity<F>, F::kDomain, F::kName};
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 

@@ -17,9 +17,9 @@ i64 wrapped(i64 value, DType dtype) {
 
 bool is_arithmetic(const Function& function) {
   static constexpr std::array kNumbers{
-      number_of<Add>(),    number_of<Subtract>(),        number_of<Multiply>(),
-      number_of<Divide>(), number_of<FlooredQuotient>(), number_of<TruncatedQuotient>(),
-      number_of<Power>()};
+      Add::kNumber,    Subtract::kNumber,        Multiply::kNumber,
+      Divide::kNumber, FlooredQuotient::kNumber, TruncatedQuotient::kNumber,
+      Power::kNumber};
   return std::ranges::count(kNumbers, function.number) > 0;
 }
 

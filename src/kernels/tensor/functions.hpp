@@ -16,21 +16,23 @@ enum class Domain : u8 {
   predicate,  // Any type, and the result is boolean.
 };
 
-template <int Line>
-struct DefinedAt {};
+// Each function is a struct, which a fused kernel calls by name. A kernel that was compiled ahead
+// of time gets a number instead: the function's place in this file.
+template <int Number>
+struct NumberedFunction;
 
-// Each function is filed under its line, so that there need be no list of them.
-#define SMALT_ELEMENTWISE(Name, domain, ...)          \
-  struct Name {                                       \
-    static constexpr int kLine = __LINE__;            \
-    static constexpr Domain kDomain = Domain::domain; \
-    static constexpr const char* kName = #Name;       \
-    template <class T>                                \
-    static SMALT_INLINE T at(__VA_ARGS__);            \
-  };                                                  \
-  template <>                                         \
-  struct DefinedAt<Name::kLine> : Name {};            \
-  template <class T>                                  \
+constexpr int kCounterAtFirstFunction = __COUNTER__ + 1;
+#define SMALT_ELEMENTWISE(Name, domain, ...)                              \
+  struct Name {                                                           \
+    static constexpr int kNumber = __COUNTER__ - kCounterAtFirstFunction; \
+    static constexpr Domain kDomain = Domain::domain;                     \
+    static constexpr const char* kName = #Name;                           \
+    template <class T>                                                    \
+    static SMALT_INLINE T at(__VA_ARGS__);                                \
+  };                                                                      \
+  template <>                                                             \
+  struct NumberedFunction<Name::kNumber> : Name {};                       \
+  template <class T>                                                      \
   SMALT_INLINE T Name::at(__VA_ARGS__)
 
 // Arithmetic.
@@ -432,29 +434,7 @@ SMALT_ELEMENTWISE(Normalize, floating, T x, T mean, T scale, T weight, T bias) {
 }
 
 #undef SMALT_ELEMENTWISE
-inline constexpr int kLastLine = __LINE__;
-
-// How many functions are defined from line First up to End.
-template <int First, int End>
-inline constexpr int kDefinedIn =
-    kDefinedIn<First, (First + End) / 2> + kDefinedIn<(First + End) / 2, End>;
-template <int First, int End>
-  requires(First + 1 == End)
-inline constexpr int kDefinedIn<First, End> = requires { DefinedAt<First>::kLine; };
-
-// A function's place in this file. Its line would not do as a number: compilers disagree on which
-// is the line of a macro that spans several.
-template <class Function, int First = 0, int End = kLastLine>
-constexpr int number_of() {
-  constexpr int kMiddle = (First + End) / 2;
-  if constexpr (First + 1 == End) {
-    return 0;
-  } else if constexpr (Function::kLine < kMiddle) {
-    return number_of<Function, First, kMiddle>();
-  } else {
-    return kDefinedIn<First, kMiddle> + number_of<Function, kMiddle, End>();
-  }
-}
+constexpr int kFunctionCount = __COUNTER__ - kCounterAtFirstFunction;
 
 template <class... Arguments>
 constexpr int count_arguments(float (* /*function*/)(Arguments...)) {

@@ -56,7 +56,7 @@ struct Interpreted {
   static __attribute__((noinline)) void evaluate(const Expression& expression, const Cursor& cursor,
                                                  int count, T (&runs)[kMaxInputs][kRun]) {
     load(expression.walk, cursor, count, runs);
-    choose<0, kLastLine>(expression.function, runs, count);
+    choose<0, kFunctionCount>(expression.function, runs, count);
   }
 
   template <class T>
@@ -75,14 +75,11 @@ struct Interpreted {
   template <int First, int End, class T>
   static SMALT_INLINE void choose(int function, T (&runs)[kMaxInputs][kRun], int count) {
     constexpr int kMiddle = (First + End) / 2;
-    if constexpr (kDefinedIn<First, End> == 0) {
-      return;
-    } else if constexpr (First + 1 < End) {
-      constexpr int kEarlier = kDefinedIn<First, kMiddle>;
-      function < kEarlier ? choose<First, kMiddle>(function, runs, count)
-                          : choose<kMiddle, End>(function - kEarlier, runs, count);
-    } else if constexpr (kTakes<DefinedAt<First>, T>) {
-      apply_alone<DefinedAt<First>>(runs, count);
+    if constexpr (First + 1 < End) {
+      function < kMiddle ? choose<First, kMiddle>(function, runs, count)
+                         : choose<kMiddle, End>(function, runs, count);
+    } else if constexpr (kTakes<NumberedFunction<First>, T>) {
+      apply_alone<NumberedFunction<First>>(runs, count);
     }
   }
 

@@ -30,6 +30,6 @@ using MovingKernels =
     decltype(MovingKernelsOfAny<float>{} + MovingKernelsOfAny<double>{} +
              MovingKernelsOfAny<i64>{} + MovingKernelsOfReal<float>{} +
              MovingKernelsOfReal<double>{} + SortingKernels<u32>{} + SortingKernels<u64>{} +
-             KernelList<Indexed<u8>, Indexed<u16>, Random<u8>, Compact, Require>{});
+             KernelList<Indexed<u8>, Indexed<u16>, Random<u8>, MarkStream, Compact, Require>{});
 
 }  // namespace smalt::tensor

@@ -11,6 +11,12 @@ struct RandomStream {
   u64 first_block;
 };
 
+SMALT_INLINE RandomStream resumed(RandomStream stream, View<const RandomStream> origin) {
+  RandomStream from = origin.empty() ? RandomStream{stream.seed, 0} : origin[0];
+  from.first_block += stream.first_block;
+  return from;
+}
+
 // float and double: uniform in [0, 1), or standard normal if `parameter` is set.
 // i64: uniform below `parameter`, of which 0 stands for 2^64.
 // u8: 1 with a probability of `parameter` / 2^32.
@@ -26,8 +32,7 @@ struct Random {
   View<const RandomStream> origin;
 
   void operator()(Group& group) const {
-    RandomStream from = origin.empty() ? RandomStream{stream.seed, 0} : origin[0];
-    from.first_block += stream.first_block;
+    const RandomStream from = resumed(stream, origin);
     const i64 blocks = ceil_div(values.size(), kPerBlock);
     for (const i64 item : group.items(ceil_div(blocks, kBatch))) {
       const int count =
@@ -67,6 +72,19 @@ struct Random {
     } else {
       return static_cast<T>(block.wide(i) >> 11) * kEpsilon<T>;
     }
+  }
+};
+
+// Stores where a stream stands, for fused kernels to draw from. Its arguments are Random's.
+struct MarkStream {
+  static constexpr const char* kHeader = "kernels/tensor/random.hpp";
+
+  View<RandomStream> mark;
+  RandomStream stream;
+  View<const RandomStream> origin;
+
+  void operator()(Group& group) const {
+    if (group.rank() == 0) mark[0] = resumed(stream, origin);
   }
 };
 

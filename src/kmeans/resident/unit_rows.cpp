@@ -1,5 +1,7 @@
 #include "kmeans/resident/unit_rows.hpp"
 
+#include <algorithm>
+
 #include "kernels/kmeans/cosine/scale_rows.hpp"
 #include "smalt/error.hpp"
 
