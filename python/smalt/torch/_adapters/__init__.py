@@ -18,6 +18,8 @@ _ADAPTERS = {
     "lightning_fabric.connector": "lightning.adapt_fabric",
     "pytorch_lightning.trainer.connectors.accelerator_connector": "lightning.adapt_trainer",
     "safetensors": "safetensors.adapt",
+    "torch._dynamo.backends.registry": "compiling.adapt_registry",
+    "torch._inductor.compile_fx": "compiling.adapt_inductor",
     "torch.distributed.checkpoint.filesystem": "checkpoints.adapt",
     "torch.distributed.distributed_c10d": "distributed.adapt",
     "torchvision": "torchvision.adapt",

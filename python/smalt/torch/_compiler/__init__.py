@@ -1,0 +1,1 @@
+"""torch.compile on the device. Nothing imports this until a graph with its tensors is compiled."""
