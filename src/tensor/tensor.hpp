@@ -115,6 +115,13 @@ inline constexpr Function kFunction{F::kNumber, kArity<F>, F::kDomain, F::kName}
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 
+// How a kernel's source spells it.
+constexpr const char* element_source(DType dtype) {
+  constexpr std::array kNames{"Half", "BFloat16", "float", "double", "i8",  "i16", "i32",
+                              "i64",  "u8",       "u16",   "u32",    "u64", "bool"};
+  return kNames.at(static_cast<int>(dtype));
+}
+
 // The type that values of `dtype` are computed in.
 constexpr DType compute_type(DType dtype) {
   return dtype == DType::float64 ? dtype : is_floating(dtype) ? DType::float32 : DType::int64;

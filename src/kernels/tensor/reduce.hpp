@@ -74,14 +74,11 @@ struct Reduce {
   Division division;
   LineSettings<T> settings;
 
-  // A CPU's thread takes neighbouring tasks; elsewhere a group has one.
   SMALT_INLINE void operator()(Group& group) const {
     using enum Statistic;
     const Reduction known = Kind::of(reduction);
-    const i64 tasks = division.blocks() * division.splits;
-    const i64 share = tasks > group.count() ? quotient(tasks - 1, group.count()) + 1 : 1;
     SMALT_ROLLED
-    for (i64 task = group.index() * share; task < min((group.index() + 1) * share, tasks); ++task) {
+    for (const i64 task : Seat::tasks_of(group, division)) {
       const Members team(group, expression.walk, division, known.along, task);
       const auto is = [&](Statistic first, Statistic last) {
         return first <= known.statistic && known.statistic <= last;

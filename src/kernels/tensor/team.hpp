@@ -1,38 +1,16 @@
-// How the members of a launch share the lines of a reduction. A line is the elements that give one
-// result, a team is the members that take it together, and a long line is split among several.
+// A team's walk over the lines of a reduction.
 #pragma once
 
+#include "kernels/tensor/division.hpp"
 #include "kernels/tensor/map.hpp"
 
 namespace smalt::tensor {
-
-// Going `along` lines, a walk's near dimensions are the reduced ones: a team takes one line, a run
-// at each step. Going across them, the near dimensions are the kept ones: a team takes a run of
-// lines, and an element of each at each step. Either way, that is the team's unit.
-struct Division {
-  static constexpr int kWarpBits = 5;  // Along lines, a larger team than this is a whole group.
-
-  i64 units = 1;
-  i64 steps = 1;        // Of a whole unit.
-  int member_bits = 0;  // A team has 2^member_bits members,
-  int team_bits = 0;    // and a group 2^team_bits teams. Any further members idle.
-  i64 splits = 1;
-  i64 share = 1;  // The steps, or the earlier parts, in each split.
-  // A split's summary is a part. If an earlier launch made parts, this one reads them in place of
-  // the elements. If this one makes parts, it does nothing else.
-  i64 earlier_splits = 0;
-  View<u8> earlier_parts;
-  View<u8> parts;
-  int part_width = 1;  // The lines in a unit, at most.
-
-  constexpr i64 blocks() const { return (units + (i64{1} << team_bits) - 1) >> team_bits; }
-};
 
 // One member's view of its team's task. A line's values are held in lanes, so that they vectorise
 // on a CPU and stay in registers elsewhere: across lines a lane is a line, and along a line the
 // lanes are folded at the end.
 template <class T, class Plan, int Lanes>
-class Team {
+class Team : public Seat {
  public:
   static constexpr int kRun = Plan::kRun;
   using Runs = T[kMaxInputs][kRun];
@@ -40,15 +18,7 @@ class Team {
 
   SMALT_INLINE Team(const Group& group, const Walk& walk, const Division& division, bool along,
                     i64 task)
-      : group_(group), walk_(walk), division_(division), along_(along) {
-    // Neighbouring members read neighbouring memory.
-    const int low_bits = along ? division.member_bits : division.team_bits;
-    const int low = group.rank() & ((1 << low_bits) - 1);
-    const int high = group.rank() >> low_bits;
-    rank_ = along ? low : high;
-    split_ = division.splits > 1 ? quotient(task, division.blocks()) : 0;
-    unit_ = ((task - split_ * division.blocks()) << division.team_bits) + (along ? high : low);
-    busy_ = unit_ < division.units && is_in_a_team();
+      : Seat(group, division, along, task), walk_(walk) {
     origin_ = walk.start(Plan::layout(walk));
     if (along) {
       Plan::advance(walk, origin_, unit_, walk.layout.near, walk.layout.rank);
@@ -59,9 +29,6 @@ class Team {
              : along             ? static_cast<int>(min(walk.sizes[0], +kLanesAlong))
                                  : lines_;
   }
-
-  // Whether this member writes what belongs to the lines as a whole.
-  SMALT_INLINE bool leads() const { return busy_ && rank_ == 0 && split_ == 0; }
 
   template <class Body>
   SMALT_INLINE void for_each_lane(const Body& body) const {
@@ -100,8 +67,6 @@ class Team {
     });
     if constexpr (target::Member::kSerial) {
       if (along_) fill(values, [&](int) { return values[0]; });
-    } else if (along_ && division_.member_bits > Division::kWarpBits) {
-      values[0] = group_.reduce(values[0], [&](T a, T b) { return folded(how, a, b); });
     } else {
       fold_members(how, values);
     }
@@ -171,48 +136,9 @@ class Team {
  private:
   static constexpr i64 kLanesAlong = 64;  // On a CPU: enough to hide latency, and quick to fold.
 
-  SMALT_INLINE bool is_in_a_team() const {
-    return group_.rank() >> division_.member_bits >> division_.team_bits == 0;
-  }
-
-  SMALT_INLINE Range<i64> own(i64 first, i64 count, i64 limit) const {
-    return {first + rank_, busy_ ? min(first + count, limit) : 0, i64{1} << division_.member_bits};
-  }
-
-  // A butterfly: each member combines its values with those of partners ever further away.
-  SMALT_INLINE void fold_members(Fold how, Values& values) const {
-    const int nearest = along_ ? 1 : 1 << division_.team_bits;
-    SMALT_ROLLED
-    for (int distance = nearest; distance < nearest << division_.member_bits; distance *= 2) {
-#ifdef __CUDACC__
-      if (along_ || distance < 1 << Division::kWarpBits) {
-        for_each_lane([&](int i) {
-          values[i] = folded(how, values[i], __shfl_xor_sync(~0U, values[i], distance));
-        });
-        continue;
-      }
-#endif
-      const int size = group_.size();
-      const View<T> shared = group_.as_part(0, 1).template scratch<T>(i64{size} * Lanes);
-      const int partner = is_in_a_team() ? group_.rank() ^ distance : group_.rank();
-      for_each_lane([&](int i) { shared[i * size + group_.rank()] = values[i]; });
-      group_.barrier();
-      for_each_lane(
-          [&](int i) { values[i] = folded<T>(how, values[i], shared[i * size + partner]); });
-      group_.barrier();
-    }
-  }
-
-  const Group& group_;
   const Walk& walk_;
-  const Division& division_;
-  bool along_;
-  bool busy_;
-  int rank_;
   int lines_ = 1;  // In the unit.
   int width_;      // The lanes in use.
-  i64 split_;
-  i64 unit_;
   Cursor origin_;
 };
 

@@ -16,7 +16,7 @@ KernelSource depthwise_source(DType dtype, tensor::Convolution::Unknown unknown,
           .type = "smalt::cuda::Chosen",
           .source = concat("#include \"backends/cuda/tensor/depthwise.cuh\"\n",
                            "namespace smalt::cuda { using Chosen = DepthwiseFor<", number,
-                           ", Depthwise<", element_source(dtype), ", ", slide.taps, ", ",
+                           ", Depthwise<", tensor::element_source(dtype), ", ", slide.taps, ", ",
                            slide.stride, ", ", slide.dilation, ">>; }\n"),
           .group_size = DepthwiseTask::kGroupSize,
           // The loops wait for memory, so more threads beat more registers, short of spilling.

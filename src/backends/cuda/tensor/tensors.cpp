@@ -13,16 +13,10 @@ std::string operand_source(const tensor::Format& format) {
   if (format.source == tensor::Source::constant) return "Constant";
   if (format.source == tensor::Source::position) return "Positions";
   return concat(format.access == tensor::Access::repeated ? "Repeated<" : "Varying<",
-                element_source(format.dtype), '>');
+                tensor::element_source(format.dtype), '>');
 }
 
 }  // namespace
-
-const char* element_source(DType dtype) {
-  constexpr std::array kNames{"Half", "BFloat16", "float", "double", "i8",  "i16", "i32",
-                              "i64",  "u8",       "u16",   "u32",    "u64", "bool"};
-  return kNames.at(static_cast<int>(dtype));
-}
 
 // Only numbers, enumerations and the library's own names reach the source.
 KernelSource specialised_source(const tensor::Specialisation& plan) {
@@ -44,8 +38,9 @@ KernelSource specialised_source(const tensor::Specialisation& plan) {
   const int form = static_cast<int>(plan.form);
   const auto& [statistic, fold, along] = plan.reduction;
   const bool reduces = plan.form == tensor::Specialisation::Form::reduce;
-  std::string type = concat(kKernels.at(form), '<', element_source(plan.type), ", Specialised<",
-                            plan.function.name, plan.is_huge ? ", i64, " : ", int, ", plan.run);
+  std::string type =
+      concat(kKernels.at(form), '<', tensor::element_source(plan.type), ", Specialised<",
+             plan.function.name, plan.is_huge ? ", i64, " : ", int, ", plan.run);
   for (const tensor::Format& format : std::span(plan.formats).first(plan.inputs + 1)) {
     type += ", " + operand_source(format);
   }

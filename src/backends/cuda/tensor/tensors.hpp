@@ -5,8 +5,6 @@
 
 namespace smalt::cuda {
 
-// The type's name within namespace smalt.
-const char* element_source(DType dtype);
 KernelSource specialised_source(const tensor::Specialisation& plan);
 // For a kernel whose tiles run along `slide`.
 KernelSource depthwise_source(DType dtype, tensor::Convolution::Unknown unknown,
