@@ -4,6 +4,7 @@
 
 #include <semaphore>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "smalt/backend/host.hpp"
