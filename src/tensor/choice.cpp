@@ -1,14 +1,10 @@
 #include "tensor/choice.hpp"
 
 namespace smalt::tensor {
-namespace {
-
 DType wider(DType one, DType other) {
   if (one == DType::float64 || other == DType::float64) return DType::float64;
   return is_floating(one) || is_floating(other) ? DType::float32 : DType::int64;
 }
-
-}  // namespace
 
 DType widest_type(const Queue& queue, const Tensor& result, Inputs inputs, DType least) {
   DType type = wider(least, result.dtype);

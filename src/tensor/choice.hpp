@@ -6,6 +6,8 @@
 
 namespace smalt::tensor {
 
+// The type that both are computed in together.
+DType wider(DType one, DType other);
 // The type that the tensors are computed in together, or `least` if that is wider.
 DType widest_type(const Queue& queue, const Tensor& result, Inputs inputs, DType least);
 // The same, once the function is known to take such inputs.

@@ -8,6 +8,15 @@
 
 namespace smalt::tensor {
 
+// Whether teams should go along lines, or else across them. A CPU's runs are long, so it goes along
+// only long lines.
+inline bool goes_along(bool is_serial, bool has_adjacent_elements, i64 lines, i64 length) {
+  constexpr i64 kLong = 32;
+  constexpr i64 kFew = 8;
+  if (has_adjacent_elements && length >= (is_serial ? kLong : kFew)) return true;
+  return length >= kLong && lines < kFew;
+}
+
 class Divider {
  public:
   Divider(const DeviceInfo& device, i64 units, bool along, int largest_group)

@@ -17,10 +17,10 @@ void with_compute_type(DType type, const Body& body) {
 void require_type(const Queue& queue, DType type);
 
 // Whether a group is one CPU thread. Launches use this only to choose their shape.
-inline bool is_serial(const Queue& queue) {
-  const DeviceInfo& device = queue.device().info();
+inline bool is_serial(const DeviceInfo& device) {
   return !device.finds_races && device.max_group_size == 1;
 }
+inline bool is_serial(const Queue& queue) { return is_serial(queue.device().info()); }
 
 template <class Kernel>
 void launch_items(const Queue& queue, const Kernel& kernel, i64 count, i64 cost) {

@@ -6,18 +6,10 @@
 namespace smalt::tensor {
 namespace {
 
-// A CPU's runs are long, so it goes along only long lines.
-bool goes_along(const Queue& queue, const Axes& axes) {
-  constexpr i64 kLong = 32;
-  constexpr i64 kFew = 8;
-  const i64 length = axes.elements(true);
-  if (axes.starts_marked() && length >= (is_serial(queue) ? kLong : kFew)) return true;
-  return length >= kLong && axes.elements(false) < kFew;
-}
-
 template <class T>
 void launch_in(const Queue& queue, const Lines& lines, const Axes& axes) {
-  const bool along = goes_along(queue, axes);
+  const bool along =
+      goes_along(is_serial(queue), axes.starts_marked(), axes.elements(false), axes.elements(true));
   const auto& [length, epsilon, momentum] = lines.settings;
   Reduce<T> kernel{{lines.function.number, axes.walk(lines.type, along)},
                    {lines.statistic, lines.fold, along},

@@ -21,6 +21,11 @@ from smalt.torch._adapters.patching import around
 # The shim's own operators.
 _SCHEMAS = (
     "default_generator(Device device) -> Generator",
+    "define_fusion(str[] operations, str[] dtypes, int[][] arguments) -> int",
+    "prepare_fusion(int fusion, Device device, int[] layout) -> ()",
+    "finish_preparing(int fusion) -> ()",
+    "run_fusion(int fusion, Tensor(a!)[] tensors, int[] layout, Scalar[] numbers) -> ()",
+    "reserve_draws(Device device, int count) -> Tensor",
     "empty_backward(Device device) -> ()",
     "has_allocated(Device device) -> bool",
     "join_group(__torch__.torch.classes.c10d.ProcessGroup group, bool nccl) -> ()",
