@@ -1,7 +1,7 @@
 """Runs clang-tidy on every translation unit of a build folder, in parallel.
 
 A unit that passed is not checked again until its command, a file that it reads, the configuration
-or clang-tidy changes.
+or clang-tidy changes. That record is in the user's cache, so it serves every checkout.
 """
 
 import hashlib
@@ -34,13 +34,15 @@ def fingerprint(unit: dict[str, str], tool: bytes) -> str:
     words = shlex.split(unit["command"])
     listing = [*words[: words.index("-o")], "-E", unit["file"], "-C"]  # NOLINT is a comment.
     text = subprocess.run(listing, cwd=unit["directory"], capture_output=True, check=True).stdout
-    return hashlib.sha256(tool + unit["command"].encode() + text).hexdigest()
+    everything = tool + unit["command"].encode() + text
+    return hashlib.sha256(everything.replace(bytes(ROOT), b"")).hexdigest()
 
 
 def main() -> int:
     build = Path(sys.argv[1]).resolve()
-    units, passed = units_of(build), build / "tidy"
-    passed.mkdir(exist_ok=True)
+    units = units_of(build)
+    passed = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "smalt-clang-tidy")
+    passed.mkdir(parents=True, exist_ok=True)
     config = ROOT / ".clang-tidy"
     tool = subprocess.check_output(["clang-tidy", "--version"]) + config.read_bytes()
     with tempfile.TemporaryDirectory() as database:

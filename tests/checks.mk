@@ -1,77 +1,92 @@
 # The checks beyond `make test` and `make lint`. The Makefile includes this.
-.PHONY: test-all test-slow test-gpus test-emulator test-sycl check-xmx test-oldest test-newest \
+.PHONY: ci test-all test-slow test-gpus test-emulator test-sycl check-xmx test-oldest test-newest \
         test-sanitizers test-threads test-aarch64 fuzz test-backend test-packaging
 
 TILES ?= 3x2
-# Each kernel takes seconds to compile for SYCL's CPU device. These files reach most of them.
-SYCL_CASES ?= --variations=1 $(addprefix tests/python/,sycl runtime/test_recording.py \
-  $(patsubst %,networks/test_%.py,derivatives grids mlp model optimizers range shapes) \
-  $(patsubst %,kmeans/test_%.py,codebook exactness filters minibatch seeding))
-SYCL_TORCH_CASES ?= -m 'generic and quick'
 FUZZ_CXX ?= clang++
 FUZZ_SECONDS ?= 120
 SITE_PACKAGES = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 TESTED_TARGETS := smalt_tests smalt_backend_cpu smalt_cpu_generic smalt_backend_emu
 CONFIGURE = cmake -G Ninja --log-level=ERROR -DSMALT_PYTHON_PATH=$(SITE_PACKAGES)
 
+# What .ci/run runs, several stages at once and the longest first. A second worker would repeat
+# pytest's imports and collection, so only the longest stage has any.
+ci: SHELL := .ci/timed
+ci: WORKERS = 0
+test-package: WORKERS = $(JOBS)
+ci: test-sycl test-package test-torch test-newest test-oldest test-cpp test-sanitizers lint \
+    test-emulator
+
 # What .ci/run leaves out, for its time.
 test-all: TILES = 1x1 4x4 16x8
-test-all: SYCL_CASES = --slow
-test-all: SYCL_TORCH_CASES = -m generic
+test-all: SYCL_CASES = all
 test-all: test-slow test-gpus test-emulator test-sycl test-threads test-backend test-packaging \
           test-aarch64
 
-test-slow: .venv/installed .venv/test-tools
+test-slow: shim
 	$(PYTEST) --slow -m 'slow and not sycl'
+	$(PYTEST) --slow -m slow tests/torch_device
 
 # Every CUDA kernel for every generation of GPU that the installed NVRTC knows.
-test-gpus: .venv/installed .venv/test-tools
-	cmake --build $(BUILD) --target smalt_cuda_compile_tests
+test-gpus: cpp-tests
 	$(BUILD)/bin/smalt_cuda_compile_tests --gtest_brief=1
 
 # The device-generic tests on the emulator. A chip of an odd size finds the most.
-test-emulator: .venv/installed .venv/test-tools
-	smalt build-torch
-	for tiles in $(TILES); do for tests in tests/python tests/torch_device; do \
-	  SMALT_EMU_TILES=$$tiles $(PYTEST) -m generic --device=emu $$tests || exit; \
-	done; done
+test-emulator: test-emulator-python test-emulator-torch_device
+test-emulator-%: shim
+	for tiles in $(TILES); do \
+	  SMALT_EMU_TILES=$$tiles $(PYTEST) -m generic --device=emu tests/$* || exit; \
+	done
 
-# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. Much of the time
-# goes on compiling kernels, so the workers share what they compile.
-test-sycl: export SYCL_CACHE_PERSISTENT = 1
-test-sycl: export SYCL_CACHE_DIR = $(CURDIR)/build/sycl-cache
-test-sycl: .venv/sycl .venv/test-tools
-	smalt build-torch
-	$(PYTEST) --dist=loadfile --device=sycl -m 'generic or sycl' $(SYCL_CASES)
-	$(PYTEST) --dist=loadfile --device=sycl $(SYCL_TORCH_CASES) tests/torch_device
+# Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. The module goes
+# into a second copy of the package, or every process of the other tests would load SYCL's runtime.
+SYCL_SITE := $(CURDIR)/build/sycl
+ON_SYCL := PYTHONPATH=$(SYCL_SITE) SYCL_CACHE_PERSISTENT=1
 
-check-xmx: .venv/sycl
-	python tests/check_intel_gpus.py
-
-.venv/sycl: $(filter include/% src/kernels/% src/backends/%,$(SOURCES)) | .venv/installed
-	smalt install-sycl
+build/sycl/installed: build/wheel/built | .venv/installed .venv/test-tools
+	$(INSTALL) --python .venv --target $(SYCL_SITE) --reinstall --no-deps $(WHEEL)
 	touch $@
+
+build/sycl/module: $(filter include/% src/kernels/% src/backends/%,$(SOURCES)) | build/sycl/installed
+	$(ON_SYCL) smalt install-sycl
+	touch $@
+
+# Each kernel takes seconds to compile for SYCL's CPU device. The sample reaches most of them, and
+# its parts share few. SYCL_CASES=all runs every case.
+SYCL_CASES ?= sample
+SYCL_PYTHON := -m 'generic or sycl' --variations=1
+sycl_sample_networks := $(SYCL_PYTHON) tests/python/sycl tests/python/runtime/test_recording.py \
+  $(patsubst %,tests/python/networks/test_%.py,derivatives grids mlp model optimizers range shapes)
+sycl_sample_kmeans := $(SYCL_PYTHON) \
+  $(patsubst %,tests/python/kmeans/test_%.py,codebook exactness filters minibatch seeding)
+sycl_sample_torch := -m 'generic and quick' tests/torch_device
+sycl_all_networks := -m 'generic or sycl' --slow --ignore=tests/python/kmeans
+sycl_all_kmeans := -m 'generic or sycl' --slow tests/python/kmeans
+sycl_all_torch := -m generic tests/torch_device
+
+test-sycl: test-sycl-networks test-sycl-kmeans test-sycl-torch
+test-sycl-%: build/sycl/installed build/sycl/module shim
+	$(ON_SYCL) $(PYTEST) --dist=loadfile --device=sycl $(sycl_$(SYCL_CASES)_$*)
+
+check-xmx: build/sycl/installed build/sycl/module
+	$(ON_SYCL) python tests/check_intel_gpus.py
 
 # A quick pass on the oldest and the newest dependencies that the manual promises, each in an
 # environment of its own. .venv has the oldest PyTorch of smalt.torch.
-test-oldest test-newest: test-%: build/wheel .venv/test-tools
-	$(PYTHON) -m venv build/$*
-	build/$*/bin/python -m pip install $(PIP_OPTIONS) --no-compile --upgrade \
-	  -r requirements/$*.txt "$$(echo build/wheel/*.whl)[torch,sklearn]"
-	build/$*/bin/python -m pip install $(PIP_OPTIONS) --force-reinstall --no-deps build/wheel/*.whl
+test-oldest test-newest: test-%: cpp-tests | build/%/pyvenv.cfg
+	$(INSTALL) --python build/$* --upgrade --reinstall-package smalt \
+	  -r requirements/$*.txt "$(WHEEL)[torch,sklearn]"
 	rm -rf build/$*/nvrtc
-	$(PIP) --target build/$*/nvrtc -r requirements/nvrtc-$*.txt
-	cmake --build $(BUILD) --target smalt_cuda_compile_tests
+	$(INSTALL) --python build/$* --target build/$*/nvrtc -r requirements/nvrtc-$*.txt
 	tests/versions/run $* $(BUILD)
 
-build/wheel: .venv/installed
-	rm -rf $@
-	$(BIN)/python -m pip wheel $(PIP_OPTIONS) $(BUILD_OPTIONS) --no-deps --wheel-dir $@ .
+build/%/pyvenv.cfg:
+	$(PYTHON) -m venv $(@D)
 
 # $(call sanitized,FOLDER,FLAGS) builds only what the C++ tests load, and runs them.
 define sanitized
 	$(CONFIGURE) -B $(1) -DSMALT_TESTS=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(2)"
-	cmake --build $(1) -j $(JOBS) -t $(TESTED_TARGETS)
+	MAKEFLAGS= cmake --build $(1) -j $(JOBS) -t $(TESTED_TARGETS)
 	SMALT_CPU_ISA=generic SMALT_NUM_THREADS=4 $(1)/bin/smalt_tests --gtest_brief=1
 endef
 ADDRESS_FLAGS := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
