@@ -173,7 +173,7 @@ def test_a_rotary_embedding_is_one_kernel_each_way(device):
     there = [moved(x, device) for x in inputs]
     assert launches(lambda: function(*there)) == (1, 0)
     result = function(*there)
-    gradient = torch.ones_like(result)
+    gradient = torch.ones(result.shape, device=device)
     assert launches(lambda: torch.autograd.grad(result, there[0], gradient)) == (1, 0)
 
 
@@ -189,7 +189,7 @@ def test_cross_entropy_stores_no_row_and_refuses_a_bad_target(reduction, device)
     torch.smalt.reset_peak_memory_stats(device)
     function(x, y)
     assert torch.smalt.max_memory_allocated(device) - before < x.nbytes / 2
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match="out of"):
         function(x, y + 1).cpu()
 
 

@@ -89,7 +89,7 @@ def _overwrite_input(copy: Call) -> bool:
     # Each element must be read only where it is written, and in a single pass.
     if not isinstance(maker, Kernel) or maker.reduced:
         return False
-    if any(read is old and at.key != maker.made[new][1].key for read, at in maker.reads):
+    if any(address.key != maker.made[new][1].key for address in maker.addresses_of(old)):
         return False
     new.overwrites = old
     return True

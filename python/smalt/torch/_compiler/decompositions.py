@@ -51,6 +51,12 @@ def _decomposes(*operators: Any) -> Callable[[_Function], _Function]:
     return add
 
 
+@_decomposes(_aten.detach.default)
+def _detach(x: Tensor) -> Any:
+    """Autograd detaches a result that it saves. Only an alias of it could be computed again."""
+    return _aten.alias(x)
+
+
 @_decomposes(_aten.var_mean.correction)
 def _variance_and_mean(
     x: Tensor,
@@ -96,8 +102,9 @@ def _negative_log_likelihood(
     if x.dim() != 2 or weight is not None or target.dtype != torch.int64:
         return NotImplemented
     counts = target != ignored
-    is_valid = ((target >= 0) & (target < x.size(1))) | ~counts
-    _aten._assert_async.msg(is_valid.all(), "a target is out of bounds for the number of classes")
+    # The lookup refuses a bad target. An assertion would be dropped, since no result needs it.
+    classes = torch.arange(x.size(1), device=x.device)
+    target = classes.index_select(0, target.masked_fill(~counts, 0))
     picked = x.to(compute_type(x.dtype)).masked_fill(~_is_target(x, target), 0).sum(1)
     losses = (-picked).masked_fill(~counts, 0)
     if reduction == _NONE:

@@ -4,7 +4,7 @@ import torch
 
 from smalt.torch._compiler.addresses import Address, Axis, leaves_of, match_axes
 from smalt.torch._compiler.kernels import Kernel, NeedsInMemoryError, Trace
-from smalt.torch._compiler.roots import choose_roots
+from smalt.torch._compiler.roots import choose_roles
 from smalt.torch._compiler.values import FOLDS, Call, Step, Value, View, variables_in
 
 # Joining an earlier reader of the same input saves a load, but holds a result's memory for longer.
@@ -18,7 +18,7 @@ def fuse(items: list[Value | Call]) -> list[Step]:
 
 class _Fusion:
     def __init__(self, items: list[Value | Call]) -> None:
-        roots, self._worth_storing = choose_roots(items)
+        self._roles = choose_roles(items)
         # These take the place of an input, and so no memory.
         self._updates = {
             value
@@ -27,12 +27,12 @@ class _Fusion:
             for value in variables_in(item.arguments[1])
         }
         self._latest = -1
-        self._last_mutation = -1
+        self._last_mutation = -1  # No kernel may grow across it.
         self.steps: list[Step] = []
         for item in items:
             if isinstance(item, Call):
                 self._add_call(item)
-            elif item in roots:
+            elif item in self._roles.roots:
                 self._materialise(item)
         self.steps.sort(key=lambda step: step.turn)
 
@@ -56,7 +56,7 @@ class _Fusion:
         while root.home is None:
             kernel, index = _own_kernel(root)
             try:
-                alone = Trace(kernel, root, index, self._worth_storing)
+                alone = Trace(kernel, root, index, self._roles)
             except NeedsInMemoryError as obstacle:
                 if not obstacle.values:
                     raise RuntimeError(
@@ -71,26 +71,25 @@ class _Fusion:
 
     def _join_another(self, root: Value, index: list[Address], alone: Trace) -> bool:
         """Tries the kernels that write or read an operand which spans the root's whole domain."""
-        for value, address in alone.reads:
-            if len(address.strides) < len(leaves_of(alone.kernel.axes)):
-                continue
-            nearby = (
-                s
-                for s in value.readers[-2:]
-                if root in self._updates or s.turn > self._latest - _NEARBY_STEPS
-            )
-            for kernel in value.home, *nearby:
-                if not isinstance(kernel, Kernel) or kernel.turn < self._last_mutation:
-                    continue
-                others = (
-                    [kernel.made[value][1]]
-                    if value in kernel.made
-                    else [at for read, at in kernel.reads if read is value]
-                )
-                for other in others:
-                    names = match_axes(address, other)
-                    if names is not None and self._join(root, index, alone.kernel, kernel, names):
-                        return True
+
+        def is_near(step: Step) -> bool:
+            return root in self._updates or step.turn > self._latest - _NEARBY_STEPS
+
+        candidates = [
+            (kernel, value, address)
+            for value, address in alone.reads
+            if len(address.strides) == len(leaves_of(alone.kernel.axes))
+            for kernel in (value.home, *filter(is_near, value.readers[-3:]))
+            if isinstance(kernel, Kernel) and kernel.turn > self._last_mutation
+        ]
+        # One whose results the root needs may then not have to store them.
+        suppliers = {needed.home for needed in alone.needs}
+        candidates.sort(key=lambda each: (each[0] in suppliers, each[0].turn), reverse=True)
+        for kernel, value, address in candidates:
+            for other in kernel.addresses_of(value):
+                names = match_axes(address, other)
+                if names is not None and self._join(root, index, alone.kernel, kernel, names):
+                    return True
         return False
 
     def _join(
@@ -108,9 +107,7 @@ class _Fusion:
         if conflicts or not (takes_elements or takes_lines):
             return False
         try:
-            trace = Trace(
-                kernel, root, [place.renamed(names) for place in index], self._worth_storing
-            )
+            trace = Trace(kernel, root, [place.renamed(names) for place in index], self._roles)
         except NeedsInMemoryError:
             return False
         # The kernel stays where it is if all that it needs is ready there. Or it waits until now.

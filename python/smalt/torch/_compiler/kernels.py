@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from smalt.torch._compiler.addresses import Address, Axis, address_of, index_of, leaves_of
+from smalt.torch._compiler.roots import Roles
 from smalt.torch._compiler.values import FOLDS, Number, Step, Value, Variable, View, variables_in
 
 # A kernel's arguments must fit every device, and its loads the registers.
@@ -40,6 +41,12 @@ class Kernel(Step):
         reduced = leaves_of(self.reduced)
         return [axis for axis in leaves_of(self.axes) if axis not in reduced]
 
+    def addresses_of(self, value: Value) -> list[Address]:
+        """Where it writes the value, or else reads it."""
+        if value in self.made:
+            return [self.made[value][1]]
+        return [address for read, address in self.reads if read is value]
+
 
 class NeedsInMemoryError(Exception):
     """The kernel cannot compute these values where it needs them."""
@@ -51,14 +58,12 @@ class NeedsInMemoryError(Exception):
 class Trace:
     """What a kernel must add to make one more value. The kernel is unchanged until `commit`."""
 
-    def __init__(
-        self, kernel: Kernel, root: Value, index: list[Address], worth_storing: set[Value]
-    ) -> None:
+    def __init__(self, kernel: Kernel, root: Value, index: list[Address], roles: Roles) -> None:
         self.kernel = kernel
         self.reads: list[tuple[Value, Address]] = []
         self.needs: set[Variable] = set()
         self._root = root
-        self._worth_storing = worth_storing
+        self._roles = roles
         self._operands = set(kernel.operands)
         self._terms: dict[Hashable, Term] = {}
         self._passed: list[tuple[Value, Term, Address]] = []
@@ -89,17 +94,23 @@ class Trace:
             return self._terms[key]
         if value.home is self.kernel and self.kernel.made[value][1].key == address.key:
             term = self.kernel.made[value][0]
-        elif value.home not in (None, self.kernel):
+        elif value.home not in (None, self.kernel) and not self._is_free(value, address):
             self.reads.append((value, address))
             term = self._operand("load", value.dtype, value, address)
         elif value.operation in FOLDS:  # Of another line than this element's.
             raise NeedsInMemoryError([value])
         else:
             term = self._compute(value, address, None)
-            if value in self._worth_storing:
+            if value in self._roles.worth_storing:
                 self._passed.append((value, term, address))
         self._terms[key] = term
         return term
+
+    def _is_free(self, value: Value, address: Address) -> bool:
+        """A range or a constant is quicker to compute than to load, even once it is in memory."""
+        return (
+            value in self._roles.free and index_of(address, value.sizes, value.strides) is not None
+        )
 
     def _compute(self, value: Value, address: Address, index: list[Address] | None) -> Term:
         def own_index() -> list[Address]:

@@ -28,11 +28,14 @@ class _Inlined:
     sources: frozenset[Value]
 
 
-def choose_roots(items: list[Value | Call]) -> tuple[set[Value], set[Value]]:
-    """The values that get a kernel at their own turn, and those that are worth storing.
+@dataclass(frozen=True)
+class Roles:
+    roots: set[Value]  # They get a kernel at their own turn.
+    worth_storing: set[Value]  # By the first kernel that computes the whole of one.
+    free: set[Value]  # They take no load and little arithmetic.
 
-    One of the second kind is stored by the first kernel that computes the whole of it.
-    """
+
+def choose_roles(items: list[Value | Call]) -> Roles:
     roots: set[Value] = set()
     users: Counter[Value] = Counter()
     needed_later: set[Value] = set()
@@ -50,6 +53,7 @@ def choose_roots(items: list[Value | Call]) -> tuple[set[Value], set[Value]]:
             roots.update([item] * (item.operation in FOLDS))
 
     worth_storing: set[Value] = set()
+    free: set[Value] = set()
     inlined: dict[Value, _Inlined] = {}
     for value in items:
         if isinstance(value, Call) or not (value in roots or users[value]):
@@ -64,10 +68,16 @@ def choose_roots(items: list[Value | Call]) -> tuple[set[Value], set[Value]]:
         if own.depth > _DEEPEST or len(own.sources) > _MOST_SOURCES:
             roots.add(value)
         elif users[value] > 1 and (
-            own.cost > _WORTH_REPEATING or loaded > 1.25 * value.count * value.dtype.itemsize
+            own.cost > _WORTH_REPEATING or loaded > 2 * value.count * value.dtype.itemsize
         ):
             worth_storing.add(value)
-    return roots, worth_storing
+        if (
+            value.operation in _CHEAP
+            and own.cost < _DEAR
+            and free.issuperset(variables_in(value.arguments))
+        ):
+            free.add(value)
+    return Roles(roots, worth_storing, free)
 
 
 def _inline(
