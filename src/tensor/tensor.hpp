@@ -8,6 +8,7 @@
 #include <span>
 
 #include "kernels/tensor/fold.hpp"
+#include "kernels/tensor/function_list.hpp"
 #include "smalt/buffer.hpp"
 #include "smalt/error.hpp"
 
@@ -111,7 +112,7 @@ struct Function {
   const char* name;
 };
 template <class F>
-inline constexpr Function kFunction{F::kNumber, kArity<F>, F::kDomain, F::kName};
+inline constexpr Function kFunction{AllFunctions::number_of<F>(), kArity<F>, F::kDomain, F::kName};
 
 constexpr bool is_floating(DType dtype) { return dtype <= DType::float64; }
 

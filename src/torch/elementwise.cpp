@@ -16,10 +16,13 @@ i64 wrapped(i64 value, DType dtype) {
 }
 
 bool is_arithmetic(const Function& function) {
-  static constexpr std::array kNumbers{
-      Add::kNumber,    Subtract::kNumber,        Multiply::kNumber,
-      Divide::kNumber, FlooredQuotient::kNumber, TruncatedQuotient::kNumber,
-      Power::kNumber};
+  static constexpr std::array kNumbers{kFunction<Add>.number,
+                                       kFunction<Subtract>.number,
+                                       kFunction<Multiply>.number,
+                                       kFunction<Divide>.number,
+                                       kFunction<FlooredQuotient>.number,
+                                       kFunction<TruncatedQuotient>.number,
+                                       kFunction<Power>.number};
   return std::ranges::count(kNumbers, function.number) > 0;
 }
 

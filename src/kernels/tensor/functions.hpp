@@ -16,23 +16,15 @@ enum class Domain : u8 {
   predicate,  // Any type, and the result is boolean.
 };
 
-// Each function is a struct, which a fused kernel calls by name. A kernel that was compiled ahead
-// of time gets a number instead: the function's place in this file.
-template <int Number>
-struct NumberedFunction;
-
-constexpr int kCounterAtFirstFunction = __COUNTER__ + 1;
-#define SMALT_ELEMENTWISE(Name, domain, ...)                              \
-  struct Name {                                                           \
-    static constexpr int kNumber = __COUNTER__ - kCounterAtFirstFunction; \
-    static constexpr Domain kDomain = Domain::domain;                     \
-    static constexpr const char* kName = #Name;                           \
-    template <class T>                                                    \
-    static SMALT_INLINE T at(__VA_ARGS__);                                \
-  };                                                                      \
-  template <>                                                             \
-  struct NumberedFunction<Name::kNumber> : Name {};                       \
-  template <class T>                                                      \
+// Each function is a struct, which generated source calls by name. See also function_list.hpp.
+#define SMALT_ELEMENTWISE(Name, domain, ...)          \
+  struct Name {                                       \
+    static constexpr Domain kDomain = Domain::domain; \
+    static constexpr const char* kName = #Name;       \
+    template <class T>                                \
+    static SMALT_INLINE T at(__VA_ARGS__);            \
+  };                                                  \
+  template <class T>                                  \
   SMALT_INLINE T Name::at(__VA_ARGS__)
 
 // Arithmetic.
@@ -434,7 +426,6 @@ SMALT_ELEMENTWISE(Normalize, floating, T x, T mean, T scale, T weight, T bias) {
 }
 
 #undef SMALT_ELEMENTWISE
-constexpr int kFunctionCount = __COUNTER__ - kCounterAtFirstFunction;
 
 template <class... Arguments>
 constexpr int count_arguments(float (* /*function*/)(Arguments...)) {

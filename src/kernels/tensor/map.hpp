@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/tensor/fold.hpp"
+#include "kernels/tensor/function_list.hpp"
 
 namespace smalt::tensor {
 
@@ -56,7 +57,9 @@ struct Interpreted {
   static __attribute__((noinline)) void evaluate(const Expression& expression, const Cursor& cursor,
                                                  int count, T (&runs)[kMaxInputs][kRun]) {
     load(expression.walk, cursor, count, runs);
-    choose<0, kFunctionCount>(expression.function, runs, count);
+    AllFunctions::with_function(expression.function, [&]<class Function>(Function) SMALT_LOOP_BODY {
+      if constexpr (kTakes<Function, T>) apply_alone<Function>(runs, count);
+    });
   }
 
   template <class T>
@@ -72,17 +75,6 @@ struct Interpreted {
   }
 
  private:
-  template <int First, int End, class T>
-  static SMALT_INLINE void choose(int function, T (&runs)[kMaxInputs][kRun], int count) {
-    constexpr int kMiddle = (First + End) / 2;
-    if constexpr (First + 1 < End) {
-      function < kMiddle ? choose<First, kMiddle>(function, runs, count)
-                         : choose<kMiddle, End>(function, runs, count);
-    } else if constexpr (kTakes<NumberedFunction<First>, T>) {
-      apply_alone<NumberedFunction<First>>(runs, count);
-    }
-  }
-
   // Many small functions compile sooner than one huge one, and their loops vectorise.
   template <class Function, class T>
   static SMALT_SHARED_ON_A_CPU void apply_alone(T (&runs)[kMaxInputs][kRun], int count) {

@@ -7,9 +7,10 @@
 namespace smalt::tensor {
 namespace {
 
-constexpr auto kAllFunctions = []<int... Numbers>(std::integer_sequence<int, Numbers...>) {
-  return std::array{kFunction<NumberedFunction<Numbers>>...};
-}(std::make_integer_sequence<int, kFunctionCount>());
+constexpr auto kAllFunctions = []<class... Functions>(FunctionList<Functions...>) {
+  int number = 0;
+  return std::array{Function{number++, kArity<Functions>, Functions::kDomain, Functions::kName}...};
+}(AllFunctions{});
 
 }  // namespace
 
