@@ -53,6 +53,17 @@ def test_a_template_s_later_numbers_keep_their_defaults():
         fill(y, A=1, Negate=True)
 
 
+def test_a_kernel_s_own_names_come_before_the_launch_s():
+    body = "y[0] = groups; y[1] = group_size; y[2] = group.count();"
+    body = f"if (group.index() == 0) {{ {body} }}"
+    report = kernel("View<int> y; int groups;", body, "template <int group_size = 32>")
+    y = smalt.zeros(3, "int32", "cpu")
+    report(y, groups=5, group_size=7)
+    assert y.numpy().tolist() == [5, 7, 1]
+    report(y, 5, groups=2, group_size=7)
+    assert y.numpy().tolist() == [5, 7, 2]
+
+
 X, Y = np.ones((2, 5), np.float32), np.ones((2, 3), np.float32)
 
 

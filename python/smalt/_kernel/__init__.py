@@ -11,7 +11,13 @@ from smalt import _core
 from smalt._core import Array, Device
 from smalt._devices import emulator_was_chosen, resolve_device
 from smalt._interop import borrow
-from smalt._kernel.arguments import bind, network_sizes, scalar_bytes, template_arguments
+from smalt._kernel.arguments import (
+    bind,
+    network_sizes,
+    scalar_bytes,
+    take_own_keywords,
+    template_arguments,
+)
 from smalt._kernel.instance import Instance, ModelSizes, TemplateArguments, instantiate
 from smalt._kernel.random import COUNT_LAUNCH, RandomSource
 from smalt._kernel.signature import Member, Signature, read_signature
@@ -57,11 +63,13 @@ class Kernel:
         only GPUs heed. `scratch_bytes` defaults to 16 KiB, or the device's scratchpad if less.
         """
         signature = self._signature
+        options = {"groups": groups, "group_size": group_size, "scratch_bytes": scratch_bytes}
+        keywords |= take_own_keywords(signature, len(arguments), options)
         values = bind(signature, arguments, keywords)
         shape = (
-            _option("groups", groups, 0),
-            _option("group_size", group_size, 1),
-            _option("scratch_bytes", scratch_bytes, 0),
+            _option("groups", options.get("groups"), 0),
+            _option("group_size", options.get("group_size"), 1),
+            _option("scratch_bytes", options.get("scratch_bytes"), 0),
         )
         given = list(zip(signature.members, values, strict=True))
         views = [pair for pair in given if pair[0].is_view]

@@ -18,6 +18,17 @@ _FORMATS = {
 }  # fmt: skip
 
 
+def take_own_keywords(
+    signature: Signature, positional: int, options: dict[str, Any]
+) -> dict[str, Any]:
+    """Removes those of a launch's options whose names the kernel needs for itself."""
+    return {
+        part.name: options.pop(part.name)
+        for part in (*signature.members[positional:], *signature.parameters)
+        if options.get(part.name) is not None
+    }
+
+
 def bind(
     signature: Signature, arguments: Sequence[Any], keywords: Mapping[str, Any]
 ) -> Sequence[Any]:
