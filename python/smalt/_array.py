@@ -71,7 +71,7 @@ class Array:
                 raise ValueError(f"{values!r} does not fit {self!r}; give the same shape and dtype")
             values._require_contiguous("copied")
             self._native.copy_from(values._native)
-        elif isinstance(values, int) and values == 0:
+        elif _is_zero(values):
             self._native.clear()
         else:
             host = np.empty(self.shape, _numpy_dtype(self.dtype))
@@ -111,6 +111,14 @@ class Array:
     def __int__(self) -> int:
         return int(self.numpy().item())
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Array | int | float):  # By identity, it would seem to compare values.
+            raise TypeError("a smalt.Array has no comparisons; compare its .numpy()")
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return id(self)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("NumPy gets a copy of a smalt.Array; leave out copy=False")
@@ -146,10 +154,10 @@ class Array:
 
 def empty(shape: Shape, dtype: DTypeLike = "float32", device: str | Device = "auto") -> Array:
     """An Array whose values are not set."""
-    sizes = [operator.index(size) for size in (shape if isinstance(shape, Sequence) else [shape])]
+    sizes = [operator.index(size) for size in np.array(shape, object, ndmin=1)]
     if min(sizes, default=0) < 0 or math.prod(max(size, 1) for size in sizes) >= 2**56:
         raise ValueError(f"shape is {shape}; give sizes from 0, with fewer than 2^56 values in all")
-    name = "bfloat16" if dtype == "bfloat16" else np.dtype(dtype).name
+    name = _dtype_name(dtype)
     return Array(_core.Array.empty(resolve_device(device, float64=name == "float64"), sizes, name))
 
 
@@ -164,11 +172,24 @@ def array(
     values: ArrayLike, dtype: DTypeLike | None = None, device: str | Device = "auto"
 ) -> Array:
     """A copy of values that NumPy can read. Without a `dtype`, Python's floats become float32."""
-    host = np.asarray(_unmasked(values), dtype)
+    host = np.asarray(
+        _unmasked(values), None if dtype is None else _numpy_dtype(_dtype_name(dtype))
+    )
     is_untyped = dtype is None and not hasattr(values, "dtype") and host.dtype == np.float64
     made = empty(host.shape, "float32" if is_untyped else host.dtype, device)
     made.copy_from(host)
     return made
+
+
+def _is_zero(values: ArrayLike) -> bool:
+    """In every bit, which -0.0 is not."""
+    return isinstance(values, int | float) and values == 0 and math.copysign(1, values) > 0
+
+
+def _dtype_name(dtype: DTypeLike) -> str:
+    if dtype is None:  # NumPy would take it for float64.
+        return "float32"
+    return "bfloat16" if dtype == "bfloat16" else np.dtype(dtype).name
 
 
 def _unmasked(values: ArrayLike) -> ArrayLike:

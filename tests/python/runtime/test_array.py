@@ -39,6 +39,7 @@ def test_dtypes_are_kept_but_python_s_floats_are_narrow():
     given = [np.zeros(2, dtype) for dtype in ("float64", "float16", "bool", "uint8", ">i4")]
     made = [smalt.array(values, device="cpu").dtype for values in [*given, [0.5], [1], 2.0]]
     assert made == ["float64", "float16", "bool", "uint8", "int32", "float32", "int64", "float32"]
+    assert smalt.zeros(np.array([2, 3]), None, "cpu").dtype == "float32"
 
 
 def test_a_model_answers_in_kind(device):
@@ -76,6 +77,7 @@ def test_other_libraries_share_it():
         (lambda a: a.copy_from(a[0]), ValueError, r"\(4, 5\).* does not fit"),
         (lambda a: a.copy_from(np.ones(7)), ValueError, r"\(7,\)"),
         (lambda a: a.copy_from(smalt.array(VALUES, device="emu")), ValueError, "is on emu"),
+        (lambda a: a[0, 0, 0] == 0, TypeError, "no comparisons"),
         (lambda a: a.reshape(7), ValueError, "size 60"),
         (lambda a: smalt.zeros((2, -1)), ValueError, "shape is"),
         (lambda a: smalt.zeros((2**40, 2**40)), ValueError, "shape is"),
