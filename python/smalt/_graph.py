@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Generic, TypeVar
 
 from smalt import _core
+from smalt._interop.watch import HostArrays
 
 Result = TypeVar("Result")
 
@@ -42,11 +43,12 @@ def record(step: Callable[[], Result]) -> Graph[Result]:
     if not callable(step):
         raise TypeError(f"step is a {type(step).__name__}; give a function without arguments")
     _core.refuse_if_recording("it records a graph of its own; call its step instead")
-    step()
+    arrays = HostArrays()
+    arrays.watch(step)
     with closing(_core.Recorder()) as recorder:
         try:
             with _watching_pytorch(recorder):
-                result = step()
+                result = arrays.watch(step)
         except RuntimeError as error:
             if not recorder.has_refused:
                 raise

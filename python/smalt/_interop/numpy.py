@@ -1,5 +1,6 @@
 """NumPy's arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 from smalt._core import Array, refuse_if_recording
 from smalt._interop.adapter import Adapter, element_strides, is_subclass
+from smalt._interop.watch import watched
 
 
 class NumPy(Adapter):
@@ -26,7 +28,15 @@ class NumPy(Adapter):
         if not (dtype.isnative and flags.aligned and is_plain):
             refuse_if_recording(f"{what} must first be copied; give np.ascontiguousarray(it)")
             return Array.from_numpy(np.array(array, dtype.newbyteorder("="), order="C"), False)
+        if arrays := watched.get():
+            arrays.note(array, what)
         return Array.from_numpy(array, flags.writeable)
+
+    def empty(self, like: Any, shape: Sequence[int], dtype: str) -> Any:
+        result = super().empty(like, shape, dtype)
+        if arrays := watched.get():
+            arrays.results.append(result)
+        return result
 
 
 class Masked(NumPy):

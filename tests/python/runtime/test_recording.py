@@ -34,6 +34,9 @@ def batch(seed, rows=24):
     return values[:, :2].copy(), values[:, 2:].copy()
 
 
+HOST = batch(0)[0]
+
+
 def make_model(device, config=CONFIG):
     return smalt.Model(2, 1, config, device, deterministic=True)
 
@@ -92,6 +95,24 @@ def test_a_graph_keeps_what_it_uses_and_then_lets_go(device, place):
     assert smalt._core.memory_stats(found).in_use == before
 
 
+def test_a_step_may_slice_host_arrays_and_chain_host_results(device):
+    model, x = smalt.Model(2, 2, CONFIG, device), batch(0)[0]
+
+    def step():
+        return model(model(x[4:])[1:])
+
+    graph = smalt.record(step)
+    x += 0.25
+    assert_array_equal(graph(), step())
+
+
+def test_a_step_may_clear_an_array(device):
+    x = smalt.zeros(4, device=device)
+    graph = smalt.record(lambda: (x[:2].copy_from(0.0), x[3:].copy_from(0), vincr(x)))
+    graph()
+    assert x.numpy().tolist() == [1, 1, 3, 1]
+
+
 def test_a_step_reuses_its_scratch_memory():
     found, x = resolve_device("cpu"), smalt.zeros(1 << 16, device="cpu")
 
@@ -133,6 +154,9 @@ def test_replays_report_a_stall(device):
         (lambda model, x, y: model(np.zeros((3, 2))), "x must first be converted"),
         (lambda model, x, y: model([[0, 0]]), "x must first be converted"),
         (lambda model, x, y: model(batch(0)[0][::-1]), "x must first be copied"),
+        (lambda model, x, y: model(batch(0)[0]), "x is another NumPy array in each call"),
+        (lambda model, x, y: model.backward(HOST, model(HOST) - 1), "dy is another NumPy array"),
+        (lambda model, x, y: vincr(np.zeros(2, np.float32)), "is another NumPy array"),
         (lambda model, x, y: smalt.record(lambda: model(x)), "graph of its own"),
     ],
 )
