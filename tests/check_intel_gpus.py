@@ -19,7 +19,8 @@ from smalt._oneapi import built_release, record_path
 
 # Each family's name for ocloc, and the sub-group size of its XMX units.
 FAMILIES = {"DG2": ("acm-g10", 8), "PVC": ("pvc", 16), "BMG": ("bmg-g21", 16)}
-XMX_KERNELS = {"Probe", "MlpForward", "MlpBackward", "SplitGemm", "Search"}
+XMX_KERNELS = {"Probe", "TileGemm", "TileAttention", "Search", "TileMarks"}
+XMX_KERNELS |= {"MlpForward", "MlpBackward", "MlpJets"}
 
 
 @dataclass
@@ -30,9 +31,9 @@ class Image:
 
     @property
     def tile(self):
-        """A tuned kernel's template, sub-group size and whether it uses XMX."""
-        found = re.fullmatch(r"intel::(\w+)<(\d+), (true|false)>", self.name)
-        return found and (found[1], int(found[2]), found[3] == "true")
+        """A tuned kernel's template, and the unit that multiplies its tiles."""
+        found = re.fullmatch(r"intel::(\w+)<intel::(Amx|Fma<\d+>|Xmx<\d+>) ?>", self.name)
+        return found and found.groups()
 
 
 def output_of(*command, **options):
@@ -72,7 +73,7 @@ def check(image, family):
     folder.mkdir()
     options = ["-device", device, "-options", "-cl-fp32-correctly-rounded-divide-sqrt"]
     dump = os.environ | {"IGC_ShaderDumpEnable": "1", "IGC_DumpToCustomDir": str(folder)}
-    is_xmx = image.tile and image.tile[1:] == (lanes, True)
+    is_xmx = image.tile and image.tile[1] == f"Xmx<{lanes}>"
     try:
         command = ["compile", "-spirv_input", "-file", image.path, "-output_no_suffix"]
         output_of(
@@ -91,8 +92,7 @@ def check(image, family):
         for key in (b"spill_size", b"private_size")
     )
     faults = ["has no dpas instruction"] * (dpas == 0)
-    # One kernel serves the inference of every MLP, mlp64 included.
-    faults += ["spills"] * (image.tile[0] == "MlpForward" and spill + stack > 0)
+    faults += ["spills"] * (spill + stack > 0)
     return f"{dpas} dpas, {spill} bytes spilled, {stack} bytes of stack", faults
 
 
@@ -103,8 +103,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         images = list(extract(Path(folder)))
         for family, (_, lanes) in FAMILIES.items():
-            own = [image for image in images if not image.tile or image.tile[1] == lanes]
-            assert {image.tile[0] for image in own if image.tile and image.tile[2]} == XMX_KERNELS
+            own = [image for image in images if not image.tile or f"<{lanes}>" in image.name]
+            assert {image.tile[0] for image in own if "Xmx" in image.name} == XMX_KERNELS
             with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
                 results = list(pool.map(check, own, [family] * len(own)))
             for image, (facts, faults) in zip(own, results, strict=True):

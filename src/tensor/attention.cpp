@@ -144,8 +144,9 @@ bool should_fuse(Device device, const AttentionKind& kind, i64 scores) {
   constexpr i64 kShareOfMemory = 32;
   if (!has_attention_types(kind)) return false;
   if (tuned_attention_for(device, kind) != nullptr) return true;
+  const auto* const tuned = device.tuned<TunedTensors>();
   return attention_tile_side(device.info(), kind) > 0 &&
-         (device.tuned<TunedTensors>() == nullptr ||
+         (tuned == nullptr || !tuned->multiplies(device, kind.dtype) ||
           scores > device.info().memory_bytes / kShareOfMemory / i64{sizeof(float)});
 }
 

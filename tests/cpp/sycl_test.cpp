@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <filesystem>
 #include <fstream>
 
@@ -58,6 +59,22 @@ TEST(Diagnosis, NamesTheGroupsToJoin) {
 TEST(Diagnosis, TellsAnOlderRuntimeFromAMissingOne) {
   EXPECT_TRUE(says(explain_load_failure("x.so: undefined symbol: _ZN4sycl3_V15queue1fEv", "2025.3"),
                    "older SYCL runtime than Smalt's, 2025.3"));
+}
+
+TEST(Amx, TheTermsOfAnyTwoHalvesSumToTheirProduct) {
+  for (const u16 other : {0x0000, 0x0001, 0x3c00, 0xbfff, 0x7bff, 0xfc00}) {
+    for (u32 bits = 0; bits <= 0xffff; ++bits) {
+      const auto own = static_cast<u16>(bits);
+      double sum = 0;
+      for (int term = 0; term < Amx::kTerms; ++term) {
+        sum += double{bit_cast<BFloat16>(Amx::part(own, term, (term & 1) != 0))} *
+               bit_cast<BFloat16>(Amx::part(other, term, (term & 2) != 0));
+      }
+      const double product = double{bit_cast<Half>(own)} * bit_cast<Half>(other);
+      ASSERT_TRUE(sum == product || (std::isnan(sum) && std::isnan(product)))
+          << own << " " << other;
+    }
+  }
 }
 
 // Takes ProbeArguments, and gives the sum of two operands as its only result.

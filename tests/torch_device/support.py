@@ -18,6 +18,16 @@ def is_emulated(device):
     return smalt.torch.get_device_properties(device).kind == "emulator"
 
 
+def sycl_tiles(found):
+    """The variant of a SYCL device's products and attention, or None."""
+    if not found.name.startswith("sycl"):
+        return None
+    units = dict(smalt._core.device_details(found))["matrix units"]
+    if units == "none":
+        return "sub-group" if found.kind == "cpu" else None
+    return "xmx" if "float16 and" in units else "amx"
+
+
 def moved(tensor, device, copies=None):
     """A copy of a tensor's whole storage, so that its strides and offset stay as they are.
 

@@ -7,13 +7,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import smalt.torch
 from smalt import _core
-from support import TOLERANCE, gradients_of, is_emulated, moved, values
+from support import TOLERANCE, gradients_of, is_emulated, moved, sycl_tiles, values
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def backend_of(device):
     return smalt.torch.get_device_properties(device).name.partition(":")[0]
+
+
+def has_tiles(device):
+    return backend_of(device) == "cuda" or sycl_tiles(smalt.torch.get_device_properties(device))
 
 
 def padding_mask(queries, keys):
@@ -67,7 +71,7 @@ def check(case, dtype, device, queries, keys, features, value_features):
     with smalt.profile() as report, always_fused():
         found = results(lambda x: moved(x, device))
     backend = backend_of(device)
-    is_tuned = backend == "cpu" or (backend == "cuda" and dtype != torch.float32)
+    is_tuned = backend == "cpu" or (dtype != torch.float32 and has_tiles(device))
     variants = attention_variants(report)
     assert variants
     assert ("portable" in variants) == (smalt.settings.portable or not is_tuned)

@@ -33,6 +33,9 @@ class TunedTensors {
   // A Map, MapEach, Reduce or StepEach with this plan, or null.
   virtual const Kernel* specialise(const Specialisation& /*plan*/) { return nullptr; }
 
+  // Whether multiply() takes large products of this type.
+  virtual bool multiplies(Device /*device*/, DType /*dtype*/) const { return true; }
+
   // Shapes have been checked, none is empty, and an addend has the result's.
   virtual bool multiply(const Queue& /*queue*/, const Product& /*product*/) { return false; }
   virtual bool convolve(const Queue& /*queue*/, const Convolution& /*convolution*/) {

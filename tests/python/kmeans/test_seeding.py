@@ -140,7 +140,7 @@ def test_no_filter_changes_a_seed(device, pooled, monkeypatch, hazard, columns):
     monkeypatch.setattr("smalt.settings.portable", False)
     with smalt.profile() as report:
         seeds = seeds_of(X, clusters, weights)
-    if device == "cpu" or device.startswith("cuda"):
+    if device == "cpu" or device.startswith("cuda") or (device.startswith("sycl") and columns >= 8):
         assert passes(report) > launches(report, "MarkRows")
     monkeypatch.setattr("smalt.settings.portable", True)
     with smalt.use_device("cpu"):

@@ -19,6 +19,7 @@ from networks.support import (
 )
 from networks.test_derivatives import SMOOTH, check_derivatives
 from smalt._devices import resolve_device
+from sycl.support import has_sycl_tiles
 
 
 def listed(*widths, **keys):
@@ -115,18 +116,21 @@ def test_a_config_that_cannot_work_names_its_key(network, key):
 def test_jets_are_fused_and_repeatable(order, precision, device, monkeypatch):
     monkeypatch.setattr("smalt.settings.portable", False)
     found = resolve_device(device)
-    if device != "cpu" and not (device.startswith("cuda") and int(found.architecture[3:]) >= 80):
+    has_tensor_cores = device.startswith("cuda") and int(found.architecture[3:]) >= 80
+    if not (device == "cpu" or has_tensor_cores or has_sycl_tiles(found)):
         pytest.skip(f"{device} has no kernel over jets")
     module = NativeModule(device, *SMOOTH_NETWORKS["skips"], precision)
-    rows = 1000 if device == "cpu" else 100_000
+    rows = 1000 if found.kind == "cpu" else 100_000
     params, x = np.array(module.native.initial_params(1)), uniform(rows, 3)
     directions = [(uniform(rows, 3, seed=seed), None) for seed in range(order)]
     upstream = uniform(rows, 18)
     with smalt.profile() as report:
         module.forward(x, params, directions)
         gradients = module.backward(x, params, upstream, directions)
-    kernels = ("cpu::FusedMlp", "nn::JetsForward", "nn::JetsBackward")
-    assert sum(k.launches for k in report.kernels if k.name in kernels) == 2, report
+    kernels = ("cpu::FusedMlp", "nn::JetsForward", "nn::JetsBackward", "intel::MlpJets")
+    assert sum(k.launches for k in report.kernels if k.name.partition("<")[0] in kernels) == 2, (
+        report
+    )
     assert not [k.name for k in report.kernels if "Activate" in k.name or "Gemm" in k.name]
     again = module.backward(x, params, upstream, directions)
     assert all(map(np.array_equal, gradients, again))

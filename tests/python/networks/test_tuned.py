@@ -28,7 +28,7 @@ def assert_fused(report, backend):
         variants = ("fused", "fused bf16", "fused amx", "fused plain-tiles")
         assert launches(report, "FusedMlp", variants) == 2, report
     else:
-        variants = {"cuda": ("wgmma", "mma.sync"), "sycl": ("xmx", "sub-group")}[backend]
+        variants = {"cuda": ("wgmma", "mma.sync"), "sycl": ("xmx", "amx", "sub-group")}[backend]
         assert launches(report, "MlpForward", variants) == 1, report
         assert launches(report, "MlpBackward", variants) == 1, report
     assert not [k.name for k in report.kernels if "Activate" in k.name or "Gemm" in k.name]

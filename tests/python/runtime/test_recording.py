@@ -66,13 +66,15 @@ def test_replays_train_as_calls_do(device, place, variant):
     assert_array_equal(np.asarray(prediction), plain(batch(6)[0]))
 
 
-def test_a_replay_runs_no_python_and_is_one_launch_on_cuda(device):
+def test_a_replay_runs_no_python_and_is_one_launch_where_there_are_graphs(device):
     x, calls = smalt.zeros(5, device=device), []
     graph = smalt.record(lambda: calls.append([vincr(x) for _ in range(3)]))
     with smalt.profile() as report:
         graph()
     launched = [(kernel.name, kernel.launches) for kernel in report.kernels]
-    assert launched == [("Graph", 1) if device.startswith("cuda") else ("VIncr", 3)]
+    details = dict(smalt._core.device_details(smalt._core.find_device(device)))
+    has_graphs = device.startswith("cuda") or details.get("graphs") == "yes"
+    assert launched == [("Graph", 1) if has_graphs else ("VIncr", 3)]
     assert (len(calls), x.numpy().tolist()) == (2, [9] * 5)
 
 

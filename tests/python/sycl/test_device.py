@@ -11,16 +11,17 @@ from PIL import Image
 from sklearn.datasets import images
 
 import smalt
-from kmeans.support import blobs
+from kmeans.support import assert_exact, blobs
 from networks.support import check_model, config, mlp
 from smalt._devices import resolve_device
 from smalt.cli import main
 from smalt.sklearn import KMeans
-from sycl.support import needs_sycl, python
+from sycl.support import has_sycl_tiles, needs_sycl, python, tile_variant
 
 pytestmark = needs_sycl
 
 TESTS = Path(__file__).parents[1]
+PYTHONPATH = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 
 
 def test_it_is_listed_with_a_gpu_s_limits(capsys):
@@ -58,16 +59,57 @@ os.wait()
     assert "use the 'spawn' method" in python("-c", code).stdout
 
 
-def test_tiles_run_the_mlp_the_product_and_the_search():
+def tiled_kernels(report):
+    """Those that ran on the unit that the device lists."""
+    variant = tile_variant(resolve_device("sycl"))
+    return {k.name.partition("<")[0] for k in report.kernels if k.variant == variant}
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_tiles_run_networks_of_every_shape(precision):
+    with smalt.profile() as report:
+        for network in mlp(48, 2), mlp(400, 2), mlp(70, 2, skip_connections=[1], use_biases=True):
+            check_model(20, 3, config(network), "sycl", precision, 200)
+    wanted = {"intel::MlpForward", "intel::MlpBackward"}
+    if has_sycl_tiles(resolve_device("sycl")):
+        wanted |= {"intel::TileGemm", "intel::MlpJets"}
+    assert tiled_kernels(report) >= wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("columns", "k"), [(8, 70), (50, 17)])
+def test_a_batch_shares_the_launches_of_its_search(columns, k):
+    X = np.stack([blobs(700, columns, np.float32, seed=seed) for seed in range(3)])
+    init = X[:, :k].copy()
+    init[1, -2:] = 1000  # Empty clusters.
     with smalt.use_device("sycl"), smalt.profile() as report:
-        check_model(20, 3, config(mlp(48, 2)), "sycl", "float16", 200)
-        check_model(20, 3, config(mlp(400, 2)), "sycl", "float16", 200)
-        KMeans(4, max_iter=2).fit(blobs(300, 20, np.float32))
-    tiled = {k.name.partition("<")[0] for k in report.kernels if k.variant in ("xmx", "sub-group")}
-    assert tiled >= {"intel::MlpForward", "intel::MlpBackward", "intel::Search"}
-    device = resolve_device("sycl")
-    if device.kind == "cpu" or "XMX" in dict(smalt._core.device_details(device))["matrix units"]:
-        assert "intel::SplitGemm" in tiled
+        fit = smalt.kmeans(X, k, init=init, max_iter=3)
+    assert tiled_kernels(report) == {"intel::Search"}
+    assert sum(kernel.launches for kernel in report.kernels if "::Search<" in kernel.name) == 4
+    with smalt.use_device("cpu"):
+        expected = smalt.kmeans(X, k, init=init, max_iter=3)
+    np.testing.assert_array_equal(fit.centroids, expected.centroids)
+    for problem, rows in enumerate(X):
+        assert_exact(rows, fit.centroids[problem], fit.labels[problem])
+
+
+def test_the_largest_allocation_cuts_a_fit_and_refuses_an_array():
+    code = """
+import numpy as np, pytest, smalt
+from kmeans.support import assert_exact
+
+with pytest.raises(MemoryError, match="130 MiB in one piece: its largest allocation is 128 MiB"):
+    smalt.zeros(130 << 18, device="sycl")
+X = np.random.default_rng(0).random((70_000, 500), np.float32)
+with smalt.use_device("sycl"):
+    fit = smalt.kmeans(X, 2, init=X[:2], max_iter=1)
+assert_exact(X[::100], fit.centroids, fit.labels[::100])
+"""
+    limited = {
+        "ONEAPI_DEVICE_SELECTOR": "opencl:cpu",
+        "CL_CONFIG_CPU_FORCE_MAX_MEM_ALLOC_SIZE": "128MB",
+    }
+    python("-c", code, **limited, PYTHONPATH=PYTHONPATH)
 
 
 @pytest.mark.slow
@@ -104,7 +146,7 @@ def arc_a():
         "ONEAPI_DEVICE_SELECTOR": "opencl:cpu",
         "CUDA_VISIBLE_DEVICES": "",
         "SMALT_DEVICE": "",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": PYTHONPATH,
     }
 
 
@@ -146,6 +188,6 @@ with smalt.use_device("sycl"), smalt.profile() as report:
 print(*(kernel.name for kernel in report.kernels))
 """
     done = python("-c", code, **arc_a)
-    assert done.stderr.count("XMX units of sycl:0 failed a self-check") == 1
+    assert done.stderr.count("matrix units of sycl:0 failed a self-check") == 1
     for kernel in ("MlpForward", "MlpBackward", "Search"):
-        assert f"{kernel}<8, false>" in done.stdout
+        assert f"{kernel}<intel::Fma<8>" in done.stdout

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/sycl/dpcpp/kernel_table.hpp"
+#include "backends/sycl/runtime/bridge.hpp"
 #include "smalt/backend/environment.hpp"
 #include "smalt/error.hpp"
 
@@ -59,24 +60,39 @@ inline std::vector<sycl::device> stacks_of(const sycl::device& device) {
   return device.create_sub_devices<kByDomain>(sycl::info::partition_affinity_domain::numa);
 }
 
-// An instruction's width is also its sub-group size.
-inline int find_xmx_lanes(const sycl::device& device) {
+// An instruction's width is also its sub-group size. A device gives each side of a shape either
+// exactly, or as zero with a maximum.
+inline MatrixShapes find_matrix_shapes(const sycl::device& device) {
   using experimental::matrix::matrix_type;
-  if (!device.is_gpu() || !device.has(sycl::aspect::ext_intel_matrix)) return 0;
+  if (!device.has(sycl::aspect::ext_intel_matrix)) return {};
   const auto shapes = device.get_info<experimental::info::device::matrix_combinations>();
-  for (const std::size_t lanes : {16, 8}) {
-    const auto has = [&](matrix_type type) {
-      return std::ranges::any_of(shapes, [&](const auto& shape) {
-        return shape.atype == type && shape.btype == type && shape.ctype == matrix_type::fp32 &&
-               (shape.msize == 8 || shape.max_msize >= 8) && shape.nsize == lanes &&
-               shape.ksize == 16;
-      });
-    };
-    if (has(matrix_type::fp16) && has(matrix_type::bf16) && has_sub_groups_of(device, lanes)) {
-      return static_cast<int>(lanes);
-    }
-  }
-  return 0;
+  const auto has = [&](matrix_type type, std::size_t lanes) {
+    return has_sub_groups_of(device, lanes) && std::ranges::any_of(shapes, [&](const auto& shape) {
+             return shape.atype == type && shape.btype == type &&
+                    shape.ctype == matrix_type::fp32 && shape.dtype == matrix_type::fp32 &&
+                    (shape.msize == 8 || shape.max_msize >= 8) &&
+                    (shape.nsize == lanes || shape.max_nsize >= lanes) &&
+                    (shape.ksize == 16 || shape.max_ksize >= 16);
+           });
+  };
+  if (has(matrix_type::bf16, 16)) return {16, has(matrix_type::fp16, 16)};
+  if (has(matrix_type::bf16, 8) && has(matrix_type::fp16, 8)) return {8, true};
+  return {};
+}
+
+inline std::string name_of(const sycl::device& device, MatrixShapes shapes) {
+  if (shapes.lanes == 0) return "none";
+  return concat(device.is_gpu() || shapes.lanes == 8 ? "XMX" : "AMX", ", 8x", shapes.lanes, "x16, ",
+                shapes.has_float16 ? "float16 and " : "", "bfloat16");
+}
+
+// Level Zero allows more than a device lists only if the user has asked for that.
+inline i64 find_largest_allocation(const sycl::device& device) {
+  const bool is_relaxed =
+      is_level_zero(device) &&
+      backend::environment("UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS").value_or("0") != "0";
+  return static_cast<i64>(is_relaxed ? device.get_info<query::global_mem_size>()
+                                     : device.get_info<query::max_mem_alloc_size>());
 }
 
 // Xe-cores, which share local memory as a group does. SYCL counts their vector engines.
@@ -91,7 +107,9 @@ inline int count_cores(const sycl::device& device) {
 
 struct Description {
   DeviceInfo info;
-  int xmx_lanes;
+  MatrixShapes matrix_shapes;
+  i64 largest_allocation;
+  bool has_graphs;
 };
 
 // Lets a machine without an Intel GPU test what Smalt does with one. Its XMX kernels then fail the
@@ -106,14 +124,17 @@ inline void imitate_gpu(Description& cpu) {
   cpu.info.kind = DeviceKind::gpu;
   cpu.info.description += ", imitating DG2";
   cpu.info.has_float64 = false;
-  cpu.xmx_lanes = 8;
+  cpu.matrix_shapes = {8, true};
 }
 
 inline Description describe(const sycl::device& device, int number, const std::string& release) {
   // The CPU device allows far more. It is held to a GPU's limits, so that tests on it mean more.
   constexpr i64 kGpuGroupSize = 512;  // What is left if the driver gives a kernel more registers.
   constexpr i64 kGpuLocalBytes = 64 << 10;
-  Description result{{}, find_xmx_lanes(device)};
+  Description result{{},
+                     find_matrix_shapes(device),
+                     find_largest_allocation(device),
+                     device.has(sycl::aspect::ext_oneapi_limited_graph)};
   DeviceInfo& info = result.info;
   info.name = concat("sycl:", number);
   info.description = device.get_info<query::name>();
@@ -136,12 +157,13 @@ inline Description describe(const sycl::device& device, int number, const std::s
   for (const std::size_t size : device.get_info<query::sub_group_sizes>()) {
     sizes += concat(sizes.empty() ? "" : ", ", size);
   }
-  info.details = {
-      {"platform", device.get_platform().get_info<sycl::info::platform::name>()},
-      {"driver", device.get_info<query::driver_version>()},
-      {"compiler", "DPC++ " + release},
-      {"sub-group sizes", sizes},
-      {"matrix units", result.xmx_lanes > 0 ? concat("XMX, 8x", result.xmx_lanes, "x16") : "none"}};
+  info.details = {{"platform", device.get_platform().get_info<sycl::info::platform::name>()},
+                  {"driver", device.get_info<query::driver_version>()},
+                  {"compiler", "DPC++ " + release},
+                  {"sub-group sizes", sizes},
+                  {"matrix units", name_of(device, result.matrix_shapes)},
+                  {"largest allocation", concat(result.largest_allocation >> 20, " MiB")},
+                  {"graphs", result.has_graphs ? "yes" : "no"}};
   return result;
 }
 

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "backends/sycl/dpcpp/describe.hpp"
+#include "backends/sycl/dpcpp/graph.hpp"
 #include "backends/sycl/dpcpp/queue.hpp"
 #include "backends/sycl/runtime/bridge.hpp"
 
@@ -60,7 +61,13 @@ class SyclDevice final : public backend::Device, public Hardware {
   const DeviceInfo& info() const override { return description_.info; }
 
   void* allocate(i64 bytes) override {
-    if (bytes > info().memory_bytes) return nullptr;
+    // Drivers differ on a larger one: some refuse it, and some give kernels wrong addresses in it.
+    if (bytes > description_.largest_allocation) {
+      throw OutOfMemory(concat(info().name, " cannot allocate ", ceil_div(bytes, 1 << 20),
+                               " MiB in one piece: its largest allocation is ",
+                               description_.largest_allocation >> 20,
+                               " MiB. Use a smaller batch or model, or split the array"));
+    }
     return attempt([&] { return sycl::aligned_alloc_device(256, bytes, device_, context_); },
                    "allocate memory");
   }
@@ -91,6 +98,11 @@ class SyclDevice final : public backend::Device, public Hardware {
     return LiveQueues::instance().add(queue);
   }
 
+  std::unique_ptr<backend::Graph> create_graph() override {
+    if (!description_.has_graphs) return nullptr;
+    return attempt([&] { return std::make_unique<SyclGraph>(context_, device_); }, "begin a graph");
+  }
+
   void* load(const KernelSource& kernel) override {
     // The driver would refuse it too, less clearly, but an imitated GPU would not.
     if (!info().has_float64 && kernel.type.find("double") != std::string::npos) {
@@ -106,7 +118,7 @@ class SyclDevice final : public backend::Device, public Hardware {
     return services_.extension(interface);
   }
 
-  int xmx_lanes() const override { return description_.xmx_lanes; }
+  MatrixShapes matrix_shapes() const override { return description_.matrix_shapes; }
 
   bool owns_stream(std::uintptr_t queue) const override {
     const auto& other = *reinterpret_cast<const sycl::queue*>(queue);

@@ -32,6 +32,15 @@ inline void rethrow_first(const sycl::exception_list& errors) {
   for (const std::exception_ptr& error : errors) std::rethrow_exception(error);
 }
 
+inline auto command_of(const backend::Launch& launch) {
+  return [&launch](sycl::handler& handler) {
+    const LaunchShape& shape = launch.shape;
+    const sycl::nd_range<1> range(shape.groups * shape.group_size, shape.group_size);
+    reinterpret_cast<Entry>(launch.loaded)(handler, launch.arguments.data(), range,
+                                           shape.scratch_bytes);
+  };
+}
+
 class SyclEvent final : public backend::Event {
  public:
   using Clock = std::chrono::steady_clock;
@@ -73,13 +82,7 @@ class SyclQueue final : public backend::Queue {
   explicit SyclQueue(std::shared_ptr<sycl::queue> queue) : queue_(std::move(queue)) {}
 
   void launch(const backend::Launch& launch) override {
-    const LaunchShape& shape = launch.shape;
-    const sycl::nd_range<1> range(shape.groups * shape.group_size, shape.group_size);
-    const auto command = [&](sycl::handler& handler) {
-      reinterpret_cast<Entry>(launch.loaded)(handler, launch.arguments.data(), range,
-                                             shape.scratch_bytes);
-    };
-    attempt([&] { queue_->submit(command); }, "launch ", launch.kernel.name);
+    attempt([&] { queue_->submit(command_of(launch)); }, "launch ", launch.kernel.name);
   }
 
   void upload(void* device, const void* host, i64 bytes) override { download(device, host, bytes); }

@@ -1,17 +1,20 @@
-// The tuned kernels, for both sub-group sizes and both implementations of Tile.
+// The tuned kernels, for every unit that multiplies tiles.
+#include "backends/sycl/attention/attention.hpp"
 #include "backends/sycl/dpcpp/kernel_table.hpp"
-#include "backends/sycl/kmeans/search.hpp"
+#include "backends/sycl/kmeans/batch.hpp"
+#include "backends/sycl/kmeans/marks.hpp"
 #include "backends/sycl/linalg/gemm.hpp"
 #include "backends/sycl/linalg/probe.hpp"
 #include "backends/sycl/linalg/tile.hpp"
 #include "backends/sycl/mlp/fused.hpp"
+#include "backends/sycl/mlp/jets.hpp"
 
 namespace smalt::intel {
 
 struct SubGroup {
   static constexpr int kSize = kSubGroupSizeOf<void>;
 
-  static int rank() { return static_cast<int>(TileBase::lanes().get_local_linear_id()); }
+  static int rank() { return TileBase::lane(); }
 
   // `combine` must be commutative.
   template <class Value, class Combine>
@@ -26,17 +29,18 @@ struct SubGroup {
 
 namespace {
 
-template <int Lanes, bool Xmx>
-using TileKernels = KernelList<Probe<Lanes, Xmx>, MlpForward<Lanes, Xmx>, MlpBackward<Lanes, Xmx>,
-                               SplitGemm<Lanes, Xmx>, Search<Lanes, Xmx>>;
+template <class Unit>
+using TileKernels = KernelList<Probe<Unit>, TileGemm<Unit>, TileAttention<Unit>, MlpForward<Unit>,
+                               MlpBackward<Unit>, MlpJets<Unit>, Search<Unit>, TileMarks<Unit>>;
 
 template <class T>
-using KMeansKernels = KernelList<RoundPoints<T>, Resolve<T, kmeans::Solo>, Resolve<T, SubGroup>>;
+using KMeansKernels = KernelList<RoundPoints<T>, Resolve<T, kmeans::Solo>, Resolve<T, SubGroup>,
+                                 RoundFits<T>, ResolveFits<T>>;
 
-[[maybe_unused]] const RegisterKernels<decltype(TileKernels<8, false>{} + TileKernels<8, true>{} +
-                                                TileKernels<16, false>{} + TileKernels<16, true>{} +
-                                                KMeansKernels<float>{} + KMeansKernels<double>{} +
-                                                KernelList<PackWeights, PairCentres>{})> kKernels;
+[[maybe_unused]] const RegisterKernels<
+    decltype(TileKernels<Fma<8>>{} + TileKernels<Fma<16>>{} + TileKernels<Xmx<8>>{} +
+             TileKernels<Xmx<16>>{} + TileKernels<Amx>{} + KMeansKernels<float>{} +
+             KMeansKernels<double>{} + KernelList<PackWeights, PairCentres>{})> kKernels;
 
 }  // namespace
 }  // namespace smalt::intel

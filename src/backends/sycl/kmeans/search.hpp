@@ -2,25 +2,12 @@
 // rows that have a surviving centre other than their present one, for kmeans::ResolveShortlists.
 #pragma once
 
-#include "backends/sycl/linalg/product.hpp"
-#include "kernels/kmeans/half_copy.hpp"
+#include "backends/sycl/kmeans/scores.hpp"
 #include "kernels/kmeans/shortlist.hpp"
 
 namespace smalt::intel {
 
 using Shortlist = kmeans::Shortlist<kStrip, 1>;
-
-// Each kPoints points are the Strips of a left operand.
-struct PointLayout {
-  static constexpr int kPoints = 128;
-
-  static SMALT_INLINE i64 block(i64 point, int block, int blocks) {
-    return ((point / kPoints * blocks + block) / 2 * kPoints + point % kPoints) * 2 + block % 2;
-  }
-};
-
-template <class T>
-using RoundPoints = kmeans::RoundToHalves<T, kmeans::Solo, PointLayout>;
 
 // A team of one sub-group; see kmeans::Solo. Defined beside the kernel table.
 struct SubGroup;
@@ -28,46 +15,31 @@ struct SubGroup;
 template <class T, class Team>
 using Resolve = kmeans::ResolveShortlists<T, Team, kStrip, 1>;
 
-// Makes the rounded centres a right operand.
-struct PairCentres {
-  static constexpr const char* kVariant = "tiled";
-
-  View<const kmeans::HalfBlock> centres;
-  View<u16> pairs;
-  int depth;
-
-  void operator()(Group& group) const {
-    constexpr int kColumns = kmeans::HalfBlock::kColumns;
-    const int blocks = depth / kColumns;
-    for (const i64 item : group.items(centres.size())) {
-      const i64 centre = item / blocks;
-      const auto block = static_cast<int>(item % blocks);
-      const kmeans::HalfBlock source = centres[PointLayout::block(centre, block, blocks)];
-      const Pairs strip{&pairs[centre / kStrip * kStrip * depth], depth};
-      SMALT_UNROLL
-      for (int i = 0; i < kColumns; ++i) {
-        *strip.at(block * kColumns + i, static_cast<int>(centre % kStrip)) = source.values[i].bits;
-      }
-    }
-  }
-};
-
-// A member follows one row of its group's tile.
 struct SearchArguments {
-  static constexpr int kRows = PointLayout::kPoints;
-  static constexpr int kCentres = 64;  // That are scored at a time.
-  static constexpr i64 kScratchBytes = kRows * kCentres * sizeof(float);
-
-  View<u16> rows;
-  View<u16> centres;
-  int depth;
-  int clusters;
-  View<const kmeans::RowRounding> roundings;
+  HalfOperands operands;
   View<const float> extremes;
+  kmeans::FilterBound<float> bound;
+  kmeans::Shortlists lists;  // One for each of a fit's groups.
   View<const i32> labels;
   View<const i32> progress;
-  kmeans::FilterBound<float> bound;
-  kmeans::Shortlists lists;  // One for each group.
+
+  // In a batch, those are the first fit's arrays, and each further fit's lie so many bytes on.
+  i64 filter_stride = 0;
+  i64 state_stride = 0;  // Of the labels and the progress.
+
+  SMALT_INLINE SearchArguments of_fit(i64 fit) const {
+    SearchArguments own = *this;
+    advance(fit * filter_stride, own.operands.rows, own.operands.roundings, own.operands.centres,
+            own.extremes, own.lists.words, own.lists.lengths);
+    advance(fit * state_stride, own.labels, own.progress);
+    return own;
+  }
+
+ private:
+  template <class... Values>
+  static SMALT_INLINE void advance(i64 bytes, View<Values>&... views) {
+    ((views = {views.data() + bytes / i64{sizeof(Values)}, views.size()}), ...);
+  }
 };
 
 // Collects a superset of one row's surviving centres as the runs of scores go by. The threshold
@@ -112,17 +84,30 @@ class ShortlistBuilder {
   int last_run_ = 0;
 };
 
-template <int Lanes, bool Xmx>
-struct Search : SearchArguments, TileKernel<Lanes, Xmx> {
+template <class Unit>
+struct Search : SearchArguments, TileKernel<Unit> {
   void operator()(Group& group) const {
-    if (!kmeans::is_running(progress)) return;
-    const Strips<float> scores{group.scratch<float>(kRows * kCentres).data(), kRows};
-    u32* const entries = &lists.words[group.index() * lists.capacity];
+    const i64 parts = lists.lengths.size();
+    run(group.as_part(group.index() % parts, parts), of_fit(group.index() / parts));
+  }
+
+ private:
+  static SMALT_INLINE void run(const Group& group, const SearchArguments& fit) {
+    if (!kmeans::is_running(fit.progress)) return;
+    u32* const entries = &fit.lists.words[group.index() * fit.lists.capacity];
     i64 listed = 0;
-    for (const i64 tile : group.tasks(roundings.size() / kRows)) {
-      const i64 row = tile * kRows + group.rank();
-      const ShortlistBuilder survivors = score(group, tile, roundings[row], scores);
-      const int is_listed = row < labels.size() && !survivors.is_only(labels[row]) ? 1 : 0;
+    for (const i64 tile : group.tasks(fit.operands.tiles())) {
+      const i64 row = tile * HalfOperands::kRows + group.rank();
+      const kmeans::RowRounding rounding = fit.operands.roundings[row];
+      const auto threshold = [&](float best) {
+        return fit.bound.threshold(best, rounding.norm, rounding.residual,
+                                   {fit.extremes[0], fit.extremes[1]});
+      };
+      ShortlistBuilder survivors;
+      fit.operands.for_runs<Unit>(group, tile, [&](int first, const float* scores) {
+        survivors.add_run(first / kStrip, scores, threshold);
+      });
+      const int is_listed = row < fit.labels.size() && !survivors.is_only(fit.labels[row]) ? 1 : 0;
       u32* const entry = entries + (listed + group.exclusive_sum(is_listed)) * Shortlist::kWords;
       listed += group.sum(is_listed);
       if (is_listed != 0) {
@@ -130,28 +115,7 @@ struct Search : SearchArguments, TileKernel<Lanes, Xmx> {
         entry[1] = survivors.shortlist_word();
       }
     }
-    if (group.rank() == 0) lists.lengths[group.index()] = static_cast<u32>(listed);
-  }
-
- private:
-  SMALT_INLINE ShortlistBuilder score(const Group& group, i64 tile, kmeans::RowRounding rounding,
-                                      Strips<float> scores) const {
-    const auto threshold = [&](float best) {
-      return bound.threshold(best, rounding.norm, rounding.residual, {extremes[0], extremes[1]});
-    };
-    const Strips<u16> left{&rows[tile * kRows * depth], kRows};
-    ShortlistBuilder survivors;
-    for (int first = 0; first < clusters; first += kCentres) {
-      const int columns = min(round_up(clusters - first, kStrip), kCentres);
-      multiply<Lanes, Xmx, Space::global>(
-          group, {DType::float16, left, {&centres[i64{first} * depth], depth}}, kRows, columns,
-          scores);
-      for (int column = 0; column < columns; column += kStrip) {
-        survivors.add_run((first + column) / kStrip, scores.at(group.rank(), column), threshold);
-      }
-      group.barrier();
-    }
-    return survivors;
+    if (group.rank() == 0) fit.lists.lengths[group.index()] = static_cast<u32>(listed);
   }
 };
 

@@ -12,14 +12,15 @@
 namespace smalt::intel {
 namespace {
 
-// Small multiples of a power of two, whose products sum exactly in any order.
+// Small multiples of a power of two, whose products sum exactly in any order. As float16, half of
+// them have more digits than a bfloat16 holds.
 std::vector<float> probe(const Queue& queue, const Kernel& kernel, DType precision, float unit) {
   constexpr int kSize = ProbeArguments::kSize;
   std::minstd_rand random;
   std::vector<u16> values(2 * kSize);
   for (int i = 0; i < 2 * kSize; ++i) {
     values[i] =
-        narrow(precision, (static_cast<float>(random() % 255) - 127) * (i < kSize ? unit : 1));
+        narrow(precision, (static_cast<float>(random() % 1023) - 511) * (i < kSize ? unit : 1));
   }
   const Buffer<u16> operands(queue, values);
   const auto results = Buffer<float>::zeros(queue, 2 * kSize);
@@ -54,18 +55,24 @@ MatrixUnit MatrixUnit::of(Device device) {
   std::unique_lock lock(mutex);
   if (const auto found = known.find(device.name()); found != known.end()) return found->second;
 
-  const int lanes = device.extension<Hardware>()->xmx_lanes();
-  const MatrixUnit plain{lanes > 0 ? lanes : 16, false};
-  const MatrixUnit xmx{lanes, true};
-  const auto fault =
-      lanes > 0 ? self_check(device, xmx.kernel<Probe>(), plain.kernel<Probe>()) : std::nullopt;
-  const MatrixUnit chosen = known[device.name()] = lanes > 0 && !fault ? xmx : plain;
+  const MatrixShapes shapes = device.extension<Hardware>()->matrix_shapes();
+  if (shapes.lanes == 0) return known[device.name()] = {Kind::fma, 16};
+  const MatrixUnit listed{shapes.has_float16 ? Kind::xmx : Kind::amx, shapes.lanes};
+  const MatrixUnit plain{Kind::fma, shapes.lanes};
+  const auto fault = self_check(device, listed.kernel<Probe>(), plain.kernel<Probe>());
+  const MatrixUnit chosen = known[device.name()] = fault ? plain : listed;
   lock.unlock();  // The warning's handler may take other locks, such as Python's.
   if (fault) {
-    warn(concat("the XMX units of ", device.name(), " failed a self-check (", *fault,
-                "), so slower kernels are used; update the GPU's driver"));
+    warn(concat("the matrix units of ", device.name(), " failed a self-check (", *fault,
+                "), so slower kernels are used; update the device's driver"));
   }
   return chosen;
+}
+
+std::optional<MatrixUnit> MatrixUnit::if_repaid(Device device) {
+  const MatrixUnit unit = of(device);
+  if (unit.kind == Kind::fma && device.info().kind == DeviceKind::gpu) return std::nullopt;
+  return unit;
 }
 
 }  // namespace smalt::intel

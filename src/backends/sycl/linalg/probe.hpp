@@ -15,8 +15,8 @@ struct ProbeArguments {
   View<float> results;  // The product, twice.
 };
 
-template <int Lanes, bool Xmx>
-struct Probe : ProbeArguments, TileKernel<Lanes, Xmx> {
+template <class Unit>
+struct Probe : ProbeArguments, TileKernel<Unit> {
   void operator()(Group& group) const {
     float* const sums = group.scratch<float>(kSize).data();
     u16* const local = group.scratch<u16>(kSize).data();
@@ -30,8 +30,8 @@ struct Probe : ProbeArguments, TileKernel<Lanes, Xmx> {
     u16* const local = Left == Space::scratch ? left : right;
     for (const int i : group.each(kSize)) local[i] = operands[first + i];
     group.barrier();
-    multiply<Lanes, Xmx, Left, Right>(group, {precision, {left, kSide}, {right, kSide}}, kSide,
-                                      kSide, {sums, kSide});
+    multiply<Unit, Left, Right>(group, {precision, {left, kSide}, {right, kSide}}, kSide, kSide,
+                                {sums, kSide});
     for (const int i : group.each(kSize)) results[first + i] = sums[i];
   }
 };

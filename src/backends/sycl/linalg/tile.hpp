@@ -1,5 +1,7 @@
-// The two implementations of Tile. Nothing else in the tuned kernels differs between them.
+// The implementations of Tile. Nothing else in the tuned kernels differs between them.
 #pragma once
+
+#include <sycl/ext/oneapi/work_group_static.hpp>
 
 #include "backends/sycl/linalg/product.hpp"
 
@@ -7,23 +9,18 @@ namespace smalt::intel {
 
 struct TileBase {
   static sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
+  static int lane() { return static_cast<int>(lanes().get_local_linear_id()); }
   // Unlike rank / Lanes, the compiler knows this to be the same in every lane.
   static int sub_group() { return static_cast<int>(lanes().get_group_linear_id()); }
 };
 
-template <int Lanes, Space Left, Space Right>
-class Tile<Lanes, true, Left, Right> : public TileBase {
+// The sums as four joint matrices. The block loads of GPUs with 16 lanes want rows of global memory
+// at least 64 bytes apart, and so each may take `Alternate` rows.
+template <int Lanes, bool Alternate>
+class JointSums : public TileBase {
  public:
-  SMALT_INLINE Tile() {
+  SMALT_INLINE JointSums() {
     for_parts([](Sums& part, int /*offset*/) { joint_matrix_fill(lanes(), part, 0.F); });
-  }
-
-  SMALT_INLINE void add(DType precision, u16* left, u16* right) {
-    if (precision == DType::float16) {
-      add_as<sycl::half>(left, right);
-    } else {
-      add_as<sycl::ext::oneapi::bfloat16>(left, right);
-    }
   }
 
   SMALT_INLINE void store(float* sums) {
@@ -33,12 +30,23 @@ class Tile<Lanes, true, Left, Right> : public TileBase {
     });
   }
 
+ protected:
+  using BFloat = sycl::ext::oneapi::bfloat16;
+
+  template <class T, Space Left, Space Right>
+  SMALT_INLINE void add_as(u16* left, u16* right) {
+    Joint<T, Use::b, kStrip, Lanes, Layout::ext_intel_packed> b;
+    joint_matrix_load(lanes(), b, pointer<T, Right>(right), 2 * kStrip);
+    for_parts([&](Sums& part, int offset) {
+      Joint<T, Use::a, kRows, kStrip, Layout::row_major> a;
+      joint_matrix_load(lanes(), a, pointer<T, Left>(left + offset), kPitch);
+      joint_matrix_mad(lanes(), part, a, b, part);
+    });
+  }
+
  private:
   static constexpr int kRows = kTileRows / 4;  // Of one instruction.
-  // The block loads of GPUs with 16 lanes want rows of global memory at least 64 bytes apart, so
-  // there an instruction takes every other row.
-  static constexpr bool kAlternate = Lanes == 16 && Left == Space::global;
-  static constexpr int kPitch = kAlternate ? 2 * kStrip : kStrip;
+  static constexpr int kPitch = Alternate ? 2 * kStrip : kStrip;
 
   using Layout = sycl::ext::oneapi::experimental::matrix::layout;
   using Use = sycl::ext::oneapi::experimental::matrix::use;
@@ -57,7 +65,7 @@ class Tile<Lanes, true, Left, Right> : public TileBase {
   // An array of them would be kept in memory.
   template <class Visit>
   SMALT_INLINE void for_parts(const Visit& visit) {
-    constexpr int kNext = kAlternate ? kStrip : kRows * kStrip;
+    constexpr int kNext = Alternate ? kStrip : kRows * kStrip;
     constexpr int kHalf = 2 * kRows * kStrip;
     visit(first_, 0);
     visit(second_, kNext);
@@ -65,24 +73,60 @@ class Tile<Lanes, true, Left, Right> : public TileBase {
     visit(fourth_, kHalf + kNext);
   }
 
-  template <class T>
-  SMALT_INLINE void add_as(u16* left, u16* right) {
-    Joint<T, Use::b, kStrip, Lanes, Layout::ext_intel_packed> b;
-    joint_matrix_load(lanes(), b, pointer<T, Right>(right), 2 * kStrip);
-    for_parts([&](Sums& part, int offset) {
-      Joint<T, Use::a, kRows, kStrip, Layout::row_major> a;
-      joint_matrix_load(lanes(), a, pointer<T, Left>(left + offset), kPitch);
-      joint_matrix_mad(lanes(), part, a, b, part);
-    });
+  Sums first_, second_, third_, fourth_;
+};
+
+template <int Lanes, Space Left, Space Right>
+class Tile<Xmx<Lanes>, Left, Right>
+    : public JointSums<Lanes, Lanes == 16 && Left == Space::global> {
+ public:
+  SMALT_INLINE void add(DType precision, u16* left, u16* right) {
+    if (precision == DType::float16) {
+      this->template add_as<sycl::half, Left, Right>(left, right);
+    } else {
+      this->template add_as<typename Tile::BFloat, Left, Right>(left, right);
+    }
+  }
+};
+
+// Where each sub-group lays out one term's operands. It is local memory beyond the scratchpad, of
+// which a CPU has plenty.
+struct TermOperands {
+  u16 left[kTileRows * kStrip];
+  u16 right[kStrip * kStrip];
+};
+static sycl::ext::oneapi::experimental::work_group_static<TermOperands[kMostSubGroups]> all_terms;
+
+// Its rows alternate as those of Xmx<16> do, so that a run on a CPU tests that order.
+template <Space Left, Space Right>
+class Tile<Amx, Left, Right> : public JointSums<Amx::kLanes, Left == Space::global> {
+ public:
+  SMALT_INLINE void add(DType precision, u16* left, u16* right) {
+    using BFloat = Tile::BFloat;
+    if (precision != DType::float16) return this->template add_as<BFloat, Left, Right>(left, right);
+    TermOperands& own = (*&all_terms)[Tile::sub_group()];
+    for (int term = 0; term < Amx::kTerms; ++term) {
+      split(left, own.left, term, (term & 1) != 0);
+      split(right, own.right, term, (term & 2) != 0);
+      sycl::group_barrier(Tile::lanes());
+      this->template add_as<BFloat, Space::scratch, Space::scratch>(own.left, own.right);
+      sycl::group_barrier(Tile::lanes());
+    }
   }
 
-  Sums first_, second_, third_, fourth_;
+ private:
+  template <int Size>
+  static SMALT_INLINE void split(const u16* halves, u16 (&parts)[Size], int term, bool is_low) {
+    for (int first = 0; first < Size; first += Amx::kLanes) {
+      parts[first + Tile::lane()] = Amx::part(halves[first + Tile::lane()], term, is_low);
+    }
+  }
 };
 
 // A lane keeps one column of the sums and of the right operand, and lends the others its columns
 // of the left one.
 template <int Lanes, Space Left, Space Right>
-class Tile<Lanes, false, Left, Right> : public TileBase {
+class Tile<Fma<Lanes>, Left, Right> : public TileBase {
  public:
   SMALT_INLINE void add(DType precision, const u16* left, const u16* right) {
     SMALT_UNROLL
@@ -111,8 +155,6 @@ class Tile<Lanes, false, Left, Right> : public TileBase {
   }
 
  private:
-  static int lane() { return static_cast<int>(lanes().get_local_linear_id()); }
-
   static SMALT_INLINE float widen(DType precision, u16 bits) {
     return precision == DType::float16 ? static_cast<float>(bit_cast<Half>(bits))
                                        : static_cast<float>(bit_cast<BFloat16>(bits));

@@ -48,8 +48,6 @@ struct PackWeights {
 };
 
 struct MlpArguments {
-  static constexpr int kSubGroups = 16;
-
   nn::MlpShape shape;
   nn::MlpPass pass;
   int row_bits;  // A block has 2^row_bits rows.

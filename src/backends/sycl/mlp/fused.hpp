@@ -7,7 +7,7 @@
 namespace smalt::intel {
 
 // Every step ends in a barrier.
-template <int Lanes, bool Xmx, bool Backward>
+template <class Unit, bool Backward>
 class MlpWorker {
  public:
   SMALT_INLINE MlpWorker(const MlpArguments& plan, Group& group)
@@ -90,8 +90,8 @@ class MlpWorker {
 
   SMALT_INLINE void multiply_by(View<u16> weights, int layer, int depth, int columns) const {
     const Pairs right{&weights[i64{layer} * layer_size(shape_)], depth};
-    multiply<Lanes, Xmx, Space::scratch>(group_, {shape_.precision, operand_, right}, rows_,
-                                         columns, sums_);
+    multiply<Unit, Space::scratch>(group_, {shape_.precision, operand_, right}, rows_, columns,
+                                   sums_);
   }
 
   SMALT_INLINE void store(const Matrix& to, float factor) {
@@ -273,9 +273,8 @@ class MlpWorker {
     for (int top = 0; top < shape_.fan_out(layer); top += rows_) {
       const int height = min(shape_.fan_out(layer) - top, rows_);
       const Strips<u16> deltas{transposed().at(top, 0), plan_.transposed_rows()};
-      multiply<Lanes, Xmx, Space::global>(group_, {shape_.precision, deltas, inputs(layer)},
-                                          round_up(height, kTileRows), shape_.padded_in(layer),
-                                          sums_);
+      multiply<Unit, Space::global>(group_, {shape_.precision, deltas, inputs(layer)},
+                                    round_up(height, kTileRows), shape_.padded_in(layer), sums_);
       float* const gradient = partial() + shape_.weight_offset(layer) + top * fan_in;
       for_cells(shape_.padded_in(layer), true, [&](float sum, int row, int column) {
         if (row < height && column < fan_in) gradient[row * fan_in + column] += sum * unit;
@@ -297,14 +296,14 @@ class MlpWorker {
   float largest_input_ = 0;
 };
 
-template <int Lanes, bool Xmx>
-struct MlpForward : MlpArguments, TileKernel<Lanes, Xmx> {
-  void operator()(Group& group) const { MlpWorker<Lanes, Xmx, false>(*this, group).run(); }
+template <class Unit>
+struct MlpForward : MlpArguments, TileKernel<Unit> {
+  void operator()(Group& group) const { MlpWorker<Unit, false>(*this, group).run(); }
 };
 
-template <int Lanes, bool Xmx>
-struct MlpBackward : MlpArguments, TileKernel<Lanes, Xmx> {
-  void operator()(Group& group) const { MlpWorker<Lanes, Xmx, true>(*this, group).run(); }
+template <class Unit>
+struct MlpBackward : MlpArguments, TileKernel<Unit> {
+  void operator()(Group& group) const { MlpWorker<Unit, true>(*this, group).run(); }
 };
 
 }  // namespace smalt::intel

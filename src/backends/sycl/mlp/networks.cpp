@@ -1,12 +1,15 @@
-// Plans and launches the fused MLP.
+// Plans and launches the fused MLPs.
 #include "backends/sycl/linalg/matrix_unit.hpp"
 #include "backends/sycl/mlp/fused.hpp"
+#include "backends/sycl/mlp/jets.hpp"
 #include "nn/mlp/redo.hpp"
 #include "smalt/backend/registry.hpp"
 #include "smalt/backend/tuned_networks.hpp"
 
 namespace smalt::intel {
 namespace {
+
+constexpr i64 kMostFloats = 32 << 20;  // Of all the groups' own sums and values.
 
 class TiledMlp final : public nn::FusedMlp {
  public:
@@ -24,7 +27,6 @@ class TiledMlp final : public nn::FusedMlp {
   std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
                                        bool sum_gradients) override {
     constexpr int kGroupsPerCore = 2;
-    constexpr i64 kMostFloats = 32 << 20;
     const nn::MlpShape& shape = plan_.shape;
     const i64 kept = i64{shape.layers()} * plan_.block_size();
     const i64 groups =
@@ -67,14 +69,56 @@ class TiledMlp final : public nn::FusedMlp {
   void launch(nn::Workspace& workspace, const Kernel& kernel, MlpArguments arguments,
               i64 groups) const {
     arguments.strayed = workspace.take<u32>(groups);
-    workspace.queue().launch(
-        kernel, arguments, {groups, MlpArguments::kSubGroups * unit_.lanes, plan_.scratch_bytes()});
+    workspace.queue().launch(kernel, arguments,
+                             {groups, kMostSubGroups * unit_.lanes, plan_.scratch_bytes()});
     if (plan_.shape.precision != DType::float16) return;
     nn::redo_strays(workspace, {plan_.shape, arguments.pass, arguments.strayed}, groups);
   }
 
   MatrixUnit unit_;
   MlpArguments plan_;
+};
+
+class TiledJets final : public nn::FusedJets {
+ public:
+  TiledJets(MatrixUnit unit, const nn::MlpShape& shape) : unit_(unit), shape_(shape) {}
+
+  bool serves(nn::JetForm /*form*/, nn::Loss /*loss*/) override { return true; }
+
+  void forward(nn::Workspace& workspace, const nn::JetPass& pass) override {
+    launch(workspace, plan(workspace.device(), pass, false));
+  }
+
+  nn::Partials backward(nn::Workspace& workspace, nn::JetPass pass, bool sum_gradients) override {
+    JetArguments arguments = plan(workspace.device(), pass, true);
+    if (sum_gradients) {
+      arguments.pass.partials = workspace.zeros<float>(arguments.parts * pass.partial_stride());
+    }
+    launch(workspace, arguments);
+    return {arguments.pass.partials, arguments.parts};
+  }
+
+ private:
+  JetArguments plan(const DeviceInfo& device, const nn::JetPass& pass, bool is_backward) const {
+    constexpr i64 kGroupsPerCore = 4;
+    JetArguments arguments{shape_, pass, is_backward};
+    const i64 groups =
+        std::min(device.compute_units * kGroupsPerCore,
+                 kMostFloats / (arguments.floats_per_group() + shape_.partial_stride()));
+    arguments.parts = static_cast<int>(
+        std::clamp<i64>(groups / pass.members, 1, ceil_div(pass.rows_each(), arguments.samples())));
+    return arguments;
+  }
+
+  void launch(nn::Workspace& workspace, JetArguments arguments) const {
+    const i64 groups = i64{arguments.parts} * arguments.pass.members;
+    arguments.memory = workspace.take<float>(groups * arguments.floats_per_group());
+    workspace.queue().launch(unit_.kernel<MlpJets>(), arguments,
+                             {groups, Block::kGroupSize, arguments.scratch_bytes()});
+  }
+
+  MatrixUnit unit_;
+  nn::MlpShape shape_;
 };
 
 class TiledNetworks final : public nn::TunedNetworks {
@@ -92,6 +136,15 @@ class TiledNetworks final : public nn::TunedNetworks {
       return std::make_unique<TiledMlp>(MatrixUnit::of(device), plan);
     }
     return nullptr;
+  }
+
+  // Each block adds its whole gradient to memory, so a wider network is quicker layer by layer, as
+  // GEMMs over all the rows.
+  std::unique_ptr<nn::FusedJets> plan_jets(Device device, const nn::MlpShape& shape) override {
+    constexpr int kWidest = 128;
+    if (std::max({shape.inputs, shape.width, shape.outputs}) > kWidest) return nullptr;
+    const auto unit = MatrixUnit::if_repaid(device);
+    return unit ? std::make_unique<TiledJets>(*unit, shape) : nullptr;
   }
 };
 

@@ -7,14 +7,19 @@
 
 namespace smalt::intel {
 
+// What a device lists of the shapes that Tile uses: 8 x lanes x 16, summed in float32.
+struct MatrixShapes {
+  int lanes = 0;  // At which it multiplies bfloat16, or zero.
+  bool has_float16 = false;
+};
+
 // An extension of every SYCL device.
 class Hardware {
  public:
   static constexpr const char* kName = "smalt::intel::Hardware";
 
   virtual ~Hardware() = default;
-  // The sub-group size at which XMX units multiply float16 and bfloat16 tiles, or zero.
-  virtual int xmx_lanes() const = 0;
+  virtual MatrixShapes matrix_shapes() const = 0;
 };
 
 // What the module gives to `void smalt_sycl_devices(const Services&, backend::Discovery*)`.

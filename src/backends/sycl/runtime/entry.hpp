@@ -25,9 +25,12 @@ struct Run {
   i64 scratch_bytes;
 
   [[sycl::reqd_sub_group_size(kSubGroupSizeOf<Kernel>)]] void operator()(
-      sycl::nd_item<1> item) const {
+      [[maybe_unused]] sycl::nd_item<1> item) const {
+    // DPC++ would compile and optimise a copy for the host too, which nothing calls.
+#ifdef __SYCL_DEVICE_ONLY__
     Group group({item, kSubGroupSizeOf<Kernel>, local[0].bytes, scratch_bytes});
     kernel(group);
+#endif
   }
 };
 
