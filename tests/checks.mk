@@ -41,7 +41,11 @@ test-emulator-%: shim
 # Installs DPC++, and fails if there is then no SYCL device. See docs/intel-gpus.md. The module goes
 # into a second copy of the package, or every process of the other tests would load SYCL's runtime.
 SYCL_SITE := $(CURDIR)/build/sycl
-ON_SYCL := PYTHONPATH=$(SYCL_SITE) SYCL_CACHE_PERSISTENT=1
+# Without these passes of its code generator, the CPU device compiles a kernel in 60% of the time.
+SYCL_SKIPPED := cgp lsr machine-licm machine-sink branch-fold block-placement tail-duplicate \
+  early-taildup
+ON_SYCL := PYTHONPATH=$(SYCL_SITE) SYCL_CACHE_PERSISTENT=1 \
+  CL_CONFIG_LLVM_OPTIONS='-enable-misched=false $(addprefix -disable-,$(SYCL_SKIPPED))'
 
 build/sycl/installed: build/wheel/built | .venv/installed .venv/test-tools
 	$(INSTALL) --python .venv --target $(SYCL_SITE) --reinstall --no-deps $(WHEEL)
