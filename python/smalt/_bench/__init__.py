@@ -26,6 +26,7 @@ _SECONDS_A_ROUND = 0.02
 # These are long, and run only when they are named.
 ON_REQUEST = (
     *("convnext", "generate", "llama", "llama-lengths", "lstm", "mobilenet", "vit"),
+    *("generate-compiled", "gpt2-compiled", "llama-compiled", "vit-compiled"),
     "leaks",
     "operators",
     "scaling",

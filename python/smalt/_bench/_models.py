@@ -171,32 +171,46 @@ JOBS: dict[str, Callable[[bool], Job]] = {
 }
 
 
-def stepper(job: Job, device: str, autocast: bool) -> Callable[[int], Tensor]:
-    """Moves the job to the device, and returns what takes a step and gives its loss."""
+def stepper(
+    job: Job, device: str, autocast: bool, mode: str | None = None
+) -> Callable[[int], Tensor]:
+    """Moves the job to the device, and returns what takes a step and gives its loss.
+
+    A `mode` is torch.compile's. On a CPU, where the update is much of a step, it is compiled too.
+    """
     job.model.to(device)
     batches = [[tensor.to(device) for tensor in batch] for batch in job.batches]
     optimizer = job.optimizer(job.model.parameters()) if job.optimizer else None
+    loss_of = job.loss
+    update: Callable[[], object] = optimizer.step if optimizer else lambda: None
+    if mode and not optimizer:  # With this, `generate` compiles by itself.
+        job.model.generation_config.cache_implementation = "static"
+    elif mode:
+        loss_of = torch.compile(loss_of, mode=mode, fullgraph=True)
+        update = update if autocast else torch.compile(update, mode=mode)
 
     def step(index: int) -> Tensor:
         if optimizer:
             optimizer.zero_grad()
         with torch.autocast(device, torch.bfloat16, autocast):
-            loss = job.loss(*batches[index % _BATCHES])
+            loss = loss_of(*batches[index % _BATCHES])
         if optimizer:
             torch.autograd.backward(loss)
-            optimizer.step()
+            update()
         return loss.detach()
 
     return step
 
 
-def measure(name: str, device: str, large: bool, autocast: bool, whole: bool) -> dict[str, Any]:
+def measure(
+    name: str, device: str, large: bool, autocast: bool, whole: bool, mode: str | None = None
+) -> dict[str, Any]:
     """Takes only the first step, unless `whole`."""
     if device == "smalt":
         importlib.import_module("smalt.torch")
     torch.manual_seed(0)
     job = JOBS[name](large)
-    step = stepper(job, device, autocast)
+    step = stepper(job, device, autocast, mode)
     losses, times = [], []
     for index in range(_COMPARED_STEPS if whole else 1):
         start = time.perf_counter()

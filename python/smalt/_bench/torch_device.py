@@ -11,7 +11,7 @@ from smalt._bench import Result, Workload, in_new_process
 from smalt._core import Device
 
 # The package that has each model.
-_SOURCES = {
+SOURCES = {
     "resnet50": "transformers",
     "gpt2": "transformers",
     "vit": "timm",
@@ -26,15 +26,21 @@ _ALSO_IN_FLOAT32 = ("resnet50", "gpt2")
 _LOSS_TOLERANCE = 0.02
 
 
-def _measure(
-    name: str, place: str, device: Device, autocast: bool, whole: bool = True, **variables: str
+def measure(
+    name: str,
+    place: str,
+    device: Device,
+    autocast: bool,
+    whole: bool = True,
+    mode: str | None = None,
+    **variables: str,
 ) -> Any:
-    arguments = json.dumps([name, place, device.kind == "gpu", autocast, whole])
+    arguments = json.dumps([name, place, device.kind == "gpu", autocast, whole, mode])
     variables |= {"SMALT_DEVICE": device.name, "SMALT_STRICT": "1"}
     return in_new_process("-m", "smalt._bench._models", arguments, **variables)
 
 
-def _require_same_losses(name: str, ours: list[float], theirs: list[float]) -> None:
+def require_same_losses(name: str, ours: list[float], theirs: list[float]) -> None:
     pairs = zip(ours, theirs[: len(ours)], strict=True)
     if not all(abs(one / other - 1) < _LOSS_TOLERANCE for one, other in pairs):
         raise RuntimeError(f"{name}'s losses are {ours}, not {theirs}")
@@ -44,26 +50,26 @@ def _run(name: str, device: Device, _peers: bool) -> Iterator[Result]:
     """Yields nothing without the model's package, or a device of PyTorch's to check against."""
     native = device.name.partition(":")[0]
     if native not in ("cpu", "cuda") or not all(
-        map(importlib.util.find_spec, ["torch", _SOURCES[name]])
+        map(importlib.util.find_spec, ["torch", SOURCES[name]])
     ):
         return
     from smalt._torch_shim import cache_shim_in
 
     gpu = native == "cuda"
     for autocast in (False, True) if gpu and name in _ALSO_IN_FLOAT32 else (gpu,):
-        theirs = _measure(name, native, device, autocast)
+        theirs = measure(name, native, device, autocast)
         with tempfile.TemporaryDirectory(prefix="smalt-") as cache:
             cache_shim_in(cache)  # Which is compiled on import, not in a step.
             # Only a GPU's kernels are compiled as they are needed.
-            cold = gpu and _measure(name, "smalt", device, autocast, False, SMALT_CACHE_DIR=cache)
-            ours = _measure(name, "smalt", device, autocast, SMALT_CACHE_DIR=cache)
+            cold = gpu and measure(name, "smalt", device, autocast, False, SMALT_CACHE_DIR=cache)
+            ours = measure(name, "smalt", device, autocast, SMALT_CACHE_DIR=cache)
         size = f"{ours['size']}, {'bfloat16 autocast' if autocast else 'float32'}"
         rows = [("generate" if name == "generate" else "train", ours, "seconds")]
         if cold:
             rows += [("first step, cold", cold, "first_seconds")]
             rows += [("first step, warm", ours, "first_seconds")]
         for task, found, key in rows:
-            _require_same_losses(name, found["losses"], theirs["losses"])
+            require_same_losses(name, found["losses"], theirs["losses"])
             yield Result(
                 name,
                 task,
@@ -85,5 +91,5 @@ def _operators(device: Device, _peers: bool) -> Iterator[Result]:
             yield Result("torch-layers", name, size, ours, peers={"PyTorch": theirs})
 
 
-WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in _SOURCES}
+WORKLOADS: dict[str, Workload] = {name: partial(_run, name) for name in SOURCES}
 WORKLOADS["torch-layers"] = _operators
