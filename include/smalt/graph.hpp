@@ -27,21 +27,28 @@ class SMALT_API Graph {
   std::shared_ptr<detail::GraphState> state_;
 };
 
-// Notes the launches, copies and fills that this thread makes while it lives. They also take
-// effect. Queue::record_graph is the usual way to use one; the rest is for code whose host part
-// must keep up with the replays.
+// Notes the launches, copies and fills that this thread makes while it lives. Queue::record_graph
+// is the usual way to use one; the rest is for code whose host part must keep up with the replays.
 class SMALT_API Recorder {
  public:
   using Task = std::function<void(const Queue&)>;
 
-  Recorder();
+  enum class Mode : u8 {
+    run,      // The work also takes effect, and a refusal throws.
+    attempt,  // As `run`, but after a refusal the work goes on, and only finish() throws.
+    defer,    // As `run`, but only replays do the work.
+  };
+
+  explicit Recorder(Mode mode = Mode::run);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
 
   // Ends the recording. Throws if it is empty, or if a refusal was caught and ignored.
   Graph finish();
-  bool has_refused() const;
+  // The first reason given to refuse(), or empty.
+  std::string_view refusal() const;
+  bool defers() const;
 
   // This thread's, or null.
   static Recorder* current();

@@ -12,7 +12,9 @@ using namespace nb::literals;
 
 // Stops when told to, rather than when Python collects it.
 struct StoppableRecorder {
-  std::unique_ptr<Recorder> running = std::make_unique<Recorder>();
+  explicit StoppableRecorder(Recorder::Mode mode) : running(std::make_unique<Recorder>(mode)) {}
+
+  std::unique_ptr<Recorder> running;
 };
 
 // A replay would go to the graph's own stream, and so be left out of the capture.
@@ -24,8 +26,12 @@ void replay(const Graph& graph) {
 
 const Bindings kGraphBindings([](nb::module_& module) {
   nb::class_<Graph>(module, "Graph").def("replay", replay);
+  nb::enum_<Recorder::Mode>(module, "RecorderMode")
+      .value("run", Recorder::Mode::run)
+      .value("attempt", Recorder::Mode::attempt)
+      .value("defer", Recorder::Mode::defer);
   nb::class_<StoppableRecorder>(module, "Recorder")
-      .def(nb::init<>())
+      .def(nb::init<Recorder::Mode>(), "mode"_a)
       .def(
           "finish", [](StoppableRecorder& self) { return self.running->finish(); }, ReleaseGil())
       .def(
@@ -36,8 +42,8 @@ const Bindings kGraphBindings([](nb::module_& module) {
             self.running->hold(share(std::move(owner)));
           },
           "owner"_a)
-      .def_prop_ro("has_refused",
-                   [](const StoppableRecorder& self) { return self.running->has_refused(); });
+      .def_prop_ro("refusal",
+                   [](const StoppableRecorder& self) { return self.running->refusal(); });
   module.def("is_recording", [] { return Recorder::current() != nullptr; });
   module.def("refuse_if_recording", &Recorder::refuse, "reason"_a);
 });

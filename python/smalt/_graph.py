@@ -45,12 +45,12 @@ def record(step: Callable[[], Result]) -> Graph[Result]:
     _core.refuse_if_recording("it records a graph of its own; call its step instead")
     arrays = HostArrays()
     arrays.watch(step)
-    with closing(_core.Recorder()) as recorder:
+    with closing(_core.Recorder(_core.RecorderMode.run)) as recorder:
         try:
             with _watching_pytorch(recorder):
                 result = arrays.watch(step)
         except RuntimeError as error:
-            if not recorder.has_refused:
+            if not recorder.refusal:
                 raise
             raise RuntimeError(f"{_offending_call(error)}: {error}") from error
         return Graph(recorder.finish(), result)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
@@ -23,6 +24,13 @@ def watching(recorder: _core.Recorder) -> Iterator[None]:
 class _OtherDevices(TorchDispatchMode):
     """Refuses work on other devices' tensors, which a replay would leave out."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or else compiled functions would run as they are written."""
+        return True
+
     def __init__(self, recorder: _core.Recorder) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
@@ -35,6 +43,9 @@ class _OtherDevices(TorchDispatchMode):
         keywords: Mapping[str, Any] | None = None,
     ) -> Any:
         keywords = keywords or {}
+        if isinstance(operator, HigherOrderOperator):
+            _require_smalt_device(operator, (arguments, keywords))
+            return operator(*arguments, **keywords)
         if operator.is_view:
             return operator(*arguments, **keywords)
         if operator.overloadpacket.__name__ in _ALLOCATIONS:

@@ -63,7 +63,7 @@ void Queue::launch_bytes(const Kernel& kernel, std::span<const std::byte> argume
       round_up(std::clamp(shape.group_size, 1, info.max_group_size), info.min_group_size);
   const backend::Launch launch{kernel.source(), kernel.load(device()), arguments, shape};
   detail::GraphState* const recording = detail::recording_on(*this);
-  detail::launch_traced(*this, launch);
+  if (!detail::is_deferred(recording)) detail::launch_traced(*this, launch);
   if (recording != nullptr) recording->add_launch(launch);
 }
 
@@ -86,14 +86,14 @@ void Queue::download(void* host, const void* device, i64 bytes) const {
 void Queue::copy(void* to, const void* from, i64 bytes) const {
   if (bytes <= 0) return;
   detail::GraphState* const recording = detail::recording_on(*this);
-  backend().copy(to, from, bytes);
+  if (!detail::is_deferred(recording)) backend().copy(to, from, bytes);
   if (recording != nullptr) recording->add_copy(to, from, bytes);
 }
 
 void Queue::fill(void* device, u8 byte, i64 bytes) const {
   if (bytes <= 0) return;
   detail::GraphState* const recording = detail::recording_on(*this);
-  backend().fill(device, byte, bytes);
+  if (!detail::is_deferred(recording)) backend().fill(device, byte, bytes);
   if (recording != nullptr) recording->add_fill(device, byte, bytes);
 }
 

@@ -86,8 +86,9 @@ void Watch::finish() const {
     queue.download(&fault, own->data(), sizeof fault);
     if (fault.complaint.text != nullptr) throw_fault(fault, false);
   };
-  report(queue_);
-  if (Recorder* recorder = Recorder::current()) recorder->after_each_replay(report);
+  Recorder* const recorder = Recorder::current();
+  if (recorder == nullptr || !recorder->defers()) report(queue_);
+  if (recorder != nullptr) recorder->after_each_replay(report);
 }
 
 void raise_faults(Device device) {

@@ -68,7 +68,10 @@ struct Product {
   bool allows_tf32 = false;
   DType precision = DType::float32;  // Of float32 operands that were widened from it.
 };
-SMALT_API void multiply(const Queue& queue, const Product& product);
+// What is then applied to each element. These are what vendors' libraries can fold in.
+enum class Epilogue : u8 { none, relu, tanh_gelu };
+SMALT_API void multiply(const Queue& queue, const Product& product,
+                        Epilogue epilogue = Epilogue::none);
 
 // Tensors of one type and of rank 5. One of the three is computed from the others: the output, or
 // the gradient of the image or the weight, given the output's.

@@ -193,7 +193,7 @@ class PatchConvolution {
 
 }  // namespace
 
-void multiply(const Queue& queue, const Product& given) {
+void multiply(const Queue& queue, const Product& given, Epilogue epilogue) {
   Product product = given;
   const auto& [result, left, right, addend, alpha, beta, allows_tf32, precision] = product;
   if (left.sizes[0] != right.sizes[0] || left.sizes[2] != right.sizes[1]) {
@@ -206,11 +206,17 @@ void multiply(const Queue& queue, const Product& given) {
   if (addend) product.addend = addend->expanded(result.sizes);
   if (beta == 0) product.addend.reset();  // Even if it holds NaNs.
   if (result.count() == 0) return;
-  if (alpha == 0) {  // Likewise.
+  auto* tuned = left.count() > 0 && alpha != 0 ? queue.device().tuned<TunedTensors>() : nullptr;
+  if (epilogue != Epilogue::none) {
+    if (tuned != nullptr && tuned->multiply_with_epilogue(queue, product, epilogue)) return;
+    multiply(queue, given);
+    return epilogue == Epilogue::relu ? map<Relu>(queue, result, result)
+                                      : map<TanhGelu>(queue, result, result);
+  }
+  if (alpha == 0) {  // Even if the operands hold NaNs.
     return addend ? map<Multiply>(queue, result, *addend, beta) : copy(queue, result, 0);
   }
-  auto* tuned = queue.device().tuned<TunedTensors>();
-  if (tuned != nullptr && left.count() > 0 && tuned->multiply(queue, product)) return;
+  if (tuned != nullptr && tuned->multiply(queue, product)) return;
 
   const DType type = compute_type(result.dtype);
   const bool direct = !addend && alpha == 1 && result.dtype == type;

@@ -32,12 +32,15 @@ void matrix_product(Call& call) {
     return rank == 3 ? call.view(tensor) : call.view(tensor).with_unit(0);
   };
   const Tensor result = batched(call.result(sizes, left.scalar_type()));
-  multiply(call.queue(), {result, batched(left), batched(right),
-                          adds ? std::optional(call.input()) : std::nullopt, call.real("alpha", 1),
-                          call.real("beta", 1), allows_tf32(at::Float32Op::MATMUL)});
-  if (!call.has("use_gelu")) return;
-  call.flag("use_gelu") ? map<Gelu>(call.queue(), result, result)
-                        : map<Relu>(call.queue(), result, result);
+  // The GELU is the tanh form, as on PyTorch's CUDA device.
+  const Epilogue epilogue = !call.has("use_gelu")   ? Epilogue::none
+                            : call.flag("use_gelu") ? Epilogue::tanh_gelu
+                                                    : Epilogue::relu;
+  multiply(
+      call.queue(),
+      {result, batched(left), batched(right), adds ? std::optional(call.input()) : std::nullopt,
+       call.real("alpha", 1), call.real("beta", 1), allows_tf32(at::Float32Op::MATMUL)},
+      epilogue);
 }
 
 Tensor as_volumes(Tensor tensor) {

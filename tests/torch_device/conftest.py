@@ -43,3 +43,9 @@ def native_and_exact(monkeypatch):
     torch.manual_seed(0)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Dynamo stops compiling a function after a few variants of it."""
+    torch.compiler.reset()

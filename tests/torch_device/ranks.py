@@ -176,6 +176,17 @@ def check_ddp(rank):
     assert_close(ours.cpu().state_dict(), trained(alone, slice(None), "cpu").state_dict())
 
 
+def train_compiled(rank):
+    """Dynamo splits the graph at the buckets. It is slow to start, so this runs only on request."""
+    torch.manual_seed(0)
+    alone = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+    ours = copy.deepcopy(alone).to("smalt")
+    parallel = nn.parallel.DistributedDataParallel(ours, device_ids=[rank], bucket_cap_mb=1e-5)
+    trained(torch.compile(parallel, mode="reduce-overhead"), slice(rank, None, SIZE), "smalt")
+    assert "smalt.torch._compiler.replay" in sys.modules
+    assert_close(ours.cpu().state_dict(), trained(alone, slice(None), "cpu").state_dict())
+
+
 def check_fsdp(rank):
     expected = trained(network(nn.LayerNorm(7)), slice(None), "cpu").state_dict()
     for dtype, tolerance in ((torch.bfloat16, 2e-2), (torch.float32, 1e-5)):
@@ -192,6 +203,8 @@ def check_fsdp(rank):
 
 
 CHECKS = {name[6:]: check for name, check in globals().items() if name.startswith("check_")}
+if "ONLY_COMPILED" in os.environ:
+    CHECKS = {"compiled": train_compiled}
 
 
 def run(rank):

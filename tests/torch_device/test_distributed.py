@@ -43,6 +43,12 @@ def test_three_processes_that_name_gloo_and_copy_through_the_host(tmp_path):
     assert_ranks_pass(3, "gloo", "emu", tmp_path, "cpu:gloo,smalt:gloo")
 
 
+@pytest.mark.slow
+def test_ddp_under_torch_compile(back_end, tmp_path):
+    result = run_python(RANKS, 2, tmp_path, SMALT_DEVICE=back_end, ONLY_COMPILED="1")
+    assert result.stdout.count("compiled") == 2
+
+
 @pytest.mark.parametrize("arguments", [[1], [2, "nccl"]], ids=["alone", "two"])
 def test_nccl_on_one_gpu(arguments, back_end, tmp_path):
     if not (back_end.startswith("cuda") and torch.cuda.is_available()):

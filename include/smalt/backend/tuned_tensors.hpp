@@ -38,6 +38,10 @@ class TunedTensors {
 
   // Shapes have been checked, none is empty, and an addend has the result's.
   virtual bool multiply(const Queue& /*queue*/, const Product& /*product*/) { return false; }
+  virtual bool multiply_with_epilogue(const Queue& /*queue*/, const Product& /*product*/,
+                                      Epilogue /*epilogue*/) {
+    return false;
+  }
   virtual bool convolve(const Queue& /*queue*/, const Convolution& /*convolution*/) {
     return false;
   }

@@ -12,9 +12,11 @@ import torch
 from smalt import _torch_shim
 from smalt._core import Device, is_recording
 from smalt.torch import _install
+from smalt.torch._graphs import SmaltGraph, graph, graph_pool_handle
 
 __all__ = [
     "Event",
+    "SmaltGraph",
     "Stream",
     "current_device",
     "current_stream",
@@ -27,6 +29,8 @@ __all__ = [
     "get_device_properties",
     "get_rng_state",
     "get_rng_state_all",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
@@ -124,7 +128,7 @@ def current_stream(device: _Place = None) -> torch.Stream:
 
 
 def is_current_stream_capturing() -> bool:
-    """Whether this thread is within `smalt.record`'s recorded call."""
+    """Whether this thread is within `graph`, or `smalt.record`'s recorded call."""
     return is_recording()
 
 

@@ -11,6 +11,11 @@
 #include "smalt/error.hpp"
 
 namespace smalt::detail {
+namespace {
+
+constexpr const char* kRefused = "this cannot be recorded, because ";
+
+}  // namespace
 
 // The last replay may still be running. Smalt's own blocks are reused in their queues' order.
 GraphState::~GraphState() {
@@ -35,9 +40,9 @@ void GraphState::enter(const Queue& queue) {
 }
 
 void GraphState::refuse(std::string_view reason) {
-  const std::string message = concat("this cannot be recorded, because ", reason);
-  if (refusal_.empty()) refusal_ = message;
-  throw std::runtime_error(message);
+  if (refusal_.empty()) refusal_ = reason;
+  if (mode_ != Recorder::Mode::attempt) throw std::runtime_error(concat(kRefused, reason));
+  keeps_ = Keeps::memory;
 }
 
 void GraphState::hold_buffer(const void* address) {
@@ -125,7 +130,11 @@ bool GraphState::keep_scratch(void* block, const ReturnToCache& give_back) noexc
 }
 
 void GraphState::finish() {
-  if (has_refused()) throw std::runtime_error("the step ignored an error: " + refusal_);
+  if (!refusal_.empty()) {
+    const bool has_thrown = mode_ != Recorder::Mode::attempt;
+    throw std::runtime_error(
+        concat(has_thrown ? "the step ignored an error: " : "", kRefused, refusal_));
+  }
   close_graph();
   if (steps_.empty()) {
     throw std::invalid_argument(

@@ -20,7 +20,8 @@ class GraphState {
   // A caller's capture has the work already.
   enum class Keeps : u8 { work_and_memory, memory };
 
-  explicit GraphState(Keeps keeps = Keeps::work_and_memory) : keeps_(keeps) {}
+  explicit GraphState(Keeps keeps) : keeps_(keeps) {}
+  explicit GraphState(Recorder::Mode mode) : mode_(mode) {}
   GraphState(const GraphState&) = delete;
   GraphState& operator=(const GraphState&) = delete;
   ~GraphState();
@@ -32,9 +33,10 @@ class GraphState {
   void add_fill(void* device, u8 byte, i64 bytes);
   void add_task(Recorder::Task task);
   void hold_buffer(const void* address);
-  // Throws, and remembers that it did.
-  [[noreturn]] void refuse(std::string_view reason);
-  bool has_refused() const { return !refusal_.empty(); }
+  // Remembers the reason, and throws unless this is only an attempt.
+  void refuse(std::string_view reason);
+  const std::string& refusal() const { return refusal_; }
+  bool defers() const { return mode_ == Recorder::Mode::defer; }
 
   // Blocks that the step takes and frees serve its later work, and nobody else's.
   void* reuse_scratch(const QueueState* queue, i64 bytes);
@@ -55,7 +57,8 @@ class GraphState {
   backend::Graph* open_graph();
   void close_graph();
 
-  Keeps keeps_;
+  Keeps keeps_ = Keeps::work_and_memory;
+  Recorder::Mode mode_ = Recorder::Mode::run;
   std::vector<Queue> queues_;
   std::vector<Recorder::Task> steps_;
   std::shared_ptr<backend::Graph> open_graph_;
@@ -72,6 +75,10 @@ inline GraphState* recording_on(const Queue& queue) {
   if (recorder == nullptr) return capture_on(queue);
   recorder->state().enter(queue);
   return &recorder->state();
+}
+
+inline bool is_deferred(const GraphState* recording) {
+  return recording != nullptr && recording->defers();
 }
 
 }  // namespace smalt::detail

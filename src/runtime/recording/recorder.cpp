@@ -20,7 +20,7 @@ Graph Queue::record_graph(const std::function<void()>& step) const {
   return recorder.finish();
 }
 
-Recorder::Recorder() : state_(std::make_shared<detail::GraphState>()) {
+Recorder::Recorder(Mode mode) : state_(std::make_shared<detail::GraphState>(mode)) {
   refuse("it records a graph of its own; call its step instead");
   this_thread = this;
 }
@@ -37,7 +37,9 @@ Graph Recorder::finish() {
   return Graph(state_);
 }
 
-bool Recorder::has_refused() const { return state_->has_refused(); }
+std::string_view Recorder::refusal() const { return state_->refusal(); }
+
+bool Recorder::defers() const { return state_->defers(); }
 
 Recorder* Recorder::current() { return this_thread; }
 
@@ -47,7 +49,7 @@ void Recorder::refuse(std::string_view reason) {
 
 void Recorder::repeat(const Queue& queue, Task task) {
   detail::GraphState* const recording = detail::recording_on(queue);
-  {
+  if (!detail::is_deferred(recording)) {
     const Pause pause;
     task(queue);
   }
