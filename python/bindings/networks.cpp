@@ -284,7 +284,8 @@ void bind_module(nb::module_& module) {
           [](Module* self, const Device& device, int inputs, std::optional<int> outputs,
              const std::optional<std::string>& encoding, const std::optional<std::string>& network,
              std::string_view precision) {
-            new (self) Module(device, inputs, outputs, encoding, network, parse_dtype(precision));
+            new (self) Module(device, inputs, outputs, encoding, network,
+                              parse_precision(precision).value_or(device.info().fastest_precision));
           },
           "device"_a, "inputs"_a, "outputs"_a.none(), "encoding"_a.none(), "network"_a.none(),
           "precision"_a)

@@ -15,6 +15,8 @@ Config: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 # The core's own limits, which it would apply only after we had done the work.
 _MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
+MAX_DIMS = 1 << 16
+MAX_SEED = 2**64 - 1
 
 _MAX_FILES = 16  # A config and its ancestors.
 
@@ -34,6 +36,10 @@ def config_bytes(config: Config, what: str = "config") -> bytes:
         raise TypeError(f"{what} is {config!r}; give a dict, or the path of a JSON file")
     merged = _with_parents(settings, files)
     return json.dumps(merged, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def checked_max_level(levels: Any) -> int | None:
+    return None if levels is None else whole_number(levels, "max_level", 0, 2**31 - 1)
 
 
 def whole_number(value: Any, name: str, lowest: int, highest: int) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from smalt import _core
-from smalt._config import Config, config_bytes, whole_number
+from smalt._config import MAX_DIMS, MAX_SEED, Config, checked_max_level, config_bytes, whole_number
 from smalt._core import Array, Device, PendingLoss
 from smalt._devices import resolve_device
 from smalt._interop import borrow, empty_of_kind, finish
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 
 Precision = Literal["auto", "float16", "bfloat16", "float32"]
 
-MAX_DIMS = 1 << 16
-MAX_SEED = 2**64 - 1
 _SEQUENCES = (list, tuple)
 _PICKLE_VERSION = 2  # Version 1 had neither a number nor attributes.
 
@@ -284,10 +282,6 @@ class Model:
             f"<smalt.Model {self.n_input_dims} -> {self.n_output_dims}, {self.n_params} parameters,"
             f" {self.precision} on {self.device}>"
         )
-
-
-def checked_max_level(levels: Any) -> int | None:
-    return None if levels is None else whole_number(levels, "max_level", 0, 2**31 - 1)
 
 
 def _checked(precision: str) -> str:

@@ -53,6 +53,8 @@ class StreamedMlp {
   virtual i64 most_rows(int components) const = 0;  // In one pass.
   virtual i64 tape_bytes(i64 rows, int segment) const = 0;
   virtual void forward(Workspace& workspace, const JetPass& pass, Tape tape) = 0;
+  // `pass.partials` may be the gradient's own place, with no room for a loss. A pass that has one
+  // partial sum may then fill and return that, which saves a copy.
   virtual Partials backward(Workspace& workspace, JetPass pass, bool sum_gradients, Tape tape) = 0;
 };
 

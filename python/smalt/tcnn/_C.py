@@ -9,8 +9,7 @@ from torch import Tensor
 
 import smalt
 from smalt import _core
-from smalt._config import Config, config_bytes, whole_number
-from smalt._model import MAX_DIMS
+from smalt._config import MAX_DIMS, Config, config_bytes, whole_number
 from smalt.tcnn._function import DTYPE_NAMES, Direction, Function, function_of
 from smalt.tcnn._operators import call
 from smalt.tcnn._places import starting_device, xpu_count

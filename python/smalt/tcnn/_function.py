@@ -78,7 +78,7 @@ class Function:
                 spec["outputs"],
                 json.dumps(encoding),
                 None if network is None else json.dumps(network),
-                product_precision(spec["precision"], device),
+                spec["precision"],
             )
         return self._natives[place]
 
@@ -153,7 +153,7 @@ class Function:
             borrow(params.contiguous(), "params"),
             borrow(y, "the output"),
             _borrow_directions(directions) if directions else (),
-            _allocator(x),
+            _allocator(x.device),
             None if self.max_level is None else int(self.max_level),
             [borrow(segment, "the tape") for segment in tape] if tape else (),
         )
@@ -178,7 +178,7 @@ class Function:
             _borrow_optional(dx),
             _borrow_optional(dparams),
             _borrow_directions(directions) if directions else (),
-            _allocator(x),
+            _allocator(x.device),
             torch.are_deterministic_algorithms_enabled(),
             None if self.max_level is None else int(self.max_level),
             [borrow(segment, "the tape") for segment in tape] if tape else (),
@@ -196,7 +196,7 @@ class Function:
             borrow(x, "the input"),
             borrow(params.contiguous(), "params"),
             [borrow(each.flatten(1), "the output") for each in results],
-            _allocator(x),
+            _allocator(x.device),
             None if self.max_level is None else int(self.max_level),
         )
         return results
@@ -211,7 +211,7 @@ class Function:
             [_borrow_optional(None if each is None else each.flatten(1)) for each in upstream],
             _borrow_optional(dx),
             _borrow_optional(dparams),
-            _allocator(x),
+            _allocator(x.device),
             torch.are_deterministic_algorithms_enabled(),
             None if self.max_level is None else int(self.max_level),
         )
@@ -222,13 +222,6 @@ class Function:
 def function_of(spec: str) -> Function:
     """Kept for good, since a captured CUDA graph may outlive its module."""
     return Function(spec)
-
-
-def product_precision(precision: str, device: _core.Device) -> str:
-    """What "auto" means on a device."""
-    if precision != "auto":
-        return precision
-    return "float16" if device.kind == "gpu" else "float32"
 
 
 def is_traced(x: Tensor, params: Tensor) -> bool:
@@ -276,11 +269,12 @@ def _borrow_directions(directions: Sequence[Direction]) -> list[tuple[Array | No
     ]
 
 
-def _allocator(x: Tensor) -> Callable[[int], Any] | None:
+@cache
+def _allocator(place: torch.device) -> Callable[[int], Any] | None:
     """On a CPU the core's own cache is better: PyTorch's allocator would fault in new pages."""
 
     def allocate(size: int) -> tuple[Tensor, int]:
-        block = x.new_empty(size, dtype=torch.uint8)
+        block = torch.empty(size, dtype=torch.uint8, device=place)
         return block, block.data_ptr()
 
-    return None if x.is_cpu else allocate
+    return None if place.type == "cpu" else allocate

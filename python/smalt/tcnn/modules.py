@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from smalt import _core
-from smalt._config import Config, whole_number
+from smalt._config import MAX_SEED, Config, checked_max_level, whole_number
 from smalt._interop import is_reachable
-from smalt._model import MAX_SEED, checked_max_level
 from smalt.tcnn import _C, _indexing
 from smalt.tcnn._autograd import gradients
 from smalt.tcnn._C import rtc_set_cache_dir, supports_jit_fusion

@@ -55,6 +55,13 @@ bool has_constant_parameters(const Inputs& inputs) {
                              &View<const float>::empty);
 }
 
+// Whether the gradient is just the total of the partial sums, with nothing to scale, add or report.
+bool is_a_plain_sum(const MlpCall& call) {
+  const Objective& objective = call.objective;
+  return objective.loss == Loss::external && objective.scale == 1 && objective.value.empty() &&
+         objective.status.empty() && !call.accumulate;
+}
+
 // Only the first kind of fused kernel looks at the overflow itself.
 void take_in_overflow(const Workspace& workspace, Inputs& inputs) {
   if (inputs.overflow.data == nullptr) return;
@@ -142,7 +149,9 @@ void Mlp::backward(Workspace& workspace, MlpCall call) const {
   if (!partials) {
     take_in_overflow(temporary, call.inputs);
     if (streams(call)) {
-      partials = streamed_->backward(temporary, jet_pass_of(call), sums, call.tape);
+      JetPass pass = jet_pass_of(call);
+      if (is_a_plain_sum(call)) pass.partials = call.gradient;
+      partials = streamed_->backward(temporary, pass, sums, call.tape);
     } else if (holds_jets(call.inputs, call.objective.loss)) {
       partials = jets_->backward(temporary, jet_pass_of(call), sums);
     } else {
@@ -199,6 +208,7 @@ void Mlp::sum_partials(const Workspace& workspace, const Partials& partials,
   if (settings_.sine_frequency) {
     scale_by_frequency(workspace, partials.values, partials.values, gradient.size(), stride);
   }
+  if (partials.values.data() == gradient.data()) return;
   const i64 columns = gradient.size() + 1;
   const int lanes = partials.count <= SumPartials::kFew ? 1 : SumPartials::kLanes;
   LaunchShape launch =

@@ -6,15 +6,18 @@ only operators that both of PyTorch's ONNX exporters know.
 
 import json
 from collections import OrderedDict
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, fx, nn
 
-from smalt._model import Model
 from smalt.tcnn import _C
 from smalt.tcnn._export.encodings import plain_encoding
 from smalt.tcnn._export.mlp import plain_mlp
 from smalt.tcnn._function import function_of
+
+if TYPE_CHECKING:
+    from smalt._model import Model
 
 
 def plain_copy(spec: str, params: Tensor, max_level: int | None) -> nn.Module:
@@ -35,7 +38,7 @@ def plain_copy(spec: str, params: Tensor, max_level: int | None) -> nn.Module:
     return nn.Sequential(OrderedDict(encoding=encoding, network=mlp))
 
 
-def copy_of_model(model: Model) -> nn.Module:
+def copy_of_model(model: "Model") -> nn.Module:
     handle = _C.create(
         model.n_input_dims,
         n_output_dims=model.n_output_dims,

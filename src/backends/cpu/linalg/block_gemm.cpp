@@ -26,6 +26,15 @@ void multiply_in_vectors(const BlockGemm& gemm, int top, int end, int strip = 0)
   if constexpr (Width > 1) multiply_in_vectors<Pairs, Width / 2>(gemm, top, end, last);
 }
 
+// One or two rows would leave most of a tile idle. They go singly, across enough strips to hide the
+// latency of a multiply-add.
+void multiply_few_rows(const BlockGemm& gemm, int top, int end) {
+  constexpr int kWidth = 8 / kStripVectors;
+  const int last = gemm.strips / kWidth * kWidth;
+  if (last > 0) VectorMicrokernel<false, 1, kWidth, true>::sweep(gemm, top, end, 0, last);
+  multiply_in_vectors<false>(gemm, top, end, last);
+}
+
 // Vectors cannot read a tile register, so the epilogue works on the stored sums.
 __attribute__((flatten)) void finish_in_memory(const BlockGemm& gemm, int top, int end) {
   const Strips result = gemm.result;
@@ -62,7 +71,7 @@ void multiply_rows(const BlockGemm& gemm, int top, int end) {
 #ifdef __AVX512BF16__
   if (gemm.format.has_pairs()) return multiply_in_vectors<true>(gemm, top, end);
 #endif
-  multiply_in_vectors<false>(gemm, top, end);
+  end - top <= 2 ? multiply_few_rows(gemm, top, end) : multiply_in_vectors<false>(gemm, top, end);
 }
 
 int words_at_once(GemmFormat format) {

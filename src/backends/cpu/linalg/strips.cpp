@@ -150,6 +150,14 @@ SMALT_INLINE void transpose_square(const float* from, i64 from_pitch, float* to,
   }
 }
 
+// Inlined into a loop, its 64 addresses would be worked out beforehand and kept on the stack.
+__attribute__((noinline)) void transpose_with_pitches(const float* from, i64 from_pitch, float* to,
+                                                      i64 to_pitch) {
+  if (to_pitch == kStripWidth) return transpose_square(from, from_pitch, to, kStripWidth);
+  if (from_pitch == kStripWidth) return transpose_square(from, kStripWidth, to, to_pitch);
+  transpose_square(from, from_pitch, to, to_pitch);
+}
+
 // Calls visit(square, place, staged) for each 16 x 16 of a column-major matrix. The square is given
 // transposed, so its rows are contiguous. `staged` has room for it, unless it is whole and of
 // floats.
@@ -168,6 +176,14 @@ SMALT_INLINE void for_each_square(const Matrix matrix, const Strips block, const
   }
 }
 
+// The processor's own prefetcher cannot follow the order in which squares are read. This asks for
+// the same square of the next strip.
+SMALT_INLINE void prefetch_ahead(const Matrix& square) {
+  const i64 pitch = square.row_stride * size_of(square.dtype);
+  const u8* line = static_cast<const u8*>(square.data) + kStripWidth * pitch;
+  for (int row = 0; row < kStripWidth; ++row, line += pitch) __builtin_prefetch(line, 0, 2);
+}
+
 bool is_column_major(const Matrix& matrix) {
   return matrix.row_stride == 1 && matrix.column_stride != 1 && matrix.rows > 4;
 }
@@ -177,8 +193,9 @@ bool is_column_major(const Matrix& matrix) {
 __attribute__((noinline)) void load_strips(const Matrix& from, Strips to, i64 height) {
   if (!is_column_major(from)) return load_rows(from, to, height);
   for_each_square(from, to, [&](const Matrix& square, float* place, float* staged) {
+    prefetch_ahead(square);
     if (staged != nullptr) load_square(square, staged);
-    transpose_square(staged != nullptr ? staged : static_cast<const float*>(square.data),
+    transpose_with_pitches(staged != nullptr ? staged : static_cast<const float*>(square.data),
                      staged != nullptr ? kStripWidth : square.row_stride, place, to.pitch);
   });
   const i64 done = round_up(from.rows, kStripWidth);
@@ -188,7 +205,7 @@ __attribute__((noinline)) void load_strips(const Matrix& from, Strips to, i64 he
 __attribute__((noinline)) void store_strips(Strips from, const Matrix& to) {
   if (!is_column_major(to)) return store_rows(from, to);
   for_each_square(to, from, [&](const Matrix& square, float* place, float* staged) {
-    transpose_square(place, from.pitch,
+    transpose_with_pitches(place, from.pitch,
                      staged != nullptr ? staged : static_cast<float*>(square.data),
                      staged != nullptr ? kStripWidth : square.row_stride);
     if (staged != nullptr) store_square(staged, square);

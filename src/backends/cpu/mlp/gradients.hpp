@@ -20,10 +20,16 @@ class GradientSums {
   // `strips` are those of the values.
   void add_biases(const MlpLayout::Layer& layer, const Strips& deltas, int strips) const {
     for (int unit = 0; unit < layer.units; ++unit) {
-      add_in_lanes(scratch_ + layer.bias_gradient + unit * kLanes<float>, strips,
-                   [&](Vector<float> sum, int strip, int lane) {
-                     return sum + load(deltas.at(unit, strip) + lane);
-                   });
+      constexpr int kChains = kStripWidth / kLanes<float>;
+      float* const total = scratch_ + layer.bias_gradient + unit * kLanes<float>;
+      Vector<float> sums[kChains] = {load(total)};
+      for (int strip = 0; strip < strips; ++strip) {
+        SMALT_UNROLL
+        for (int i = 0; i < kChains; ++i) sums[i] += load(deltas.at(unit, strip) + i * kLanes<float>);
+      }
+      SMALT_UNROLL
+      for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+      store<float>(total, sums[0]);
     }
   }
 
@@ -73,19 +79,6 @@ class GradientSums {
   }
 
  private:
-  template <class Add>
-  static SMALT_INLINE void add_in_lanes(float* total, int strips, const Add& add) {
-    constexpr int kChains = kStripWidth / kLanes<float>;
-    Vector<float> sums[kChains] = {load(total)};
-    for (int strip = 0; strip < strips; ++strip) {
-      SMALT_UNROLL
-      for (int i = 0; i < kChains; ++i) sums[i] = add(sums[i], strip, i * kLanes<float>);
-    }
-    SMALT_UNROLL
-    for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
-    store<float>(total, sums[0]);
-  }
-
   static float sum_of_lanes(const float* lanes) {
     float sum = 0;
     for (int lane = 0; lane < kLanes<float>; ++lane) sum += lanes[lane];
@@ -96,19 +89,47 @@ class GradientSums {
     return Strips::dense(scratch_ + link.gradient, padded_height(link.outputs));
   }
   float* lanes_of(const Link& thin, i64 output, i64 input) const {
-    return scratch_ + thin.gradient + (output * thin.inputs + input) * kLanes<float>;
+    return scratch_ + thin.gradient + (output * padded_height(thin.inputs) + input) * kLanes<float>;
   }
 
-  // Dot products along the lines, which need no transpose.
-  void add_thin(const Link link, const Strips deltas, const Strips source, int strips) const {
-    for (int output = 0; output < link.outputs; ++output) {
-      for (int input = 0; input < link.inputs; ++input) {
-        add_in_lanes(lanes_of(link, output, input), strips,
-                     [&](Vector<float> sum, int strip, int lane) {
-                       return multiply_add(load(deltas.at(output, strip) + lane),
-                                           load(source.at(input, strip) + lane), sum);
-                     });
+  // Dot products along the lines, which need no transpose. Each row that is loaded serves a block of
+  // them, whose sums also hide each other's latency.
+  template <int Outputs, int Inputs>
+  __attribute__((noinline)) void add_dots(const Link link, const Strips deltas, const Strips source,
+                                          int strips) const {
+    for (int output = 0; output < link.outputs; output += Outputs) {
+      for (int input = 0; input < link.inputs; input += Inputs) {
+        Vector<float> sums[Outputs * Inputs] = {};
+        for (int strip = 0; strip < strips; ++strip) {
+          const float* const left = deltas.at(output, strip);
+          const float* const right = source.at(input, strip);
+          SMALT_UNROLL
+          for (int lane = 0; lane < kStripWidth; lane += kLanes<float>) {
+            SMALT_UNROLL
+            for (int i = 0; i < Outputs * Inputs; ++i) {
+              sums[i] = multiply_add(load(left + i / Inputs * kStripWidth + lane),
+                                     load(right + i % Inputs * kStripWidth + lane), sums[i]);
+            }
+          }
+        }
+        SMALT_UNROLL
+        for (int i = 0; i < Outputs * Inputs; ++i) {
+          float* const total = lanes_of(link, output + i / Inputs, input + i % Inputs);
+          store<float>(total, load(total) + sums[i]);
+        }
       }
+    }
+  }
+
+  // The blocks may reach into the padding of the side that is not thin.
+  void add_thin(const Link& link, const Strips& deltas, const Strips& source, int strips) const {
+    if (link.inputs > kThinUnits) {
+      link.outputs % 2 == 0 ? add_dots<2, 4>(link, deltas, source, strips)
+                            : add_dots<1, 8>(link, deltas, source, strips);
+    } else if (link.outputs > kThinUnits) {
+      add_dots<8, 1>(link, deltas, source, strips);
+    } else {
+      add_dots<1, 1>(link, deltas, source, strips);
     }
   }
 

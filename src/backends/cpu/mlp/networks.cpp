@@ -23,10 +23,13 @@ class CpuMlp final : public nn::FusedJets {
   bool serves(nn::JetForm form, nn::Loss /*loss*/) override { return fits(form); }
 
   // Of a plane of the tape, or zero if reading a sum would take about as long as making it again.
-  // A narrow network gains only while its tape stays in the last cache.
+  // A narrow network gains only while its tape stays in the last cache, and a small call has too
+  // little to gain to repay the caller for keeping one.
   i64 plane_floats(i64 rows) const {
     constexpr double kCyclesWorthKeeping = 1.5;
     constexpr i64 kCachedFloats = 4 << 20;
+    constexpr i64 kProductsWorthATape = 1 << 20;
+    if (shape_.hidden_layers == 0 || rows * shape_.parameter_count() < kProductsWorthATape) return 0;
     const MlpTask task{shape_, {}, shape_.inputs, false, matrix_unit(device_.info())};
     const MlpLayout layout(task);
     double cycles = 0;
@@ -128,7 +131,9 @@ class CpuStreamedMlp final : public nn::StreamedMlp {
     TapePlanes planes = TapePlanes::of(tape, pass.form, true);
     if (shape_.hidden_layers > 1) planes.ratios = merge_parallel_directions(workspace, pass);
     if (!is_wide_) return fused_.backward(workspace, pass, sum_gradients, planes);
-    if (sum_gradients) pass.partials = workspace.take<float>(pass.partial_stride());
+    if (sum_gradients && pass.partials.empty()) {
+      pass.partials = workspace.take<float>(pass.partial_stride());
+    }
     WidePass(workspace, shape_, pass, planes, true).run();
     return {pass.partials, 1};
   }
