@@ -1,7 +1,5 @@
-// Borrows an array through DLPack's C exchange table, which takes a fraction of the time that
-// reading its attributes from Python does.
-#include <nanobind/stl/optional.h>
-
+// Borrows a PyTorch tensor through DLPack's C exchange table, which takes a fraction of the time
+// that reading its attributes from Python does.
 #include <array>
 #include <map>
 
@@ -36,11 +34,16 @@ Device cuda_device(int index) {
   return known.at(index);
 }
 
-// Absent for all but dense arrays on the host or on CUDA. The caller then takes the slow way, which
-// knows more devices and words the errors.
-std::optional<Array> borrow_by_exchange(const nb::object& object) {
+// DLPack has no word for a lazy negation, and PyTorch's export drops it.
+bool is_negated(nb::handle tensor) {
+  static const nb::handle kName = PyUnicode_InternFromString("is_neg");
+  return nb::cast<bool>(tensor.attr(kName)());
+}
+
+// Absent for all but dense tensors with memory of their own, on the host or on CUDA.
+std::optional<Array> exchange(const nb::object& object) {
   const ExchangeTable* table = table_of(object);
-  if (table == nullptr) return std::nullopt;
+  if (table == nullptr || is_negated(object)) return std::nullopt;
   nb::dlpack::dltensor tensor;
   void* stream = nullptr;
   const auto on_cuda = [&] { return tensor.device.device_type == nb::device::cuda::value; };
@@ -51,7 +54,8 @@ std::optional<Array> borrow_by_exchange(const nb::object& object) {
     return std::nullopt;
   }
   const std::optional<DType> dtype = from_dlpack(tensor.dtype);
-  if (!dtype || !(on_cuda() || tensor.device.device_type == nb::device::cpu::value)) {
+  if (!dtype || tensor.data == nullptr ||
+      !(on_cuda() || tensor.device.device_type == nb::device::cpu::value)) {
     return std::nullopt;
   }
   Array array{.data = static_cast<u8*>(tensor.data) + tensor.byte_offset,
@@ -68,9 +72,14 @@ std::optional<Array> borrow_by_exchange(const nb::object& object) {
   return array;
 }
 
-const Bindings kExchange([](nb::module_& module) {
-  module.def("borrow_by_exchange", borrow_by_exchange);
-});
+// `otherwise` is the slow way, which knows more devices and words the errors.
+nb::typed<nb::object, Array> borrow_tensor(const nb::callable& otherwise, const nb::object& tensor,
+                                           const nb::str& what) {
+  std::optional<Array> array = exchange(tensor);
+  return array ? nb::cast(std::move(*array)) : otherwise(tensor, what);
+}
+
+const Bindings kExchange([](nb::module_& module) { module.def("borrow_tensor", borrow_tensor); });
 
 }  // namespace
 }  // namespace smalt::python

@@ -20,6 +20,7 @@ from smalt._interop.numpy import Masked, NumPy, to_numpy
 from smalt._interop.torch import (
     PlainTorch,
     Torch,
+    borrow_tensor,
     device_of_tensor,
     is_reachable,
     is_tensor,
@@ -29,6 +30,7 @@ from smalt._interop.usm import Usm
 
 __all__ = [
     "borrow",
+    "borrow_tensor",
     "device_of_tensor",
     "empty_of_kind",
     "finish",

@@ -1,8 +1,8 @@
 """PyTorch's tensors, on the CPU and on CUDA, XPU and smalt devices."""
 
 import sys
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from smalt import _core, _oneapi
@@ -68,9 +68,11 @@ class PlainTorch(Torch):
         return is_plain and hasattr(kind, "__dlpack_c_exchange_api__")
 
     def borrow(self, array: Any, what: str) -> Array:
-        # DLPack has no word for a lazy negation, and PyTorch's export drops it.
-        borrowed = None if array.is_neg() else _core.borrow_by_exchange(array)
-        return borrowed or super().borrow(array, what)
+        return borrow_tensor(array, what)
+
+
+# `borrow` for what is known to be a tensor. It usually runs no Python, which a small call notices.
+borrow_tensor: Callable[[Any, str], Array] = partial(_core.borrow_tensor, Torch().borrow)
 
 
 def is_tensor(value: object) -> bool:

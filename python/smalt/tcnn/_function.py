@@ -20,7 +20,7 @@ from torch.utils.dlpack import from_dlpack
 
 from smalt import _core
 from smalt._core import Array
-from smalt._interop import borrow, device_of_tensor
+from smalt._interop import borrow_tensor, device_of_tensor
 
 Direction: TypeAlias = tuple[Tensor | None, Tensor | None]
 
@@ -68,19 +68,19 @@ class Function:
     def native(self, x: Tensor | None = None) -> _core.Module:
         """The core's module for `x`'s device, or else for the CPU."""
         place = _CPU if x is None else x.device
-        if place not in self._natives:
-            device = _core.find_device("cpu") if x is None else device_of_tensor(x)
-            spec = json.loads(self.spec)
-            encoding, network = spec["encoding"], spec["network"]
-            self._natives[place] = _core.Module(
-                device,
-                spec["inputs"],
-                spec["outputs"],
-                json.dumps(encoding),
-                None if network is None else json.dumps(network),
-                spec["precision"],
-            )
-        return self._natives[place]
+        return self._natives.get(place) or self._add_native(place, x)
+
+    def _add_native(self, place: torch.device, x: Tensor | None) -> _core.Module:
+        spec = json.loads(self.spec)
+        native = _core.Module(
+            _core.find_device("cpu") if x is None else device_of_tensor(x),
+            spec["inputs"],
+            spec["outputs"],
+            json.dumps(spec["encoding"]),
+            None if spec["network"] is None else json.dumps(spec["network"]),
+            spec["precision"],
+        )
+        return self._natives.setdefault(place, native)
 
     def named_views(self, flat: Tensor) -> dict[str, Tensor]:
         views = {}
@@ -149,13 +149,13 @@ class Function:
     ) -> Tensor:
         y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
         self.native(x).forward(
-            borrow(x, "the input"),
-            borrow(params.contiguous(), "params"),
-            borrow(y, "the output"),
+            borrow_tensor(x, "the input"),
+            borrow_tensor(params.contiguous(), "params"),
+            borrow_tensor(y, "the output"),
             _borrow_directions(directions) if directions else (),
             _allocator(x.device),
             None if self.max_level is None else int(self.max_level),
-            [borrow(segment, "the tape") for segment in tape] if tape else (),
+            [borrow_tensor(segment, "the tape") for segment in tape] if tape else (),
         )
         return y
 
@@ -172,17 +172,17 @@ class Function:
         """`of_values` adds the gradients of sum(of_values * outputs), with no direction."""
         dx, dparams = empty_gradients(x, params, wanted)
         self.native(x).backward(
-            borrow(x, "the input"),
-            borrow(params.contiguous(), "params"),
-            borrow(upstream, "the output's gradient"),
-            _borrow_optional(dx),
-            _borrow_optional(dparams),
+            borrow_tensor(x, "the input"),
+            borrow_tensor(params.contiguous(), "params"),
+            borrow_tensor(upstream, "the output's gradient"),
+            None if dx is None else borrow_tensor(dx, "a gradient"),
+            None if dparams is None else borrow_tensor(dparams, "a gradient"),
             _borrow_directions(directions) if directions else (),
             _allocator(x.device),
             torch.are_deterministic_algorithms_enabled(),
             None if self.max_level is None else int(self.max_level),
-            [borrow(segment, "the tape") for segment in tape] if tape else (),
-            None if of_values is None else borrow(of_values, "the output's gradient"),
+            [borrow_tensor(segment, "the tape") for segment in tape] if tape else (),
+            None if of_values is None else borrow_tensor(of_values, "the output's gradient"),
         )
         return dx, dparams
 
@@ -193,9 +193,9 @@ class Function:
         y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
         results = y, *(y.new_empty(*y.shape, self.inputs) for _ in range(order))
         self.native(x).derivatives(
-            borrow(x, "the input"),
-            borrow(params.contiguous(), "params"),
-            [borrow(each.flatten(1), "the output") for each in results],
+            borrow_tensor(x, "the input"),
+            borrow_tensor(params.contiguous(), "params"),
+            [borrow_tensor(each.flatten(1), "the output") for each in results],
             _allocator(x.device),
             None if self.max_level is None else int(self.max_level),
         )
@@ -206,8 +206,8 @@ class Function:
     ) -> Direction:
         dx, dparams = empty_gradients(x, params, wanted)
         self.native(x).derivatives_backward(
-            borrow(x, "the input"),
-            borrow(params.contiguous(), "params"),
+            borrow_tensor(x, "the input"),
+            borrow_tensor(params.contiguous(), "params"),
             [_borrow_optional(None if each is None else each.flatten(1)) for each in upstream],
             _borrow_optional(dx),
             _borrow_optional(dparams),
@@ -253,7 +253,7 @@ def _parts(directions: Sequence[Direction]) -> list[Tensor | None]:
 
 
 def _borrow_optional(tensor: Tensor | None) -> Array | None:
-    return None if tensor is None else borrow(tensor, "a gradient")
+    return None if tensor is None else borrow_tensor(tensor, "a gradient")
 
 
 def _borrow_directions(directions: Sequence[Direction]) -> list[tuple[Array | None, Array | None]]:

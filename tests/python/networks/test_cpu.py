@@ -103,8 +103,23 @@ def test_a_tape_spans_tasks_and_chunks(name):
     check_module(NETWORKS[name] | {"activation": "Tanh"}, "float32", "laplacian", rows=1400)
 
 
-def test_a_narrow_network_keeps_no_tape():
-    assert not check_module(mlp(16, 2), "float32", "values")[1]
+@pytest.mark.parametrize(("width", "rows"), [(16, 1400), (64, 37)])
+def test_a_narrow_network_or_a_small_call_keeps_no_tape(width, rows):
+    assert not check_module(mlp(width, 2), "float32", "values", rows)[1]
+
+
+def test_a_wide_networks_gradient_is_summed_in_place():
+    network = NETWORKS["wide"] | {"activation": "Sine", "sine_frequency": 2}
+    report, _ = check_module(network, "float32", "values")
+    assert "nn::SumPartials" not in {kernel.name for kernel in report.kernels}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "widths", "outputs"), [(21, [], 4), (21, [], 3), (2, [], 1), (4, [19, 2, 35], 2)]
+)
+def test_thin_layers(inputs, widths, outputs):
+    network = mlp(widths, len(widths), use_biases=True, activation="Tanh")
+    check_model(inputs, outputs, config(network), "cpu", "float32", rows=333)
 
 
 @pytest.mark.parametrize("name", ["fused", "wide"])

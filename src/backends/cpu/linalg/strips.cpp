@@ -196,7 +196,7 @@ __attribute__((noinline)) void load_strips(const Matrix& from, Strips to, i64 he
     prefetch_ahead(square);
     if (staged != nullptr) load_square(square, staged);
     transpose_with_pitches(staged != nullptr ? staged : static_cast<const float*>(square.data),
-                     staged != nullptr ? kStripWidth : square.row_stride, place, to.pitch);
+                           staged != nullptr ? kStripWidth : square.row_stride, place, to.pitch);
   });
   const i64 done = round_up(from.rows, kStripWidth);
   if (done < height) load_rows(from.row_range(0, 0), to.from(done, 0), height - done);
@@ -206,8 +206,8 @@ __attribute__((noinline)) void store_strips(Strips from, const Matrix& to) {
   if (!is_column_major(to)) return store_rows(from, to);
   for_each_square(to, from, [&](const Matrix& square, float* place, float* staged) {
     transpose_with_pitches(place, from.pitch,
-                     staged != nullptr ? staged : static_cast<float*>(square.data),
-                     staged != nullptr ? kStripWidth : square.row_stride);
+                           staged != nullptr ? staged : static_cast<float*>(square.data),
+                           staged != nullptr ? kStripWidth : square.row_stride);
     if (staged != nullptr) store_square(staged, square);
   });
 }

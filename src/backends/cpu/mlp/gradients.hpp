@@ -25,7 +25,8 @@ class GradientSums {
       Vector<float> sums[kChains] = {load(total)};
       for (int strip = 0; strip < strips; ++strip) {
         SMALT_UNROLL
-        for (int i = 0; i < kChains; ++i) sums[i] += load(deltas.at(unit, strip) + i * kLanes<float>);
+        for (int i = 0; i < kChains; ++i)
+          sums[i] += load(deltas.at(unit, strip) + i * kLanes<float>);
       }
       SMALT_UNROLL
       for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
@@ -92,8 +93,8 @@ class GradientSums {
     return scratch_ + thin.gradient + (output * padded_height(thin.inputs) + input) * kLanes<float>;
   }
 
-  // Dot products along the lines, which need no transpose. Each row that is loaded serves a block of
-  // them, whose sums also hide each other's latency.
+  // Dot products along the lines, which need no transpose. Each row that is loaded serves a block
+  // of them, whose sums also hide each other's latency.
   template <int Outputs, int Inputs>
   __attribute__((noinline)) void add_dots(const Link link, const Strips deltas, const Strips source,
                                           int strips) const {

@@ -29,7 +29,8 @@ class CpuMlp final : public nn::FusedJets {
     constexpr double kCyclesWorthKeeping = 1.5;
     constexpr i64 kCachedFloats = 4 << 20;
     constexpr i64 kProductsWorthATape = 1 << 20;
-    if (shape_.hidden_layers == 0 || rows * shape_.parameter_count() < kProductsWorthATape) return 0;
+    if (shape_.hidden_layers == 0 || rows * shape_.parameter_count() < kProductsWorthATape)
+      return 0;
     const MlpTask task{shape_, {}, shape_.inputs, false, matrix_unit(device_.info())};
     const MlpLayout layout(task);
     double cycles = 0;

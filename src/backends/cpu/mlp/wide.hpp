@@ -21,7 +21,8 @@ class WidePass {
     return rows * units_before(shape, shape.layers());
   }
 
-  // `pass.partials` has one partial sum, or none. With an external loss it may lack the loss's place.
+  // `pass.partials` has one partial sum, or none. With an external loss it may lack the loss's
+  // place.
   WidePass(nn::Workspace& workspace, const nn::MlpShape& shape, const nn::JetPass& pass,
            const TapePlanes& tape, bool backward)
       : workspace_(workspace),
