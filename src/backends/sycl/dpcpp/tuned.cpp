@@ -1,6 +1,8 @@
 // The tuned kernels, for every unit that multiplies tiles.
-#include "backends/sycl/attention/attention.hpp"
 #include "backends/sycl/dpcpp/kernel_table.hpp"
+
+// That has named the target, which the kernels' headers need.
+#include "backends/sycl/attention/attention.hpp"
 #include "backends/sycl/kmeans/batch.hpp"
 #include "backends/sycl/kmeans/marks.hpp"
 #include "backends/sycl/linalg/gemm.hpp"

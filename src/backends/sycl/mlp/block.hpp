@@ -12,6 +12,14 @@ constexpr int widest(const nn::MlpShape& shape) {
 }
 constexpr int layer_size(const nn::MlpShape& shape) { return widest(shape) * widest(shape); }
 
+// The same shape, but the compiler now knows that it lists no widths. An index into that list would
+// make every member keep all the arguments on its stack.
+SMALT_INLINE nn::MlpShape as_uniform(const nn::MlpShape& shape) {
+  return {shape.inputs,  shape.width,      shape.hidden_layers,
+          shape.outputs, shape.activation, shape.output_activation,
+          shape.biases,  shape.precision};
+}
+
 // NaN if `precision` cannot hold it; see range.hpp.
 SMALT_INLINE float held_or_nan(DType precision, float value) {
   const float limit = precision == DType::float16 ? 65520.F : infinity<float>();

@@ -12,7 +12,7 @@ class MlpWorker {
  public:
   SMALT_INLINE MlpWorker(const MlpArguments& plan, Group& group)
       : plan_(plan),
-        shape_(plan.shape),
+        shape_(as_uniform(plan.shape)),
         pass_(plan.pass),
         group_(group),
         rows_(plan.block_rows()),
@@ -283,7 +283,7 @@ class MlpWorker {
   }
 
   const MlpArguments& plan_;
-  const nn::MlpShape& shape_;
+  nn::MlpShape shape_;
   const nn::MlpPass& pass_;
   const Group& group_;
   int rows_;
