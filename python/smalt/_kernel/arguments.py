@@ -22,11 +22,9 @@ def take_own_keywords(
     signature: Signature, positional: int, options: dict[str, Any]
 ) -> dict[str, Any]:
     """Removes those of a launch's options whose names the kernel needs for itself."""
-    return {
-        part.name: options.pop(part.name)
-        for part in (*signature.members[positional:], *signature.parameters)
-        if options.get(part.name) is not None
-    }
+    names = [member.name for member in signature.members[positional:]]
+    names += [parameter.name for parameter in signature.parameters]
+    return {name: options.pop(name) for name in names if options.get(name) is not None}
 
 
 def bind(
