@@ -149,7 +149,9 @@ void run_fusion(Call& call) {
   }
   for (std::size_t k = 0; k < arguments.numbers.size(); ++k) {
     const at::Scalar number = call["numbers"].toListRef().at(k).toScalar();
-    arguments.numbers[k] = {number.toDouble(), number.isIntegral(true) ? number.toLong() : 0};
+    const DType dtype = graph.nodes()[graph.numbers()[k]].dtype;
+    const bool takes_integer = !is_floating(dtype) && dtype != DType::boolean;
+    arguments.numbers[k] = {number.toDouble(), takes_integer ? number.toLong() : 0};
   }
   fusion.launch(call.queue(), arguments.call());
 }

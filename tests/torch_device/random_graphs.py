@@ -1,6 +1,5 @@
 """Random programs of pointwise operators, views and reductions."""
 
-import math
 import random
 
 import torch
@@ -90,7 +89,7 @@ class RandomGraph:
                 (lambda x: x.permute(order),),
                 (lambda x: x.reshape(factor, -1),),
                 (lambda x: x.flatten(dim),),
-                (lambda x: x.unflatten(dim, (math.gcd(size, 2), -1)),),
+                (lambda x: x.unflatten(dim, (2 - size % 2, -1)),),
                 (lambda x: x.unsqueeze(dim).expand(*x.shape[:dim], 3, *x.shape[dim:]),),
                 (lambda x: x[(slice(None),) * dim + (slice(start, None, step),)],),
                 (lambda x: x.select(dim, index),),

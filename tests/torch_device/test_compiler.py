@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import smalt
 from random_graphs import RandomGraph
-from smalt.torch._compiler.operators import RULES
+from smalt.torch._compiler import operators
+from smalt.torch._compiler.program import build
 from support import TOLERANCE, assert_matches, gradients_of, is_emulated, moved, values
 
 slow = pytest.mark.slow
@@ -94,29 +96,42 @@ def test_a_chain_is_one_kernel_with_the_bits_of_its_operators(dtype, device):
     assert launches(lambda: function(*inputs)) == (1, 0)
 
 
-@slow
-@pytest.mark.parametrize("name", sorted({name.partition(".")[0] for name in RULES}))
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.bool], ids=str)
-def test_rules_agree_with_the_eager_operators(name, dtype, device):
-    """On PyTorch's own samples, several in one graph."""
-    from torch.testing._internal.common_methods_invocations import op_db
+def _example_for(argument, tensors):
+    if str(argument.type) == "Tensor":
+        return next(tensors)
+    return (
+        argument.default_value
+        if argument.has_default_value()
+        else {"number": 0.4, "bool": False}[str(argument.type)]
+    )
 
-    for info in (
-        each for each in op_db if name == (each.aten_name or each.name) and dtype in each.dtypes
-    ):
-        samples = list(info.sample_inputs("cpu", dtype))[:6]
-        there = tree_map_only(
-            torch.Tensor, lambda x: moved(x, device), [(s.input, s.args, s.kwargs) for s in samples]
-        )
 
-        def run(calls, function=info.op):
-            return [function(first, *rest, **keywords) for first, rest, keywords in calls]
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=slow)], ids=str)
+def test_each_function_is_its_operators(dtype, device):
+    names = [
+        *operators.OF_ANY_TYPE,
+        *operators.FLOATING,
+        *operators.DIVIDING,
+        *operators.PREDICATES,
+    ]
+    packets = [getattr(torch.ops.aten, name) for name in names if "bitwise" not in name]
+    calls = [p.Tensor if "Tensor" in p.overloads() else p.default for p in packets]
 
-        torch._dynamo.reset()
-        torch.manual_seed(0)
-        ours = torch.compile(run, dynamic=False)(there)
-        torch.manual_seed(0)
-        torch.testing.assert_close(ours, run(there), equal_nan=True)
+    def run(*given):
+        results = []
+        for call in calls:
+            tensors = iter(given)
+            positional = [each for each in call._schema.arguments if not each.kwarg_only]
+            results.append(call(*(_example_for(each, tensors) for each in positional)))
+        return results
+
+    inputs = [(torch.rand(40) * 3 - 1.5).to(device, dtype) for _ in range(3)]
+    graph = make_fx(run, tracing_mode="fake")(*inputs)
+    program = build(graph)
+    torch.testing.assert_close(
+        list(program(list(inputs))), run(*inputs), rtol=0, atol=0, equal_nan=True
+    )
+    assert launches(lambda: program(list(inputs)))[1] == 0
 
 
 def rms_norm(x, weight):
@@ -260,6 +275,18 @@ def test_changed_inputs_are_read_as_they_were(device):
         torch.tensor([4, 1]),
     )
     assert_matches(compiled(change), device, *inputs)
+
+
+def test_a_dynamic_size_of_one_is_broadcast(device):
+    assert_matches(compiled(lambda x: x + x[::5], dynamic=True), device, torch.randn(4, 8))
+
+
+def test_numbers_take_the_type_of_their_tensor(device):
+    def fill(x):
+        kinds = [(2.7, torch.int32), (0.5, torch.bool), (-3, torch.bool), (0.1, torch.float16)]
+        return [torch.full_like(x, value, dtype=dtype) for value, dtype in kinds]
+
+    assert_matches(compiled(lambda x: [x + each for each in fill(x)]), device, torch.randn(8))
 
 
 def test_what_cannot_be_fused_runs_eagerly(device):

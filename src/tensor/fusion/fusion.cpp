@@ -67,10 +67,11 @@ class Fusion::Layout {
     }
     for (int k = 0; k < plan_.numbers; ++k) {
       const auto [real, integer] = call_.numbers[k];
-      const DType type = compute_type(graph_.nodes()[graph_.numbers()[k]].dtype);
-      words.push_back(type == DType::int64     ? integer
-                      : type == DType::float64 ? bit_cast<i64>(real)
-                                               : bit_cast<u32>(static_cast<float>(real)));
+      const DType dtype = graph_.nodes()[graph_.numbers()[k]].dtype;
+      words.push_back(dtype == DType::boolean   ? real != 0
+                      : !is_floating(dtype)     ? integer
+                      : dtype == DType::float64 ? bit_cast<i64>(real)
+                                                : bit_cast<u32>(static_cast<float>(real)));
     }
     words.push_back(0);
     return words;

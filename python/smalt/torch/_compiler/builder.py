@@ -13,6 +13,7 @@ from smalt.torch._compiler.sizes import (
     contiguous_strides,
     is_never_negative,
     product,
+    stride_unless_lone,
 )
 from smalt.torch._compiler.values import Call, Number, Value, View
 
@@ -53,7 +54,7 @@ class Builder:
         return place if is_inside else None
 
     def value(self, operation: str, arguments: Sequence[View | Number], dtype: torch.dtype) -> View:
-        broadcast = [a.broadcast_to(self.sizes) if isinstance(a, View) else a for a in arguments]
+        broadcast = [self._broadcast(a) if isinstance(a, View) else a for a in arguments]
         return self._make(operation, broadcast, dtype)
 
     def cast(self, operand: Any, dtype: torch.dtype) -> View | Number:
@@ -98,6 +99,16 @@ class Builder:
         sizes = tuple(1 if d in dims else size for d, size in enumerate(operand.sizes))
         lines = self.with_layout(sizes, contiguous_strides(sizes))
         return lines._make(fold, [operand], compute_type(self.dtype), dims)
+
+    def _broadcast(self, view: View) -> View:
+        """PyTorch guards that a dynamic size unlike the result's is equal to that, or is 1."""
+        strides = [0] * (len(self.sizes) - len(view.sizes))
+        for size, stride in zip(view.sizes, view.strides, strict=True):
+            may_repeat = size == 1 or (
+                size != self.sizes[len(strides)] and self.count_of((size,)) == 1
+            )
+            strides.append(stride_unless_lone(size, stride) if may_repeat else stride)
+        return View(view.value, self.sizes, tuple(strides), view.offset)
 
     def _is_on_device(self, operand: Any) -> bool:
         return isinstance(operand, View) and operand.value.device == self.device

@@ -20,13 +20,13 @@ RULES: dict[str, Rule] = {}  # By the operator's name, with its overload's unles
 _MOST_PIECES = 4  # A fused `cat` computes every piece for each element.
 
 # The operator's arguments are the function's, in order.
-_OF_ANY_TYPE = {
+OF_ANY_TYPE = {
     "abs": "Abs", "add": "Add", "addcmul": "AddProduct", "bitwise_and": "BitwiseAnd",
     "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor", "maximum": "Maximum",
     "minimum": "Minimum", "mul": "Multiply", "neg": "Negate", "relu": "Relu", "sgn": "Sign",
     "sign": "Sign", "sub": "Subtract",
 }  # fmt: skip
-_FLOATING = {
+FLOATING = {
     "acos": "Acos", "acosh": "Acosh", "addcdiv": "AddQuotient", "asin": "Asin", "asinh": "Asinh",
     "atan": "Atan", "atan2": "Atan2", "atanh": "Atanh", "ceil": "Ceil", "copysign": "CopySign",
     "cos": "Cos", "cosh": "Cosh", "div": "Divide", "elu": "Elu", "elu_backward": "EluGradient",
@@ -44,12 +44,12 @@ _FLOATING = {
     "tanh": "Tanh", "tanh_backward": "TanhGradient", "threshold": "Threshold",
     "threshold_backward": "ThresholdGradient", "trunc": "Truncate", "xlogy": "XLogY",
 }  # fmt: skip
-_DIVIDING = {
+DIVIDING = {
     "floor_divide": "FlooredQuotient",
     "fmod": "TruncatedRemainder",
     "remainder": "FlooredRemainder",
 }
-_PREDICATES = {
+PREDICATES = {
     "eq": "Equal", "ge": "GreaterEqual", "gt": "Greater", "isnan": "IsNan", "le": "LessEqual",
     "logical_and": "LogicalAnd", "logical_not": "LogicalNot", "logical_or": "LogicalOr",
     "logical_xor": "LogicalXor", "lt": "Less", "ne": "NotEqual",
@@ -70,20 +70,20 @@ def _rule(*names: str) -> Callable[[Rule], Rule]:
     return add
 
 
-@_rule(*_OF_ANY_TYPE, *_FLOATING)
+@_rule(*OF_ANY_TYPE, *FLOATING)
 def _elementwise(make: Builder, **given: Any) -> View | None:
-    if make.name in _FLOATING and not make.dtype.is_floating_point:
+    if make.name in FLOATING and not make.dtype.is_floating_point:
         return None
     given.pop("self_is_result", None)
-    return make.apply(_FLOATING.get(make.name) or _OF_ANY_TYPE[make.name], *given.values())
+    return make.apply(FLOATING.get(make.name) or OF_ANY_TYPE[make.name], *given.values())
 
 
-@_rule(*_DIVIDING)
+@_rule(*DIVIDING)
 def _dividing(make: Builder, self: Any, other: Any, function: str = "") -> View | None:
     """Only the eager operator reports an integer divided by zero."""
     if not make.dtype.is_floating_point and not (isinstance(other, int) and 0 < abs(other) < 128):
         return None
-    return make.apply(function or _DIVIDING[make.name], self, other)
+    return make.apply(function or DIVIDING[make.name], self, other)
 
 
 @_rule("div.Tensor_mode", "div.Scalar_mode")
@@ -92,12 +92,12 @@ def _divide(make: Builder, self: Any, other: Any, rounding_mode: str | None) -> 
     return _dividing(make, self, other, functions[rounding_mode])
 
 
-@_rule(*_PREDICATES)
+@_rule(*PREDICATES)
 def _predicate(make: Builder, **given: Any) -> View:
     kind = ELEMENTWISE_TYPE_PROMOTION_KIND.DEFAULT
     _, common = elementwise_dtypes(*make.examples, type_promotion_kind=kind)
     operands = [make.cast(operand, common) for operand in given.values()]
-    return make.value(_PREDICATES[make.name], operands, torch.bool)
+    return make.value(PREDICATES[make.name], operands, torch.bool)
 
 
 @_rule("rsub")
@@ -203,9 +203,9 @@ def _reduce(
 
 
 def _choose_piece(
-    make: Builder, dim: int, length: Size, pieces: dict[Size, Any], other: Any
+    make: Builder, dim: int, length: Size, pieces: dict[Size, View], base: Any = None
 ) -> View | None:
-    """Cuts a dimension into pieces of one length. Those not given by their number are `other`'s."""
+    """Cuts a dimension into pieces of one length. Those not given by number are the base's."""
     count = exact_quotient(make.sizes[dim], length)
     if count is None:
         return None
@@ -218,10 +218,15 @@ def _choose_piece(
         )
 
     cutting = make.with_layout(*cut(make.sizes, make.strides))
-    if isinstance(other, View) and other.sizes == make.sizes:
-        other = View(other.value, *cut(other.sizes, other.strides), other.offset)
-    elif isinstance(other, View):
-        other = other.with_unit(dim)
+    if base is None:
+        _, last = pieces.popitem()
+        other = last.with_unit(dim)
+    else:
+        other = (
+            View(base.value, *cut(base.sizes, base.strides), base.offset)
+            if isinstance(base, View)
+            else base
+        )
     for number, piece in pieces.items():
         is_own = cutting.value(
             "Equal", [cutting.position(dim), Number(number, torch.int64)], torch.bool
@@ -237,9 +242,7 @@ def _concatenate(make: Builder, tensors: list[View], dim: int) -> View | None:
     if len(tensors) > _MOST_PIECES or len({piece.sizes for piece in tensors}) > 1:
         return None
     dim %= len(make.sizes)
-    return _choose_piece(
-        make, dim, tensors[0].sizes[dim], dict(enumerate(tensors[:-1])), tensors[-1]
-    )
+    return _choose_piece(make, dim, tensors[0].sizes[dim], dict(enumerate(tensors)))
 
 
 @_rule("slice_scatter", "slice_backward")

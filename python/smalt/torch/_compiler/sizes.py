@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._sympy.functions import Min
 
 Size: TypeAlias = Any  # An int, or an expanded sympy expression that is not a number.
 Sizes: TypeAlias = tuple[Size, ...]
@@ -42,6 +43,11 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
 def is_never_negative(size: Size) -> bool:
     size = canonical(size)
     return size >= 0 if isinstance(size, int) else bool(size.is_nonnegative)
+
+
+def stride_unless_lone(size: Size, stride: Size) -> Size:
+    """0 whenever the size is 1."""
+    return 0 if size == 1 else canonical(stride * Min(size - 1, 1))
 
 
 def summands(size: Size) -> list[Size]:

@@ -77,13 +77,6 @@ class View:
             )
         )
 
-    def broadcast_to(self, sizes: Sizes) -> "View":
-        own = (
-            0 if size == 1 else stride
-            for size, stride in zip(self.sizes, self.strides, strict=True)
-        )
-        return View(self.value, sizes, (*[0] * (len(sizes) - len(self.sizes)), *own), self.offset)
-
     def with_unit(self, dim: int) -> "View":
         sizes, strides = self.sizes, self.strides
         return View(
