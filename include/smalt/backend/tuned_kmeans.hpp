@@ -21,6 +21,8 @@ struct Job {
   std::function<void()> poll;  // Never empty. May throw.
   // If present, the Assigner sets it on meeting a row that may not be finite.
   View<i32> nonfinite_flag;
+  // If present, every pass has the same centres, and each equals so many earlier ones.
+  View<const i32> earlier_copies;
 
   const DeviceInfo& device() const { return queue.device().info(); }
 };

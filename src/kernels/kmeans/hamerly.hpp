@@ -39,6 +39,12 @@ struct NativeSearch {
   }
 };
 
+// How far a centre is from that row of `previous`, rounded up.
+template <class T>
+SMALT_INLINE T move_of(int centre, const Centres<T>& centres, const Data<T>& previous, T floor) {
+  return sqrt(distance<Solo>(previous, centre, centres[centre])) * (1 + kDistanceError<T>)+floor;
+}
+
 // Fills HamerlyBounds::drifts. By the triangle inequality, a row's upper bound grows by what its
 // own centre has moved since the last pass, and its lower bound falls by the most that any other
 // has moved. Runs as one group.
@@ -50,17 +56,16 @@ struct MeasureDrift {
   Data<T> previous;  // The last pass's centres, with the frame's scale. They are updated.
   T distance_floor;
   View<T> drifts;
-  View<T> moves = {};  // If present, gets each centre's own.
+  View<const T> moves = {};  // Each centre's own, if they are known. `previous` is then not used.
 
   void operator()(Group& group) const {
     if (!is_running(pass.progress)) return;
     // Each centre's move, rounded up, and the two largest of them.
     TwoLargest largest{};
     for (const int centre : group.each(pass.centres.count)) {
-      const T square = distance<Solo>(previous, centre, pass.centres[centre]);
-      const T move = sqrt(square) * (1 + kDistanceError<T>)+distance_floor;
+      const T move =
+          moves.empty() ? move_of(centre, pass.centres, previous, distance_floor) : T{moves[centre]};
       drifts[centre + 1] = move;
-      if (!moves.empty()) moves[centre] = move;
       largest = largest + TwoLargest{move, 0};
     }
     largest = group.sum(largest);
@@ -71,7 +76,7 @@ struct MeasureDrift {
     }
     // A row with label -1 is always searched.
     if (group.rank() == 0) drifts[0] = infinity<T>();
-    for (const i64 at : group.each(pass.centres.values.size())) {
+    for (const i64 at : group.each(moves.empty() ? pass.centres.values.size() : 0)) {
       previous.rows.template values<T>()[at] = pass.centres.values[at];
     }
   }

@@ -260,26 +260,37 @@ struct EveryCentre {
   }
 };
 
-// The nearest candidate; of equally near ones, the lowest.
-template <class Team, class T, class Candidates>
-SMALT_OUTLINED int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
-                           const Candidates& candidates) {
-  // Phase 1: measure in T. That decides, unless the two least distances are within their errors.
+// The two least of some distance()s, and a centre that has the first.
+template <class T>
+struct TwoNearest {
   int label = -1;
   T best = infinity<T>();
-  T second = best;
-  candidates.for_each(centres.count, [&](int centre) {
-    if (centre == label) return;
-    const T found = distance<Team>(data, row, centres[centre]);
-    second = min(second, max(best, found));
-    if (found < best) label = centre;
-    best = min(best, found);
-  });
-  const T limit = close_limit(best);
-  if (second > limit) return label;
+  T second = infinity<T>();
 
-  // Phase 2: measure the close candidates again in twice the precision.
-  label = -1;
+  // Whether they differ by more than their errors.
+  SMALT_INLINE bool is_decisive() const { return second > close_limit(best); }
+};
+
+template <class Team, class T, class Candidates>
+SMALT_INLINE TwoNearest<T> two_nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
+                                       const Candidates& candidates) {
+  TwoNearest<T> two;
+  candidates.for_each(centres.count, [&](int centre) {
+    if (centre == two.label) return;
+    const T found = distance<Team>(data, row, centres[centre]);
+    two.second = min(two.second, max(two.best, found));
+    if (found < two.best) two.label = centre;
+    two.best = min(two.best, found);
+  });
+  return two;
+}
+
+// Measures again, in twice the precision, the candidates whose distance() is close to `best`.
+template <class Team, class T, class Candidates>
+SMALT_INLINE int nearest_of_close(const Data<T>& data, i64 row, const Centres<T>& centres,
+                                  const Candidates& candidates, T best) {
+  const T limit = close_limit(best);
+  int label = -1;
   Scaled<T> least{};
   candidates.for_each(centres.count, [&](int centre) {
     if (distance<Team>(data, row, centres[centre]) > limit) return;
@@ -290,6 +301,15 @@ SMALT_OUTLINED int nearest(const Data<T>& data, i64 row, const Centres<T>& centr
     }
   });
   return label;
+}
+
+// The nearest candidate; of equally near ones, the lowest.
+template <class Team, class T, class Candidates>
+SMALT_OUTLINED int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
+                           const Candidates& candidates) {
+  const TwoNearest<T> two = two_nearest<Team>(data, row, centres, candidates);
+  if (two.is_decisive()) return two.label;
+  return nearest_of_close<Team>(data, row, centres, candidates, two.best);
 }
 
 }  // namespace smalt::kmeans

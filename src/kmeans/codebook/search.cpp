@@ -149,6 +149,7 @@ bool Search<T>::label(const Chunk& chunk, View<i32> labels, View<i32> nonfinite_
   Job<T> job = chunk.job();
   job.data = own.data;
   job.frame = prepared_.frame();
+  job.earlier_copies = prepared_.earlier_copies();
   const Tuned<T>* tuned = chunk.tuned();
   const bool flags = tuned != nullptr && tuned->flags_nonfinite(job);
   if (flags) job.nonfinite_flag = nonfinite_flag;

@@ -21,68 +21,10 @@
 #include "backends/cpu/kmeans/filter.hpp"
 #include "backends/cpu/kmeans/repeats.hpp"
 #include "backends/cpu/kmeans/sums.hpp"
+#include "backends/cpu/kmeans/survivors.hpp"
 #include "kernels/kmeans/hamerly.hpp"
-#include "kernels/kmeans/ties.hpp"
 
 namespace smalt::cpu {
-
-// The centres that one row's minima do not rule out.
-template <class S>
-struct Survivors {
-  static constexpr int kRows = ScorerShape<S>::kRows;
-  static constexpr int kCentres = ScorerShape<S>::kCentres;
-
-  const S* minima;  // This row's, kRows apart: of each slot, then of each run.
-  S limit;
-
-  template <class Visit>
-  SMALT_INLINE void for_each(int count, const Visit& visit) const {
-    for (int run = 0; run * kCentres < count; ++run) {
-      if (minima[i64{kCentres + run} * kRows] > limit) continue;
-      for (int slot = 0; slot < min(kCentres, count - run * kCentres); ++slot) {
-        if (!(minima[slot * kRows] > limit)) visit(run * kCentres + slot);
-      }
-    }
-  }
-
-  // For a row that ties with many of them.
-  template <class T>
-  SMALT_OUTLINED int break_ties(const kmeans::Pass<T>& pass, const kmeans::Frame<T>& frame,
-                                const kmeans::CentreNotes<T>& notes, i64 row) const {
-    using Sparse = kmeans::SparseRow<T>;
-    const kmeans::Distinct<Survivors> distinct{*this, notes.duplicates};
-    const int most = Sparse::most_columns(pass.data.columns());
-    constexpr int kPiece = 16;
-    i32 columns[Sparse::kMostColumns + kPiece];
-    int count = 0;
-    for (int first = 0; first < pass.data.columns() && count <= most; first += kPiece) {
-      const int width = min(kPiece, pass.data.columns() - first);
-      T buffer[kPiece];
-      const T* const values = kmeans::row_values(pass.data.rows, row, first, width, buffer);
-      SMALT_VECTORISE
-      for (int i = 0; i < width; ++i) {
-        columns[count] = first + i;
-        count += values[i] != frame.origin[first + i] ? 1 : 0;
-      }
-    }
-    if (count <= most) {
-      const Sparse sparse{pass, frame, row, {columns, count}};
-      const auto best = sparse.best_of(distinct, notes.squares);
-      if (sparse.is_settled_by(best)) return best.label;
-    }
-    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
-  }
-
-  // Counts padding too.
-  SMALT_INLINE i64 size(int runs) const {
-    const auto within = [&](int first, int count) {
-      i64 found = 0;
-      for (i64 at = first; at < first + count; ++at) found += minima[at * kRows] > limit ? 0 : 1;
-      return found;
-    };
-    return within(0, kCentres) * within(kCentres, runs);
-  }
-};
 
 // Some consecutive rows, and a list to which those that are due are appended.
 struct DueRows {
@@ -131,6 +73,11 @@ SMALT_INLINE void for_each_panel(const Group& group, i64 rows, const Collect& co
 struct SearchTally {
   i64 searched = 0;
   i64 crowded = 0;
+  i64 measured = 0;  // Candidates, of the rows that had several but were not crowded.
+
+  SearchTally operator+(const SearchTally& other) const {
+    return {searched + other.searched, crowded + other.crowded, measured + other.measured};
+  }
 };
 
 template <class T>
@@ -139,9 +86,10 @@ struct SearchArguments {
   kmeans::Frame<T> frame;
   kmeans::HamerlyBounds<T> hamerly;
   View<i32> nonfinite_flag = {};  // See Job::nonfinite_flag.
-  View<i64> tally = {};  // A SearchTally, zero at first. Without it no row counts as crowded.
+  View<SearchTally> tallies = {};  // One for each group. Without them no row is crowded.
   // If present, the launch settles crowded rows itself. They belong to `frame`.
   kmeans::CentreNotes<T> notes = {};
+  bool has_whole_centres = false;  // Whether their coordinates are all whole numbers.
   // A launch may be for those rows alone that an earlier one left, or that lie in one region.
   bool takes_only_crowded = false;
   View<const u8> regions = {};
@@ -160,7 +108,7 @@ struct SearchArguments {
 template <class T, class S = T>
 struct FilterAndAssign : SearchArguments<T> {
   using Base = SearchArguments<T>;
-  using Base::frame, Base::hamerly, Base::nonfinite_flag, Base::notes, Base::pass, Base::tally;
+  using Base::frame, Base::hamerly, Base::nonfinite_flag, Base::notes, Base::pass, Base::tallies;
 
   static constexpr int kVectors = ScorerShape<S>::kVectors;
   static constexpr int kRows = ScorerShape<S>::kRows;
@@ -169,40 +117,49 @@ struct FilterAndAssign : SearchArguments<T> {
 
   Filter<S> filter;
 
-  // For the panel and the minima. A SumsUpdater needs more.
+  // For the panel, the minima and the survivors' masks. A SumsUpdater needs more.
   static constexpr i64 scratch_bytes(i64 columns, i64 clusters) {
     return Panel<T, S>::scratch_bytes(columns) +
-           Panel<T, S>::minima_size(clusters) * i64{sizeof(S)};
+           (Panel<T, S>::minima_size(clusters) + Survivors<S>::masks_size(clusters)) *
+               i64{sizeof(S)};
   }
 
   SMALT_OUTLINED void operator()(Group& group) const {
     if (!kmeans::is_running(pass.progress)) return;
-    Panel<T, S> panel(group, filter, frame, pass.centres.columns);
-    S* minima = group.scratch<S>(Panel<T, S>::minima_size(filter.count)).data();
-    VectorLabelWriter writer(group, pass);
-
+    State state{{group, filter, frame, pass.centres.columns},
+                group.scratch<S>(Panel<T, S>::minima_size(filter.count)).data(),
+                group.scratch<Mask>(Survivors<S>::masks_size(filter.count)).data(),
+                {group, pass}};
     const auto collect = [&](DueRows rows) { return collect_due(rows); };
-    Repeats repeats;
-    SearchTally own;
     for_each_panel<kRows>(group, pass.data.rows.rows, collect, [&](const i32* rows, int count) {
-      panel.find_minima(pass.data.rows, rows, count, minima);
-      own.searched += min(count, kRows);
-      own.crowded +=
-          decide({rows, rows + min(count, kRows)}, panel.norms(), minima, writer, repeats);
+      state.panel.find_minima(pass.data.rows, rows, count, state.minima);
+      decide({rows, rows + min(count, kRows)}, state);
     });
-    writer.finish();
-    if (tally.empty()) return;
-    group.atomic_add(tally, 0, own.searched);
-    group.atomic_add(tally, 1, own.crowded);
+    state.writer.finish();
+    if (!tallies.empty()) tallies[group.index()] = state.tally;
   }
 
  private:
+  using Mask = typename Survivors<S>::Mask;
+
   static constexpr int kUndecided = -2;  // No row has it, not even one in no cluster.
   static constexpr T kCrowdedGap = -std::numeric_limits<T>::infinity();  // Marks such a row.
 
+  // Of one group.
+  struct State {
+    Panel<T, S> panel;
+    S* minima;
+    Mask* masks;
+    VectorLabelWriter<T> writer;
+    Repeats repeats = Repeats();
+    SearchTally tally = {};
+  };
+
   struct alignas(kVectorBytes) PanelResults {
     S best[kRows];
+    S second[kRows];  // No centre that is not a candidate scores less.
     S norm[kRows];
+    S residual[kRows];
     S limit[kRows];
     S gap[kRows];
     i32 label[kRows];  // kUndecided where several centres survive.
@@ -237,21 +194,21 @@ struct FilterAndAssign : SearchArguments<T> {
     });
   }
 
-  // Returns how many of the rows were crowded.
-  SMALT_OUTLINED int decide(std::span<const i32> rows, const S* norms, const S* minima,
-                            VectorLabelWriter<T>& writer, Repeats& repeats) const {
+  SMALT_OUTLINED void decide(std::span<const i32> rows, State& state) const {
     PanelResults results;
-    std::copy_n(norms, kRows, results.norm);
+    std::copy_n(state.panel.norms(), kRows, results.norm);
+    std::copy_n(state.panel.residuals(), kRows, results.residual);
     // The epilogue, in vectors: thresholds, sole survivors and new gaps.
-    find_limits(minima, results);
-    pick_labels(minima, results);
+    find_limits(state.minima, results);
+    pick_labels(state.minima, results);
+    state.tally.searched += std::ssize(rows);
 
     // Store the gaps, and pick out the rows whose label is new or undecided.
     T* const gaps = hamerly.gaps.data();
     i32* const labels = pass.labels.data();
     int pending[kRows];
     int pending_count = 0;
-    const bool only_labels = writer.needs_only_labels();
+    const bool only_labels = state.writer.needs_only_labels();
     const T unit = is_direct() ? frame.scale : 1;
     for (int lane = 0; lane < std::ssize(rows); ++lane) {
       const i32 row = rows[lane];
@@ -263,28 +220,74 @@ struct FilterAndAssign : SearchArguments<T> {
     }
 
     // Resolve those exactly, and update the sums.
-    int crowded = 0;
+    bool has_masks = false;
     for (const int lane : std::span(pending, pending_count)) {
       const i32 row = rows[lane];
       // A row that is not finite rules out no centre, so it always comes here.
-      if (!nonfinite_flag.empty() && !is_finite((is_direct() ? results.best : norms)[lane]))
+      if (!nonfinite_flag.empty() && !is_finite((is_direct() ? results.best : results.norm)[lane]))
         std::atomic_ref<i32>{nonfinite_flag[0]}.store(1);
-      const Survivors<S> survivors{minima + lane, results.limit[lane]};
       if (results.label[lane] != kUndecided) {
-        writer.assign(row, results.label[lane]);
-      } else if (tally.empty() || survivors.size(filter.runs()) <= most_candidates()) {
-        writer.assign(row, kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, survivors));
+        state.writer.assign(row, results.label[lane]);
+        continue;
+      }
+      if (!std::exchange(has_masks, true))
+        Survivors<S>::find_masks(state.minima, filter.runs(), results.limit, state.masks);
+      const Survivors<S> survivors{state.masks + lane, filter.runs()};
+      if (const int label = break_whole_ties(row, survivors, results, lane); label >= 0) {
+        state.writer.assign(row, label);
+        continue;
+      }
+      if (const i64 size = survivors.size(); tallies.empty() || size <= most_candidates()) {
+        state.tally.measured += size;
+        state.writer.assign(row, resolve(row, survivors, results, lane));
+        continue;
+      }
+      ++state.tally.crowded;
+      if (notes.squares.empty()) {
+        gaps[row] = kCrowdedGap;
       } else {
-        ++crowded;
-        if (notes.squares.empty()) {
-          gaps[row] = kCrowdedGap;
-        } else {
-          const auto search = [&] { return survivors.break_ties(pass, frame, notes, row); };
-          writer.assign(row, repeats.label(pass.data.rows, row, search));
-        }
+        const auto search = [&] { return survivors.break_ties(pass, frame, notes, row); };
+        state.writer.assign(row, state.repeats.label(pass.data.rows, row, search));
       }
     }
-    return crowded;
+  }
+
+  // Between points of whole numbers, as in codes and counts, squared distances that do not tie
+  // differ by one at least. So if no centre can be that much nearer than the best of the first
+  // surviving run, the later runs need no measuring. Returns that best, or else -1.
+  SMALT_INLINE int break_whole_ties(i32 row, Survivors<S> survivors, const PanelResults& results,
+                                    int lane) const {
+    if (!this->has_whole_centres || !are_whole<T>(pass.data.rows, row)) return -1;
+    survivors.has_one_run = true;
+    const auto found = two_nearest(row, survivors, 1);
+    // Below this, every step of a distance is exact.
+    if (!(found.best < kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits))) return -1;
+    if (found.best == 0) return found.label;
+    const auto nearer = static_cast<S>(sqrt(found.best - 1) * (is_direct() ? 1 : frame.scale));
+    const S gap =
+        filter.gap_beyond(nearer, results.best[lane], results.norm[lane], results.residual[lane]);
+    return gap > 0 ? found.label : -1;
+  }
+
+  SMALT_OUTLINED kmeans::TwoNearest<T> two_nearest(i32 row, const Survivors<S>& survivors, T scale) const {
+    return kmeans::two_nearest<kmeans::Solo, T>({pass.data.rows, {}, scale, 1}, row, pass.centres, survivors);
+  }
+
+  // Does what nearest() does. The distances that it measures give the row a gap too.
+  SMALT_OUTLINED int resolve(i32 row, const Survivors<S>& survivors, const PanelResults& results,
+                             int lane) const {
+    const kmeans::Data<T> data{pass.data.rows, {}, is_direct() ? pass.data.scale : frame.scale, 1};
+    const auto found = two_nearest(row, survivors, data.scale);
+    if (!found.is_decisive())
+      return kmeans::nearest_of_close<kmeans::Solo>(data, row, pass.centres, survivors, found.best);
+    if (is_direct()) return found.label;
+    const T floor = filter.bound.distance_floor;
+    const T upper = sqrt(found.best) * (1 + kmeans::kDistanceError<T>)+floor;
+    const T lower = sqrt(found.second) * (1 - kmeans::kDistanceError<T>)-floor;
+    const T beyond = filter.gap_beyond(static_cast<S>(upper), results.second[lane],
+                                       results.norm[lane], results.residual[lane]);
+    hamerly.gaps[row] = beyond > 0 ? min(lower - upper, beyond) : 0;
+    return found.label;
   }
 
   SMALT_INLINE void find_limits(const S* minima, PanelResults& results) const {
@@ -294,9 +297,9 @@ struct FilterAndAssign : SearchArguments<T> {
         best = vector_min(best, load(minima + slot * kRows + lane));
       store<S>(results.best + lane, best);
     }
-    const kmeans::FilterBound<S> local = filter.bound;
+    const Filter<S> local = filter;
     for (int lane = 0; lane < kRows; ++lane) {
-      results.limit[lane] = local.threshold(results.best[lane], results.norm[lane]);
+      results.limit[lane] = local.threshold(results.best[lane], results.norm[lane], results.residual[lane]);
     }
   }
 
@@ -335,16 +338,16 @@ struct FilterAndAssign : SearchArguments<T> {
 
   // A row with one surviving slot and one surviving run has its label, and gets a new Hamerly gap.
   SMALT_INLINE void pick_labels(const S* minima, PanelResults& results) const {
-    const kmeans::FilterBound<S> local = filter.bound;
+    const Filter<S> local = filter;
     alignas(kVectorBytes) S slot[kRows];
     alignas(kVectorBytes) S run[kRows];
-    alignas(kVectorBytes) S second[kRows];
-    std::fill_n(second, kRows, local.range * local.range);
+    S* const second = results.second;
+    std::fill_n(second, kRows, local.bound.range * local.bound.range);
     find_sole_survivor(minima, kCentres, results.limit, slot, second);
     find_sole_survivor(minima + kCentres * kRows, filter.runs(), results.limit, run, second);
     for (int lane = 0; lane < kRows; ++lane) {
       const bool alone = min(slot[lane], run[lane]) >= 0;
-      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane]);
+      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane], results.residual[lane]);
       results.label[lane] =
           static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
       results.gap[lane] = alone ? gap : 0;

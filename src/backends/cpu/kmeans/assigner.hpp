@@ -1,6 +1,7 @@
 // Plans and launches the CPU's assignment step.
 #pragma once
 
+#include <numeric>
 #include <optional>
 
 #include "backends/cpu/kmeans/movers.hpp"
@@ -12,12 +13,16 @@ namespace smalt::cpu {
 
 // The quickest way for ordinary values.
 template <class T>
-Scoring usual_scoring(i64 rows, i64 columns, i64 clusters) {
+Scoring usual_scoring(const DeviceInfo& device, i64 rows, i64 columns, i64 clusters) {
   const bool rounds = IntegerScorer::repays(columns, clusters * (is_same<T, double> ? 2 : 1));
   // Packing a centre costs what direct differences add to this many rows.
   const i64 rows_per_packing = !rounds ? 96 : is_same<T, double> ? 12 : 24;
   const bool is_few = rows <= rows_per_packing || has_few_long_centres<T>(columns, clusters);
   if (is_few && DirectScorer<T>::reads_in_place(columns)) return Scoring::direct;
+  // A replay would not read the centres' extremes again.
+  constexpr i64 kFewestTiled = 64;
+  if (clusters >= kFewestTiled && !Recorder::current() && TileScorer::serves(device, columns))
+    return Scoring::tiles;
   return rounds ? Scoring::integer : Scoring::native;
 }
 
@@ -26,7 +31,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
  public:
   SMALT_PLANNING explicit VectorAssigner(const kmeans::Job<T>& job)
       : job_(job),
-        scoring_(usual_scoring<T>(job.data.rows.rows, job.data.columns(), job.clusters)),
+        scoring_(usual_scoring<T>(job.device(), job.data.rows.rows, job.data.columns(), job.clusters)),
         gaps_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
         drifts_(Buffer<T>::zeros(job.queue, job.clusters + 1)),
         slicer_(kmeans::row_slicer(job, i64{1} << 33, kCaution)),
@@ -35,7 +40,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
 
   static kmeans::Workspace workspace(int columns, int clusters) {
     // The centres of the last two passes, their packed copy, and a few numbers for each.
-    const i64 values = i64{round_up(clusters, Filter<T>::kCentres)} * (3 * i64{columns} + 16);
+    const i64 values = i64{round_up(clusters, kTileSide)} * (3 * i64{columns} + 16);
     // A row has a gap, a region, its former label, and up to two moves.
     return {values * i64{sizeof(T)}, sizeof(T) + 1 + 3 * sizeof(i32)};
   }
@@ -128,12 +133,16 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   SMALT_PLANNING void search_in_stages(Search search) {
     const i64 rows = search.pass.labels.size();
     const Filter<T> direct = Filter<T>::direct(search.pass.centres);
-    const bool is_direct = scoring_ == Scoring::direct || direct_passes_ > 0;
+    const Scoring used = scoring_;
+    const bool is_direct = used == Scoring::direct || direct_passes_ > 0;
     direct_passes_ = std::max(direct_passes_ - 1, 0);
+    const View<const T> values = search.pass.centres.values;
+    search.has_whole_centres = are_whole<T>(Matrix::row_major(values.data(), 1, values.size()), 0);
     Notes notes;
     if (has_ties_) search.notes = describe(search.pass, notes);
     const SearchTally first =
         is_direct ? launch(search, direct, rows, direct_slicer_) : filter(search);
+    if (!is_direct && used == Scoring::tiles && !repays_tiles(first)) scoring_ = Scoring::integer;
     const bool is_crowded = 4 * first.crowded > first.searched;
     if (std::exchange(has_ties_, has_ties_ && is_crowded) || first.crowded == 0) return;
 
@@ -147,13 +156,28 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     search.notes = describe(search.pass, notes);
     const i64 tied = launch(search, direct, left, direct_slicer_).crowded;
     has_ties_ = 4 * tied > first.searched && 8 * (left - tied) < tied && origins_.empty();
-    if (is_direct || 3 * (left - tied) <= first.searched) return;
+    if (is_direct || (used == Scoring::tiles ? 12 : 3) * (left - tied) <= first.searched) return;
     // So many second searches cost more than the filter saves.
-    if (is_same<T, double> && scoring_ == Scoring::integer) {
+    if (used == Scoring::tiles) {
+      scoring_ = Scoring::integer;
+    } else if (is_same<T, double> && used == Scoring::integer) {
       scoring_ = Scoring::native;
     } else {
       direct_passes_ = kDirectPasses;
     }
+  }
+
+  // Whether measuring the candidates took less time than integers would have added to the scores.
+  bool repays_tiles(const SearchTally& tally) const {
+    constexpr double kSlowdown = 14;   // Of a distance, against what is saved on a score.
+    constexpr double kOverhead = 200;  // Of a distance, in columns.
+    const double columns = job_.data.columns();
+    return kSlowdown * (columns + kOverhead) * static_cast<double>(tally.measured) <=
+           columns * job_.clusters * static_cast<double>(tally.searched);
+  }
+
+  bool has_float_scores() const {
+    return scoring_ != Scoring::direct && (scoring_ != Scoring::native || is_same<T, float>);
   }
 
   // Fills the drifts. If it renews the gaps too, nothing is left for the search to subtract.
@@ -162,29 +186,23 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     constexpr double kLeastProducts = 0x1p25;
     const Queue& queue = job_.queue;
     const kmeans::Centres<T>& centres = search.pass.centres;
-    const i64 bytes = centres.values.size() * i64{sizeof(T)};
-    const T floor = kmeans::FilterBound<float>::native(centres.columns).distance_floor;
+    if (!kmeans::is_running(search.pass.progress)) return;
     // With so few rows the drifts would cost more than they save.
     if (gaps_.size() < kFewestRowsWithGaps) return queue.fill(gaps_.data(), 0, gaps_.bytes());
-    if (previous_.size() == 0) {
-      previous_ = Buffer<T>(queue, centres.values.size());
-      return queue.copy(previous_.data(), centres.values.data(), bytes);
-    }
+    const Buffer<T> before = std::exchange(previous_, Buffer<T>(queue, centres.values.size()));
+    if (before.size() == 0)
+      return queue.copy(previous_.data(), centres.values.data(), previous_.bytes());
+    const Buffer<T> moves(queue, centres.count);
+    const kmeans::Data<T> previous{before.matrix(centres.count, centres.columns), {}, job_.frame.scale, 1};
+    queue.launch(MeasureMoves<T>{centres, previous, moves.view(), previous_.view()},
+                 kmeans::shape_for_tasks(job_.device(), centres.count, centres.values.size()));
+    queue.launch(kmeans::MeasureDrift<T>{.pass = search.pass, .drifts = drifts_.view(), .moves = moves.view()}, {});
 
-    const bool has_float_scores =
-        scoring_ == Scoring::integer || (scoring_ == Scoring::native && is_same<T, float>);
     const bool may_renew =
         centres.count >= kFewestClusters && search.pass.labels[0] >= 0 &&
         static_cast<double>(gaps_.size()) * centres.values.size() >= kLeastProducts &&
-        has_float_scores && direct_passes_ == 0 && origins_.empty() &&
-        kmeans::is_running(search.pass.progress) && !Recorder::current();
-    const Buffer<T> before(queue, may_renew ? centres.values.size() : 0);
-    if (may_renew) queue.copy(before.data(), previous_.data(), bytes);
-    const Buffer<T> moves(queue, may_renew ? centres.count : 0);
-    const kmeans::Data<T> previous{
-        previous_.matrix(centres.count, centres.columns), {}, job_.frame.scale, 1};
-    queue.launch(
-        kmeans::MeasureDrift<T>{search.pass, previous, floor, drifts_.view(), moves.view()}, {});
+        has_float_scores() && direct_passes_ == 0 && origins_.empty() &&
+        !Recorder::current();
     if (may_renew)
       renew_gaps(search, {before.view(), centres.count, centres.columns}, moves.view());
   }
@@ -239,7 +257,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
         due.push_back(gap);
     }
     // In scores for one row: the two distances, and packing the rows whose gaps are not renewed.
-    const i64 overhead = 32 + 1024 / job_.data.columns();
+    const i64 overhead = (scoring_ == Scoring::tiles ? 4 : 1) * (32 + 1024 / job_.data.columns());
     const i64 worthwhile = std::ssize(moves) * 4 / 5 - overhead;
     std::optional<T> best;
     T most_saved = 0;
@@ -288,10 +306,10 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       const auto in = [&]<class S>(S /*type*/) {
         const auto packed =
             PackedCentres<S>::of(job_.queue, scoring_, search.pass.centres, search.frame);
+        packed.exclude(job_.earlier_copies, columns);
         return launch(search, packed.filter, search.pass.labels.size(), slicer_);
       };
-      const SearchTally own = scoring_ == Scoring::integer ? in(float{}) : in(T{});
-      total = {total.searched + own.searched, total.crowded + own.crowded};
+      total = total + (has_float_scores() ? in(float{}) : in(T{}));
     }
     return total;
   }
@@ -312,14 +330,12 @@ class VectorAssigner final : public kmeans::Assigner<T> {
 
   // At most `due` of the rows will be searched.
   template <class S>
-  SMALT_PLANNING SearchTally launch(Search whole, const Filter<S>& filter, i64 due,
+  SMALT_PLANNING SearchTally launch(const Search& whole, const Filter<S>& filter, i64 due,
                                     kmeans::Slicer& slicer) const {
     using Kernel = FilterAndAssign<T, S>;
-    // A replay could not decide on a second search, so a recorded first one leaves it no rows.
-    const auto tally = Buffer<i64>::zeros(job_.queue, Recorder::current() ? 0 : 2);
-    whole.tally = tally.view();
+    SearchTally total;
     slicer.run(job_.queue, job_.poll, whole.pass.labels.size(), [&](i64 first, i64 count) {
-      const Kernel part{whole.slice(first, count), filter};
+      Kernel part{whole.slice(first, count), filter};
       const i64 searched = std::min(count, due);
       LaunchShape shape = shape_for_rows(searched, whole.pass.centres.values.size());
       shape.scratch_bytes = Kernel::scratch_bytes(job_.data.columns(), job_.clusters);
@@ -328,9 +344,13 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       if (kmeans::local_sums_bytes(part.pass.slice(0, searched), shape.groups, room) > 0) {
         shape.scratch_bytes += std::min(SumsUpdater<T>::scratch_bytes(part.pass), room);
       }
+      // A replay could not decide on a second search, so a recorded first one leaves it no rows.
+      std::vector<SearchTally> tallies(Recorder::current() ? 0 : shape.groups);
+      part.tallies = {tallies.data(), std::ssize(tallies)};
       job_.queue.launch(kernel_for<Kernel>(filter.scoring), part, shape);
+      total = std::reduce(tallies.begin(), tallies.end(), total);
     });
-    return tally.size() == 0 ? SearchTally{} : SearchTally{tally.data()[0], tally.data()[1]};
+    return total;
   }
 
   // For rows that each meet so many of the centres' values.

@@ -3,7 +3,7 @@
 // of the scores, which may be float32 for a job in float64.
 #pragma once
 
-#include "backends/cpu/kmeans/scorers.hpp"
+#include "backends/cpu/kmeans/tile_scorer.hpp"
 #include "smalt/buffer.hpp"
 
 // For code that only plans launches. It is compiled for its size, which is quicker too.
@@ -11,11 +11,12 @@
 
 namespace smalt::cpu {
 
-enum class Scoring : u8 { native, integer, direct };
+enum class Scoring : u8 { native, integer, direct, tiles };
 
 SMALT_PLANNING inline const Kernel* new_variants(const std::type_info& type) {
   const auto named = [&](const char* name) { return Kernel(describe_kernel(type, nullptr, name)); };
-  return new Kernel[3]{named("vector"), named("vector int16"), named("vector direct")};
+  return new Kernel[4]{named("vector"), named("vector int16"), named("vector direct"),
+                       named(kVectorBytes == 64 ? "amx" : "plain-tiles")};
 }
 
 // A kernel, under a variant that tells traces which microkernel it has been given.
@@ -39,6 +40,7 @@ struct Filter {
   kmeans::FilterBound<S> bound;
   View<const S> centres;  // In the microkernel's form.
   int count;
+  kmeans::CentreExtremes<S> extremes = {};  // Only for tiles, which measure the residuals.
 
   // Direct scoring packs nothing, so it serves only where S is the centres' own type.
   static Filter direct(const kmeans::Centres<S>& own) {
@@ -47,8 +49,36 @@ struct Filter {
 
   constexpr int runs() const { return ceil_div(count, kCentres); }
   static constexpr i64 run_size(Scoring scoring, i64 columns) {
+    if (scoring == Scoring::tiles) return TileScorer::run_size(columns);
     return scoring == Scoring::integer ? IntegerScorer::run_size(columns)
                                        : NativeScorer<S>::run_size(columns);
+  }
+
+  // The bound's functions of these names, made tighter by the residuals if those are measured.
+  SMALT_INLINE S threshold(S best, S norm, S residual) const {
+    if (!is_measured()) return bound.threshold(best, norm);
+    return bound.threshold(best, norm, residual, extremes);
+  }
+  SMALT_INLINE S hamerly_gap(S best, S second, S norm, S residual) const {
+    if (!is_measured()) return bound.hamerly_gap(best, second, norm);
+    return between_copies().hamerly_gap(best, second, norm) - 2 * (residual + centre_residual(second, norm));
+  }
+  SMALT_INLINE S gap_beyond(S upper, S second, S norm, S residual) const {
+    if (!is_measured()) return bound.gap_beyond(upper, second, norm);
+    return between_copies().gap_beyond(upper, second, norm) - (residual + centre_residual(second, norm));
+  }
+
+ private:
+  SMALT_INLINE bool is_measured() const { return is_same<S, float> && scoring == Scoring::tiles; }
+  SMALT_INLINE kmeans::FilterBound<S> between_copies() const {
+    kmeans::FilterBound<S> exact = bound;
+    exact.rounding = 0;
+    return exact;
+  }
+  // Of a centre that scores this or less. One that scores more gains more distance than residual.
+  SMALT_INLINE S centre_residual(S score, S norm) const {
+    const S distance = sqrt(max(norm * norm + 2 * score, S{0}));
+    return min(extremes.residual, bound.rounding * (norm + distance));
   }
 };
 
@@ -65,7 +95,8 @@ class Panel {
   }
 
   Panel(Group& group, const Filter<S>& filter, const kmeans::Frame<T>& frame, i64 columns)
-      : filter_(filter),
+      : tiles_(filter.scoring == Scoring::tiles),
+        filter_(filter),
         frame_(frame),
         columns_(columns),
         values_(group.scratch<S>(columns * kRows).data()),
@@ -76,6 +107,7 @@ class Panel {
     if constexpr (is_same<T, S>) {
       if (filter_.scoring == Scoring::direct) {
         std::ranges::fill(norms_, 0);
+        std::ranges::fill(residuals_, 0);
         return direct_.load(rows, listed, count, values_);
       }
       load_panel(rows, listed, kRows, frame_.origin.data(), frame_.scale, values_);
@@ -83,10 +115,15 @@ class Panel {
       load_panel(rows, listed, kRows, frame_.origin.data(), frame_.scale, wide_);
       std::copy_n(wide_, columns_ * kRows, values_);
     }
+    if constexpr (is_same<S, float>) {
+      if (filter_.scoring == Scoring::tiles)
+        return tiles_.round_panel(values_, columns_, norms_, residuals_);
+    }
     ScorerShape<S>::find_norms(values_, columns_, norms_);
     if constexpr (is_same<S, float>) {
       if (filter_.scoring == Scoring::integer) integer_.round_panel(values_, columns_, norms_);
     }
+    for (int lane = 0; lane < kRows; ++lane) residuals_[lane] = filter_.bound.rounding * norms_[lane];
   }
   // The same for consecutive rows.
   void load(const Matrix& rows, i64 first, int count) {
@@ -97,9 +134,10 @@ class Panel {
 
   // Of the rows' copies.
   const S* norms() const { return norms_; }
+  const S* residuals() const { return residuals_; }
 
   // Lowers each slot's running minimum in `slots`, and stores the run's own in `least`.
-  SMALT_INLINE void score(i64 run, S* slots, S* least) const {
+  SMALT_INLINE void score(i64 run, S* slots, S* least) {
     with_microkernel([&](const auto& microkernel) { microkernel(run, slots, least); });
   }
 
@@ -126,7 +164,7 @@ class Panel {
  private:
   // Calls work(microkernel), where that does as score() does. A short run would notice the choice.
   template <class Work>
-  SMALT_INLINE void with_microkernel(const Work& work) const {
+  SMALT_INLINE void with_microkernel(const Work& work) {
     const S* const centres = filter_.centres.data();
     const S* const values = values_;
     const i64 columns = columns_;
@@ -141,13 +179,20 @@ class Panel {
         direct_.score(centres + run * kCentres * columns, count, slots, least);
       });
     } else if constexpr (is_same<S, float>) {
+      if (filter_.scoring == Scoring::integer) {
+        return work([&](i64 run, S* slots, S* least) {
+          integer_.score(values, columns, centres + run * size, slots, least);
+        });
+      }
       work([&](i64 run, S* slots, S* least) {
-        integer_.score(values, columns, centres + run * size, slots, least);
+        tiles_.score(values, columns, filter_.centres, run, slots, least);
       });
     }
   }
 
   alignas(kVectorBytes) S norms_[kRows];
+  alignas(kVectorBytes) S residuals_[kRows];
+  TileScorer tiles_;
   IntegerScorer integer_;
   DirectScorer<S> direct_;
   Filter<S> filter_;
@@ -157,7 +202,7 @@ class Panel {
   T* wide_;  // The rows in the frame, if they have yet to be narrowed.
 };
 
-// Does what kmeans::FrameCentres does for float32 scores, and then quantises for integer ones.
+// Does what kmeans::FrameCentres does for float32 scores, and then rounds for the other scorers.
 template <class T>
 struct PackCentres {
   static constexpr int kCentres = ScorerShape<float>::kCentres;
@@ -179,7 +224,8 @@ struct PackCentres {
         group.scratch<float>(NativeScorer<float>::run_size(centres.columns)).data();
     for (const i64 run : group.items(packed.size() / size)) {
       float* const to = &packed[run * size];
-      frame_run(run * kCentres, scoring == Scoring::integer ? staged : to);
+      frame_run(run * kCentres, scoring == Scoring::native ? to : staged);
+      if (scoring == Scoring::tiles) TileScorer::round_run(staged, centres.columns, run, packed.data());
       if (scoring == Scoring::integer) IntegerScorer::round_run(staged, centres.columns, to);
     }
   }
@@ -239,6 +285,7 @@ struct PackedCentres {
     constexpr int kCentres = Filter<S>::kCentres;
     const int columns = centres.columns;
     const int count = chosen.empty() ? centres.count : static_cast<int>(chosen.size());
+    if (scoring == Scoring::tiles) multiple = round_up(multiple, kTileSide);
     const i64 runs = ceil_div(round_up(count, multiple), kCentres);
     PackedCentres packed{{queue, runs * Filter<S>::run_size(scoring, columns)}};
     packed.filter = {scoring, NativeScorer<S>::bound(columns), packed.values.view(), count};
@@ -246,10 +293,13 @@ struct PackedCentres {
     LaunchShape shape = shape_for_items(queue.device().info(), runs, i64{kCentres} * columns);
     if constexpr (is_same<S, float>) {
       if (scoring == Scoring::integer) packed.filter.bound = IntegerScorer::bound(columns);
+      if (scoring == Scoring::tiles) packed.filter.bound = TileScorer::bound(columns);
       shape.scratch_bytes = PackCentres<T>::scratch_bytes(columns);
       queue.launch(kernel_for<PackCentres<T>>(scoring),
                    PackCentres<T>{centres, chosen, frame, scoring, range, packed.values.view()},
                    shape);
+      if (scoring == Scoring::tiles)
+        packed.filter.extremes = TileScorer::extremes(packed.values.view(), columns);
     } else {
       const auto running = Buffer<i32>::zeros(queue, kmeans::kProgressWords);
       queue.launch(kmeans::FrameCentres<T>{{.centres = centres, .progress = running.view()},
@@ -261,6 +311,19 @@ struct PackedCentres {
                    shape);
     }
     return packed;
+  }
+
+  // Gives an infinite score to each centre that has a nonzero flag.
+  SMALT_PLANNING void exclude(View<const i32> flags, i64 columns) const {
+    constexpr int kCentres = Filter<S>::kCentres;
+    const i64 size = Filter<S>::run_size(filter.scoring, columns);
+    for (i64 centre = 0; centre < flags.size(); ++centre) {
+      if (flags[centre] == 0) continue;
+      // A run, or a block of runs, ends with half of each centre's squared norm.
+      const i64 width = filter.scoring == Scoring::tiles ? kTileSide : kCentres;
+      const i64 end = (centre / width + 1) * width / kCentres * size;
+      values.data()[end - width + centre % width] = infinity<S>();
+    }
   }
 };
 

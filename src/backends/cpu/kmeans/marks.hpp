@@ -78,7 +78,7 @@ struct ScoreAndMark {
     for (int lane = 0; lane < kRows; ++lane) {
       limits[lane] =
           kmeans::mark_threshold(bound, closest[lane], frame.scale, marking.data.columns(),
-                                 norms[lane], bound.rounding * norms[lane]);
+                                 norms[lane], panel.residuals()[lane]);
     }
     // A row without a threshold may score NaN, which no comparison would mark.
     const u64 unfiltered =

@@ -9,6 +9,26 @@
 
 namespace smalt::cpu {
 
+// Finds how far each centre has moved, and keeps a copy of it for the next pass.
+template <class T>
+struct MeasureMoves {
+  static constexpr const char* kVariant = "vector";
+
+  kmeans::Centres<T> centres;
+  kmeans::Data<T> previous;  // With the frame's scale.
+  View<T> moves;
+  View<T> copy;
+
+  void operator()(Group& group) const {
+    const T floor = kmeans::FilterBound<float>::native(centres.columns).distance_floor;
+    for (const i64 item : group.items(centres.count)) {
+      const auto centre = static_cast<int>(item);
+      moves[centre] = kmeans::move_of(centre, centres, previous, floor);
+      std::copy_n(centres[centre].coordinates.data(), centres.columns, &copy[item * centres.columns]);
+    }
+  }
+};
+
 // Leaves each gap as it stands after this pass, so the search that follows must subtract no more.
 template <class T>
 struct RenewGaps {
@@ -37,7 +57,7 @@ struct RenewGaps {
         [&](DueRows rows) { return rows.append([&](i64 row) { return is_renewable(row); }); },
         [&](const i32* rows, int count) {
           panel.find_minima(data.rows, rows, count, minima);
-          renew(rows, min(count, kRows), panel.norms(), minima);
+          renew(rows, min(count, kRows), panel, minima);
         });
   }
 
@@ -54,7 +74,7 @@ struct RenewGaps {
     return renews;
   }
 
-  SMALT_OUTLINED void renew(const i32* rows, int count, const float* norms, float* minima) const {
+  SMALT_OUTLINED void renew(const i32* rows, int count, const Rows& panel, float* minima) const {
     // Every mover but a row's own centre is in another slot or in another run.
     for (int lane = 0; lane < count; ++lane) {
       const int place = places[labels[rows[lane]]];
@@ -85,7 +105,7 @@ struct RenewGaps {
         const T before = distance_to(previous) * (1 - kmeans::kDistanceError<T>)-floor;
         if (is_finite(before)) growth = min(growth, upper - before);
       }
-      const T beyond = movers.bound.gap_beyond(static_cast<float>(upper), least[lane], norms[lane]);
+      const T beyond = movers.gap_beyond(static_cast<float>(upper), least[lane], panel.norms()[lane], panel.residuals()[lane]);
       const T calm = hamerly.gaps[row] * (1 - kmeans::Real<T>::kEpsilon) - growth;
       hamerly.gaps[row] = beyond > 0 && calm > 0 ? min(beyond, calm) : 0;
     }

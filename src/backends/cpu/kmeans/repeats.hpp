@@ -12,6 +12,9 @@ namespace smalt::cpu {
 // For one thread, one matrix and one set of centres.
 class Repeats {
  public:
+  // The table is cleared only when it is first needed.
+  Repeats() {}  // NOLINT(modernize-use-equals-default)
+
   // The label of an earlier row with the same bytes, or else search().
   template <class Search>
   SMALT_INLINE int label(const Matrix& rows, i64 row, const Search& search) {

@@ -8,7 +8,8 @@
 namespace smalt::cpu {
 namespace {
 
-Scoring marking_scoring(int columns) {
+Scoring marking_scoring(const DeviceInfo& device, int columns) {
+  if (TileScorer::serves(device, columns)) return Scoring::tiles;
   constexpr int kFewestRounded = 12;
   const bool rounds = multiplies_halves_quickly() && columns >= kFewestRounded &&
                       columns <= IntegerScorer::kMostColumns;
@@ -22,7 +23,7 @@ class VectorMarker final : public kmeans::Marker {
 
   void mark(const kmeans::Marking& marking, i64 /*seeds*/) override {
     const int columns = job_.data.columns();
-    const Scoring scoring = marking_scoring(columns);
+    const Scoring scoring = marking_scoring(job_.device(), columns);
     const auto packed =
         PackedCentres<float>::of(job_.queue, scoring, marking.candidates, job_.frame);
     slicer_.run(job_.queue, job_.poll, marking.closest.size(), [&](i64 first, i64 count) {
@@ -63,7 +64,7 @@ class TunedSeeding final : public kmeans::TunedSeeding {
 
   kmeans::Workspace workspace(const DeviceInfo& /*device*/, int columns,
                               int candidates) const override {
-    const i64 runs = ceil_div(candidates, ScoreAndMark::kCentres);
+    const i64 runs = round_up(candidates, kTileSide) / ScoreAndMark::kCentres;
     return {runs * NativeScorer<float>::run_size(columns) * i64{sizeof(float)}, 0};
   }
 

@@ -33,9 +33,8 @@ struct ScoreCentres {
       const auto count = static_cast<int>(panels.size(task / ranges.count()));
       const i64 range = task % ranges.count();
       panel.load(rows, first, count);
-      const float* const norms = panel.norms();
       for (int row = 0; range == 0 && row < count; ++row) {
-        scores.roundings[first + row] = {norms[row], scores.bound.rounding * norms[row]};
+        scores.roundings[first + row] = {panel.norms()[row], panel.residuals()[row]};
       }
       for (const i64 block :
            Range(ranges.first(range), ranges.first(range) + ranges.size(range), i64{1})) {
@@ -46,7 +45,7 @@ struct ScoreCentres {
 
  private:
   // The microkernel lowers each slot's minimum, so slots that start at infinity end as the scores.
-  SMALT_INLINE void score_block(const Rows& panel, i64 block, i64 first, int count) const {
+  SMALT_INLINE void score_block(Rows& panel, i64 block, i64 first, int count) const {
     constexpr int kRuns = kBlock / Rows::kCentres;
     alignas(kVectorBytes) float slots[kBlock * kRows];
     alignas(kVectorBytes) float least[kRows];
