@@ -74,7 +74,7 @@ class TestOnTiles:
 
     def test_integers_take_over_where_bfloat16_rules_out_little(self):
         X = blobs(1000, 64, np.float32, centres=1)
-        X[::2] += 8
+        X[::2] += 40
         searches = launches(lambda: fit_both_ways(X, 200, iterations=4), "FilterAndAssign")
         assert searches[TILES] == 1
         assert searches["vector int16"] == 4
