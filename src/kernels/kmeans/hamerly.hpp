@@ -63,8 +63,8 @@ struct MeasureDrift {
     // Each centre's move, rounded up, and the two largest of them.
     TwoLargest largest{};
     for (const int centre : group.each(pass.centres.count)) {
-      const T move =
-          moves.empty() ? move_of(centre, pass.centres, previous, distance_floor) : T{moves[centre]};
+      const T move = moves.empty() ? move_of(centre, pass.centres, previous, distance_floor)
+                                   : T{moves[centre]};
       drifts[centre + 1] = move;
       largest = largest + TwoLargest{move, 0};
     }

@@ -45,6 +45,7 @@ std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
   constexpr i64 kStrip = 16;
   const i64 count = std::ssize(rows) / columns;
   std::vector<T> medians;
+  medians.reserve(columns);
   std::vector<std::array<T, kStrip>> strip(count);
   for (i64 first = 0; first < columns; first += kStrip) {
     const i64 width = std::min(kStrip, columns - first);
@@ -65,12 +66,11 @@ std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
 
 template <class Sum, class T>
 Sum square_from(const std::vector<T>& origin, const T* row) {
-  Sum square = 0;
-  for (std::size_t column = 0; column < origin.size(); ++column) {
-    const Sum offset = Sum{row[column]} - origin[column];
-    square += offset * offset;
-  }
-  return square;
+  const auto square = [](T value, T centre) {
+    return (Sum{value} - centre) * (Sum{value} - centre);
+  };
+  return std::transform_reduce(row, row + origin.size(), origin.begin(), Sum{0}, std::plus(),
+                               square);
 }
 
 // Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
@@ -96,17 +96,22 @@ int class_beyond_gap(const std::vector<i64>& counts) {
 template <class T>
 Moments moments_of(const std::vector<ColumnStats<T>>& stats, const SurveyOptions<T>& survey_options,
                    i64 rows) {
-  const Total unit = 2 / Total{survey_options.scale};
-  const auto count = static_cast<Total>(rows);
-  Moments moments;
-  moments.mean.reserve(survey_options.origin.size());
-  for (std::size_t column = 0; column < survey_options.origin.size(); ++column) {
-    const Total offset = to_total(stats[column].sum) / count;
-    const Total variance = to_total(stats[column].squares) / count - offset * offset;
-    moments.mean.push_back(static_cast<double>(survey_options.origin[column] + offset * unit));
-    moments.mean_variance += std::max<Total>(variance, 0) * unit * unit;
+  // It holds the square of any unit.
+  using Sum = std::conditional_t<is_same<T, float>, double, Total>;
+  const Sum unit = 2 / Sum{survey_options.scale};
+  const auto mean_of = [&](Wide<T> sum) {
+    return (Sum{sum.high} + sum.low) / static_cast<Sum>(rows);
+  };
+  std::vector<double> mean(survey_options.origin.size());
+  Sum variances = 0;
+  for (std::size_t column = 0; column < mean.size(); ++column) {
+    const Sum offset = mean_of(stats[column].sum);
+    mean[column] = static_cast<double>(survey_options.origin[column] + offset * unit);
+    variances += std::max<Sum>(mean_of(stats[column].squares) - offset * offset, 0);
   }
-  moments.mean_variance /= static_cast<Total>(survey_options.origin.size());
+  Moments moments;
+  moments.mean_variance = variances * unit * unit / static_cast<Sum>(mean.size());
+  moments.mean = std::move(mean);
   return moments;
 }
 
@@ -207,17 +212,18 @@ template <class T>
 Moments Survey<T>::moments(Source<T>& source) const {
   SampleStats<T> near = near_;
   SurveyOptions<T> survey_options{near.origin, near.bulk_scale(near.largest)};
-  std::vector<ColumnStats<T>> stats = stats_;
+  std::vector<ColumnStats<T>> recounted;
+  const auto stats = [&]() -> const auto& { return recounted.empty() ? stats_ : recounted; };
   i64 rows = source.problem().rows;
   const auto count_below = [&](int ceiling) {
     const RowCounts row_counts = source.row_counts(ceiling);
     rows = std::reduce(row_counts.counts.begin(), row_counts.counts.end());
     near = SampleStats<T>(source, row_counts.examples);
     survey_options = {near.origin, near.bulk_scale(near.largest), ceiling};
-    stats = source.survey(survey_options);
+    recounted = source.survey(survey_options);
   };
   if (units_.has_weightless) count_below(0);
-  if (const Total largest = largest_value(stats);
+  if (const Total largest = largest_value(stats());
       largest > std::ldexp(Total{near.least_size}, kGap) ||
       largest >= std::ldexp(Total{1}, kHuge)) {
     const int ceiling = class_beyond_gap<T>(source.row_counts(kSizeClasses<T>).counts);
@@ -225,9 +231,9 @@ Moments Survey<T>::moments(Source<T>& source) const {
   }
 
   // The sample's scale nearly always serves, which saves a pass.
-  Moments moments = moments_of(stats, survey_options, rows);
+  Moments moments = moments_of(stats(), survey_options, rows);
   if (std::isfinite(moments.mean_variance) && near.radius > 0) return moments;
-  survey_options.scale = scale_for<T>(largest_value(stats), kTop<T>);
+  survey_options.scale = scale_for<T>(largest_value(stats()), kTop<T>);
   return moments_of(source.survey(survey_options), survey_options, rows);
 }
 

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import smalt
-from kmeans.support import assert_exact, assert_means, assigned, blobs, with_centres
+from kmeans.support import (
+    assert_exact,
+    assert_means,
+    assigned,
+    blobs,
+    squared_distances,
+    with_centres,
+)
 from smalt import _core, _interop
 from smalt.sklearn import KMeans
 
@@ -94,6 +101,8 @@ def fit_both_ways(X, clusters, iterations=3, weights=None):
 )
 def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
     X = make(np.random.default_rng(0), 700 if tuned == "cpu" else 9000, 131).astype(dtype)
+    if make in (one_hot, corners):
+        X *= dtype(0.7)  # A CPU breaks the ties of whole numbers in its first search.
     if dtype == np.float64 and make in (far_groups, few_far_rows):
         X += 1e6 * np.round(X, -3)  # It takes more to defeat a filter in float64.
     kernels = fit_both_ways(X, 70)
@@ -101,6 +110,48 @@ def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
         assert "SettleCrowd" in kernels
     elif make is not standardised:
         assert "vector direct" in kernels
+
+
+def searches_of_predict(centres, X):
+    """The labels, and the variants of the CPU's search that found them."""
+    with smalt.profile() as report:
+        labels = with_centres(centres).predict(X)
+    return labels, [kernel.variant for kernel in report.kernels if "FilterAndAssign" in kernel.name]
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize(("make", "rows"), [(one_hot, 8), (one_hot, 1500), (corners, 1500)])
+def test_whole_numbers_that_tie_need_one_search(dtype, make, rows):
+    X = make(np.random.default_rng(0), 1600, 131 if make is one_hot else 55).astype(dtype)
+    centres, X = X[:100], X[-rows:]
+    labels, searches = searches_of_predict(centres, X)
+    np.testing.assert_array_equal(labels, squared_distances(X, centres).argmin(axis=1))
+    assert len(searches) == 1
+
+
+@each_dtype
+@pytest.mark.parametrize("clusters", [12, 200])
+@pytest.mark.parametrize("height", [0, 3, 40, 700, 5000])
+def test_whole_numbers_whose_squares_differ_by_one(tuned, dtype, clusters, height):
+    """The last column adds the same to all of a row's squares, until rounding hides the rest."""
+    X = np.random.default_rng(0).integers(2, size=(600 + clusters, 33)).astype(dtype)
+    centres, X = X[:clusters], X[clusters:]
+    centres[:, -1] = 0
+    expected = squared_distances(X, centres).argmin(axis=1)
+    X[:, -1] = height
+    np.testing.assert_array_equal(assigned(tuned, centres, X), expected)
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize(("columns", "clusters"), [(7, 90), (70, 301)])
+def test_known_copies_of_centres_need_no_second_search(dtype, columns, clusters):
+    X = blobs(1500, columns, dtype)
+    centres = X[np.random.default_rng(0).integers(3, size=clusters)]
+    labels, searches = searches_of_predict(centres, X)
+    np.testing.assert_array_equal(labels, squared_distances(X, centres).argmin(axis=1))
+    assert len(searches) == 1
 
 
 @each_dtype

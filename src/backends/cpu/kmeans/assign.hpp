@@ -20,6 +20,7 @@
 
 #include "backends/cpu/kmeans/filter.hpp"
 #include "backends/cpu/kmeans/repeats.hpp"
+#include "backends/cpu/kmeans/shortcuts.hpp"
 #include "backends/cpu/kmeans/sums.hpp"
 #include "backends/cpu/kmeans/survivors.hpp"
 #include "kernels/kmeans/hamerly.hpp"
@@ -85,7 +86,7 @@ struct SearchArguments {
   kmeans::Pass<T> pass;
   kmeans::Frame<T> frame;
   kmeans::HamerlyBounds<T> hamerly;
-  View<i32> nonfinite_flag = {};  // See Job::nonfinite_flag.
+  View<i32> nonfinite_flag = {};   // See Job::nonfinite_flag.
   View<SearchTally> tallies = {};  // One for each group. Without them no row is crowded.
   // If present, the launch settles crowded rows itself. They belong to `frame`.
   kmeans::CentreNotes<T> notes = {};
@@ -130,7 +131,7 @@ struct FilterAndAssign : SearchArguments<T> {
                 group.scratch<S>(Panel<T, S>::minima_size(filter.count)).data(),
                 group.scratch<Mask>(Survivors<S>::masks_size(filter.count)).data(),
                 {group, pass}};
-    const auto collect = [&](DueRows rows) { return collect_due(rows); };
+    const auto collect = [&](DueRows rows) { return collect_due(rows, state); };
     for_each_panel<kRows>(group, pass.data.rows.rows, collect, [&](const i32* rows, int count) {
       state.panel.find_minima(pass.data.rows, rows, count, state.minima);
       decide({rows, rows + min(count, kRows)}, state);
@@ -179,7 +180,7 @@ struct FilterAndAssign : SearchArguments<T> {
   }
 
   // Updates the gaps of the rows that this launch is for.
-  SMALT_OUTLINED int collect_due(DueRows rows) const {
+  SMALT_OUTLINED int collect_due(DueRows rows, State& state) const {
     const kmeans::HamerlyBounds<T> local = hamerly;
     const View<const i32> labels = pass.labels;
     const auto is_used_up = [&](i64 row) {
@@ -190,8 +191,33 @@ struct FilterAndAssign : SearchArguments<T> {
     if (this->regions.empty() && !this->takes_only_crowded) return rows.append(is_used_up);
     return rows.append([&](i64 row) {
       if (!this->regions.empty() && this->regions[row] != this->region) return false;
-      return this->takes_only_crowded ? local.gaps[row] == kCrowdedGap : is_used_up(row);
+      if (!this->takes_only_crowded) return is_used_up(row);
+      return local.gaps[row] == kCrowdedGap && !settles_without_scores(row, state);
     });
+  }
+
+  // A very sparse row is measured from every centre sooner than it is scored again.
+  SMALT_OUTLINED bool settles_without_scores(i64 row, State& state) const {
+    if (notes.squares.empty()) return false;
+    const kmeans::Distinct<kmeans::EveryCentre> centres{{}, notes.duplicates};
+    const int most = ceil_div(kmeans::SparseRow<T>::most_columns(pass.data.columns()), 4);
+    const int label = state.repeats.label(pass.data.rows, row, [&] {
+      return nearest_if_sparse<T>(pass, frame, notes.squares, row, centres, most);
+    });
+    if (label < 0) return false;
+    hamerly.gaps[row] = 0;
+    state.writer.assign(row, label);
+    ++state.tally.crowded;
+    return true;
+  }
+
+  // For a row that ties with many centres.
+  SMALT_OUTLINED int break_ties(i64 row, const Survivors<S>& survivors) const {
+    const kmeans::Distinct<Survivors<S>> distinct{survivors, notes.duplicates};
+    const int label = nearest_if_sparse<T>(pass, frame, notes.squares, row, distinct,
+                                           kmeans::SparseRow<T>::most_columns(pass.data.columns()));
+    return label >= 0 ? label
+                      : kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
   }
 
   SMALT_OUTLINED void decide(std::span<const i32> rows, State& state) const {
@@ -246,38 +272,39 @@ struct FilterAndAssign : SearchArguments<T> {
       if (notes.squares.empty()) {
         gaps[row] = kCrowdedGap;
       } else {
-        const auto search = [&] { return survivors.break_ties(pass, frame, notes, row); };
+        const auto search = [&] { return break_ties(row, survivors); };
         state.writer.assign(row, state.repeats.label(pass.data.rows, row, search));
       }
     }
   }
 
   // Between points of whole numbers, as in codes and counts, squared distances that do not tie
-  // differ by one at least. So if no centre can be that much nearer than the best of the first
-  // surviving run, the later runs need no measuring. Returns that best, or else -1.
-  SMALT_INLINE int break_whole_ties(i32 row, Survivors<S> survivors, const PanelResults& results,
-                                    int lane) const {
+  // differ by one at least. So the first candidate that is within one of a lower bound on them all
+  // is the label, and those that tie with it need no measuring. Returns -1 if it finds none such.
+  SMALT_INLINE int break_whole_ties(i32 row, const Survivors<S>& survivors,
+                                    const PanelResults& results, int lane) const {
     if (!this->has_whole_centres || !are_whole<T>(pass.data.rows, row)) return -1;
-    survivors.has_one_run = true;
-    const auto found = two_nearest(row, survivors, 1);
-    // Below this, every step of a distance is exact.
-    if (!(found.best < kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits))) return -1;
-    if (found.best == 0) return found.label;
-    const auto nearer = static_cast<S>(sqrt(found.best - 1) * (is_direct() ? 1 : frame.scale));
-    const S gap =
-        filter.gap_beyond(nearer, results.best[lane], results.norm[lane], results.residual[lane]);
-    return gap > 0 ? found.label : -1;
-  }
-
-  SMALT_OUTLINED kmeans::TwoNearest<T> two_nearest(i32 row, const Survivors<S>& survivors, T scale) const {
-    return kmeans::two_nearest<kmeans::Solo, T>({pass.data.rows, {}, scale, 1}, row, pass.centres, survivors);
+    const auto gap_beyond = [&](S upper) {
+      return filter.gap_beyond(upper, results.best[lane], results.norm[lane],
+                               results.residual[lane]);
+    };
+    // A gap falls a little faster than `upper` grows, so two steps stay short of where it is zero.
+    const S guess = gap_beyond(0);
+    const T lower = (guess > 0 ? guess + gap_beyond(guess) : 0) / (is_direct() ? 1 : frame.scale);
+    // Below this power of two, every step of distance() is exact.
+    const T ceiling =
+        min(lower * lower + 1, kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits));
+    const kmeans::Data<T> data{pass.data.rows, {}, 1, 1};
+    return survivors.find_in_first_run(pass.centres.count, [&](int centre) {
+      return kmeans::distance<kmeans::Solo>(data, row, pass.centres[centre]) < ceiling;
+    });
   }
 
   // Does what nearest() does. The distances that it measures give the row a gap too.
   SMALT_OUTLINED int resolve(i32 row, const Survivors<S>& survivors, const PanelResults& results,
                              int lane) const {
     const kmeans::Data<T> data{pass.data.rows, {}, is_direct() ? pass.data.scale : frame.scale, 1};
-    const auto found = two_nearest(row, survivors, data.scale);
+    const auto found = kmeans::two_nearest<kmeans::Solo>(data, row, pass.centres, survivors);
     if (!found.is_decisive())
       return kmeans::nearest_of_close<kmeans::Solo>(data, row, pass.centres, survivors, found.best);
     if (is_direct()) return found.label;
@@ -299,7 +326,8 @@ struct FilterAndAssign : SearchArguments<T> {
     }
     const Filter<S> local = filter;
     for (int lane = 0; lane < kRows; ++lane) {
-      results.limit[lane] = local.threshold(results.best[lane], results.norm[lane], results.residual[lane]);
+      results.limit[lane] =
+          local.threshold(results.best[lane], results.norm[lane], results.residual[lane]);
     }
   }
 
@@ -347,7 +375,8 @@ struct FilterAndAssign : SearchArguments<T> {
     find_sole_survivor(minima + kCentres * kRows, filter.runs(), results.limit, run, second);
     for (int lane = 0; lane < kRows; ++lane) {
       const bool alone = min(slot[lane], run[lane]) >= 0;
-      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane], results.residual[lane]);
+      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane],
+                                      results.residual[lane]);
       results.label[lane] =
           static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
       results.gap[lane] = alone ? gap : 0;

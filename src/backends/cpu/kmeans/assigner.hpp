@@ -31,7 +31,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
  public:
   SMALT_PLANNING explicit VectorAssigner(const kmeans::Job<T>& job)
       : job_(job),
-        scoring_(usual_scoring<T>(job.device(), job.data.rows.rows, job.data.columns(), job.clusters)),
+        scoring_(
+            usual_scoring<T>(job.device(), job.data.rows.rows, job.data.columns(), job.clusters)),
         gaps_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
         drifts_(Buffer<T>::zeros(job.queue, job.clusters + 1)),
         slicer_(kmeans::row_slicer(job, i64{1} << 33, kCaution)),
@@ -153,6 +154,11 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       left = filter(search).crowded;
       if (left == 0) return;
     }
+    // Only ties need the notes, and a few crowded rows seldom tie.
+    if (!is_direct && 16 * left <= first.searched) {
+      left = launch(search, direct, left, direct_slicer_).crowded;
+      if (left == 0) return;
+    }
     search.notes = describe(search.pass, notes);
     const i64 tied = launch(search, direct, left, direct_slicer_).crowded;
     has_ties_ = 4 * tied > first.searched && 8 * (left - tied) < tied && origins_.empty();
@@ -193,16 +199,19 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     if (before.size() == 0)
       return queue.copy(previous_.data(), centres.values.data(), previous_.bytes());
     const Buffer<T> moves(queue, centres.count);
-    const kmeans::Data<T> previous{before.matrix(centres.count, centres.columns), {}, job_.frame.scale, 1};
+    const kmeans::Data<T> previous{
+        before.matrix(centres.count, centres.columns), {}, job_.frame.scale, 1};
     queue.launch(MeasureMoves<T>{centres, previous, moves.view(), previous_.view()},
                  kmeans::shape_for_tasks(job_.device(), centres.count, centres.values.size()));
-    queue.launch(kmeans::MeasureDrift<T>{.pass = search.pass, .drifts = drifts_.view(), .moves = moves.view()}, {});
+    queue.launch(
+        kmeans::MeasureDrift<T>{
+            .pass = search.pass, .drifts = drifts_.view(), .moves = moves.view()},
+        {});
 
     const bool may_renew =
         centres.count >= kFewestClusters && search.pass.labels[0] >= 0 &&
         static_cast<double>(gaps_.size()) * centres.values.size() >= kLeastProducts &&
-        has_float_scores() && direct_passes_ == 0 && origins_.empty() &&
-        !Recorder::current();
+        has_float_scores() && direct_passes_ == 0 && origins_.empty() && !Recorder::current();
     if (may_renew)
       renew_gaps(search, {before.view(), centres.count, centres.columns}, moves.view());
   }

@@ -61,11 +61,13 @@ struct Filter {
   }
   SMALT_INLINE S hamerly_gap(S best, S second, S norm, S residual) const {
     if (!is_measured()) return bound.hamerly_gap(best, second, norm);
-    return between_copies().hamerly_gap(best, second, norm) - 2 * (residual + centre_residual(second, norm));
+    return between_copies().hamerly_gap(best, second, norm) -
+           2 * (residual + centre_residual(second, norm));
   }
   SMALT_INLINE S gap_beyond(S upper, S second, S norm, S residual) const {
     if (!is_measured()) return bound.gap_beyond(upper, second, norm);
-    return between_copies().gap_beyond(upper, second, norm) - (residual + centre_residual(second, norm));
+    return between_copies().gap_beyond(upper, second, norm) -
+           (residual + centre_residual(second, norm));
   }
 
  private:
@@ -123,7 +125,8 @@ class Panel {
     if constexpr (is_same<S, float>) {
       if (filter_.scoring == Scoring::integer) integer_.round_panel(values_, columns_, norms_);
     }
-    for (int lane = 0; lane < kRows; ++lane) residuals_[lane] = filter_.bound.rounding * norms_[lane];
+    for (int lane = 0; lane < kRows; ++lane)
+      residuals_[lane] = filter_.bound.rounding * norms_[lane];
   }
   // The same for consecutive rows.
   void load(const Matrix& rows, i64 first, int count) {
@@ -225,7 +228,8 @@ struct PackCentres {
     for (const i64 run : group.items(packed.size() / size)) {
       float* const to = &packed[run * size];
       frame_run(run * kCentres, scoring == Scoring::native ? to : staged);
-      if (scoring == Scoring::tiles) TileScorer::round_run(staged, centres.columns, run, packed.data());
+      if (scoring == Scoring::tiles)
+        TileScorer::round_run(staged, centres.columns, run, packed.data());
       if (scoring == Scoring::integer) IntegerScorer::round_run(staged, centres.columns, to);
     }
   }

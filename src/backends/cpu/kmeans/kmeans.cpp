@@ -42,9 +42,9 @@ class TunedKMeans final : public kmeans::Tuned<T> {
 
 template <class T>
 struct Offer {
-  RegisterKernels<
-      KernelList<FilterAndAssign<T>, PackCentres<T>, MeasureMoves<T>, RenewGaps<T>, kmeans::FindRegions<T>,
-                 MoveRows<T>, kmeans::DescribeCentres<T>, kmeans::TrySeeds<T, PanelTile<T>>>>
+  RegisterKernels<KernelList<FilterAndAssign<T>, PackCentres<T>, MeasureMoves<T>, RenewGaps<T>,
+                             kmeans::FindRegions<T>, MoveRows<T>, kmeans::DescribeCentres<T>,
+                             kmeans::TrySeeds<T, PanelTile<T>>>>
       kernels;
   backend::RegisterExtension<kmeans::Tuned<T>, TunedKMeans<T>> extension;
 };

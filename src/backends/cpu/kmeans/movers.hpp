@@ -24,7 +24,8 @@ struct MeasureMoves {
     for (const i64 item : group.items(centres.count)) {
       const auto centre = static_cast<int>(item);
       moves[centre] = kmeans::move_of(centre, centres, previous, floor);
-      std::copy_n(centres[centre].coordinates.data(), centres.columns, &copy[item * centres.columns]);
+      std::copy_n(centres[centre].coordinates.data(), centres.columns,
+                  &copy[item * centres.columns]);
     }
   }
 };
@@ -105,7 +106,8 @@ struct RenewGaps {
         const T before = distance_to(previous) * (1 - kmeans::kDistanceError<T>)-floor;
         if (is_finite(before)) growth = min(growth, upper - before);
       }
-      const T beyond = movers.gap_beyond(static_cast<float>(upper), least[lane], panel.norms()[lane], panel.residuals()[lane]);
+      const T beyond = movers.gap_beyond(static_cast<float>(upper), least[lane],
+                                         panel.norms()[lane], panel.residuals()[lane]);
       const T calm = hamerly.gaps[row] * (1 - kmeans::Real<T>::kEpsilon) - growth;
       hamerly.gaps[row] = beyond > 0 && calm > 0 ? min(beyond, calm) : 0;
     }

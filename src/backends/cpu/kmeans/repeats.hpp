@@ -15,7 +15,7 @@ class Repeats {
   // The table is cleared only when it is first needed.
   Repeats() {}  // NOLINT(modernize-use-equals-default)
 
-  // The label of an earlier row with the same bytes, or else search().
+  // The label of an earlier row with the same bytes, or else search(), which may be -1.
   template <class Search>
   SMALT_INLINE int label(const Matrix& rows, i64 row, const Search& search) {
     if (rows.column_stride != 1) return search();
@@ -26,13 +26,14 @@ class Repeats {
 
  private:
   static constexpr int kBits = 10;
+  static constexpr int kProbes = 3;
 
   struct Entry {
     i32 row;
     i32 label;
   };
 
-  // A row that is new takes the place of whichever had its hash.
+  // A row that is new takes the first free place of a few, or else the last of them.
   SMALT_OUTLINED Entry& find(const Matrix& rows, i64 row) {
     constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;
     if (!is_cleared_) std::ranges::fill(entries_, Entry{0, -1});
@@ -50,12 +51,15 @@ class Repeats {
       hash += (word ^ word >> 29) * factor;
     }
     for (; done < bytes; ++done) hash = (hash << 8 | hash >> 56) + start(row)[done];
-    Entry& entry = entries_[(hash ^ hash >> 32) * kGoldenRatio >> (64 - kBits)];
-    if (std::memcmp(start(row), start(entry.row), bytes) != 0) entry = {static_cast<i32>(row), -1};
-    return entry;
+    Entry* entry = &entries_[(hash ^ hash >> 32) * kGoldenRatio >> (64 - kBits)];
+    for (const Entry* const last = entry + kProbes - 1; entry->label >= 0; ++entry) {
+      if (std::memcmp(start(row), start(entry->row), bytes) == 0) return *entry;
+      if (entry == last) break;
+    }
+    return *entry = {static_cast<i32>(row), -1};
   }
 
-  Entry entries_[1 << kBits];
+  Entry entries_[(1 << kBits) + kProbes];
   bool is_cleared_ = false;
 };
 

@@ -1,29 +1,11 @@
-// The centres that a row's minima do not rule out, and the exact choice among them.
+// The centres that a row's minima do not rule out.
 #pragma once
 
 #include <bit>
 
 #include "backends/cpu/kmeans/scorers.hpp"
-#include "kernels/kmeans/ties.hpp"
 
 namespace smalt::cpu {
-
-// Whether the values are all whole numbers, or infinite.
-template <class T>
-SMALT_OUTLINED bool are_whole(const Matrix& rows, i64 row) {
-  constexpr i64 kPiece = 256;
-  const T rounder = kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits);
-  for (i64 first = 0; first < rows.columns; first += kPiece) {
-    const i64 width = min(kPiece, rows.columns - first);
-    T buffer[kPiece];
-    const T* const values = kmeans::row_values(rows, row, first, width, buffer);
-    typename kmeans::Real<T>::Bits fractions = 0;
-    for (i64 i = 0; i < width; ++i)
-      fractions |= abs(values[i]) + rounder - rounder == abs(values[i]) ? 0 : 1;
-    if (fractions != 0) return false;
-  }
-  return true;
-}
 
 // The crossings of the slots and the runs whose minima are within the row's limit.
 template <class S>
@@ -36,7 +18,6 @@ struct Survivors {
 
   const Mask* masks;  // This row's, kRows apart: one of the slots, then those of the runs.
   int runs;
-  bool has_one_run = false;  // Whether to leave out all but the first that survives.
 
   static constexpr i64 masks_size(i64 centres) {
     return (1 + ceil_div(centres, kCentres * kMaskBits)) * kRows;
@@ -68,9 +49,21 @@ struct Survivors {
         for (Mask slots = masks[0]; slots != 0; slots &= slots - 1) {
           if (const int centre = start + std::countr_zero(slots); centre < count) visit(centre);
         }
-        if (has_one_run) return;
       }
     }
+  }
+
+  // The first candidate in the first surviving run that `accepts` holds for, or -1.
+  template <class Accepts>
+  SMALT_INLINE int find_in_first_run(int count, const Accepts& accepts) const {
+    int first = 0;
+    while (run_mask(first) == 0) first += kMaskBits;  // The best score's run always survives.
+    const int start = (first + std::countr_zero(run_mask(first))) * kCentres;
+    for (Mask slots = masks[0]; slots != 0; slots &= slots - 1) {
+      const int centre = start + std::countr_zero(slots);
+      if (centre < count && accepts(centre)) return centre;
+    }
+    return -1;
   }
 
   // Counts padding too.
@@ -78,34 +71,6 @@ struct Survivors {
     i64 found = 0;
     for (int first = 0; first < runs; first += kMaskBits) found += std::popcount(run_mask(first));
     return found * std::popcount(masks[0]);
-  }
-
-  // For a row that ties with many of them.
-  template <class T>
-  SMALT_OUTLINED int break_ties(const kmeans::Pass<T>& pass, const kmeans::Frame<T>& frame,
-                                const kmeans::CentreNotes<T>& notes, i64 row) const {
-    using Sparse = kmeans::SparseRow<T>;
-    const kmeans::Distinct<Survivors> distinct{*this, notes.duplicates};
-    const int most = Sparse::most_columns(pass.data.columns());
-    constexpr int kPiece = 16;
-    i32 columns[Sparse::kMostColumns + kPiece];
-    int count = 0;
-    for (int first = 0; first < pass.data.columns() && count <= most; first += kPiece) {
-      const int width = min(kPiece, pass.data.columns() - first);
-      T buffer[kPiece];
-      const T* const values = kmeans::row_values(pass.data.rows, row, first, width, buffer);
-      SMALT_VECTORISE
-      for (int i = 0; i < width; ++i) {
-        columns[count] = first + i;
-        count += values[i] != frame.origin[first + i] ? 1 : 0;
-      }
-    }
-    if (count <= most) {
-      const Sparse sparse{pass, frame, row, {columns, count}};
-      const auto best = sparse.best_of(distinct, notes.squares);
-      if (sparse.is_settled_by(best)) return best.label;
-    }
-    return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
   }
 
  private:

@@ -25,7 +25,8 @@ class TileScorer : public ScorerShape<float> {
   // worst case, which is over twice the usual one, so the residuals are measured too.
   static kmeans::FilterBound<float> bound(i64 columns) {
     const auto native = kmeans::FilterBound<float>::native(columns);
-    auto bound = kmeans::FilterBound<float>::of(native.accumulation, kRounding, kFloor, native.range);
+    auto bound =
+        kmeans::FilterBound<float>::of(native.accumulation, kRounding, kFloor, native.range);
     // These residuals are larger than the float16 ones that kNormGrowthFromRounding allows for.
     bound.root_accumulation += kRounding;
     return bound;
@@ -41,7 +42,8 @@ class TileScorer : public ScorerShape<float> {
     for (int c = 0; c < kCentres; ++c) {
       // Padding is all zeros, and keeps its score.
       const float half = from[columns * kCentres + c];
-      notes[kHalfSquare * kTileSide + c] = norms[c] == 0 && half > 1 ? half : norms[c] * norms[c] / 2;
+      notes[kHalfSquare * kTileSide + c] =
+          norms[c] == 0 && half > 1 ? half : norms[c] * norms[c] / 2;
       for (i64 first = 0; first < words(columns); first += kTileSide) {
         float* const line = block + (first + place + c) * kTileSide;
         for (int i = 0; i < kTileSide; ++i) line[i] = from[(first + i) * kCentres + c];
@@ -79,7 +81,8 @@ class TileScorer : public ScorerShape<float> {
     const float* const block = &blocks[first];
     if (block != stored_) {
       if (block != in_tiles_) multiply(panel, columns, block);
-      for_each_tile([&]<int Tile>() { tiles_.store<kSums + Tile>(sums_[0] + Tile * kTileSide, kPitch); });
+      for_each_tile(
+          [&]<int Tile>() { tiles_.store<kSums + Tile>(sums_[0] + Tile * kTileSide, kPitch); });
       stored_ = block;
       if (first + size < blocks.size()) multiply(panel, columns, block + size);
     }

@@ -89,6 +89,18 @@ class VectorTable final : public kmeans::DistanceTable<T> {
   Buffer<T> packed_;
 };
 
+// Judges by the first and the last centre. A row may tie with all those that it shares no column
+// with.
+template <class T>
+bool seem_sparse(const Centres<T>& centres) {
+  const T* const first = centres[0].coordinates.data();
+  const T* const last = centres[centres.count - 1].coordinates.data();
+  int differences = 0;
+  for (int column = 0; column < centres.columns; ++column)
+    differences += first[column] != last[column] ? 1 : 0;
+  return differences > 0 && 8 * differences < centres.columns;
+}
+
 template <class T>
 class VectorCodebook final : public kmeans::TunedCodebook<T> {
  public:
@@ -98,8 +110,9 @@ class VectorCodebook final : public kmeans::TunedCodebook<T> {
                         i64 rows) const override {
     constexpr i64 kFewestRows = 256;
     constexpr i64 kRowsPerUnit = 64;
-    return rows >= std::max(kFewestRows, kRowsPerUnit * device.compute_units) ||
-           (rows >= PairTile<T>::kThree && has_few_long_centres<T>(centres.columns, centres.count));
+    if (rows >= std::max(kFewestRows, kRowsPerUnit * device.compute_units)) return true;
+    return rows >= PairTile<T>::kThree &&
+           (has_few_long_centres<T>(centres.columns, centres.count) || seem_sparse(centres));
   }
 
   // In cycles for a centre: a panel takes about one for each column, however few its rows are, and
