@@ -38,7 +38,11 @@ def sentences():
 
 def gpt2():
     config = transformers.GPT2Config(**SIZES, vocab_size=50, n_positions=8, use_cache=False)
-    return transformers.GPT2LMHeadModel(config).eval(), sentences()
+    model = transformers.GPT2LMHeadModel(config).eval()
+    model.loss_type = (
+        "ForCausalLM"  # Or else it logs a guess, which breaks the graph on any device.
+    )
+    return model, sentences()
 
 
 def llama():

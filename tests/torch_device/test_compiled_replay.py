@@ -174,6 +174,18 @@ def test_replays_draw_what_calls_would(device):
     torch.testing.assert_close(*draws, rtol=0, atol=0)
 
 
+def test_literal_tensors_are_uploaded_once_and_are_new_in_each_call(device):
+    def work(x):
+        literals = [x.new_tensor(values) for values in ([], 2.5, [[1, 2], [3, 4]])]
+        return counted(x[[1, 0]], "forward"), *literals
+
+    compiled = recorded(work)
+    for x in torch.randn(4, 2):
+        assert_same(found := compiled(x.to(device)), work(x))
+        found[-1].zero_()
+    assert runs["forward"] == 2 + 4
+
+
 def test_a_scalar_on_the_cpu_is_followed(device):
     compiled, x = recorded(lambda x, scale: counted(x * scale, "forward")), torch.randn(5)
     for scale in [2.0, 3.0] * 4:

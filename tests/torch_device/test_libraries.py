@@ -50,17 +50,10 @@ def test_trainer_fine_tunes_with_lora_as_on_the_cpu(options, dtype, tolerance, p
 @pytest.mark.usefixtures("fresh_compiler", "place")
 def test_a_trainer_compiles(tmp_path):
     expected = losses_of(lora_trainer(tmp_path, use_cpu=True))
-    trainer, passes = lora_trainer(tmp_path, torch_compile=True), set()
-    original = trainer.compute_loss
-
-    def compute_loss(*arguments, **keywords):
-        loss = original(*arguments, **keywords)
-        passes.add(loss.grad_fn.name())
-        return loss
-
-    trainer.compute_loss = compute_loss
-    assert_close(losses_of(trainer), expected, rtol=1e-4, atol=0)
-    assert passes == {"CompiledFunctionBackward"}
+    with smalt.profile() as report:
+        found = losses_of(lora_trainer(tmp_path, torch_compile=True))
+    assert_close(found, expected, rtol=1e-4, atol=0)
+    assert any(kernel.name.startswith("Fused") for kernel in report.kernels)
 
 
 def test_a_resumed_trainer_repeats_its_dropout(place, tmp_path):

@@ -92,7 +92,9 @@ def _gpt2(large: bool) -> Job:
     import transformers
 
     config: Any = transformers.GPT2Config(resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
-    return _language_model(transformers.GPT2LMHeadModel(config), *((8, 512) if large else (2, 128)))
+    model: Any = transformers.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # Or else it logs a guess, which breaks a compiled graph.
+    return _language_model(model, *((8, 512) if large else (2, 128)))
 
 
 def _llama(large: bool) -> Job:

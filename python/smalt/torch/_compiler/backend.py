@@ -8,6 +8,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from smalt.torch._compiler.constants import upload_constants
 from smalt.torch._compiler.decompositions import DECOMPOSITIONS
 from smalt.torch._compiler.epilogues import fold_epilogues
 from smalt.torch._compiler.program import Program, build
@@ -45,6 +46,7 @@ class _Passes:
         )
 
     def forward(self, graph: GraphModule, _inputs: Sequence[Any]) -> Program:
+        upload_constants(graph)
         fold_epilogues(graph.graph)
         if not self._records:
             return _boxed(_build(graph))
@@ -56,6 +58,7 @@ class _Passes:
         return _boxed(replayer)
 
     def backward(self, graph: GraphModule, _inputs: Sequence[Any]) -> Program:
+        upload_constants(graph)
         if self._forward is None:
             return _boxed(_build(graph))
         usage = Usage(graph.graph)
