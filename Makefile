@@ -17,6 +17,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 # The tests' workers fill the cores, so idle threads must not spin.
 export OMP_WAIT_POLICY := passive
+export OPENBLAS_THREAD_TIMEOUT := 4
 export CMAKE_CXX_COMPILER_LAUNCHER ?= $(shell command -v ccache)
 export CCACHE_BASEDIR ?= $(CURDIR)
 

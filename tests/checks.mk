@@ -1,6 +1,6 @@
 # The checks beyond `make test` and `make lint`. The Makefile includes this.
-.PHONY: ci test-all test-slow test-gpus test-emulator test-sycl check-xmx test-oldest test-newest \
-        test-sanitizers test-threads test-aarch64 fuzz test-backend test-packaging
+.PHONY: ci test-all test-slow test-ampere test-gpus test-emulator test-sycl check-xmx test-oldest \
+        test-newest test-sanitizers test-threads test-aarch64 fuzz test-backend test-packaging
 
 TILES ?= 3x2
 FUZZ_CXX ?= clang++
@@ -15,7 +15,7 @@ ci: SHELL := .ci/timed
 ci: WORKERS = 0
 test-package: WORKERS = $(JOBS)
 ci: test-sycl test-package test-torch test-newest test-oldest test-cpp test-sanitizers lint \
-    test-emulator
+    test-ampere test-emulator
 
 # What .ci/run leaves out, for its time.
 test-all: TILES = 1x1 4x4 16x8
@@ -26,6 +26,10 @@ test-all: test-slow test-gpus test-emulator test-sycl test-threads test-backend 
 test-slow: shim
 	$(PYTEST) --slow -m 'slow and not sycl'
 	$(PYTEST) --slow -m slow tests/torch_device
+
+test-ampere: cpp-tests
+	$(BUILD)/bin/smalt_cuda_compile_tests --gtest_brief=1 \
+	  --gtest_filter='*/sm80-*EveryKernelCompiles/*'
 
 # Every CUDA kernel for every generation of GPU that the installed NVRTC knows.
 test-gpus: cpp-tests

@@ -1,9 +1,23 @@
 """Which tests run, and on which devices."""
 
+import gc
+
 import pytest
 
 import smalt
 from smalt._devices import resolve_device
+
+# Searching for garbage is a third of the time that importing PyTorch and the others takes.
+gc.disable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_addoption(parser):

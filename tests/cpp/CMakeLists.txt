@@ -43,9 +43,9 @@ set_property(SOURCE vendor_libraries_test.cpp PROPERTY COMPILE_OPTIONS ${vendor_
 
 if(TARGET smalt_cuda)
   add_test_program(smalt_cuda_compile_tests ${cuda_tests})
-  # The tuned kernels, as Hopper and Ampere get them. `make test-gpus` has the rest.
+  # The tuned kernels, as Hopper gets them. `make test-gpus` has the rest.
   add_test(NAME smalt_cuda_compile_tests COMMAND smalt_cuda_compile_tests
-           --gtest_filter=-*/sm61:*/sm75:*/sm120:*EveryKernelCompiles/*)
+           --gtest_filter=-*/sm61:*/sm75:*/sm80:*/sm120:*EveryKernelCompiles/*)
   target_link_libraries(smalt_cuda_compile_tests PRIVATE smalt_cuda)
   target_compile_definitions(smalt_cuda_compile_tests PRIVATE SMALT_SITE_PACKAGES="${Python_SITELIB}")
 endif()

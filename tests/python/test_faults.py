@@ -154,7 +154,7 @@ class Results(torch.utils.data.Dataset):
         return work(index), self.encoding(torch.from_numpy(uniform(9, 2, seed=index))).detach()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_joblib_and_dataloader_workers(method):
     run_python("-c", WORKERS, method, cwd=Path(__file__).parent, SMALT_DEVICE="cpu")
 
