@@ -6,19 +6,51 @@
 
 namespace smalt::intel {
 
-// Packed weights give every layer the same room.
-constexpr int widest(const nn::MlpShape& shape) {
-  return max(max(shape.inputs, shape.padded_out(0)), round_up(shape.outputs, kStrip));
-}
-constexpr int layer_size(const nn::MlpShape& shape) { return widest(shape) * widest(shape); }
+// An MlpShape that is uniform, without its list of widths. An index into that would make every
+// member keep all of a kernel's arguments on its stack.
+struct UniformShape {
+  int inputs;
+  int width;
+  int hidden_layers;
+  int outputs;
+  nn::Activation activation;
+  nn::Activation output_activation;
+  bool biases;
+  DType precision;
+  i64 first_bias;
+  i64 parameter_count;
+  i64 partial_stride;
 
-// The same shape, but the compiler now knows that it lists no widths. An index into that list would
-// make every member keep all the arguments on its stack.
-SMALT_INLINE nn::MlpShape as_uniform(const nn::MlpShape& shape) {
-  return {shape.inputs,  shape.width,      shape.hidden_layers,
-          shape.outputs, shape.activation, shape.output_activation,
-          shape.biases,  shape.precision};
-}
+  static UniformShape of(const nn::MlpShape& shape) {
+    return {shape.inputs,          shape.width,
+            shape.hidden_layers,   shape.outputs,
+            shape.activation,      shape.output_activation,
+            shape.biases,          shape.precision,
+            shape.bias_offset(0),  shape.parameter_count(),
+            shape.partial_stride()};
+  }
+
+  constexpr int layers() const { return hidden_layers + 1; }
+  constexpr int fan_in(int layer) const { return layer == 0 ? inputs : width; }
+  constexpr int fan_out(int layer) const {
+    return layer == hidden_layers ? round_up(outputs, nn::MlpShape::kPadding) : width;
+  }
+  constexpr int padded_in(int layer) const { return round_up(fan_in(layer), kStrip); }
+  constexpr int padded_out(int layer) const { return round_up(fan_out(layer), kStrip); }
+  constexpr nn::Activation activation_of(int layer) const {
+    return layer == hidden_layers ? output_activation : activation;
+  }
+  constexpr i64 weight_offset(int layer) const {
+    return layer == 0 ? 0 : i64{width} * (inputs + (layer - 1) * width);
+  }
+  constexpr i64 bias_offset(int layer) const { return first_bias + layer * width; }
+
+  // Packed weights give every layer the same room.
+  constexpr int widest() const {
+    return max(max(inputs, padded_out(0)), round_up(outputs, kStrip));
+  }
+  constexpr int layer_size() const { return widest() * widest(); }
+};
 
 // NaN if `precision` cannot hold it; see range.hpp.
 SMALT_INLINE float held_or_nan(DType precision, float value) {
@@ -30,17 +62,17 @@ SMALT_INLINE float held_or_nan(DType precision, float value) {
 struct PackWeights {
   static constexpr const char* kVariant = "fused";
 
-  nn::MlpShape shape;
+  UniformShape shape;
   View<const float> parameters;
   View<u16> forward;
   View<u16> backward;  // Optional.
 
   void operator()(Group& group) const {
-    i64 offset = 0;
     for (int layer = 0; layer < shape.layers(); ++layer) {
       const int inputs = shape.padded_in(layer);
       const int outputs = shape.padded_out(layer);
-      const i64 start = i64{layer} * layer_size(shape);
+      const i64 offset = shape.weight_offset(layer);
+      const i64 start = i64{layer} * shape.layer_size();
       for (const i64 cell : group.items(inputs * outputs)) {
         const int out = static_cast<int>(cell) / inputs;
         const int in = static_cast<int>(cell) % inputs;
@@ -50,15 +82,15 @@ struct PackWeights {
         *Pairs{&forward[start], inputs}.at(in, out) = weight;
         if (!backward.empty()) *Pairs{&backward[start], outputs}.at(out, in) = weight;
       }
-      offset += shape.fan_out(layer) * shape.fan_in(layer);
     }
   }
 };
 
 struct MlpArguments {
-  nn::MlpShape shape;
+  UniformShape shape;
   nn::MlpPass pass;
   int row_bits;  // A block has 2^row_bits rows.
+  nn::TinyInputs tiny_inputs;
   View<u16> forward_weights;
   View<u32> strayed;  // Whether each group met a row that must be redone in float32.
 
@@ -70,8 +102,8 @@ struct MlpArguments {
   View<u8> masks;        // Of each layer that `is_rectified`: a patch's slopes, as bits.
 
   constexpr int block_rows() const { return 1 << row_bits; }
-  constexpr int block_size() const { return widest(shape) << row_bits; }
-  constexpr int transposed_rows() const { return round_up(widest(shape), kTileRows); }
+  constexpr int block_size() const { return shape.widest() << row_bits; }
+  constexpr int transposed_rows() const { return round_up(shape.widest(), kTileRows); }
   // Sums, the left operand, and a luminance for each row.
   constexpr i64 scratch_bytes() const { return 6 * i64{block_size()} + 4 * block_rows(); }
 

@@ -12,7 +12,7 @@ class MlpWorker {
  public:
   SMALT_INLINE MlpWorker(const MlpArguments& plan, Group& group)
       : plan_(plan),
-        shape_(as_uniform(plan.shape)),
+        shape_(plan.shape),
         pass_(plan.pass),
         group_(group),
         rows_(plan.block_rows()),
@@ -22,7 +22,7 @@ class MlpWorker {
 
   SMALT_INLINE void run() {
     if (sums_gradients()) {
-      for (const i64 i : group_.each(shape_.partial_stride())) partial()[i] = 0;
+      for (const i64 i : group_.each(shape_.partial_stride)) partial()[i] = 0;
     }
     for (const i64 block : group_.tasks(ceil_div(pass_.input.rows, rows_))) {
       first_ = block * rows_;
@@ -38,7 +38,7 @@ class MlpWorker {
     const bool all_tiny = sums_gradients() && nn::is_tiny(group_.max(largest_input_));
     if (group_.rank() != 0) return;
     plan_.strayed[group_.index()] = u32{!is_finite(loss) || all_tiny};
-    if (sums_gradients()) partial()[shape_.parameter_count()] = loss;
+    if (sums_gradients()) partial()[shape_.parameter_count] = loss;
   }
 
  private:
@@ -47,7 +47,7 @@ class MlpWorker {
 
   SMALT_INLINE bool sums_gradients() const { return Backward && !pass_.partials.empty(); }
   SMALT_INLINE float* partial() const {
-    return &pass_.partials[group_.index() * shape_.partial_stride()];
+    return &pass_.partials[group_.index() * shape_.partial_stride];
   }
   // Where this group's values for a layer begin, among those that the backward pass reads.
   SMALT_INLINE i64 kept(int layer) const {
@@ -89,7 +89,7 @@ class MlpWorker {
   }
 
   SMALT_INLINE void multiply_by(View<u16> weights, int layer, int depth, int columns) const {
-    const Pairs right{&weights[i64{layer} * layer_size(shape_)], depth};
+    const Pairs right{&weights[i64{layer} * shape_.layer_size()], depth};
     multiply<Unit, Space::scratch>(group_, {shape_.precision, operand_, right}, rows_, columns,
                                    sums_);
   }
@@ -106,8 +106,7 @@ class MlpWorker {
   SMALT_INLINE void load_inputs() {
     using enum nn::TinyInputs;
     const Matrix& input = pass_.input;
-    const auto check =
-        nn::tiny_inputs(shape_, input.columns, input.dtype, !pass_.map.is_identity());
+    const nn::TinyInputs check = plan_.tiny_inputs;
     for_cells(shape_.inputs, input.column_stride == 1, [&](float& sum, int row, int column) {
       const bool given = row < count_ && column < input.columns;
       sum = given ? pass_.map(input.load(first_ + row, column)) : nn::InputMap::kPad;
@@ -283,7 +282,7 @@ class MlpWorker {
   }
 
   const MlpArguments& plan_;
-  nn::MlpShape shape_;
+  const UniformShape& shape_;
   const nn::MlpPass& pass_;
   const Group& group_;
   int rows_;

@@ -13,7 +13,8 @@ constexpr i64 kMostFloats = 32 << 20;  // Of all the groups' own sums and values
 
 class TiledMlp final : public nn::FusedMlp {
  public:
-  TiledMlp(MatrixUnit unit, const MlpArguments& plan) : unit_(unit), plan_(plan) {}
+  TiledMlp(MatrixUnit unit, const nn::MlpShape& shape, const MlpArguments& plan)
+      : unit_(unit), shape_(shape), plan_(plan) {}
 
   bool forward(nn::Workspace& workspace, const nn::MlpPass& pass) override {
     constexpr int kGroupsPerCore = 8;
@@ -27,19 +28,18 @@ class TiledMlp final : public nn::FusedMlp {
   std::optional<nn::Partials> backward(nn::Workspace& workspace, nn::MlpPass pass,
                                        bool sum_gradients) override {
     constexpr int kGroupsPerCore = 2;
-    const nn::MlpShape& shape = plan_.shape;
-    const i64 kept = i64{shape.layers()} * plan_.block_size();
+    const i64 kept = i64{shape_.layers()} * plan_.block_size();
     const i64 groups =
         std::min({blocks(pass), i64{workspace.device().compute_units} * kGroupsPerCore,
-                  ceil_div(kMostFloats, shape.partial_stride() + kept)});
-    if (sum_gradients) pass.partials = workspace.take<float>(groups * shape.partial_stride());
+                  ceil_div(kMostFloats, shape_.partial_stride() + kept)});
+    if (sum_gradients) pass.partials = workspace.take<float>(groups * shape_.partial_stride());
     MlpArguments arguments = prepare(workspace, pass, true);
     if (sum_gradients) {
       arguments.inputs = workspace.take<u16>(groups * kept);
       arguments.transposed =
           workspace.take<u16>(groups * plan_.transposed_rows() * plan_.block_rows());
     }
-    if (plan_.keeps_slopes(0) || plan_.keeps_slopes(shape.hidden_layers)) {
+    if (plan_.keeps_slopes(0) || plan_.keeps_slopes(shape_.hidden_layers)) {
       arguments.slopes = workspace.take<float>(groups * kept);
     }
     if (plan_.is_rectified(0)) arguments.masks = workspace.take<u8>(groups * kept / Patch::kSize);
@@ -57,12 +57,14 @@ class TiledMlp final : public nn::FusedMlp {
   MlpArguments prepare(nn::Workspace& workspace, const nn::MlpPass& pass, bool backward) const {
     MlpArguments arguments = plan_;
     arguments.pass = pass;
-    const i64 size = i64{plan_.shape.layers()} * layer_size(plan_.shape);
+    arguments.tiny_inputs =
+        nn::tiny_inputs(shape_, pass.input.columns, pass.input.dtype, !pass.map.is_identity());
+    const i64 size = i64{plan_.shape.layers()} * plan_.shape.layer_size();
     arguments.forward_weights = workspace.take<u16>(size);
     arguments.backward_weights = workspace.take<u16>(backward ? size : 0);
     workspace.launch_items(PackWeights{plan_.shape, pass.parameters, arguments.forward_weights,
                                        arguments.backward_weights},
-                           layer_size(plan_.shape));
+                           plan_.shape.layer_size());
     return arguments;
   }
 
@@ -72,10 +74,11 @@ class TiledMlp final : public nn::FusedMlp {
     workspace.queue().launch(kernel, arguments,
                              {groups, kMostSubGroups * unit_.lanes, plan_.scratch_bytes()});
     if (plan_.shape.precision != DType::float16) return;
-    nn::redo_strays(workspace, {plan_.shape, arguments.pass, arguments.strayed}, groups);
+    nn::redo_strays(workspace, {shape_, arguments.pass, arguments.strayed}, groups);
   }
 
   MatrixUnit unit_;
+  nn::MlpShape shape_;
   MlpArguments plan_;
 };
 
@@ -130,10 +133,10 @@ class TiledNetworks final : public nn::TunedNetworks {
         nn::Float32Mlp::row_bytes(shape, true) > device.info().scratchpad_bytes) {
       return nullptr;
     }
-    for (MlpArguments plan{shape, {}, kMostRowBits}; plan.block_rows() >= kTileRows;
-         --plan.row_bits) {
+    for (MlpArguments plan{UniformShape::of(shape), {}, kMostRowBits};
+         plan.block_rows() >= kTileRows; --plan.row_bits) {
       if (plan.scratch_bytes() > device.info().scratchpad_bytes) continue;
-      return std::make_unique<TiledMlp>(MatrixUnit::of(device), plan);
+      return std::make_unique<TiledMlp>(MatrixUnit::of(device), shape, plan);
     }
     return nullptr;
   }
