@@ -13,20 +13,24 @@ struct Split {
   DType type;
   int parts;
 
+  // With three parts, the five small products have sums of their own. Added to the large sums, each
+  // would cost those one more rounding.
+  constexpr int sums() const { return parts == 3 ? 2 : 1; }
+
   static constexpr Split with_digits_of(DType precision) {
     return {DType::bfloat16, precision == DType::float32 ? 3 : 2};
   }
 };
 
-// A block is a square of the result. Each sub-group keeps one tile of it.
+// A block is a square of the result. Each sub-group keeps one tile of its sums.
 struct Block {
   static constexpr int kSide = 64;
   static constexpr int kDepth = 32;  // Of a panel.
   static constexpr int kPanel = kSide * kDepth;
-  static constexpr int kGroupSize = kSide / kTileRows * kSide;
 
+  static constexpr int group_size(Split split) { return split.sums() * kSide / kTileRows * kSide; }
   // The left panel's parts, then the right one's. The sums take their place in the end.
-  static constexpr int scratch_values(Split split) { return max(2 * split.parts, 4) * kPanel; }
+  static constexpr int scratch_values(Split split) { return 4 * split.sums() * kPanel; }
   static constexpr i64 scratch_bytes(Split split) { return scratch_values(split) * i64{2}; }
 };
 
@@ -56,7 +60,8 @@ class BlockProduct : Block {
     const Pairs b{memory_.data() + split_.parts * kPanel, kDepth};
     const Strips<float> sums{memory_.as<float>().data(), kSide};
     const int top = Own::sub_group() % (kSide / kTileRows) * kTileRows;
-    const int side = Own::sub_group() / (kSide / kTileRows) * Unit::kLanes;
+    const int place = Own::sub_group() / (kSide / kTileRows) * Unit::kLanes;  // Among the sums.
+    const int side = place % kSide;
     const bool has_tile = top < left.values.rows && side < right.values.rows;
 
     Own tile;
@@ -68,6 +73,7 @@ class BlockProduct : Block {
       // A product of parts that is below the last part's precision is left out.
       for (int i = 0; i < (has_tile ? split_.parts : 0); ++i) {
         for (int j = 0; i + j < split_.parts; ++j) {
+          if (split_.sums() == 2 && (i + j > 0) != (place >= kSide)) continue;
           for (int step = 0; step < depth; step += kStrip) {
             tile.add(split_.type, a.at(top, step) + i * kPanel, b.at(step, side) + j * kPanel);
           }
@@ -75,12 +81,14 @@ class BlockProduct : Block {
       }
       group_.barrier();
     }
-    tile.store(sums.at(top, side));
+    tile.store(sums.at(top, place));
     group_.barrier();
     for (const int cell : group_.each(static_cast<int>(left.values.rows) * kSide)) {
       const int row = cell / kSide;
       const int column = cell % kSide;
-      if (column < right.values.rows) deliver(row, column, *sums.at(row, column));
+      if (column >= right.values.rows) continue;
+      const float sum = *sums.at(row, column);
+      deliver(row, column, split_.sums() == 2 ? sum + *sums.at(row, kSide + column) : sum);
     }
     group_.barrier();
   }

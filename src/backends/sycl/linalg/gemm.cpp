@@ -13,7 +13,7 @@ namespace {
 void launch_gemm(const Queue& queue, MatrixUnit unit, const GemmArguments& arguments) {
   constexpr i64 kMostGroups = 1 << 20;
   queue.launch(unit.kernel<TileGemm>(), arguments,
-               {std::min(arguments.tasks(), kMostGroups), Block::kGroupSize,
+               {std::min(arguments.tasks(), kMostGroups), Block::group_size(arguments.split),
                 Block::scratch_bytes(arguments.split)});
 }
 

@@ -30,8 +30,7 @@ struct JetArguments {
 };
 
 // A block's work is a series of steps, each some elementwise work and then perhaps a product. As
-// one loop it holds the product's code once, which halves the time that a driver takes to compile
-// it.
+// one loop it holds the product's code once, and compiles several times as fast.
 template <class Unit>
 class JetWorker {
  public:

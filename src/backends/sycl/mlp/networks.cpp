@@ -116,8 +116,9 @@ class TiledJets final : public nn::FusedJets {
   void launch(nn::Workspace& workspace, JetArguments arguments) const {
     const i64 groups = i64{arguments.parts} * arguments.pass.members;
     arguments.memory = workspace.take<float>(groups * arguments.floats_per_group());
-    workspace.queue().launch(unit_.kernel<MlpJets>(), arguments,
-                             {groups, Block::kGroupSize, arguments.scratch_bytes()});
+    workspace.queue().launch(
+        unit_.kernel<MlpJets>(), arguments,
+        {groups, Block::group_size(arguments.split()), arguments.scratch_bytes()});
   }
 
   MatrixUnit unit_;
