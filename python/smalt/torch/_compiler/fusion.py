@@ -90,7 +90,16 @@ class _Fusion:
                 names = match_axes(address, other)
                 if names is not None and self._join(root, index, alone.kernel, kernel, names):
                     return True
-        return False
+        # Single numbers, such as the step counts of an optimizer, cost only their launches.
+        last = self.steps[-1] if self.steps else None
+        if (
+            not isinstance(last, Kernel)
+            or last.axes
+            or alone.kernel.axes
+            or last.device != root.device
+        ):
+            return False
+        return self._join(root, index, alone.kernel, last, {})
 
     def _join(
         self,

@@ -24,6 +24,7 @@ from smalt.torch._compiler.values import Call, Step, Value, Variable, View, vari
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _DTYPES = (*_FLOATS, torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.bool)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PLAIN_OVERLOADS = ("default", "Tensor", "Scalar")
 # Their results' strides and offsets tell all that they do.
 _VIEWS = {
@@ -120,11 +121,12 @@ class Lowering:
         if node.op == "get_attr":
             constant = operator.attrgetter(str(node.target))(self._module)
             return self._call(node, _unchanged, (constant,), {})
+        arguments: Any
         arguments, keywords = map_arg((node.args, node.kwargs), self._lowered.__getitem__)
         if node.op == "output":
             return self.items.append(Call(target=None, arguments=arguments))
         if node.target is operator.getitem and isinstance(arguments[0], list):
-            return arguments[0][arguments[1]]
+            return operator.getitem(*arguments)
         example = node.meta.get("val")
         if (size := self._size_like(example, None)) is not None:
             return size
@@ -132,7 +134,7 @@ class Lowering:
         if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
             if _name_of(node.target).partition(".")[0] in _VIEWS:
                 lowered = self._view(arguments[0], node.all_input_nodes[0].meta.get("val"), example)
-            elif (make := self._builder_for(node, node.target, (arguments, keywords))) is not None:
+            elif (make := self._builder_for(node, node.target)) is not None:
                 lowered = RULES[make.name](make, **_by_name(node.target, arguments, keywords))
         return lowered or self._call(node, node.target, arguments, keywords)
 
@@ -150,31 +152,20 @@ class Lowering:
         )
         return View(base.value, *layout, offset) if self._knows(offset) else None
 
-    def _builder_for(self, node: Node, target: Any, given: Any) -> Builder | None:
-        """None unless there is a rule, and the tensors are of a kind that kernels take."""
-        result = node.meta.get("val")
-        result = result[0] if isinstance(result, list | tuple) and result else result
-        layout = self._layout_of(result)
-        if _name_of(target) not in RULES or layout is None or result.device.type != "smalt":
+    def _builder_for(self, node: Node, target: Any) -> Builder | None:
+        """None unless there is a rule, and kernels take the node's result and its operands."""
+        result: Any = node.meta.get("val")
+        if _name_of(target) not in RULES:
             return None
-        tensors = [(result, None)] + [
-            (source.meta["val"], self._lowered[source])
-            for source in node.all_input_nodes
-            if not isinstance(
-                source.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float
-            )
-        ]
-        for example, lowered in tensors:
-            if example is not result and not isinstance(lowered, View):
-                return None
-            is_number = example.device.type == "cpu" and example.dim() == 0
-            if example.dtype not in _DTYPES or not (example.device == result.device or is_number):
-                return None
-            if self._count_of(layout[0] if lowered is None else lowered.sizes) == 0:
-                return None
-        if dense_order(*layout) is None or any(
-            isinstance(a, complex) for a in (*given[0], *given[1].values())
-        ):
+        result = result[0] if isinstance(result, list | tuple) else result
+        layout = self._layout_of(result)
+        if layout is None or result.device.type != "smalt" or result.dtype not in _DTYPES:
+            return None
+        if self._count_of(layout[0]) == 0 or dense_order(*layout) is None:
+            return None
+        if not all(self._is_operand(source, result.device) for source in node.all_input_nodes):
+            return None
+        if any(isinstance(argument, complex) for argument in (*node.args, *node.kwargs.values())):
             return None
         return Builder(
             _name_of(target),
@@ -186,6 +177,15 @@ class Lowering:
             self._count_of,
             self.items.append,
         )
+
+    def _is_operand(self, node: Node, device: torch.device) -> bool:
+        """A number, which may be in a tensor on the host, or a tensor that a kernel can read."""
+        view = self._lowered[node]
+        if not isinstance(view, View):
+            return isinstance(node.meta.get("val"), _NUMBERS)
+        is_number = view.value.device.type == "cpu" and not view.sizes
+        is_readable = view.value.device == device and self._count_of(view.sizes) > 0
+        return view.dtype in _DTYPES and (is_number or is_readable)
 
     def _call(self, node: Node, target: Any, arguments: Any, keywords: Any) -> Any:
         def result_like(example: Any) -> Any:

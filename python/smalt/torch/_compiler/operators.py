@@ -173,8 +173,8 @@ def _arange(make: Builder, start: Any = 0, step: Any = 1, **_others: Any) -> Vie
     """Whole numbers only: the eager operator takes fractional steps in float64."""
     if not all(isinstance(example, int | torch.SymInt) for example in make.examples):
         return None
-    terms = [Number(start, torch.int64), make.position(0), Number(step, torch.int64)]
-    return make.copy(make.value("Add", terms, torch.int64))
+    first, spacing = Number(start, torch.int64), Number(step, torch.int64)
+    return make.copy(make.value("Add", [first, make.position(0), spacing], torch.int64))
 
 
 @_rule(*_FOLDS)

@@ -30,7 +30,7 @@ def build(graph: torch.fx.GraphModule) -> Program:
     for step in steps:
         if isinstance(step, Call):
             source.add_call(step)
-        else:
+        elif isinstance(step, Kernel):
             source.add_launch(launches[step])
         if step is not steps[-1]:
             source.free(freed[step])
@@ -72,7 +72,7 @@ class _Source:
             "empty": torch.empty_strided,
             "laid_out": _laid_out,
             "run_fusion": torch.ops.smalt_device.run_fusion.default,
-            "view": torch._C._dynamo.guards._reinterpret_tensor,
+            "view": torch._C._dynamo.guards._reinterpret_tensor,  # type: ignore[attr-defined]
         }
         self._names: dict[Hashable, str] = {}
         self._sizes: list[str] = []  # All depend on the inputs alone, and are computed first.
@@ -174,7 +174,7 @@ class _Source:
         return self._names[size]
 
     def _constant(self, thing: Any, name: str = "") -> str:
-        key = (type(thing), thing if isinstance(thing, torch.device) else id(thing))
+        key = thing if isinstance(thing, torch.device) else ("constant", id(thing))
         name = self._names.setdefault(key, name or f"c{len(self._names)}")
         self.globals.setdefault(name, thing)
         return name
