@@ -74,6 +74,7 @@ def test_random_graphs(seed, device):
     ],
     ids=str,
 )
+@pytest.mark.quick
 def test_a_chain_is_one_kernel_with_the_bits_of_its_operators(dtype, device):
     def chain(x, y, counts):
         z = F.gelu(x * 1.7 + y, approximate="tanh").square() / (counts + 4)
@@ -224,6 +225,7 @@ def test_draws_are_those_of_the_eager_operators(device):
     assert not torch.equal(results[0][0][0][1], results[0][0][1][1])
 
 
+@pytest.mark.quick
 def test_new_sizes_compile_nothing(device):
     function = compiled(
         lambda x, y: (x.flatten(0, 1) * 2).view_as(x).softmax(-1)[:, 1:] + y, dynamic=True

@@ -266,6 +266,13 @@ void Fusion::launch(const Queue& queue, const FusedCall& call) {
                         layout.largest_group());
   Division division = divider.divide(std::max<i64>(steps, 1), false);
   division.steps = steps;
+  // Only a whole line stays in cache between its passes, which repays a longer sum.
+  constexpr i64 kEnoughUnits = 64;
+  constexpr i64 kLongestWhole = 2048;
+  if (is_serial(device) && division.units >= kEnoughUnits && steps <= kLongestWhole) {
+    division.splits = 1;
+    division.share = steps;
+  }
   const i64 lane_bytes = (along ? 1 : plan.run) * i64{sizeof(i64)};
   if (division.splits == 1)
     return launch_with(division, 0, divider.shape_of(division, work, lane_bytes));
