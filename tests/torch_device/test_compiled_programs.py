@@ -217,6 +217,24 @@ def test_cond_follows_its_predicate(mode, device):
         torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
 
 
+@pytest.mark.parametrize("trains", [False, True])
+def test_equal_products_are_merged_but_equal_draws_are_not(trains, device):
+    def work(x):
+        draws = [torch.randn_like(x) for _ in range(2)]
+        draws += [torch.empty_like(x).exponential_() for _ in range(2)]
+        return [x @ x @ draw for draw in draws]
+
+    x, compiled = torch.randn(3, 3).to(device).requires_grad_(trains), torch.compile(work)
+    compiled(x)
+    torch.manual_seed(1)
+    expected = work(x)
+    torch.manual_seed(1)
+    with torch.profiler.profile() as operators:
+        found = compiled(x)
+    torch.testing.assert_close(found, expected)
+    assert [event.name for event in operators.events()].count("aten::mm") == 1 + 4
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU("tanh"), nn.GELU()], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.no_grad()

@@ -13,6 +13,7 @@ from smalt.torch._compiler.decompositions import DECOMPOSITIONS
 from smalt.torch._compiler.epilogues import fold_epilogues
 from smalt.torch._compiler.program import Program, build
 from smalt.torch._compiler.redrawing import redirect_redraws
+from smalt.torch._compiler.repeats import keeping_draws_apart, merge_repeats
 from smalt.torch._compiler.replay import Replayer
 from smalt.torch._compiler.usage import Usage
 
@@ -41,12 +42,15 @@ class _Passes:
         self, joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
     ) -> tuple[GraphModule, GraphModule]:
         self._visible = num_fwd_outputs
-        return min_cut_rematerialization_partition(
-            joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-        )
+        with keeping_draws_apart(joint.graph):
+            return min_cut_rematerialization_partition(
+                joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+            )
 
     def forward(self, graph: GraphModule, _inputs: Sequence[Any]) -> Program:
         upload_constants(graph)
+        if self._visible is None:
+            merge_repeats(graph)
         fold_epilogues(graph.graph)
         if not self._records:
             return _boxed(_build(graph))
