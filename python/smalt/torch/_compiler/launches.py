@@ -34,10 +34,12 @@ class Launch:
         ]
         self._nodes: list[tuple[str, str, list[int]]] = []
         self._found: dict[Hashable, int] = {}
-        for value in self.results:
-            term, address = kernel.made[value]
+        for value, (term, address) in kernel.made.items():
+            node = self._node(term)  # Stored or not, so that the next one's recursion is shallow.
+            if not value.readers:
+                continue
             is_of_line = bool(reduced) and reduced[0] not in address.strides
-            self._add("store_line" if is_of_line else "store", value.dtype, [self._node(term)])
+            self._add("store_line" if is_of_line else "store", value.dtype, [node])
             self._add_operand(value, address)
         with self.naming_its_nodes():
             self.fusion: int = torch.ops.smalt_device.define_fusion(*zip(*self._nodes, strict=True))
