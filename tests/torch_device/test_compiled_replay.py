@@ -166,7 +166,7 @@ def test_replays_draw_what_calls_would(device):
     def draw(x):
         return counted(torch.rand_like(x), "forward")
 
-    x, draws = torch.empty(9, device=device), []
+    x, draws = torch.zeros(9, device=device), []
     for compiled in recorded(draw), torch.compile(draw):
         torch.manual_seed(1)
         draws.append([compiled(x) for _ in range(5)] + [torch.rand_like(x)])

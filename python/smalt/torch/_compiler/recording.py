@@ -62,7 +62,8 @@ class Recording:
         tensors = [i for i, x in enumerate(inputs) if isinstance(x, Tensor) and not x.is_cpu]
         self._in_place = [i for i in tensors if i in in_place]
         self._addresses = [inputs[i].data_ptr() for i in self._in_place]
-        self._staged = {i: _empty_as(inputs[i]) for i in tensors if i not in in_place}
+        self._staged = {i: _zeros_as(inputs[i]) for i in tensors if i not in in_place}
+        self._overlapping = [i for i, x in self._staged.items() if _may_overlap_itself(x)]
         self._written = [i for i in self._staged if i in written]
         self._copy_in(inputs)
         arguments = [self._staged.get(i, x) for i, x in enumerate(inputs)]
@@ -80,6 +81,7 @@ class Recording:
         return (
             sum(map(torch._C._storage_Use_Count, self._lent_handles)) == self._own_references
             and [inputs[i].data_ptr() for i in self._in_place] == self._addresses
+            and all(inputs[i].stride() == self._staged[i].stride() for i in self._overlapping)
         )
 
     def replay(self, inputs: Sequence[Any]) -> None:
@@ -90,10 +92,8 @@ class Recording:
     def results(self, inputs: Sequence[Any]) -> list[Any]:
         """Of the latest run, which was on these inputs."""
         copies = [torch.empty_like(source) for source in self._copied]
-        _copy_all(
-            [*copies, *(inputs[i] for i in self._written)],
-            [*self._copied, *(self._staged[i] for i in self._written)],
-        )
+        changed = [(inputs[i], self._staged[i]) for i in self._written]
+        _copy_all([*zip(copies, self._copied, strict=True), *changed])
         bases = [*inputs, *copies]
         distinct = [
             *(view.within(bases) for view in self._views),
@@ -103,8 +103,12 @@ class Recording:
         return [distinct[i] for i in self._order]
 
     def _copy_in(self, inputs: Sequence[Any]) -> None:
-        targets = [_extent(staged, staged) for staged in self._staged.values()]
-        _copy_all(targets, [_extent(inputs[i], staged) for i, staged in self._staged.items()])
+        """Elements that share memory must be written once, so such a tensor's span is copied."""
+        pairs = [
+            (_span(staged), _span(inputs[i])) if i in self._overlapping else (staged, inputs[i])
+            for i, staged in self._staged.items()
+        ]
+        _copy_all(pairs)
 
     def _plan_results(self, arguments: list[Any], outputs: Sequence[Any], visible: int) -> None:
         """Results share memory, and are the same object, exactly where the program's were."""
@@ -151,15 +155,26 @@ def _byte_offset(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
-def _empty_as(tensor: Tensor) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+def _zeros_as(tensor: Tensor) -> Tensor:
+    """Gaps are zeros, since an operator that keeps strides copies them too."""
+    staged = tensor.new_empty_strided(tensor.shape, tensor.stride())
+    _whole_storage(staged).zero_()
+    return staged
 
 
-def _extent(tensor: Tensor, like: Tensor) -> Tensor:
-    """What to copy. An expanded tensor cannot be written, so one element stands for its repeats."""
-    if 0 not in like.stride():
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in like.stride())]
+def _may_overlap_itself(tensor: Tensor) -> bool:
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < reach:
+            return tensor.numel() > 0
+        reach += (size - 1) * stride
+    return False
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """From its first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.as_strided((1 + sum((size - 1) * stride for size, stride in steps),), (1,))
 
 
 def _whole_storage(tensor: Tensor) -> Tensor:
@@ -171,6 +186,7 @@ def _whole_storage(tensor: Tensor) -> Tensor:
     return tensor.as_strided((count,), (1,), 0)
 
 
-def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(targets, sources)
+def _copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Each pair is a target and its source."""
+    if pairs:
+        torch._foreach_copy_(*zip(*pairs, strict=True))
