@@ -202,7 +202,7 @@ def test_a_cpu_gives_far_groups_an_origin_each(dtype):
 @pytest.mark.parametrize("spread", [0.0, 1e-30, 1.0])
 def test_a_cpu_renews_gaps_by_the_centres_that_moved(dtype, spread):
     """With a spread of zero the rows have no clusters, so many are near a tie."""
-    X = blobs(3000, 65, centres=300 if spread else 1) * (spread or 1)
+    X = blobs(6000, 31, centres=300 if spread else 1) * (spread or 1)
     weights = np.random.default_rng(0).uniform(0, 2, len(X)).astype(dtype) if spread == 1 else None
     assert "RenewGaps" in fit_both_ways(X.astype(dtype), 202, iterations=12, weights=weights)
 

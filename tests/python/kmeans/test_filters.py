@@ -53,7 +53,7 @@ def test_a_cpu_scores_integers_and_seeds_in_vectors(device, monkeypatch):
     if device != "cpu" or _core.find_device(device).architecture == "generic":
         pytest.skip("these are the kernels of a CPU with wide vectors")
     monkeypatch.setattr("smalt.settings.portable", False)
-    X = blobs(1000, 64, np.float32)
+    X = blobs(1000, 30, np.float32)  # Too narrow for AMX.
     kernels = kernels_of(lambda: KMeans(200, max_iter=1, random_state=0).fit_transform(X))
     for word, variant in (
         ("FilterAndAssign", "vector int16"),

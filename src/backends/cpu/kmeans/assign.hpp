@@ -324,11 +324,12 @@ struct FilterAndAssign : SearchArguments<T> {
         best = vector_min(best, load(minima + slot * kRows + lane));
       store<S>(results.best + lane, best);
     }
-    const Filter<S> local = filter;
-    for (int lane = 0; lane < kRows; ++lane) {
-      results.limit[lane] =
-          local.threshold(results.best[lane], results.norm[lane], results.residual[lane]);
-    }
+    filter.with_known_bound([&](const Filter<S>& local) __attribute__((always_inline)) {
+      for (int lane = 0; lane < kRows; ++lane) {
+        results.limit[lane] =
+            local.threshold(results.best[lane], results.norm[lane], results.residual[lane]);
+      }
+    });
   }
 
   // For each row, finds the index of the only one of `count` minima that is within its limit, or a
@@ -366,21 +367,22 @@ struct FilterAndAssign : SearchArguments<T> {
 
   // A row with one surviving slot and one surviving run has its label, and gets a new Hamerly gap.
   SMALT_INLINE void pick_labels(const S* minima, PanelResults& results) const {
-    const Filter<S> local = filter;
     alignas(kVectorBytes) S slot[kRows];
     alignas(kVectorBytes) S run[kRows];
     S* const second = results.second;
-    std::fill_n(second, kRows, local.bound.range * local.bound.range);
+    std::fill_n(second, kRows, filter.bound.range * filter.bound.range);
     find_sole_survivor(minima, kCentres, results.limit, slot, second);
     find_sole_survivor(minima + kCentres * kRows, filter.runs(), results.limit, run, second);
-    for (int lane = 0; lane < kRows; ++lane) {
-      const bool alone = min(slot[lane], run[lane]) >= 0;
-      const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane],
-                                      results.residual[lane]);
-      results.label[lane] =
-          static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
-      results.gap[lane] = alone ? gap : 0;
-    }
+    filter.with_known_bound([&](const Filter<S>& local) __attribute__((always_inline)) {
+      for (int lane = 0; lane < kRows; ++lane) {
+        const bool alone = min(slot[lane], run[lane]) >= 0;
+        const S gap = local.hamerly_gap(results.best[lane], second[lane], results.norm[lane],
+                                        results.residual[lane]);
+        results.label[lane] =
+            static_cast<i32>(alone ? run[lane] * kCentres + slot[lane] : kUndecided);
+        results.gap[lane] = alone ? gap : 0;
+      }
+    });
   }
 };
 

@@ -69,6 +69,12 @@ struct Filter {
     return between_copies().gap_beyond(upper, second, norm) -
            (residual + centre_residual(second, norm));
   }
+  // For a loop over those: calls work(filter) in a form that shows the compiler which they are.
+  template <class Work>
+  SMALT_INLINE void with_known_bound(const Work& work) const {
+    if (is_measured()) return work(Filter{Scoring::tiles, bound, {}, count, extremes});
+    work(Filter{Scoring::native, bound, {}, count});
+  }
 
  private:
   SMALT_INLINE bool is_measured() const { return is_same<S, float> && scoring == Scoring::tiles; }
