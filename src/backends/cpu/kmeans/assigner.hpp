@@ -74,13 +74,14 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   static constexpr i64 kMostGathered = 32 << 20;
 
   // Each group clears and publishes a table of sums in every launch, which takes many rows to
-  // repay.
+  // repay. Looking for a row's move costs about what publishing one sum does.
   bool prefers_move_rows(const kmeans::Pass<T>& pass) const {
     constexpr i64 kRowsPerCluster = 64;
     constexpr int kFewestColumns = 32;
     const i64 tables = job_.device().compute_units * region_count();
     return job_.data.columns() >= kFewestColumns && sums_suit_doubles(pass) &&
-           (pass.data.rows.rows < kRowsPerCluster * job_.clusters * tables ||
+           (pass.data.rows.rows <
+                job_.clusters * std::max<i64>(kRowsPerCluster * tables, job_.data.columns()) ||
             SumsUpdater<T>::scratch_bytes(pass) > kMostGathered);
   }
 
