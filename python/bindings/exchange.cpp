@@ -72,8 +72,10 @@ std::optional<Array> exchange(const nb::object& object) {
   return array;
 }
 
+using Borrow = nb::typed<nb::callable, Array(nb::object, nb::str)>;
+
 // `otherwise` is the slow way, which knows more devices and words the errors.
-nb::typed<nb::object, Array> borrow_tensor(const nb::callable& otherwise, const nb::object& tensor,
+nb::typed<nb::object, Array> borrow_tensor(const Borrow& otherwise, const nb::object& tensor,
                                            const nb::str& what) {
   std::optional<Array> array = exchange(tensor);
   return array ? nb::cast(std::move(*array)) : otherwise(tensor, what);
