@@ -275,19 +275,22 @@ void sample_grid(const Queue& queue, const GridSampling& task) {
 void move_patches(const Queue& queue, const Windows& windows, const Tensor& images,
                   const Tensor& patches, bool adjoint) {
   if (images.count() == 0) return;
-  const DType type = compute_type(images.dtype);
+  // Only sums need more than 16 bits.
+  const bool moves_halves = !adjoint && size_of(patches.dtype) == 2;
+  const DType type = moves_halves ? patches.dtype : compute_type(images.dtype);
   require_type(queue, type);
   const Tensor given = densely(queue, adjoint ? patches : images, type);
   const Staged made(queue, adjoint ? images : patches, type);
   const i64 planes = images.sizes.product(0, 2) * (adjoint ? 1 : windows.taps());
   const i64 items = is_serial(queue) ? planes : made->count();
-  with_compute_type(type, [&]<class T>(T) {
+  const auto launch = [&]<class T>(T) {
     launch_items(
         queue,
         Patches<T>{(adjoint ? *made : given).view<T>(), (adjoint ? given : *made).view<T>(),
                    windows, images.sizes[0], images.sizes[1], adjoint},
         items, 2 * patches.count() / items);
-  });
+  };
+  moves_halves ? launch(u16{}) : with_compute_type(type, launch);
   made.finish();
 }
 

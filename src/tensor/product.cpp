@@ -1,6 +1,7 @@
 // Matrix products, and convolutions as products with the image's patches (im2col).
 #include "linalg/gemm.hpp"
 #include "smalt/backend/tuned_tensors.hpp"
+#include "tensor/images.hpp"
 #include "tensor/planning.hpp"
 
 namespace smalt::tensor {
@@ -100,11 +101,28 @@ void add_bias(const Queue& queue, const Tensor& images, const Tensor& bias) {
   map<Add>(queue, channels_last(images), channels_last(images), bias, 1);
 }
 
+// The result and the addend are float32 where the operands have 16 bits, and else of their type.
+void multiply_unrounded(const Queue& queue, Product product) {
+  const DType stored = product.left.dtype;
+  if (stored != product.result.dtype) {
+    auto* tuned = queue.device().tuned<TunedTensors>();
+    if (tuned != nullptr && tuned->multiply_into_float32(queue, product)) return;
+    product.left = densely(queue, product.left, product.result.dtype);
+    product.right = densely(queue, product.right, product.result.dtype);
+    product.precision = stored;
+  }
+  multiply(queue, product);
+}
+
 // A few images at a time, so that their patches stay in a CPU's cache or within a GPU's memory.
+// 16-bit floats stay as they are, except for sums that are still to be added to.
 class PatchConvolution {
  public:
   PatchConvolution(const Queue& queue, const Convolution& task, const std::optional<Tensor>& bias)
-      : queue_(queue), task_(task), type_(compute_type(task.image.dtype)) {
+      : queue_(queue),
+        task_(task),
+        sum_type_(compute_type(task.image.dtype)),
+        type_(is_floating(sum_type_) ? task.image.dtype : sum_type_) {
     if (bias) bias_ = densely(queue, *bias, type_);
   }
 
@@ -117,7 +135,7 @@ class PatchConvolution {
     const i64 chunk = is_serial(queue_) ? ceil_div(kColumnsWorthAProduct, columns)
                                         : std::max<i64>(kMostPatchValues / values, 1);
     const bool sums_weight = task_.unknown == Unknown::weight;
-    const Staged weight(queue_, task_.weight, type_);
+    const Staged weight(queue_, task_.weight, sums_weight && chunk < images ? sum_type_ : type_);
     if (!sums_weight && weight->data != task_.weight.data) copy(queue_, *weight, task_.weight);
     const Tensor filters = by_group(*weight);
     for (i64 first = 0; first < images; first += chunk) {
@@ -125,13 +143,12 @@ class PatchConvolution {
       const Tensor image = task_.image.narrowed(0, first, count);
       const Tensor output = task_.output.narrowed(0, first, count).transposed(0, 1);
       if (task_.unknown == Unknown::output) {
-        const Staged staged(queue_, output, type_);
-        multiply_widened({by_group(*staged), filters, patches_of(image),
-                          bias_ ? std::optional(by_group(*bias_)) : std::nullopt});
-        staged.finish();
+        multiply_with_bias(output, filters, patches_of(image));
       } else if (const Tensor gradient = by_group(densely(queue_, output, type_)); sums_weight) {
-        multiply_widened({filters, gradient, patches_of(image).transposed(1, 2),
-                          first > 0 ? std::optional(filters) : std::nullopt});
+        multiply_unrounded(queue_, {filters, gradient, patches_of(image).transposed(1, 2),
+                                    first > 0 ? std::optional(filters) : std::nullopt});
+      } else if (is_pointwise()) {
+        multiply_with_bias(image.transposed(0, 1), filters.transposed(1, 2), gradient);
       } else {
         sum_patches(image, filters.transposed(1, 2), gradient);
       }
@@ -140,9 +157,12 @@ class PatchConvolution {
   }
 
  private:
-  void multiply_widened(Product product) const {
-    if (size_of(task_.image.dtype) < size_of(type_)) product.precision = task_.image.dtype;
-    multiply(queue_, product);
+  // The result's channels come first.
+  void multiply_with_bias(const Tensor& result, const Tensor& left, const Tensor& right) const {
+    const Staged staged(queue_, result, type_);
+    multiply(queue_, {by_group(*staged), left, right,
+                      bias_ ? std::optional(by_group(*bias_)) : std::nullopt});
+    staged.finish();
   }
 
   Tensor by_group(const Tensor& dense) const {
@@ -152,41 +172,31 @@ class PatchConvolution {
   // Then the patches are the image itself.
   bool is_pointwise() const { return has_one_tap(task_.windows); }
 
-  Tensor empty_patches(const Tensor& image) const {
+  Tensor empty_patches(const Tensor& image, DType dtype) const {
     return by_group(Tensor::empty(
-        queue_, type_,
+        queue_, dtype,
         {image.sizes[1] * task_.windows.taps(), image.sizes[0] * task_.windows.output_size()}));
-  }
-
-  void launch(const Tensor& image, const Tensor& patches, bool adjoint) const {
-    const i64 planes = image.sizes.product(0, 2) * (adjoint ? 1 : task_.windows.taps());
-    const i64 items = is_serial(queue_) ? planes : (adjoint ? image : patches).count();
-    with_compute_type(type_, [&]<class T>(T) {
-      launch_items(queue_,
-                   Patches<T>{image.view<T>(), patches.view<T>(), task_.windows, image.sizes[0],
-                              image.sizes[1], adjoint},
-                   items, 2 * patches.count() / items);
-    });
   }
 
   Tensor patches_of(const Tensor& image) const {
     if (is_pointwise()) return by_group(densely(queue_, image.transposed(0, 1), type_));
-    Tensor patches = empty_patches(image);
-    launch(densely(queue_, image, type_), patches, false);
+    Tensor patches = empty_patches(image, type_);
+    move_patches(queue_, task_.windows, image, patches, false);
     return patches;
   }
 
   void sum_patches(const Tensor& image, const Tensor& left, const Tensor& right) const {
-    const Staged staged(queue_, is_pointwise() ? image.transposed(0, 1) : image, type_);
-    const Tensor patches = is_pointwise() ? by_group(*staged) : empty_patches(image);
-    multiply_widened({patches, left, right});
-    if (!is_pointwise()) launch(*staged, patches, true);
-    if (bias_) add_bias(queue_, is_pointwise() ? staged->transposed(0, 1) : *staged, *bias_);
-    staged.finish();
+    const Tensor patches = empty_patches(image, sum_type_);
+    multiply_unrounded(queue_, {patches, left, right});
+    const Staged sums(queue_, image, sum_type_);
+    move_patches(queue_, task_.windows, *sums, patches, true);
+    if (bias_) add_bias(queue_, *sums, *bias_);
+    sums.finish();
   }
 
   const Queue& queue_;
   const Convolution& task_;
+  DType sum_type_;
   DType type_;
   std::optional<Tensor> bias_;  // Added before the result is rounded.
 };

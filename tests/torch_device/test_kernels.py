@@ -156,6 +156,17 @@ def test_convolutions(dtype, device):
         )
 
 
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_16_bit_convolution_sums_its_images_before_it_rounds(taps, device):
+    side = 4 if is_emulated(device) else 32  # A CPU then takes one image at a time.
+    x = torch.ones(3, 8, side, side).bfloat16()
+    x[0], x[2] = 2**20, -(2**20)
+    x[..., 1:, :] = x[..., 1:] = 0
+    weight = torch.ones(8, 8, taps, taps).bfloat16().to(device).requires_grad_()
+    F.conv2d(x.to(device), weight).sum().backward()
+    assert weight.grad[:, :, 0, 0].eq(1).all()
+
+
 @each(COMPUTED)
 def test_pooling(dtype, device):
     def work(x):

@@ -42,6 +42,10 @@ class TunedTensors {
                                       Epilogue /*epilogue*/) {
     return false;
   }
+  // Of 16-bit operands, with a result and an addend of float32.
+  virtual bool multiply_into_float32(const Queue& /*queue*/, const Product& /*product*/) {
+    return false;
+  }
   virtual bool convolve(const Queue& /*queue*/, const Convolution& /*convolution*/) {
     return false;
   }

@@ -23,6 +23,6 @@ using AttentionKernels = KernelList<TiledAttention>;
 
 using Kernels = decltype(AttentionKernels{} + DetectionKernels{} + KernelsOfAny<float>{} +
                          KernelsOfAny<double>{} + KernelsOfAny<i64>{} + KernelsOfReal<float>{} +
-                         KernelsOfReal<double>{});
+                         KernelsOfReal<double>{} + KernelList<Patches<u16>>{});
 
 }  // namespace smalt::tensor

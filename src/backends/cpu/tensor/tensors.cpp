@@ -33,6 +33,10 @@ class CpuTensors final : public tensor::TunedTensors {
     return true;
   }
 
+  bool multiply_into_float32(const Queue& queue, const tensor::Product& product) override {
+    return multiply(queue, product);
+  }
+
   bool convolve_depthwise(const Queue& queue, const tensor::Convolution& convolution,
                           const std::optional<tensor::Tensor>& bias) override {
     return launch_depthwise(queue, convolution, bias);
