@@ -1,5 +1,7 @@
 #include "tensor/complex.hpp"
 
+#include <numeric>
+
 #include "smalt/backend/tuned_scientific.hpp"
 #include "tensor/planning.hpp"
 
@@ -125,6 +127,26 @@ void transform(const Queue& queue, const FourierTransform& task) {
                                  .inverse = task.inverse});
     }
   });
+}
+
+// Along adjacent numbers a CPU would load every second float. So a run of them is first summed with
+// the runs after it, both parts together.
+void sum_complex(const Queue& queue, const Tensor& result, const Tensor& x, i64 divisor) {
+  const int last = x.rank() - 2;
+  const i64 run = std::gcd(x.sizes[last], kSerialRun / 2);
+  Tensor terms = x;
+  if (is_serial(queue) && x.count() > 0 && x.strides[last] == 2 && result.sizes[last] == 1 &&
+      run >= 16 && x.count() >= 4 * run * result.count()) {
+    Tensor runs = x.with_unit(last);
+    runs.sizes[last] = x.sizes[last] / run;
+    runs.strides[last] = 2 * run;
+    runs.sizes[last + 1] = run;
+    Dims sizes = result.sizes;
+    sizes[last] = run;
+    terms = Tensor::empty(queue, compute_type(x.dtype), sizes);
+    reduce(queue, Fold::sum, terms.with_unit(last), runs);
+  }
+  reduce(queue, Fold::sum, kFunction<Copy>, result, std::array{Input(terms)}, divisor);
 }
 
 }  // namespace smalt::tensor

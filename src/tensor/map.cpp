@@ -1,4 +1,5 @@
 // Plans elementwise functions and copies.
+#include "kernels/tensor/move.hpp"
 #include "tensor/choice.hpp"
 
 namespace smalt::tensor {
@@ -27,6 +28,27 @@ void tile_if_transposing(Walk& walk) {
   }
 }
 
+// Whether a walk that applies Copy would change no bit.
+bool only_moves(const Walk& walk, DType type) {
+  const DType stored = walk.layout.formats[0].dtype;
+  const Format& input = walk.layout.formats[1];
+  return stored != DType::boolean &&
+         (input.source == Source::memory ? input.dtype == stored && type == compute_type(stored)
+                                         : input.source == Source::constant && !is_floating(type));
+}
+
+void launch_move(const Queue& queue, const Walk& walk, i64 elements) {
+  const auto launch = [&]<class Word>(Word) {
+    queue.launch(Move<Word>{walk}, shape_for_runs(queue, walk.runs(Move<Word>::kRun), elements));
+  };
+  switch (size_of(walk.layout.formats[0].dtype)) {
+    case 1: return launch(u8{});
+    case 2: return launch(u16{});
+    case 4: return launch(u32{});
+    default: return launch(u64{});
+  }
+}
+
 }  // namespace
 
 void map(const Queue& queue, const Function& function, const Tensor& result, Inputs inputs,
@@ -47,7 +69,12 @@ void map(const Queue& queue, const Function& function, const Tensor& result, Inp
   }
   Map<float> arguments{{function.number, axes.walk(type)}};  // The same for every type.
   Walk& walk = arguments.expression.walk;
-  if (is_serial(queue)) tile_if_transposing(walk);
+  if (is_serial(queue)) {
+    tile_if_transposing(walk);
+    if (function.number == kFunction<Copy>.number && only_moves(walk, type)) {
+      return launch_move(queue, walk, result.count());
+    }
+  }
   Choice choice = specialise(queue, Specialisation::Form::map, function, type, walk);
   if (choice.kernel == nullptr) {
     with_compute_type(type, [&]<class T>(T) { choice.kernel = &kernel_of<Map<T>>(); });

@@ -1,4 +1,4 @@
-// Plans scans, sorts, selections and searches.
+// Plans scans, sorts, selections and searches, and finds the places of extremes.
 #include "tensor/order.hpp"
 
 #include <bit>
@@ -149,7 +149,7 @@ class Sorter {
 
   Tensor sorted(const SortKeys<Key>& keys, Tensor pairs) const {
     const i64 length = pairs.count() / 2 / lines_;
-    const bool by_digits = is_serial(queue_) && keys.size > 0 && length > 16 * keys.bytes;
+    const bool by_digits = is_serial(queue_) && keys.size > 0;
     Tensor spare = by_digits ? entries(length) : pairs;
     const i64 width =
         by_digits ? sort_by_digits(pairs, spare) : sort_by_network(keys, pairs, length);
@@ -195,9 +195,10 @@ void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, 
   if (!is_ready) copy(queue, *results, x);
   const i64 inner = result.sizes.product(dim + 1);
   // Chunks bound the length of a float sum. Along columns, the rows of one must stay in a cache.
-  const i64 chunk = is_serial(queue) && inner > 1            ? 8
-                    : is_serial(queue) || x.sizes[dim] <= 64 ? 64
-                                                             : 16;
+  const i64 chunk = is_serial(queue) && inner > 1                      ? 8
+                    : is_serial(queue) && !is_floating(results->dtype) ? 4096
+                    : is_serial(queue) || x.sizes[dim] <= 64           ? 64
+                                                                       : 16;
   with_compute_type(results->dtype, [&]<class T>(T) {
     scan_in_chunks<T>(queue, {(is_ready ? x : *results).view<T>(),
                               results->view<T>(),
@@ -227,6 +228,32 @@ void select(const Queue& queue, const Tensor& origins, const Tensor& x, int dim,
     gather(queue, origins, densely(queue, sorter.first(x.sizes[dim]), DType::int64),
            {{{wanted, dim}}});
   });
+}
+
+void find_extreme(const Queue& queue, Fold fold, const Tensor& values, const Tensor& positions,
+                  const Tensor& x) {
+  reduce(queue, fold, values, x);
+  if (values.count() == 0) return;
+  int kept = x.rank();
+  while (kept > 0 && values.sizes[kept - 1] == 1) --kept;
+  if (is_serial(queue) && x.sizes.product(0, kept) == values.count()) {
+    const DType type = compute_type(x.dtype);
+    const Tensor lines = densely(queue, x, type);
+    const Tensor wanted = densely(queue, values, type);
+    const Staged places(queue, positions, DType::int64);
+    with_compute_type(type, [&]<class T>(T) {
+      launch_items(queue, FindFirst<T>{lines.view<T>(), wanted.view<T>(), places->view<i64>()},
+                   values.count(), x.sizes.product(kept));
+    });
+    return places.finish();
+  }
+  const Tensor is_extreme = Tensor::empty(queue, DType::boolean, x.sizes);
+  map<Same>(queue, is_extreme, x, values);
+  Dims reduced = x.sizes;
+  for (int d = 0; d < x.rank(); ++d) reduced[d] = values.sizes[d] == 1 ? x.sizes[d] : 1;
+  const Tensor order = Tensor::dense(nullptr, DType::int64, reduced);
+  reduce<Where>(queue, Fold::minimum, positions, is_extreme,
+                Input::positions(order.sizes, order.strides), order.count());
 }
 
 void search(const Queue& queue, const Tensor& counts, const Tensor& edges, const Tensor& values,

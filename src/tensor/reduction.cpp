@@ -8,8 +8,10 @@ namespace {
 
 template <class T>
 void launch_in(const Queue& queue, const Lines& lines, const Axes& axes) {
-  const bool along =
-      goes_along(is_serial(queue), axes.starts_marked(), axes.elements(false), axes.elements(true));
+  // Across lines, a CPU's run ends with the first dimension, however many lines lie beyond it.
+  const bool serial = is_serial(queue);
+  const i64 abreast = serial && !axes.starts_marked() ? axes.first_size() : axes.elements(false);
+  const bool along = goes_along(serial, axes.starts_marked(), abreast, axes.elements(true));
   const auto& [length, epsilon, momentum] = lines.settings;
   Reduce<T> kernel{{lines.function.number, axes.walk(lines.type, along)},
                    {lines.statistic, lines.fold, along},

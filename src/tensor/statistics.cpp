@@ -1,4 +1,4 @@
-// Operators that summarise lines: softmax, normalisation and extremes.
+// Operators that summarise lines: softmax and normalisation.
 #include "tensor/reduction.hpp"
 
 namespace smalt::tensor {
@@ -29,18 +29,6 @@ void fill_each(const Queue& queue, std::initializer_list<Input> tensors, double 
 }
 
 }  // namespace
-
-void find_extreme(const Queue& queue, Fold fold, const Tensor& values, const Tensor& positions,
-                  const Tensor& x) {
-  reduce(queue, fold, values, x);
-  const Tensor is_extreme = Tensor::empty(queue, DType::boolean, x.sizes);
-  map<Same>(queue, is_extreme, x, values);
-  Dims reduced = x.sizes;
-  for (int d = 0; d < x.rank(); ++d) reduced[d] = values.sizes[d] == 1 ? x.sizes[d] : 1;
-  const Tensor order = Tensor::dense(nullptr, DType::int64, reduced);
-  reduce<Where>(queue, Fold::minimum, positions, is_extreme,
-                Input::positions(order.sizes, order.strides), order.count());
-}
 
 void softmax(const Queue& queue, SoftmaxKind kind, const Tensor& result, const Tensor& x, int dim) {
   const Statistic statistic = kind == SoftmaxKind::plain    ? Statistic::softmax

@@ -11,6 +11,7 @@
 
 #include <numbers>
 
+#include "idioms.hpp"
 #include "tensor/complex.hpp"
 
 namespace smalt::shim {
@@ -164,13 +165,18 @@ ScalarType value_type(const Call& call) {
   return promoted_type(values);
 }
 
-at::Tensor on_part(const Call& call, ScalarType dtype, int which) {
+// Whether an argument says where values go, rather than holding any.
+bool names_places(std::string_view name) {
   constexpr std::array<std::string_view, 5> kPlaces{"index", "indices", "mask", "condition",
                                                     "repeats"};
+  return std::ranges::count(kPlaces, name) > 0;
+}
+
+at::Tensor on_part(const Call& call, ScalarType dtype, int which) {
   constexpr std::array<std::string_view, 4> kNumbers{"value", "start", "end", "fill_value"};
   const ScalarType real = c10::toRealValueType(dtype);
   const auto change = [&](const std::string& name, const c10::IValue& value) -> c10::IValue {
-    if (value.isNone() || std::ranges::count(kPlaces, name) > 0) return value;
+    if (value.isNone() || names_places(name)) return value;
     if (name == "dtype") return real;
     if (value.isTensor()) return part(value.toTensor().to(dtype), which);
     if (value.isTensorList()) {
@@ -194,6 +200,50 @@ void complex_linear(Call& call) {
   const at::Tensor imaginary = on_part(call, dtype, 1);
   if (is_in_place(call)) return call.give(call.tensor());
   deliver(call, evaluated(call, F::complex, dtype, {real, imaginary}, 1, call.destination()));
+}
+
+// An operator that only moves elements takes each complex64 as one word.
+void complex_move(Call& call) {
+  const at::Tensor* written = call.destination();
+  bool has_words = true;
+  const auto words_of = [&](const at::Tensor& tensor) {
+    has_words &= tensor.scalar_type() == at::kComplexFloat && !tensor.is_conj() && !tensor.is_neg();
+    return has_words ? tensor.view(at::kLong) : tensor;
+  };
+  torch::jit::Stack stack = call.arguments().vec();
+  for (std::size_t i = 0; i < stack.size(); ++i) {
+    if (names_places(call.schema().arguments()[i].name())) continue;
+    if (stack[i].isTensor()) {
+      stack[i] = words_of(stack[i].toTensor());
+    } else if (stack[i].isTensorList()) {
+      std::vector<at::Tensor> tensors = stack[i].toTensorVector();
+      std::ranges::transform(tensors, tensors.begin(), words_of);
+      stack[i] = tensors;
+    }
+  }
+  if (!has_words) return complex_linear(call);
+  handle_of(call).callBoxed(stack);
+  const at::Tensor& words = stack.at(0).toTensor();
+  if (written == nullptr) return call.give(words.view(at::kComplexFloat));
+  // The view shares its storage, but was resized alone.
+  if (written->sizes() != words.sizes()) {
+    written->unsafeGetTensorImpl()->set_sizes_and_strides(words.sizes(), words.strides());
+  }
+  call.give(*written);
+}
+
+// Sums and means treat the parts as one more dimension.
+void complex_total(Call& call) {
+  const at::Tensor& x = call.tensor();
+  const at::Tensor* written = call.destination();
+  if (written == nullptr || written->dtype() != x.dtype() || written->is_conj() || x.dim() == 0 ||
+      (call.has("dtype") && call["dtype"].toScalarType() != x.scalar_type())) {
+    return complex_linear(call);
+  }
+  const Reduced reduced(call, x);
+  sum_complex(call.queue(), reduced.complex_result(x.scalar_type()),
+              call.view(at::view_as_real(x.resolve_conj())),
+              name_has(call, "mean") ? reduced.count() : 1);
 }
 
 // A variance is the sum of the parts'.
@@ -344,16 +394,15 @@ const std::map<std::string, void (*)(Call&), std::less<>>& complex_bodies() {
         {"normal_", complex_normal},
         {"uniform_", complex_uniform},
         {"eye", complex_identity},
-        {"_index_put_impl cat col2im constant_pad_nd cumsum flip gather im2col index index_add "
-         "index_copy index_fill index_select linspace masked_fill masked_scatter masked_select "
-         "mean "
-         "nan_to_num put reflection_pad1d reflection_pad1d_backward reflection_pad2d "
+        {"sum mean", complex_total},
+        {"cat channel_shuffle embedding flip gather index index_copy index_select masked_scatter "
+         "masked_select narrow_copy pixel_shuffle pixel_unshuffle roll take tril triu where",
+         complex_move},
+        {"_index_put_impl col2im constant_pad_nd cumsum im2col index_add index_fill linspace "
+         "masked_fill nan_to_num put reflection_pad1d reflection_pad1d_backward reflection_pad2d "
          "reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward replication_pad1d "
          "replication_pad1d_backward replication_pad2d replication_pad2d_backward "
-         "replication_pad3d "
-         "replication_pad3d_backward roll scatter scatter_add sum take trace tril triu "
-         "unfold_backward where embedding pixel_shuffle pixel_unshuffle channel_shuffle "
-         "narrow_copy",
+         "replication_pad3d replication_pad3d_backward scatter scatter_add trace unfold_backward",
          complex_linear},
     };
     std::map<std::string, void (*)(Call&), std::less<>> bodies;

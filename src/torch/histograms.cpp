@@ -5,16 +5,6 @@
 namespace smalt::shim {
 namespace {
 
-// Of a tensor that is not empty. Waits for the device.
-std::pair<double, double> range_of(const Call& call, const Tensor& x) {
-  const auto extreme = [&](Fold fold) {
-    const Tensor found = temporary(call, compute_type(x.dtype), {});
-    reduce(call.queue(), fold, found, x);
-    return read_number(call, found);
-  };
-  return {extreme(Fold::minimum), extreme(Fold::maximum)};
-}
-
 // Sums the weights, or counts, in the bins that the picks name. Those outside count in none.
 void fill_bins(const Call& call, const Tensor& bins, std::vector<Indices::Pick> picks,
                const std::optional<Tensor>& weights) {

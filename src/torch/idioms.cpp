@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/view_as_real.h>
 
 namespace smalt::shim {
 
@@ -91,6 +92,15 @@ double read_number(const Call& call, const Tensor& tensor) {
                                         : static_cast<double>(static_cast<i64>(bits));
 }
 
+std::pair<double, double> range_of(const Call& call, const Tensor& x) {
+  const auto extreme = [&](Fold fold) {
+    const Tensor found = temporary(call, compute_type(x.dtype), {});
+    reduce(call.queue(), fold, found, x);
+    return read_number(call, found);
+  };
+  return {extreme(Fold::minimum), extreme(Fold::maximum)};
+}
+
 void give_copy(Call& call, const Tensor& values, const Dims& sizes, ScalarType dtype) {
   const Tensor result = call.view(call.result(sizes, dtype));
   if (result.is_dense()) return copy(call.queue(), result.viewed(values.sizes), values);
@@ -143,12 +153,21 @@ void Reduced::require_elements() const {
 }
 
 Tensor Reduced::result(ScalarType dtype, bool castable) const {
-  Tensor kept = call_.view(call_.has("dim") && !castable ? call_.result(sizes_, dtype)
-                                                         : call_.castable_result(sizes_, dtype));
-  for (int d = 0; kept.rank() < rank_; ++d) {
-    if (chosen_[d]) kept = kept.with_unit(d);
+  return with_reduced_dims(
+      call_.view(call_.has("dim") && !castable ? call_.result(sizes_, dtype)
+                                               : call_.castable_result(sizes_, dtype)),
+      rank_);
+}
+
+Tensor Reduced::complex_result(ScalarType dtype) const {
+  return with_reduced_dims(call_.view(at::view_as_real(call_.result(sizes_, dtype))), rank_ + 1);
+}
+
+Tensor Reduced::with_reduced_dims(Tensor result, int rank) const {
+  for (int d = 0; result.rank() < rank; ++d) {
+    if (chosen_[d]) result = result.with_unit(d);
   }
-  return kept;
+  return result;
 }
 
 }  // namespace smalt::shim

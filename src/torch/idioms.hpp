@@ -45,6 +45,8 @@ Tensor diagonal_of(Tensor matrix);
 Input counting(i64 size, int trailing = 0);
 // The one element. Waits for the device.
 double read_number(const Call& call, const Tensor& tensor);
+// The least and the greatest element of a tensor that is not empty. Waits for the device.
+std::pair<double, double> range_of(const Call& call, const Tensor& x);
 
 // Makes a copy of `values` the next result, which has as many elements.
 void give_copy(Call& call, const Tensor& values, const Dims& sizes, ScalarType dtype);
@@ -65,8 +67,12 @@ class Reduced {
   void require_elements() const;
   // The call's next result, with the reduced dimensions kept.
   Tensor result(ScalarType dtype, bool castable = false) const;
+  // The same of a complex type, whose parts are a last dimension.
+  Tensor complex_result(ScalarType dtype) const;
 
  private:
+  Tensor with_reduced_dims(Tensor result, int rank) const;
+
   Call& call_;
   int rank_;
   std::bitset<64> chosen_;

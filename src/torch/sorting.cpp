@@ -187,6 +187,45 @@ void is_among(Call& call) {
   inverts ? map<NotEqual>(queue, result, nearest, x) : map<Equal>(queue, result, nearest, x);
 }
 
+// Integers whose range is no longer than their count, as labels and tokens are, need no sorting:
+// each marks its place in the range. Returns false, having done nothing, for others.
+bool distinct_by_counting(Call& call, const Tensor& x) {
+  constexpr i64 kWorthAWait = 1 << 10;
+  constexpr double kExact = 0x1p53;
+  if (is_floating(x.dtype) || x.dtype == DType::uint64 || x.count() < kWorthAWait) return false;
+  const auto [least, most] = range_of(call, x);
+  if (std::max(-least, most) >= kExact || most - least >= static_cast<double>(x.count())) {
+    return false;
+  }
+  const Queue& queue = call.queue();
+  const auto first = static_cast<i64>(least);
+  const Indices places{
+      {{first == 0 && x.dtype == DType::int64 ? x
+                                              : mapped<Subtract>(call, DType::int64, x, first, 1),
+        0}}};
+  const bool counts = call.flag("return_counts");
+  const Tensor bins = filled(call, DType::int64, {static_cast<i64>(most) - first + 1}, 0);
+  scatter(queue, bins, filled(call, DType::int64, {}, 1).expanded(x.sizes), places,
+          counts ? std::optional(Fold::sum) : std::nullopt);
+  const Tensor present = Nonzeros(queue, bins).offsets();
+  map<Add>(queue, call.view(call.result(present.sizes, call.tensor().scalar_type())), present,
+           first, 1);
+
+  const bool inverts = call.flag("return_inverse");
+  const Tensor inverse =
+      call.view(call.result(inverts ? dims_of(call.tensor().sizes()) : Dims{0}, at::kLong));
+  if (inverts) {
+    const Tensor numbers = mapped<IsNonzero>(call, DType::int64, bins);
+    scan(queue, Fold::sum, numbers, numbers, 0);
+    map<Subtract>(queue, numbers, numbers, 1, 1);
+    gather(queue, inverse.viewed(x.sizes), numbers, places);
+  }
+  if (call.schema().returns().size() == 2) return true;
+  const Tensor totals = call.view(call.result(counts ? present.sizes : Dims{0}, at::kLong));
+  if (counts) gather(queue, totals, bins, {{{present, 0}}});
+  return true;
+}
+
 // Serves all of unique's forms. Without a dimension, each element is a row.
 void distinct(Call& call) {
   const Queue& queue = call.queue();
@@ -197,10 +236,12 @@ void distinct(Call& call) {
   TORCH_CHECK(items.rank() > 0 && items.sizes.product(1) > 0,
               "unique cannot be applied along dimension ", dim, " of ", x.sizes(),
               ": another is empty");
+  const bool sorts = !name_has(call, "consecutive");
+  if (sorts && !has_dim && distinct_by_counting(call, items)) return;
   const i64 count = items.sizes[0];
   Tensor rows = reshaped(call, items, {count, items.sizes.product(1)});
   std::optional<Tensor> order;
-  for (i64 column = name_has(call, "consecutive") ? -1 : rows.sizes[1] - 1; column >= 0; --column) {
+  for (i64 column = sorts ? rows.sizes[1] - 1 : -1; column >= 0; --column) {
     const Tensor keys = rows.narrowed(1, column, 1);
     const Tensor origins = sorted_origins(call, order ? picked(call, keys, *order, 0) : keys, 0);
     order = order ? picked(call, *order, origins, 0) : origins;

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import pytest
 import scipy.special
@@ -159,6 +160,50 @@ def test_sorting_and_selection_are_stable(dtype, device):
             x.to(device).topk(k, largest=descending).indices.cpu(), expected.indices[:, :k]
         )
         assert torch.equal(x.to(device).kthvalue(2 * k).indices.cpu(), order[:, 2 * k - 1])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "span"),
+    [
+        (torch.int64, 0, 900),
+        (torch.int64, -(2**40), 40),
+        (torch.int8, -128, 256),
+        (torch.bool, 0, 2),
+        (torch.int32, 5, 2**20),
+        (torch.int64, 2**60, 40),
+    ],
+)
+def test_integers_of_a_short_range_are_made_unique_without_sorting(dtype, least, span, device):
+    x = torch.randint(least, least + span, [40, 30]).to(dtype).T
+    with smalt.profile() as report:
+        for inverse, counts in itertools.product([False, True], repeat=2):
+            assert_matches(
+                partial(torch.unique, return_inverse=inverse, return_counts=counts), device, x
+            )
+    sorts = any("Sort" in kernel.name for kernel in report.kernels)
+    assert sorts == (span > x.numel() or least > 2**53)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_the_place_of_an_extreme_is_its_first(dtype, device):
+    x = torch.randint(-60, 60, [3, 2, 257]).to(dtype)
+    x[0, 0, -1], x[0, 1, 64] = 99, -99
+    if dtype.is_floating_point:
+        x[1, 0, 130::50] = math.nan
+    assert_matches(
+        lambda x: (x.argmax(), x.argmin(2), x.max(2), x.mT.argmax(1), x.mT.min(2), x[:0].argmax(2)),
+        device,
+        x,
+    )
+
+
+@pytest.mark.parametrize("length", [700, 70_000])
+def test_long_keys_that_differ_only_in_their_last_digits(length, device):
+    length = 200 if is_emulated(device) else length
+    leading = torch.randint(-(2**62), 2**62, [length // 4])
+    leading[: length // 16] = 0  # One long run of ties, beside many short ones.
+    x = leading.repeat(4) ^ torch.randint(2**30, [length // 2]).repeat(2)
+    assert_matches(lambda x: (x.sort(stable=True), x.sort(stable=True, descending=True)), device, x)
 
 
 def test_searching_and_counting(device):

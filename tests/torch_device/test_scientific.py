@@ -89,6 +89,25 @@ def assert_factors(product, a):
     assert_near(product.to(a.dtype), widened(a), 400)
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.complex64, pytest.param(torch.complex128, marks=pytest.mark.float64)]
+)
+def test_complex_elements_are_moved_and_summed(dtype, device):
+    def work(z, order):
+        return (
+            *(torch.cat([z, z.conj(), z.real]), torch.cat([z, z], 1), z[order], z.mT.roll(2, 1)),
+            torch.where(z.real > 0, z, 2j),
+            z.detach().clone().index_copy_(0, order, z),
+            torch.index_select(z, 1, order, out=z.new_empty(0)),
+            *(z.sum(), z.conj().sum(1), z.mean((0, 2), keepdim=True), z[:, :0].sum(1)),
+            *(z.repeat(1, 1, 16).mean(dim) for dim in (2, (0, 2), None)),
+        )
+
+    z, order = torch.randn(3, 40, 5, dtype=dtype), torch.tensor([2, 0, 1])
+    for ours, theirs in zip(work(z.to(device), order.to(device)), work(z, order), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs)
+
+
 def sizes_on(device):
     """One for the portable kernels, and one past the blocks of a solve and for cuSOLVER."""
     return [(5, 3), (3, 5)] + [(45, 38), (38, 45)] * (not is_emulated(device))

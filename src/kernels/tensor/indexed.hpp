@@ -86,14 +86,14 @@ struct Indexed {
     const auto is_usual = [=](i64 index) {
       return (static_cast<u64>(index) < static_cast<u64>(size)) & (index != ignored);
     };
-    bool are_usual = true;
+    bool all_usual = true;
     for_lanes<N>(count, [&](int i) {
       const i64 index = indices[at + i * step];
-      are_usual &= is_usual(index);
+      all_usual &= is_usual(index);
       places[i] += is_usual(index) ? index * stride : 0;
     });
     const bool is_shared = kSerial && k == 2 && owner >= 0;
-    for_lanes<N>(are_usual && !is_shared ? 0 : count, [&](int i) {
+    for_lanes<N>(all_usual && !is_shared ? 0 : count, [&](int i) {
       const i64 given = indices[at + i * step];
       const i64 index = given < 0 && task.wraps ? given + size : given;
       const bool is_bad = static_cast<u64>(index) >= static_cast<u64>(size);
@@ -104,6 +104,18 @@ struct Indexed {
         places[i] += index * stride;
       }
     });
+  }
+
+  // Whether the first pick's indices are all within its dimension, and none is ignored.
+  bool are_usual(View<const i64> indices, i64 at, i64 step, int count) const {
+    const i64 last = task.bounds[0].size - 1;
+    const i64 ignored = task.ignored;
+    u64 signs = 0;
+    for (i64 i = 0; i < count; ++i) {
+      const auto index = static_cast<u64>(indices[at + i * step]);
+      signs |= index | (last - index) | -static_cast<u64>(index == static_cast<u64>(ignored));
+    }
+    return signs >> 63 == 0;
   }
 
   // Of the run's `length` elements, this member takes every `lanes`th from `lane` on.
@@ -132,6 +144,20 @@ struct Indexed {
     for (int done = 0; done < count; done += kMostEach) {
       const int batch = min(count - done, int{kMostEach});
       const int first = lane + done * lanes;
+      const i64 plain = cursor.at[1] + first * plain_stride;
+      if constexpr (kSerial) {  // One good index for each element needs no table of places.
+        const i64 step = operands[2].strides[0];
+        const View<const i64> indices = view<const i64>(2);
+        const i64 at = cursor.at[2] + first * step;
+        if (end == 3 && varies && owner < 0 && are_usual(indices, at, step, batch)) {
+          const auto place = [=, base = start[0] + first * stride,
+                              spacing = task.bounds[0].stride](int i) {
+            return base + i * stride + indices[at + i * step] * spacing;
+          };
+          transfer_each(group, place, plain, plain_stride, batch);
+          continue;
+        }
+      }
       i64 places[kMostEach];
       for_lanes<kMostEach>(batch,
                            [&](int i) { places[i] = start[0] + (first + i * lanes) * stride; });
@@ -140,8 +166,7 @@ struct Indexed {
         if (step != 0)
           locate(group, k, cursor.at[k] + first * step, lanes * step, batch, owner, places);
       });
-      transfer_each(group, places, cursor.at[1] + first * plain_stride, lanes * plain_stride,
-                    batch);
+      transfer_each(group, [&](int i) { return places[i]; }, plain, lanes * plain_stride, batch);
     }
   }
 
@@ -157,19 +182,23 @@ struct Indexed {
     return true;
   }
 
-  SMALT_INLINE void transfer_each(const Group& group, const i64 (&places)[kMostEach], i64 first,
-                                  i64 step, int count) const {
+  // Element i goes with place_of(i) in the indexed tensor, unless that is negative.
+  template <class Places>
+  SMALT_INLINE void transfer_each(const Group& group, const Places& place_of, i64 first, i64 step,
+                                  int count) const {
     const View<T> indexed = view<T>(0);
     const View<T> plain = view<T>(1);
     const auto put = [&](const auto& how) {
       for_lanes<kMostEach>(count, [&](int i) {
-        if (places[i] >= 0) how(places[i], static_cast<T>(plain[first + i * step]));
+        if (const i64 place = place_of(i); place >= 0)
+          how(place, static_cast<T>(plain[first + i * step]));
       });
     };
     if (task.transfer == Transfer::gather) {
       T values[kMostEach];  // All loads come first, so that a GPU's overlap.
       for_lanes<kMostEach>(count, [&](int i) {
-        values[i] = places[i] < 0 ? T{} : static_cast<T>(indexed[places[i]]);
+        const i64 place = place_of(i);
+        values[i] = place < 0 ? T{} : static_cast<T>(indexed[place]);
       });
       for_lanes<kMostEach>(count, [&](int i) { plain[first + i * step] = values[i]; });
     } else if (task.transfer == Transfer::assign) {

@@ -55,6 +55,34 @@ struct Scan {
   }
 };
 
+// The first place in each line that holds its wanted value, which must be there. One member takes a
+// line, a block at a time, as suits a CPU.
+template <class T>
+struct FindFirst {
+  static constexpr const char* kHeader = "kernels/tensor/order.hpp";
+
+  View<const T> lines;
+  View<const T> wanted;
+  View<i64> places;
+
+  void operator()(Group& group) const {
+    constexpr int kBlock = 64;
+    const i64 length = lines.size() / wanted.size();
+    for (const i64 item : long_items(group, wanted.size())) {
+      const View<const T> line = lines.slice(item * length, length);
+      const T value = wanted[item];
+      i64 place = 0;
+      for (; place + kBlock < length; place += kBlock) {
+        int found = 0;
+        for (int i = 0; i < kBlock; ++i) found |= Same::at<T>(line[place + i], value) != 0;
+        if (found != 0) break;
+      }
+      while (place + 1 < length && Same::at<T>(line[place], value) == 0) ++place;
+      places[item] = place;
+    }
+  }
+};
+
 // For each value, how many of its line's sorted edges come before it. NaN comes after all.
 template <class T>
 struct Search {

@@ -119,27 +119,69 @@ struct SortByDigits {
       const i64 first = take_digit(line, parts) * width;
       const i64 count = min(width, keys.length - first);
       const View<Entry> result = entries.slice(line * keys.length + first, count);
-      View<Entry> from = result;
-      View<Entry> to = spare.slice(line * keys.length + first, count);
+      const View<Entry> room = spare.slice(line * keys.length + first, count);
       const Key any = keys.entry(line, first).key;
       Key differing = 0;
       for (i64 i = 0; i < count; ++i) {
         const Entry entry = keys.entry(line, first + i);
         differing |= entry.key ^ any;
-        from[i] = entry;
+        result[i] = entry;
       }
-      for (int shift = 0; shift < 8 * keys.bytes; shift += 8) {
-        if ((differing >> shift & 255) == 0) continue;
-        distribute(from, to, shift);
-        const View<Entry> done = to;
-        to = from;
-        from = done;
+      if (count <= kMostToInsert) {
+        sort_by_insertion(result);
+        continue;
       }
-      for (i64 i = 0; from.data() != result.data() && i < count; ++i) result[i] = from[i];
+      const int shift = shift_of_leading(differing, count > 4096 ? 3 : 2);
+      sort_by(differing >> shift << shift, result, room);
+      if (shift > 0) finish_ties(differing & ((Key{1} << shift) - 1), shift, result, room);
     }
   }
 
  private:
+  static constexpr i64 kMostToInsert = 48;
+
+  // A few leading digits tell most long keys apart. Zero unless that spares several passes.
+  static int shift_of_leading(Key differing, int digits) {
+    int shift = 8 * sizeof(Key);
+    while (shift > 0 && digits > 0) digits -= (differing >> (shift -= 8) & 255) != 0;
+    return shift >= 24 ? shift : 0;
+  }
+
+  // Sorts each run of entries whose keys are equal from bit `shift` up.
+  static void finish_ties(Key differing, int shift, View<Entry> entries, View<Entry> spare) {
+    const auto leading = [&](i64 i) { return static_cast<Entry>(entries[i]).key >> shift; };
+    for (i64 first = 0, count = 0; first < entries.size(); first += count) {
+      count = 1;
+      while (first + count < entries.size() && leading(first + count) == leading(first)) ++count;
+      const View<Entry> run = entries.slice(first, count);
+      count <= kMostToInsert ? sort_by_insertion(run)
+                             : sort_by(differing, run, spare.slice(first, count));
+    }
+  }
+
+  static SMALT_INLINE void sort_by_insertion(View<Entry> entries) {
+    for (i64 i = 1; i < entries.size(); ++i) {
+      const Entry entry = entries[i];
+      i64 at = i;
+      for (; at > 0 && entry.precedes(entries[at - 1]); --at) {
+        entries[at] = static_cast<Entry>(entries[at - 1]);
+      }
+      entries[at] = entry;
+    }
+  }
+
+  // By each digit in which `bits` has any, from the lowest.
+  static void sort_by(Key bits, View<Entry> entries, View<Entry> spare) {
+    View<Entry> from = entries;
+    for (int shift = 0; shift < 8 * int{sizeof(Key)}; shift += 8) {
+      if ((bits >> shift & 255) == 0) continue;
+      const View<Entry> to = from.data() == entries.data() ? spare : entries;
+      distribute(from, to, shift);
+      from = to;
+    }
+    for (i64 i = 0; from.data() != entries.data() && i < from.size(); ++i) entries[i] = from[i];
+  }
+
   static void distribute(View<const Entry> from, View<Entry> to, int shift) {
     int starts[256] = {};
     for (i64 i = 0; i < from.size(); ++i) ++starts[static_cast<Entry>(from[i]).key >> shift & 255];
@@ -258,7 +300,7 @@ struct Select {
         const Entry entry = keys.entry(line, first + i);
         if (ranks.empty()) {
           if (!bound.precedes(entry)) chosen[task * count + increment(group, bins, 0)] = entry;
-        } else if (!bound.precedes(entry) & last.precedes(entry)) {
+        } else if (!bound.precedes(entry) && last.precedes(entry)) {
           last = entry;
         }
       }

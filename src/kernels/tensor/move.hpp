@@ -1,0 +1,49 @@
+// Copies and fills that convert nothing. A CPU's Map would take each run through the type of a
+// computation and back, which costs several times the move itself.
+#pragma once
+
+#include "kernels/tensor/run.hpp"
+
+namespace smalt::tensor {
+
+// The walk's one input is in memory, or is an integer constant.
+template <class Word>
+struct Move {
+  static constexpr const char* kHeader = "kernels/tensor/move.hpp";
+  static constexpr int kRun = 4 * kSerialRun;
+
+  Walk walk;
+
+  void operator()(Group& group) const {
+    const Operand& result = walk.operands[0];
+    const Operand& input = walk.operands[1];
+    const View<Word> to(static_cast<Word*>(result.data), result.extent);
+    const View<const Word> from(static_cast<const Word*>(input.data), input.extent);
+    const i64 to_stride = result.strides[0];
+    const i64 from_stride = input.strides[0];
+    const bool is_constant = walk.layout.formats[1].source == Source::constant;
+    for (const i64 run : group.items(walk.runs(kRun))) {
+      Cursor cursor = walk.start(walk.layout);
+      const i64 count = walk.enter_run(walk.layout, cursor, run, kRun);
+      const i64 target = cursor.at[0];
+      const i64 source = cursor.at[1];
+      const auto put = [&](const auto& value) {
+        if (to_stride == 1) {
+          for (i64 i = 0; i < count; ++i) to[target + i] = value(i);
+        } else {
+          for (i64 i = 0; i < count; ++i) to[target + i * to_stride] = value(i);
+        }
+      };
+      if (from_stride == 0) {
+        const auto word = is_constant ? static_cast<Word>(input.start) : Word{from[source]};
+        put([word](i64) { return word; });
+      } else if (from_stride == 1) {
+        put([=](i64 i) -> Word { return from[source + i]; });
+      } else {
+        put([=](i64 i) -> Word { return from[source + i * from_stride]; });
+      }
+    }
+  }
+};
+
+}  // namespace smalt::tensor
