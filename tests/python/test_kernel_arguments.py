@@ -65,6 +65,7 @@ def test_a_kernel_s_own_names_come_before_the_launch_s():
 
 
 X, Y = np.ones((2, 5), np.float32), np.ones((2, 3), np.float32)
+BROADCAST = np.lib.stride_tricks.as_strided(Y, strides=(0, 4))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,7 @@ X, Y = np.ones((2, 5), np.float32), np.ones((2, 3), np.float32)
         (lambda: convolve(X, FILTER, Y, x=X, Taps=3), TypeError, "got 'x' twice"),
         (lambda: convolve(X, Taps=3), TypeError, "also needs filter, y"),
         (lambda: convolve(X[0], FILTER, Y, Taps=3), ValueError, r"shape \(5,\); .* 2 axes"),
+        (lambda: convolve(X, FILTER, BROADCAST, Taps=3), ValueError, "'y' is broadcast along"),
         (lambda: kernel("RandomSource r;", "")(0), TypeError, "give a smalt.RandomSource"),
         (lambda: kernel("", "", "template <float F>"), ValueError, "<source>:2: .*`float F`"),
         (lambda: smalt.Kernel.from_source(CONVOLVE), TypeError, "use load_kernel"),

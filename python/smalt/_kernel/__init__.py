@@ -180,8 +180,16 @@ def _borrow(value: Any, member: Member, what: str) -> Array:
     if not (isinstance(value, Array) or hasattr(value, "__dlpack__")):
         raise TypeError(f"{what} is a {type(value).__name__}; give a NumPy array or a tensor")
     try:
-        return borrow(value, what, write=member.writable)
+        array = borrow(value, what, write=member.writable)
     except ValueError as error:
         if not member.writable:
             raise
         raise ValueError(f"{error}. If it is only read, declare it as a View<const T>") from None
+    if member.is_output and 0 in array.strides and 0 not in array.shape:
+        for axis, (size, stride) in enumerate(zip(array.shape, array.strides, strict=True)):
+            if size > 1 and stride == 0:
+                raise ValueError(
+                    f"{what} is broadcast along axis {axis}, so its elements would overwrite each "
+                    "other; give a copy"
+                )
+    return array
