@@ -6,6 +6,6 @@ project(toy_backend LANGUAGES CXX)
 find_package(smalt REQUIRED)
 add_library(smalt_backend_toy MODULE toy.cpp)
 target_link_libraries(smalt_backend_toy PRIVATE smalt::backend)
-target_compile_options(smalt_backend_toy PRIVATE -O2)
+target_compile_options(smalt_backend_toy PRIVATE $<IF:$<CONFIG:Debug>,-O0,-O2>)
 set_target_properties(smalt_backend_toy PROPERTIES PREFIX "" CXX_VISIBILITY_PRESET hidden
                                                    VISIBILITY_INLINES_HIDDEN ON)

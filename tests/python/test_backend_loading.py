@@ -24,7 +24,8 @@ assert smalt.Model(1, 1, {}).device.name != "toy"
 
 def test_the_example_builds_against_the_installed_package_and_trains(tmp_path):
     prefix = f"-DCMAKE_PREFIX_PATH={smalt.__path__[0]}"
-    subprocess.run(["cmake", "-S", EXAMPLE, "-B", tmp_path, prefix], check=True)
+    unoptimised = ["-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_CXX_FLAGS_DEBUG="]
+    subprocess.run(["cmake", "-S", EXAMPLE, "-B", tmp_path, prefix, *unoptimised], check=True)
     subprocess.run(["cmake", "--build", tmp_path], check=True)
     run_python("-c", USE, SMALT_BACKEND_PATH=str(tmp_path))
 
