@@ -176,12 +176,21 @@ def check_ddp(rank):
     assert_close(ours.cpu().state_dict(), trained(alone, slice(None), "cpu").state_dict())
 
 
+class Layers(nn.ModuleList):
+    """Within DDP, Dynamo compiles only a program's own code."""
+
+    def forward(self, x):
+        for layer in self:
+            x = layer(x).tanh()
+        return x
+
+
 def train_compiled(rank):
     """Dynamo splits the graph at the buckets. It is slow to start, so this runs only on request."""
     torch.manual_seed(0)
-    alone = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(3)))
+    alone = Layers(nn.Linear(n, 600, bias=False) for n in (4, 600, 600))
     ours = copy.deepcopy(alone).to("smalt")
-    parallel = nn.parallel.DistributedDataParallel(ours, device_ids=[rank], bucket_cap_mb=1e-5)
+    parallel = nn.parallel.DistributedDataParallel(ours, device_ids=[rank], bucket_cap_mb=1)
     trained(torch.compile(parallel, mode="reduce-overhead"), slice(rank, None, SIZE), "smalt")
     assert "smalt.torch._compiler.replay" in sys.modules
     assert_close(ours.cpu().state_dict(), trained(alone, slice(None), "cpu").state_dict())
