@@ -189,4 +189,5 @@ def _whole_storage(tensor: Tensor) -> Tensor:
 def _copy_all(pairs: list[tuple[Tensor, Tensor]]) -> None:
     """Each pair is a target and its source."""
     if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        targets, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(targets, sources)
