@@ -1,4 +1,6 @@
-"""On a SYCL device, 16-bit products and convolutions run on tiles."""
+"""On a SYCL device, 16-bit products, convolutions and attention run on tiles."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -21,7 +23,7 @@ def _every_product_is_on_tiles(device):
         pytest.skip(f"{device} has no SYCL tiles")
     with smalt.settings.override(portable=False), smalt.profile() as report:
         yield
-    assert {kernel.variant for kernel in report.kernels if "Gemm" in kernel.name} == {variant}
+    assert {kernel.variant for kernel in report.kernels if "::Tile" in kernel.name} == {variant}
 
 
 def test_batches_with_any_strides(dtype, device):
@@ -44,6 +46,14 @@ def test_a_convolution(dtype, device):
         values(*shape, dtype=dtype) for shape in [(2, 6, 11, 9), (10, 3, 3, 3), (10,)]
     )
     assert_matches(lambda *inputs: F.conv2d(*inputs, padding=1, groups=2), device, x, weight, bias)
+
+
+def test_attention(dtype, device):
+    query, key, value = (
+        values(2, 2, *shape, dtype=dtype) for shape in [(70, 24), (45, 24), (45, 24)]
+    )
+    attend = partial(F.scaled_dot_product_attention, is_causal=True)
+    assert_matches(attend, device, query, key, value)
 
 
 def test_an_infinity_stays_one(dtype, device):

@@ -7,13 +7,25 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from sklearn.datasets import images
 
 import smalt
 from kmeans.support import assert_exact, blobs
-from networks.support import check_model, config, mlp
+from networks import reference
+from networks.support import (
+    IDENTITY,
+    TOLERANCE,
+    NativeModule,
+    check_model,
+    config,
+    error,
+    mlp,
+    uniform,
+)
 from smalt._devices import resolve_device
+from smalt._interop import to_device, to_numpy
 from smalt.cli import main
 from smalt.sklearn import KMeans
 from sycl.support import has_sycl_tiles, needs_sycl, python, tile_variant
@@ -74,6 +86,27 @@ def test_tiles_run_networks_of_every_shape(precision):
     if has_sycl_tiles(resolve_device("sycl")):
         wanted |= {"intel::TileGemm", "intel::MlpJets"}
     assert tiled_kernels(report) >= wanted
+
+
+def test_an_ensemble_of_more_members_than_groups_is_one_launch():
+    found, network = resolve_device("sycl"), mlp(16, 1, activation="Tanh", use_biases=True)
+    if not has_sycl_tiles(found):
+        pytest.skip(f"{found} has no kernel over jets")
+    module = NativeModule("sycl", 3, 2, IDENTITY, network, "float32")
+    expected, members = reference.Network(3, 2, IDENTITY, network), 4 * found.compute_units + 3
+    x, params = uniform(members * 150, 3), uniform(members, expected.n_params) - 0.5
+    upstream = uniform(len(x), 2, seed=1)
+    gradients = [to_device(np.full_like(like, np.nan), found) for like in (x, params)]
+    with smalt.profile() as report:
+        module.native.backward(
+            *(to_device(a, found) for a in (x, params, upstream)), *gradients, []
+        )
+    assert [kernel.launches for kernel in report.kernels if "MlpJets" in kernel.name] == [1]
+    leaves = [torch.from_numpy(values).double().requires_grad_() for values in (x, params)]
+    y = torch.cat(list(map(expected, leaves[0].chunk(members), leaves[1])))
+    wanted = torch.autograd.grad(y, leaves, torch.from_numpy(upstream).double())
+    for ours, theirs in zip(gradients, wanted, strict=True):
+        assert error(to_numpy(ours), theirs) < TOLERANCE["float32"]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@
 
 namespace smalt::intel {
 
-// Group g serves member g / parts of an ensemble, and adds to partial sum g % parts.
+// Task t serves member t / parts of an ensemble, and adds to partial sum t % parts.
 struct JetArguments {
   static constexpr int kRows = 2 * Block::kSide;  // Of a block: its samples' components.
 
@@ -18,6 +18,7 @@ struct JetArguments {
   int parts;
   View<float> memory;  // An equal share for each group.
 
+  constexpr i64 tasks() const { return i64{parts} * pass.members; }
   constexpr int samples() const { return kRows / pass.form.components(); }
   constexpr int widest() const { return max(shape.width + shape.inputs, shape.outputs); }
   // Each is kRows x widest(). A backward pass keeps every layer's operand and sums.
@@ -34,18 +35,20 @@ struct JetArguments {
 template <class Unit>
 class JetWorker {
  public:
-  SMALT_INLINE JetWorker(const JetArguments& plan, Group& group)
+  SMALT_INLINE JetWorker(const JetArguments& plan, const Group& group,
+                         const BlockProduct<Unit>& blocks, i64 task)
       : plan_(plan),
         shape_(plan.shape),
         pass_(plan.pass),
         group_(group),
-        blocks_(group, plan.split()),
-        member_(group.index() / plan.parts) {}
+        blocks_(blocks),
+        member_(task / plan.parts),
+        part_(task % plan.parts) {}
 
   SMALT_INLINE void run() {
     const int steps = shape_.layers() + 3 + (plan_.is_backward ? 2 * shape_.layers() + 2 : 0);
     const i64 end = (member_ + 1) * pass_.rows_each();
-    const i64 start = member_ * pass_.rows_each() + part() * plan_.samples();
+    const i64 start = member_ * pass_.rows_each() + part_ * plan_.samples();
     for (const i64 first : Range(start, end, i64{plan_.parts} * plan_.samples())) {
       first_ = first;
       count_ = static_cast<int>(min(end - first, i64{plan_.samples()}));
@@ -57,7 +60,7 @@ class JetWorker {
     }
     const float loss = group_.sum(loss_);
     if (group_.rank() != 0 || member_ != 0 || pass_.partials.empty()) return;
-    pass_.partials[part() * pass_.partial_stride() + pass_.parameters.size()] = loss;
+    pass_.partials[part_ * pass_.partial_stride() + pass_.parameters.size()] = loss;
   }
 
  private:
@@ -77,13 +80,12 @@ class JetWorker {
     SMALT_INLINE float& operator[](int component) const { return value[component * stride]; }
   };
 
-  SMALT_INLINE i64 part() const { return group_.index() % plan_.parts; }
   SMALT_INLINE bool reaches_inputs() const { return pass_.input_gradient.columns() > 0; }
   SMALT_INLINE const float* parameters() const {
     return &pass_.parameters[member_ * shape_.parameter_count()];
   }
   SMALT_INLINE float* gradient() const {
-    return &pass_.partials[part() * pass_.partial_stride() + member_ * shape_.parameter_count()];
+    return &pass_.partials[part_ * pass_.partial_stride() + member_ * shape_.parameter_count()];
   }
   SMALT_INLINE Panels weights(int layer, bool transposed) const {
     const Matrix matrix = Matrix::row_major(parameters() + shape_.weight_offset(layer),
@@ -281,6 +283,7 @@ class JetWorker {
   const Group& group_;
   BlockProduct<Unit> blocks_;
   i64 member_;
+  i64 part_;
   i64 first_ = 0;  // Of the block's samples.
   int count_ = 0;
   float loss_ = 0;
@@ -300,7 +303,10 @@ struct MlpJets : JetArguments, TileKernel<Unit> {
       }
     }
     group.barrier();
-    JetWorker<Unit>(shared[0], group).run();
+    const BlockProduct<Unit> blocks(group, split());
+    for (const i64 task : group.tasks(tasks())) {
+      JetWorker<Unit>(shared[0], group, blocks, task).run();
+    }
   }
 };
 

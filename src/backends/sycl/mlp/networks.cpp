@@ -102,19 +102,22 @@ class TiledJets final : public nn::FusedJets {
   }
 
  private:
-  JetArguments plan(const DeviceInfo& device, const nn::JetPass& pass, bool is_backward) const {
+  static i64 most_groups(const DeviceInfo& device, const JetArguments& plan) {
     constexpr i64 kGroupsPerCore = 4;
+    return std::clamp<i64>(kMostFloats / (plan.floats_per_group() + plan.shape.partial_stride()), 1,
+                           device.compute_units * kGroupsPerCore);
+  }
+
+  JetArguments plan(const DeviceInfo& device, const nn::JetPass& pass, bool is_backward) const {
     JetArguments arguments{shape_, pass, is_backward};
-    const i64 groups =
-        std::min(device.compute_units * kGroupsPerCore,
-                 kMostFloats / (arguments.floats_per_group() + shape_.partial_stride()));
-    arguments.parts = static_cast<int>(
-        std::clamp<i64>(groups / pass.members, 1, ceil_div(pass.rows_each(), arguments.samples())));
+    arguments.parts =
+        static_cast<int>(std::clamp<i64>(most_groups(device, arguments) / pass.members, 1,
+                                         ceil_div(pass.rows_each(), arguments.samples())));
     return arguments;
   }
 
   void launch(nn::Workspace& workspace, JetArguments arguments) const {
-    const i64 groups = i64{arguments.parts} * arguments.pass.members;
+    const i64 groups = std::min(arguments.tasks(), most_groups(workspace.device(), arguments));
     arguments.memory = workspace.take<float>(groups * arguments.floats_per_group());
     workspace.queue().launch(
         unit_.kernel<MlpJets>(), arguments,
