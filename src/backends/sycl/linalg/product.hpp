@@ -69,8 +69,8 @@ struct Amx {
   static SMALT_INLINE u16 part(u16 half, int term, bool is_low) {
     const float value = bit_cast<Half>(half);
     const float high = bit_cast<float>(bit_cast<u32>(value) & 0xffff0000U);
-    const float chosen = term > 0 && !is_finite(value) ? 0.F : is_low ? value - high : high;
-    return static_cast<u16>(bit_cast<u32>(chosen) >> 16);
+    const float unusual = term == 0 ? value : 0.F;
+    return BFloat16(!is_finite(value) ? unusual : is_low ? value - high : high).bits;
   }
 };
 
