@@ -1,6 +1,7 @@
 // Specialised tensor kernels compile for every GPU, and keep their runs in registers.
 #include "backends/cuda/tensor/tensors.hpp"
 #include "cuda_support.hpp"
+#include "tensor/fusion/source.hpp"
 
 namespace smalt::testing {
 namespace {
@@ -73,6 +74,35 @@ TEST_P(TensorsOnCuda, TheLongestFunctionCompiles) {
   const Specialisation plan{Form::map, kFunction<LowerGamma>,   DType::float64, 2,
                             2,         {format, format, format}};
   EXPECT_FALSE(compile(cuda::specialised_source(plan)).cubin.empty());
+}
+
+// A dropout, a position and a centring: every kind of node, in each way that a GPU sweeps them.
+TEST_P(TensorsOnCuda, FusedKernelsCompileWithoutSpills) {
+  using fused::Spacing;
+  using fused::Sweep;
+  for (const auto& [sweep, spacing] : {std::pair{Sweep::map, Spacing::packed},
+                                       {Sweep::along, Spacing::interleaved},
+                                       {Sweep::across, Spacing::packed}}) {
+    const bool reduces = sweep != Sweep::map;
+    ExpressionGraph graph;
+    const int kept = graph.apply(kFunction<Less>, DType::boolean, {graph.draw(), graph.position()});
+    const int x = graph.apply(kFunction<Product3>, DType::bfloat16,
+                              {graph.load(DType::bfloat16), kept, graph.number(DType::float32)});
+    const int total = reduces ? graph.reduce(Fold::sum, x) : x;
+    graph.store(graph.apply(kFunction<Subtract>, DType::float16,
+                            {x, total, graph.literal(DType::float32, 2)}));
+    if (reduces) graph.store_line(total);
+    std::vector accesses(graph.operands().size(), Access::adjacent);
+    if (reduces) accesses.back() = sweep == Sweep::along ? Access::repeated : Access::strided;
+    const fused::Plan plan{.sweep = sweep,
+                           .spacing = spacing,
+                           .run = 4,
+                           .kept_rank = 2,
+                           .reduced_rank = reduces ? 1 : 0,
+                           .operands = static_cast<int>(accesses.size()),
+                           .numbers = 1};
+    EXPECT_EQ(spilled_bytes(compile(fused_source(graph, plan, accesses))), 0);
+  }
 }
 
 }  // namespace

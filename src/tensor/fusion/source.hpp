@@ -9,7 +9,7 @@ namespace smalt::tensor {
 
 // `accesses` says how each operand lies along the run axis. Only numbers, enumerations and the
 // library's own names reach the source.
-KernelSource fused_source(const ExpressionGraph& graph, const fused::Plan& plan,
-                          std::span<const Access> accesses);
+SMALT_API KernelSource fused_source(const ExpressionGraph& graph, const fused::Plan& plan,
+                                    std::span<const Access> accesses);
 
 }  // namespace smalt::tensor
