@@ -6,6 +6,7 @@ behind CPU tensors that claim to be XPU ones.
 
 import ctypes
 import subprocess
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -119,6 +120,13 @@ class Xpu(torch.Tensor):
         return Xpu.made[-1]
 
 
+def empty_on_xpu(empty, *arguments, **options):
+    if options.get("device") != Xpu.device:
+        return empty(*arguments, **options)
+    Xpu.made += (empty(*arguments, **options | {"device": "cpu"}),)
+    return Xpu.made[-1]
+
+
 @pytest.fixture
 def stream(other, monkeypatch):
     """The address of the in-order queue that PyTorch now calls current."""
@@ -126,6 +134,7 @@ def stream(other, monkeypatch):
     number = "{}{:0>2}{:0>2}".format(*_oneapi.built_release().split("."))
     monkeypatch.setattr(torch.version, "xpu", number)
     monkeypatch.setattr(torch.xpu, "init", lambda: None)
+    monkeypatch.setattr(torch, "empty", partial(empty_on_xpu, torch.empty))
     monkeypatch.setattr(torch._C, "_xpu_getCurrentRawStream", lambda index: queue, raising=False)
     _interop.xpu_device.cache_clear()
     yield queue
