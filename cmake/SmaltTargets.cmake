@@ -1,12 +1,18 @@
 # Settings that all of Smalt's own targets share.
 add_library(smalt_internal INTERFACE)
-target_include_directories(smalt_internal INTERFACE ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(smalt_internal INTERFACE ${PROJECT_SOURCE_DIR}/include
+                                                    ${PROJECT_SOURCE_DIR}/src)
 # Products and sums fuse only where the code says so. Kernels read neither errno nor the
 # floating-point flags, and saying so lets their loops vectorise.
 set(SMALT_KERNEL_OPTIONS -ffp-contract=off -fno-math-errno -fno-trapping-math)
-target_compile_options(
-  smalt_internal INTERFACE ${SMALT_KERNEL_OPTIONS} -Wall -Wextra
-                           -Wno-missing-field-initializers $<$<BOOL:${SMALT_WERROR}>:-Werror>)
+target_compile_options(smalt_internal INTERFACE ${SMALT_KERNEL_OPTIONS})
+# The analyses behind warnings take time, which an installation would spend for no reader.
+if(SMALT_WERROR OR SMALT_TESTS OR NOT SKBUILD)
+  target_compile_options(smalt_internal INTERFACE -Wall -Wextra -Wno-missing-field-initializers
+                                                  $<$<BOOL:${SMALT_WERROR}>:-Werror>)
+else()
+  target_compile_options(smalt_internal INTERFACE -w)
+endif()
 # By default GCC starts to collect its garbage at 128 MiB, which slows large units.
 target_compile_options(smalt_internal
                        INTERFACE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
@@ -24,19 +30,10 @@ function(smalt_add_module name)
 endfunction()
 
 # Most of a small file's time goes on headers, and on templates that its neighbours instantiate too.
-# So a target's sources are compiled as one unit, or with BY_FOLDER one for each folder at its top,
-# and their private names must differ. A source with options of its own stays apart.
+# So a target's sources are compiled as one unit, and their private names must differ. A source with
+# options of its own stays apart.
 function(smalt_unite target)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
-    string(REPLACE ${CMAKE_CURRENT_SOURCE_DIR}/ "" path "${source}")
-    string(REGEX MATCH "^[a-z_]+" folder "${path}")
-    if(NOT BY_FOLDER IN_LIST ARGN)
-      set(folder all)
-    endif()
-    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${folder})
-  endforeach()
   # GCC takes the included sources for headers, where a private type in a class would be a fault.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SMALT_UNITY} UNITY_BUILD_MODE GROUP)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${SMALT_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()

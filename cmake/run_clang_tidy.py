@@ -20,14 +20,14 @@ _GCC_ONLY = re.compile(r" -f(vect-cost-model|version-loops)\S*")
 
 
 def units_of(build: Path) -> dict[str, dict[str, str]]:
-    """Ours, by file. Those that are compiled for several instruction sets count for the widest."""
+    """Ours, by file. The portable kernels are the same text for every instruction set."""
     units = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         file = Path(entry["file"])
         is_fetched = {"site-packages", "_deps"} & set(file.parts) or "nanobind" in entry["output"]
         if file.is_relative_to(ROOT) and not is_fetched and file.name != "embedded_headers.cpp":
-            units[entry["file"]] = entry
-    return units
+            units[re.sub(r"(smalt_(portable|modest))_\w+", r"\1", entry["file"])] = entry
+    return {unit["file"]: unit for unit in units.values()}
 
 
 def fingerprint(unit: dict[str, str], tool: bytes) -> str:

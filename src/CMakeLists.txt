@@ -17,20 +17,30 @@ add_custom_command(
   COMMENT "Embedding the kernel headers"
   VERBATIM)
 
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cpp linalg/*.cpp nn/*.cpp kmeans/*.cpp tensor/*.cpp)
-add_library(smalt SHARED ${sources} embedded_headers.cpp)
-smalt_unite(smalt BY_FOLDER)
-set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/embedded_headers.cpp
-                            PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+add_library(smalt SHARED embedded_headers.cpp)
 add_library(smalt::smalt ALIAS smalt)
 target_compile_features(smalt PUBLIC cxx_std_20)
-# The host code only plans and launches; -O3 would double its compile time for nothing.
-target_compile_options(smalt PRIVATE $<$<CONFIG:Release>:-O2>)
 target_include_directories(smalt PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                         $<INSTALL_INTERFACE:include>)
-target_link_libraries(smalt PRIVATE smalt_internal NlohmannJson::NlohmannJson Threads::Threads
-                                    ${CMAKE_DL_LIBS})
+target_link_libraries(smalt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(smalt PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+function(add_component folder optimisation)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(smalt_${folder} OBJECT ${sources})
+  smalt_unite(smalt_${folder})
+  target_compile_options(smalt_${folder} PRIVATE $<$<CONFIG:Release>:${optimisation}>)
+  target_link_libraries(smalt_${folder} PRIVATE smalt_internal NlohmannJson::NlohmannJson)
+  target_link_libraries(smalt PRIVATE smalt_${folder})
+endfunction()
+
+# The host code only plans and launches, so optimising it harder would only lengthen the build.
+# KMeans has loops over its centres, and the last three are most of a small operator's time.
+add_component(kmeans -O2)
+add_component(nn -O1)
+add_component(linalg -O2)
+add_component(runtime -O2)
+add_component(tensor -O2)
 
 # The PyTorch shim and outside back ends are compiled against these.
 install(DIRECTORY tensor DESTINATION include/smalt/portable FILES_MATCHING PATTERN *.hpp)

@@ -20,6 +20,7 @@ jobs:
         env:
           # The wheel for 3.12 serves every later Python.
           CIBW_BUILD: cp310-manylinux* cp311-manylinux* cp312-manylinux*
+          CIBW_CONFIG_SETTINGS: cmake.define.SMALT_CPU_ISAS='generic;avx2;avx512'
           CIBW_ARCHS: native
           CIBW_TEST_COMMAND: smalt devices
       - uses: actions/upload-artifact@v4

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "smalt/export.hpp"
 #include "smalt/kernel/dtype.hpp"
@@ -33,13 +34,28 @@ class SMALT_API OutOfMemory : public std::bad_alloc {
 SMALT_API std::string_view name_of(DType dtype);
 inline std::ostream& operator<<(std::ostream& out, DType dtype) { return out << name_of(dtype); }
 
+namespace detail {
+// Out of line, since a stream's construction is long and there are hundreds of messages.
+class SMALT_API TextStream : public std::ostringstream {
+ public:
+  TextStream();
+  ~TextStream() override;
+  std::string text() const;
+};
+
+// Chooses among the many overloads once for each type, not for each part of each message.
+template <class Part>
+void write_part(std::ostream& out, const Part& part) {
+  out << part;
+}
+}  // namespace detail
+
 // Whatever the global locale: the text goes into files and generated source too.
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::ostringstream out;
-  out.imbue(std::locale::classic());
-  (out << ... << parts);
-  return out.str();
+  detail::TextStream out;
+  (detail::write_part<std::decay_t<const Parts>>(out, parts), ...);
+  return out.text();
 }
 
 // A shape or an index, as Python prints it: "(3, 4)" or "(3,)".

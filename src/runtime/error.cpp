@@ -15,6 +15,10 @@ std::atomic<WarningHandler> warning_handler = print_warning;
 
 }  // namespace
 
+detail::TextStream::TextStream() { imbue(std::locale::classic()); }
+detail::TextStream::~TextStream() = default;
+std::string detail::TextStream::text() const { return str(); }
+
 std::string_view name_of(DType dtype) {
   static constexpr std::array kNames{"float16", "bfloat16", "float32", "float64", "int8",
                                      "int16",   "int32",    "int64",   "uint8",   "uint16",

@@ -1,8 +1,12 @@
 # The library is instrumented, and shows its private functions. The back ends are as usual.
 set(sanitizers address,undefined)
-target_compile_options(smalt PRIVATE -O1 -g1 -fsanitize=fuzzer-no-link,${sanitizers}
-                                     -fno-sanitize-recover=all)
-set_target_properties(smalt PROPERTIES CXX_VISIBILITY_PRESET default)
+get_target_property(components smalt LINK_LIBRARIES)
+list(FILTER components INCLUDE REGEX ^smalt_)
+foreach(component IN LISTS components)
+  target_compile_options(${component} PRIVATE -O1 -g1 -fsanitize=fuzzer-no-link,${sanitizers}
+                                              -fno-sanitize-recover=all)
+  set_target_properties(${component} PROPERTIES CXX_VISIBILITY_PRESET default)
+endforeach()
 
 foreach(reader checkpoint config snapshot)
   add_executable(fuzz_${reader} ${reader}.cpp)

@@ -13,7 +13,16 @@ list(REMOVE_ITEM tuned ${sources} ${portable} ${modest})
 set(kmeans ${tuned})
 list(FILTER kmeans INCLUDE REGEX /cpu/kmeans/)
 list(REMOVE_ITEM tuned ${kmeans})
-set(SMALT_CPU_ISAS generic avx2 avx512 CACHE STRING
+
+# What is built on a processor with AVX2 will hardly run on one without, and still works if it does.
+set(default_isas generic avx2 avx512)
+if(SKBUILD AND NOT SMALT_TESTS AND NOT CMAKE_CROSSCOMPILING)
+  file(STRINGS /proc/cpuinfo features REGEX "^flags.* fma .* avx2 .*bmi2" LIMIT_COUNT 1)
+  if(features)
+    list(REMOVE_ITEM default_isas generic)
+  endif()
+endif()
+set(SMALT_CPU_ISAS ${default_isas} CACHE STRING
     "The instruction sets to build; naming only this machine's shortens a development build")
 
 # The portable kernels' short loops gain little from -O3, which would double the time to compile them.
@@ -23,7 +32,8 @@ set(light "$<$<AND:$<CONFIG:Release>,$<CXX_COMPILER_ID:GNU>>:${light}>")
 
 function(add_kernels name sources)
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${sources})
-  target_link_libraries(${name} PRIVATE smalt smalt_internal)
+  smalt_unite(${name})
+  target_link_libraries(${name} PRIVATE smalt_internal)
   # Views may overlap, so a loop over several vectorises only behind this many checks.
   target_compile_options(
     ${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=vect-max-version-for-alias-checks=32> ${ARGN})
@@ -35,9 +45,7 @@ function(add_kernel_library isa modest_isa)
     return()
   endif()
   add_kernels(smalt_tuned_${isa} "${tuned}" ${flags_${isa}})
-  smalt_unite(smalt_tuned_${isa} BY_FOLDER)
   add_kernels(smalt_kmeans_${isa} "${kmeans}" "${light}" ${flags_${isa}})
-  smalt_unite(smalt_kmeans_${isa} BY_FOLDER)
   add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${flags_${isa}})
   if(NOT TARGET smalt_modest_${modest_isa})
     add_kernels(smalt_modest_${modest_isa} "${modest}" "${light}" ${flags_${modest_isa}})

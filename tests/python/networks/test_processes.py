@@ -1,6 +1,7 @@
 """What is decided once for a process: the instruction set, threads, tracing and back ends."""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,20 @@ def test_each_instruction_set_passes_the_numerical_tests(name):
         Path(__file__).with_name(f"test_{part}.py") for part in ("mlp", "recorded", "optimizers")
     ]
     run(sys.executable, "-m", "pytest", "-q", "--device", "cpu", *files, SMALT_CPU_ISA=name)
+
+
+def test_a_set_that_was_not_built_has_its_kernels_compiled_with_a_warning(tmp_path):
+    left_out = shutil.ignore_patterns("smalt_cpu_*", "include", "__pycache__")
+    shutil.copytree(smalt.__path__[0], tmp_path / "smalt", ignore=left_out)
+    code = "import numpy as np, smalt; c = np.eye(3); print(smalt.Codebook(c).search(c[::-1])[1].T)"
+    result = run(
+        *(sys.executable, "-c", code),
+        PYTHONPATH=str(tmp_path),
+        SMALT_DEVICE="cpu",
+        SMALT_CPU_ISA="generic",
+    )
+    assert result.stdout == "[[2 1 0]]\n"
+    assert result.stderr.count("has no generic kernels") == 1
 
 
 @pytest.mark.parametrize("portable", ["0", "1"])

@@ -2,5 +2,5 @@
 #include "kernels/kmeans/list.hpp"
 
 namespace {
-const smalt::cpu::RegisterKernels<smalt::kmeans::Kernels> kPortable;
+const smalt::cpu::RegisterKernels<smalt::kmeans::Kernels> kPortableKMeans;
 }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
 #include <utility>
@@ -129,8 +130,10 @@ class CpuQueue final : public backend::ImmediateQueue {
 class CpuDevice final : public backend::Device {
  public:
   CpuDevice() {
-    backend::Library(backend::module_directory() / concat("smalt_cpu_", set_.library, ".so"))
-        .function<void(Tables*)>("smalt_cpu_tables")(&tables_);
+    const auto library = backend::module_directory() / concat("smalt_cpu_", set_.library, ".so");
+    if (std::filesystem::exists(library)) {
+      backend::Library(library).function<void(Tables*)>("smalt_cpu_tables")(&tables_);
+    }
     info_.name = "cpu";
     info_.description = processor_name();
     info_.architecture = set_.name;
@@ -155,20 +158,31 @@ class CpuDevice final : public backend::Device {
   }
 
   void* load(const KernelSource& kernel) override {
-    if (const Entry entry = tables_.kernels->find(kernel.type))
+    if (tables_.kernels == nullptr) {
+      warn_of_missing_library();
+    } else if (const Entry entry = tables_.kernels->find(kernel.type)) {
       return reinterpret_cast<void*>(entry);
+    }
     return backend::build_entry(kernel, {.device = "cpu", .flags = flags_for(set_.library)},
                                 "backends/cpu/runtime/entry.hpp", "smalt::cpu::run_group");
   }
 
   void* extension(std::string_view interface) override {
-    return tables_.extensions->find(interface);
+    return tables_.extensions == nullptr ? nullptr : tables_.extensions->find(interface);
   }
 
  private:
+  void warn_of_missing_library() {
+    if (has_warned_.exchange(true)) return;
+    warn(concat("this installation of Smalt has no ", set_.library,
+                " kernels for the CPU, so slower ones are compiled as they are needed. Build it "
+                "on this machine, or name that set in the CMake option SMALT_CPU_ISAS"));
+  }
+
   InstructionSet set_ = select_instruction_set();
   DeviceInfo info_;
-  Tables tables_;
+  Tables tables_;  // Null if the set's library was not built.
+  std::atomic<bool> has_warned_ = false;
 };
 
 backend::Discovery discover() {
