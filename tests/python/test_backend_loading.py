@@ -34,7 +34,15 @@ def test_the_installed_interfaces_include_only_what_is_installed():
     include = Path(smalt.__path__[0], "include")
     unit = "".join(f'#include "{path}"\n' for path in include.glob("smalt/backend/*.hpp"))
     assert "tuned_kmeans.hpp" in unit
-    command = ["c++", "-std=c++20", "-M", "-xc++", "-", f"-I{include}", f"-I{include}/smalt/portable"]
+    command = [
+        "c++",
+        "-std=c++20",
+        "-M",
+        "-xc++",
+        "-",
+        f"-I{include}",
+        f"-I{include}/smalt/portable",
+    ]
     subprocess.run(command, input=unit, text=True, stdout=subprocess.DEVNULL, check=True)
 
 

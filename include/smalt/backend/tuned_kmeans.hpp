@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "kernels/kmeans/hamerly.hpp"
-#include "kmeans/algorithm/pacer.hpp"
+#include "smalt/backend/pacer.hpp"
 #include "smalt/buffer.hpp"
 
 namespace smalt::kmeans {

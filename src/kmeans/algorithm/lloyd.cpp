@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "kernels/kmeans/cosine/project.hpp"
-#include "kmeans/algorithm/pacer.hpp"
+#include "smalt/backend/pacer.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {

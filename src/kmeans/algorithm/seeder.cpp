@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "kmeans/algorithm/pacer.hpp"
+#include "smalt/backend/pacer.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::kmeans {
