@@ -1,6 +1,4 @@
-"""The CPU's bfloat16 filter: on AMX if that is asked for, and else on its plain imitation."""
-
-import os
+"""The CPU's bfloat16 filter: on AMX where there is one, and on its plain imitation elsewhere."""
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ from kmeans.test_exactness import HAZARDS, hazardous
 from smalt.sklearn import kmeans_plusplus
 
 TILES = smalt.devices()[0].architecture
-HAS_TILES = os.environ.get("SMALT_CPU_ISA") in ("amx", "plain-tiles")
+HAS_TILES = TILES in ("amx", "plain-tiles")
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -31,7 +29,7 @@ def launches(call, word):
     return {kernel.variant: kernel.launches for kernel in report.kernels if word in kernel.name}
 
 
-@pytest.mark.skipif(not HAS_TILES, reason="SMALT_CPU_ISA does not ask for tiles")
+@pytest.mark.skipif(not HAS_TILES, reason="this processor has no AMX")
 class TestOnTiles:
     @pytest.fixture(autouse=True)
     def tuned_cpu(self):

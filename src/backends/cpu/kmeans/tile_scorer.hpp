@@ -3,7 +3,6 @@
 
 #include "backends/cpu/kmeans/scorers.hpp"
 #include "backends/cpu/linalg/tiles.hpp"
-#include "smalt/backend/environment.hpp"
 
 namespace smalt::cpu {
 
@@ -14,10 +13,9 @@ class TileScorer : public ScorerShape<float> {
   static constexpr i64 kFewestColumns = 2 * kTileSide;  // The padded words then fit in the panel.
   static constexpr i64 kMostColumns = 1 << 12;
 
-  // It has not run on AMX itself, so it must be asked for.
   static bool serves(const DeviceInfo& device, i64 columns) {
     return columns >= kFewestColumns && columns <= kMostColumns &&
-           backend::environment("SMALT_CPU_ISA") && matrix_unit(device) == MatrixUnit::tiles;
+           matrix_unit(device) == MatrixUnit::tiles;
   }
 
   // A block has a tile for each 32 columns, and then a line for each of the Notes.
