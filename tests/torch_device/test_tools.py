@@ -17,6 +17,7 @@ FLOAT8 = [value for name, value in vars(torch).items() if name.startswith("float
 def test_the_profiler_gives_each_operator_its_kernels_and_memory(device, tmp_path):
     x = torch.randn(16, 16, device=device, requires_grad=True)
     (x @ x).sum().backward()
+    torch.smalt.synchronize(device)  # Work that waits for a compile is launched by a later call.
     activities = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         with torch.profiler.record_function("step"):

@@ -115,7 +115,7 @@ def test_every_method_gives_the_same_bits(device):
     for rows, k, scorer in [
         (1, 1, r"Scan\b"),
         (1, 7, r"Scan\b"),
-        (200, 1, "::Score"),
+        (400, 1, "::Score"),
         (500, 30, "::Score"),
     ]:
         found, kernels = kernels_of(lambda rows=rows, k=k: codebook.search(X[:rows], k))

@@ -77,9 +77,21 @@ def expected_results(network, loss, params, x, y):
     return outputs, value.item(), torch.autograd.grad(value, params)[0]
 
 
+def off_the_kinks(network, params, x):
+    """Draws again each row with a sum so near ReLU's kink that rounding picks the slope."""
+    sums = []
+    network(torch.from_numpy(x).double(), torch.tensor(params).double(), sums.append)
+    for each in sums:
+        is_close = (each != 0) & (each.abs() < 2**-22 * each.abs().amax(1, keepdim=True))
+        x = np.where(is_close.any(1, keepdim=True).numpy(), uniform(*x.shape, seed=2), x)
+    return x
+
+
 def check_model(inputs, outputs, settings, device, precision, rows, target_scale=1.0):
     model, network = make_model(inputs, outputs, settings, device, precision)
     x, y = uniform(rows, inputs), uniform(rows, outputs, seed=1) * np.float32(target_scale)
+    if precision == "float32":
+        x = off_the_kinks(network, model.params, x)
     predicted, loss, gradient = expected_results(
         network, settings["loss"]["otype"], model.params, x, y
     )
