@@ -190,6 +190,8 @@ def stepper(
         config.cache_implementation = "static"
         config.compile_config = importlib.import_module("transformers").CompileConfig(mode=mode)
         config.compile_config._compile_all_devices = True
+        if autocast:  # On any device, Transformers' static cache takes only the weights' dtype.
+            job.model.to(torch.bfloat16)
     elif mode:
         loss_of = torch.compile(loss_of, mode=mode, fullgraph=True)
         update = update if autocast else torch.compile(update, mode=mode)
