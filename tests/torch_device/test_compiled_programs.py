@@ -223,6 +223,7 @@ def test_equal_products_are_merged_but_equal_draws_are_not(trains, device):
     def work(x):
         draws = [torch.randn_like(x) for _ in range(2)]
         draws += [torch.empty_like(x).exponential_() for _ in range(2)]
+        draws += [torch.empty_like(x).uniform_(2, 3) + 1, torch.empty_like(x).random_(1, 9)]
         return [x @ x @ draw for draw in draws]
 
     x, compiled = torch.randn(3, 3).to(device).requires_grad_(trains), torch.compile(work)
@@ -233,7 +234,7 @@ def test_equal_products_are_merged_but_equal_draws_are_not(trains, device):
     with torch.profiler.profile() as operators:
         found = compiled(x)
     torch.testing.assert_close(found, expected)
-    assert [event.name for event in operators.events()].count("aten::mm") == 1 + 4
+    assert [event.name for event in operators.events()].count("aten::mm") == 1 + 6
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU("tanh"), nn.GELU()], ids=str)

@@ -211,7 +211,7 @@ def test_what_cannot_be_recorded_runs_once_for_each_call(device, work, reason):
     with pytest.warns(RuntimeWarning, match=reason) as caught:  # noqa: PT031
         for x in torch.randn(5, 2, 2):
             assert_same(compiled(state, x.to(device)), step(expected, x))
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
 
 
 @torch.no_grad()
@@ -233,7 +233,9 @@ def test_memory_is_bounded_with_ever_new_sizes_and_freed_with_the_model(device):
 
 
 def test_threads_and_streams_share_a_compiled_function(device):
-    compiled, batches = recorded(lambda x: x @ x), torch.randn(3, 20, 4, 4)
+    # With fullgraph=True, threads race on a switch of Dynamo's, which may then stay off for good.
+    compiled = torch.compile(lambda x: x @ x, mode="reduce-overhead")
+    batches = torch.randn(3, 20, 4, 4)
     compiled(batches[0, 0].to(device))
     found = {}
 

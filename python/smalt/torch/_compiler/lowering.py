@@ -33,6 +33,20 @@ _VIEWS = {
     "unsafe_split", "unsqueeze", "view",
 }  # fmt: skip
 
+# Each of these copies its first argument, only to draw over all of the copy.
+_aten = torch.ops.aten
+_OVERWRITING = {
+    _aten.cauchy.default: _aten.cauchy_.default,
+    _aten.exponential.default: _aten.exponential_.default,
+    _aten.geometric.default: _aten.geometric_.default,
+    _aten.log_normal.default: _aten.log_normal_.default,
+    _aten.normal_functional.default: _aten.normal_.default,
+    _aten.random.default: _aten.random_.default,
+    getattr(_aten.random, "from"): getattr(_aten.random_, "from"),
+    _aten.random.to: _aten.random_.to,
+    _aten.uniform.default: _aten.uniform_.default,
+}
+
 
 class Lowering:
     """The graph's inputs, and a list of its values and calls. The last call is its return."""
@@ -130,6 +144,17 @@ class Lowering:
         example = node.meta.get("val")
         if (size := self._size_like(example, None)) is not None:
             return size
+        if node.target in _OVERWRITING and (layout := self._layout_of(example)):
+            kind = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+            fresh = self._call(node, _aten.empty_strided.default, layout, kind)
+            self.items.append(
+                Call(
+                    target=_OVERWRITING[node.target],
+                    arguments=(fresh, *arguments[1:]),
+                    keywords=keywords,
+                )
+            )
+            return fresh
         lowered = None
         if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
             if _name_of(node.target).partition(".")[0] in _VIEWS:
@@ -201,7 +226,7 @@ class Lowering:
             mutates=bool(schema and schema.is_mutable),
         )
         self.items.append(call)
-        if target is torch.ops.aten.copy_.default:
+        if target is _aten.copy_.default:
             return arguments[0]
         call.result = result_like(node.meta.get("val"))
         if (
