@@ -1,6 +1,7 @@
 #include "tensor/fault.hpp"
 
 #include <mutex>
+#include <thread>
 
 #include "runtime/state.hpp"
 #include "smalt/graph.hpp"
@@ -93,12 +94,13 @@ void Watch::finish() const {
 void raise_faults(Device device) {
   SharedRecord& shared = SharedRecord::of(device);
   Fault* const record = shared.fault;
-  if (record == nullptr || std::atomic_ref(record->complaint.text).load() == nullptr) return;
+  const auto is_set = [&] { return std::atomic_ref(record->complaint.text).load() != nullptr; };
+  if (record == nullptr || !is_set()) return;
   const std::scoped_lock lock(shared.mutex);
-  const Fault fault = *record;
-  // A kernel that is still writing it has not been waited for, so a later call is soon enough.
-  if (fault.checksum != fault.digest()) return;
-  *record = {};
+  // Another stream's kernel may be in the middle of writing the record, which takes microseconds.
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (!is_set()) return;
+  const Fault fault = std::exchange(*record, {});
   shared.rearm(device.queue());
   throw_fault(fault, true);
 }
