@@ -115,7 +115,7 @@ def test_every_method_gives_the_same_bits(device):
     for rows, k, scorer in [
         (1, 1, r"Scan\b"),
         (1, 7, r"Scan\b"),
-        (400, 1, "::Score"),
+        (200 if device == "cpu" else 400, 1, "::Score"),  # A GPU scans more before it filters.
         (500, 30, "::Score"),
     ]:
         found, kernels = kernels_of(lambda rows=rows, k=k: codebook.search(X[:rows], k))
