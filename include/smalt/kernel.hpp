@@ -9,5 +9,6 @@
 #include "smalt/kernel/matrix.hpp"        // IWYU pragma: export
 #include "smalt/kernel/network.hpp"       // IWYU pragma: export
 #include "smalt/kernel/random.hpp"        // IWYU pragma: export
+#include "smalt/kernel/rows.hpp"          // IWYU pragma: export
 #include "smalt/kernel/strided_view.hpp"  // IWYU pragma: export
 #include "smalt/kernel/view.hpp"          // IWYU pragma: export

@@ -37,6 +37,21 @@ def test_loops_visit_each_item_once(size, shape):
     assert (by_tasks == 1).all()
 
 
+@pytest.mark.parametrize(("count", "dtype"), [(36, "float32"), (13, "float32"), (8, "float16")])
+def test_whole_rows(count, dtype, device):
+    """Aligned, at odd addresses, and with gaps; what lies around the rows stays as it was."""
+    random = np.random.default_rng(0)
+    values = random.integers(-999, 999, (50, 2 * count + 4)).astype(dtype)
+    picks = random.integers(-1, 50, 77).astype(np.int32)
+    for columns in slice(count), slice(1, count + 1), slice(0, 2 * count, 2):
+        expected = np.full((78, values.shape[1]), 7, dtype)
+        source, found = smalt.array(values, device=device), smalt.array(expected, device=device)
+        kernel("ReversePicked")(picks, source[:, columns], found[:77, columns], Count=count)
+        expected[:77, columns] = np.where(picks[:, None] < 0, 0, values[picks, columns][:, ::-1])
+        expected[:77, columns.start or 0] += 1
+        assert_array_equal(found.numpy(), expected)
+
+
 def test_members_share_a_scratchpad():
     rows = np.arange(7 * 333, dtype=np.float32).reshape(7, 333)
     expected = rows[:, ::-1].copy()

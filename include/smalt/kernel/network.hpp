@@ -1,19 +1,9 @@
 // A model as a kernel's member. See docs/networks-in-kernels.md.
 #pragma once
 
-#include "smalt/kernel/group.hpp"
+#include "smalt/kernel/rows.hpp"
 
 namespace smalt {
-
-// A point, or a network's outputs for it.
-template <int Count>
-struct Floats {
-  float value[Count];
-
-  static constexpr int size() { return Count; }
-  SMALT_INLINE float& operator[](int i) { return value[i]; }
-  SMALT_INLINE float operator[](int i) const { return value[i]; }
-};
 
 namespace detail {
 

@@ -10,12 +10,8 @@ struct Evaluate {
   void operator()(smalt::Group& group) const {
     for (const auto row : group.padded_items(x.size(0))) {
       const bool exists = row < x.size(0);
-      smalt::Floats<Inputs> point;
-      SMALT_UNROLL
-      for (int i = 0; i < Inputs; ++i) point[i] = x(exists ? row : 0, i);
-      const auto outputs = network(group, point, exists);
-      SMALT_UNROLL
-      for (int i = 0; i < Outputs && exists; ++i) y(row, i) = outputs[i];
+      const auto point = smalt::load_row<Inputs>(group, x, row, exists);
+      smalt::store_row(group, y, row, network(group, point, exists), exists);
     }
   }
 };

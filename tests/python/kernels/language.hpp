@@ -146,3 +146,21 @@ struct Scalars {
     for (const i64 i : group.items(8)) out[i] = all[i];
   }
 };
+
+// Each member reverses the row that `picks` names, if any, and adds one to the first value of that.
+template <class T, int Count>
+struct ReversePicked {
+  View<const i32> picks;
+  StridedView<const T, 2> from;
+  StridedView<T, 2> to;
+  void operator()(Group& group) const {
+    for (const i64 i : group.padded_items(picks.size())) {
+      const i32 row = i < picks.size() ? picks[i] : -1;
+      const Floats<Count> loaded = load_row<Count>(group, from, row, row >= 0);
+      Floats<Count> reversed;
+      for (int c = 0; c < Count; ++c) reversed[c] = loaded[Count - 1 - c];
+      store_row(group, to, i, reversed, i < picks.size());
+      if (i < picks.size()) to(i, 0) = T(float(T(to(i, 0))) + 1);
+    }
+  }
+};

@@ -1,6 +1,7 @@
 // The CUDA target: a group is a block whose size is a multiple of the warp's.
 #pragma once
 
+#include "smalt/kernel/target/cuda_rows.hpp"
 #include "smalt/kernel/target/unchecked.hpp"
 
 namespace smalt::target {
@@ -38,6 +39,8 @@ inline void begin(const Kernel& /*kernel*/) {
 class Member {
  public:
   static constexpr bool kSerial = false;
+  template <class T, int Count>
+  using Rows = WarpRows<T, Count>;
 
   static int rank() { return threadIdx.x; }
   static int size() { return blockDim.x; }

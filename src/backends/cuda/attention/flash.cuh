@@ -37,8 +37,8 @@ class FlashWarpgroup : FlashBlock<T, P> {
         for (int i = 2 * half; i < kSide / 2; i += 4) {
           most = fmaxf(most, fmaxf(scores.value[i], scores.value[i + 1]));
         }
-        most = fmaxf(most, swap_with_lane(most, 1));
-        most = fmaxf(most, swap_with_lane(most, 2));
+        most = fmaxf(most, target::swap_with_lane(most, 1));
+        most = fmaxf(most, target::swap_with_lane(most, 2));
         shifts[half] = tensor::softmax_shift(most) * this->score_unit();
         factors[half] = quick_exp2((largest[half] * this->score_unit() - shifts[half]) * kLog2OfE);
         largest[half] = most;
@@ -155,8 +155,8 @@ class FlashWarpgroup : FlashBlock<T, P> {
 
  private:
   static SMALT_INLINE float sum_in_quad(float x) {
-    x += swap_with_lane(x, 1);
-    return x + swap_with_lane(x, 2);
+    x += target::swap_with_lane(x, 1);
+    return x + target::swap_with_lane(x, 2);
   }
 
   // Of the thread's upper (0) or lower (1) query.

@@ -1,7 +1,7 @@
 // Attention's tiles of 64 rows, on their way from device memory to shared memory and back.
 #pragma once
 
-#include "backends/cuda/ptx/quad.cuh"
+#include "backends/cuda/ptx/warpgroup.cuh"
 
 namespace smalt::cuda {
 
@@ -178,7 +178,7 @@ SMALT_INLINE void store_tile(const Matrix& to, int top, const Accumulator<N>& su
       const float* const two = sums.value + first / 2 + 2 * i;
       pairs[i] = pack<T>(two[0] * factor, two[1] * factor);
     }
-    transpose_in_quad(pairs);
+    target::transpose_among_lanes(pairs);
     const int column = first + lane() % 4 / 2 * 8;
     if (row < to.rows && column < to.columns) {
       *reinterpret_cast<uint4*>(static_cast<T*>(to.data) + row * to.row_stride + column) =

@@ -64,7 +64,7 @@ class WarpEvaluator {
 
     SMALT_UNROLL
     for (int column = 0; column < kOutputs; ++column) {
-      if (column % 8 < 2) transpose_in_quad(results_[column / 8][column % 2]);
+      if (column % 8 < 2) target::transpose_among_lanes(results_[column / 8][column % 2]);
       outputs[column] = results_[column / 8][column % 2][column % 8 / 2];
     }
     const bool odd = lane() % 2 == 1;
@@ -95,7 +95,7 @@ class WarpEvaluator {
       for (int i = 0; i < 4; ++i) {
         pairs[i] = Math::pair(features[first + 2 * i], features[first + 2 * i + 1]);
       }
-      if (first < Plan::kVarying) transpose_in_quad(pairs);
+      if (first < Plan::kVarying) target::transpose_among_lanes(pairs);
       SMALT_UNROLL
       for (int row = 0; row < 4; ++row) inputs_[row / 2][first / 4 + row % 2] = pairs[row];
     }

@@ -1,9 +1,9 @@
 // mma.sync's operands in each precision, as pairs of adjacent columns in the order of a Fragment.
 #pragma once
 
-#include "backends/cuda/ptx/quad.cuh"
 #include "backends/cuda/ptx/quick_float.cuh"
 #include "backends/cuda/ptx/tf32.cuh"
+#include "backends/cuda/ptx/warpgroup.cuh"
 #include "kernels/nn/activation.hpp"
 
 namespace smalt::cuda {
