@@ -1,6 +1,8 @@
 """The long benchmarks' arithmetic and checks. Where a time matters, the clock is a stand-in."""
 
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +59,30 @@ def test_a_clustering_of_the_sweep_checks_its_answer(name, monkeypatch):
     monkeypatch.setattr(kmeans, "_nearest", lambda X, _: (np.zeros(len(X)), 1))
     with pytest.raises(RuntimeError, match="labels differ"):
         list(case.measure(CPU))
+
+
+def test_a_peer_that_fails_does_not_lose_the_row(monkeypatch, tmp_path):
+    from smalt._bench import _fields, _jobs
+
+    (tmp_path / "tinycudann.py").write_text("raise OSError('built for\\nanother GPU')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tinycudann", raising=False)
+    assert _fields.has_tinycudann("cuda:0")
+    monkeypatch.setattr(_jobs, "has_tinycudann", lambda _: True)
+    job = _jobs.Job(8, 4, 11, _fields.mlp_config(16, 1), tasks=("train",), against_tcnn=True)
+    (row,) = _jobs.time_job("small", job, CPU, True)
+    assert list(row.peers) == ["torch.nn"]
+    assert row.notes == {"tiny-cuda-nn failed": "OSError: built for another GPU"}
+
+
+def test_the_stand_in_for_tinycudann_is_no_peer(monkeypatch):
+    from smalt._bench import _fields
+
+    monkeypatch.delitem(sys.modules, "tinycudann", raising=False)
+    monkeypatch.syspath_prepend(Path(smalt.__file__).with_name("_startup"))
+    assert not _fields.has_tinycudann("cuda:0")
+    monkeypatch.setitem(sys.modules, "tinycudann", _fields.tcnn)
+    assert not _fields.has_tinycudann("cuda:0")
 
 
 def test_a_training_step_takes_no_more_memory_for_more_rows():

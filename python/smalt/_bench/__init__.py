@@ -101,6 +101,15 @@ def median_within(measure: Callable[[], float], patience: float = PATIENCE_SECON
     return statistics.median(times)
 
 
+def time_peer(name: str, measure: Callable[[], float], notes: Notes) -> dict[str, float]:
+    """Its entry in `Result.peers`. If it fails, the row stands, with the error among its notes."""
+    try:
+        return {name: measure()}
+    except Exception as error:
+        notes[f"{name} failed"] = " ".join(f"{type(error).__name__}: {error}".split())
+        return {}
+
+
 def in_new_process(*arguments: str, **variables: str) -> Any:
     """Runs Python with more environment variables, and parses its last line as JSON."""
     command, environment = [sys.executable, *arguments], os.environ | variables

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,17 +12,21 @@ from torch import Tensor, nn
 from smalt import settings, tcnn
 from smalt._bench import median_seconds
 
+_OUR_PACKAGE = Path(__file__).parents[1]
 _BATCHES = 4
 _CHECKED_RAYS = 64
 _TOLERANCE = 5e-2  # ReLUs near zero flip in float16.
 
 
-def installed_tcnn(device: str) -> Any:
-    """tiny-cuda-nn's own `tinycudann`, if it is installed and can use the device."""
-    if not device.startswith("cuda") or importlib.util.find_spec("tinycudann") is None:
-        return None
-    library = importlib.import_module("tinycudann")
-    return None if library is tcnn else library
+def has_tinycudann(device: str) -> bool:
+    """Whether tiny-cuda-nn's own package, and not Smalt's stand-in, is there for the device."""
+    spec = importlib.util.find_spec("tinycudann") if device.startswith("cuda") else None
+    return spec is not None and not Path(spec.origin or "").is_relative_to(_OUR_PACKAGE)
+
+
+def tinycudann() -> Any:
+    """Raises if it was built for another GPU or PyTorch."""
+    return importlib.import_module("tinycudann")
 
 
 def grid_config(

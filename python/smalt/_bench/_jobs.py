@@ -1,6 +1,7 @@
 """The models and losses of the `jobs` workloads. Each is checked against its `to_torch()`."""
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,8 +18,16 @@ from smalt._bench import (
     median_seconds,
     median_within,
     seconds_of,
+    time_peer,
 )
-from smalt._bench._fields import along_rays, grid_config, installed_tcnn, mlp_config, require_close
+from smalt._bench._fields import (
+    along_rays,
+    grid_config,
+    has_tinycudann,
+    mlp_config,
+    require_close,
+    tinycudann,
+)
 from smalt._core import Device
 from smalt.tcnn.modules import Module
 
@@ -150,20 +159,24 @@ def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Resul
     plain = module.to_torch()
     _check(job, module, plain, batches[0])
     rivals = _rivals(job, plain, dtype, device.name) if peers else {}
+
+    def time_rival(task: str, make: Callable[[], nn.Module]) -> float:
+        return _seconds(_caller(job, task, make().to(device.name), batches, dtype), device)
+
     for task in job.tasks:
         call = _caller(job, task, module, batches, torch.float32)
         notes: Notes = {}
         if on_gpu:
             notes["wall µs"] = round(median_seconds(call, _waiter(device), rounds=3) * 1e6)
-        times = {
-            key: _seconds(_caller(job, task, rival, batches, dtype), device)
-            for key, rival in rivals.items()
-        }
+        seconds = _seconds(call, device)
+        times: dict[str, float] = {}
+        for key, make in rivals.items():
+            times |= time_peer(key, partial(time_rival, task, make), notes)
         yield Result(
             name,
             task,
             ", ".join(filter(None, [f"{count_text(rows)} rows", _name(dtype), job.remark])),
-            _seconds(call, device),
+            seconds,
             compile_seconds=compile_seconds() - compiling_before,
             peers=times,
             recorded=job.recorded if "H100" in device.description else {},
@@ -172,23 +185,27 @@ def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Resul
         compiling_before = compile_seconds()
 
 
-def _rivals(job: Job, plain: Any, dtype: torch.dtype, device: str) -> dict[str, nn.Module]:
-    """A grid in plain PyTorch is no serious one, so `torch.nn` gets another library's."""
-    library = installed_tcnn(device) if job.against_tcnn else None
-    if job.encoding is None:
-        rivals = {"torch.nn": plain}
-        if library and job.network:  # Its fully fused MLP stops at 128 neurons.
-            layers = job.network | {"otype": "CutlassMLP"}
-            rivals["tiny-cuda-nn"] = library.Network(job.inputs, job.outputs, layers).to(device)
+def _rivals(job: Job, plain: Any, dtype: torch.dtype, device: str) -> dict[str, Callable[[], Any]]:
+    """How to make each. A grid in plain PyTorch is no serious one, so `torch.nn` gets another's."""
+    with_tcnn, encoding = job.against_tcnn and has_tinycudann(device), job.encoding
+    rivals: dict[str, Callable[[], Any]] = {}
+    if encoding is None:
+        rivals["torch.nn"] = partial(deepcopy, plain)
+        if with_tcnn:  # Its fully fused MLP stops at 128 neurons.
+            layers = (job.network or {}) | {"otype": "CutlassMLP"}
+            rivals["tiny-cuda-nn"] = lambda: tinycudann().Network(job.inputs, job.outputs, layers)
         return rivals
-    grids = {"tiny-cuda-nn": library.Encoding(job.inputs, job.encoding)} if library else {}
+    if job.network is not None:
+        rivals["Smalt"] = partial(tcnn.Encoding, job.inputs, encoding, dtype=dtype)
+    if with_tcnn:
+        rivals["tiny-cuda-nn"] = lambda: tinycudann().Encoding(job.inputs, encoding)
     if job.network is None:
-        return {key: grid.to(device) for key, grid in grids.items()}
-    grids["Smalt"] = tcnn.Encoding(job.inputs, job.encoding, dtype=dtype)
-    return {
-        f"{key}'s grid and torch.nn": nn.Sequential(grid.to(device), plain.network)
-        for key, grid in grids.items()
-    }
+        return rivals
+
+    def with_mlp(grid: Callable[[], nn.Module]) -> nn.Module:
+        return nn.Sequential(grid(), deepcopy(plain.network))
+
+    return {f"{key}'s grid and torch.nn": partial(with_mlp, grid) for key, grid in rivals.items()}
 
 
 def _check(job: Job, module: Module, plain: nn.Module, x: Tensor) -> None:
