@@ -90,8 +90,8 @@ void stack_single_queries(AttentionPass& pass) {
   for (Heads* heads :
        {&pass.query, &pass.bias, &pass.output, &pass.output_gradient, &pass.query_gradient}) {
     heads->first.rows = sharing;
-    heads->first.row_stride = heads->head_stride;
-    heads->head_stride *= sharing;
+    heads->first.row_stride = heads->inner_stride;
+    heads->inner_stride *= sharing;
   }
   pass.heads = pass.key_heads;
 }

@@ -9,23 +9,11 @@
 //   dS = P * (dP - dot)     dQ = scale * dS K     dK = scale * dS^T Q     dV = dropout(P)^T dO
 #pragma once
 
-#include "smalt/kernel.hpp"
+#include "kernels/linalg/matrices.hpp"
 
 namespace smalt::tensor {
 
-// A tensor of [batch, head, row, column]. An absent one has a null pointer.
-struct Heads {
-  Matrix first;
-  i64 batch_stride = 0;
-  i64 head_stride = 0;
-
-  SMALT_INLINE Matrix of(i64 batch, i64 head) const {
-    Matrix one = first;
-    one.data = static_cast<u8*>(first.data) +
-               (batch * batch_stride + head * head_stride) * size_of(first.dtype);
-    return one;
-  }
-};
+using Heads = linalg::Matrices;  // Of [batch, head, row, column].
 
 // Philox gives each query two words, and a cheap hash of those and a key's number decides on their
 // weight. So the mask is the same on every device, in tiles of any shape and orientation.

@@ -68,7 +68,7 @@ class SyclTensors final : public tensor::TunedTensors {
     sizes.insert(0, arguments.splits);
     const auto parts = tensor::Tensor::empty(queue, DType::float32, sizes);
     arguments.result = matrices_of(parts.selected(0, 0));
-    arguments.result.split_stride = parts.strides[0];
+    arguments.result.inner_stride = parts.strides[0];
     launch_gemm(queue, unit, arguments);
     tensor::reduce(queue, tensor::Fold::sum, result.with_unit(0), parts);
     return true;

@@ -2,22 +2,11 @@
 #pragma once
 
 #include "backends/sycl/linalg/block_product.hpp"
+#include "kernels/linalg/matrices.hpp"
 
 namespace smalt::intel {
 
-// A matrix for each product of a batch, and for each split of its sum. Strides count elements.
-struct Matrices {
-  Matrix first;
-  i64 batch_stride = 0;
-  i64 split_stride = 0;
-
-  SMALT_INLINE Matrix of(i64 product, i64 split) const {
-    Matrix one = first;
-    one.data = static_cast<u8*>(first.data) +
-               (product * batch_stride + split * split_stride) * size_of(first.dtype);
-    return one;
-  }
-};
+using linalg::Matrices;  // One for each product of a batch, and for each split of its sum.
 
 // result = alpha * left x right + beta * addend. The summed dimension is cut into `splits` equal
 // parts, each with a result of its own. A task is one block of one result.
