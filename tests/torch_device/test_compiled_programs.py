@@ -237,6 +237,48 @@ def test_equal_products_are_merged_but_equal_draws_are_not(trains, device):
     assert [event.name for event in operators.events()].count("aten::mm") == 1 + 6
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_batch_norm_in_evaluation_is_fused(is_frozen, device):
+    theirs = nn.Sequential(nn.BatchNorm2d(3), nn.SiLU())
+    theirs(torch.randn(2, 3, 4, 4) * 3 + 1)
+    theirs.eval().requires_grad_(not is_frozen)
+    ours = torch.compile(copy.deepcopy(theirs).to(device), fullgraph=True)
+    x = values(2, 3, 4, 4).detach().requires_grad_(not is_frozen)
+    assert_matches(lambda x: (theirs if x.is_cpu else ours)(x), device, x)
+    x = x.to(device)
+    with smalt.profile() as report:
+        ours(x)
+    assert {kernel.variant for kernel in report.kernels} == {"fused"}
+
+
+def test_a_recurrent_layer_within_a_compiled_step(device):
+    def step(model, x):
+        with torch.autograd.set_multithreading_enabled(False):
+            model(x)[0].backward(x)
+        return model.weight_hh_l0.grad
+
+    model, x = nn.LSTM(4, 4), torch.randn(3, 2, 4)
+    found = torch.compile(step)(copy.deepcopy(model).to(device), x.to(device))
+    torch.testing.assert_close(found.cpu(), step(model, x))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_reads_shared_heads_where_they_are(dynamic, device):
+    def work(query, key, value):
+        repeated = (x.repeat_interleave(3, 1) for x in (key, value))
+        tiled = (x[:, None].expand(-1, 3, -1, -1, -1).flatten(1, 2) for x in (key, value))
+        return [nn.functional.scaled_dot_product_attention(query, *x) for x in (repeated, tiled)]
+
+    shapes = (5, 6, 1, 16), (5, 2, 7, 16), (5, 2, 7, 16)
+    arguments = [torch.randn(shape).bfloat16() for shape in shapes]
+    compiled = torch.compile(work, fullgraph=True, dynamic=dynamic)
+    assert_matches(lambda x, *r: (work if x.is_cpu else compiled)(x, *r), device, *arguments)
+    with torch.profiler.profile(record_shapes=True) as operators:
+        compiled(*(x.to(device) for x in arguments))
+    calls = [event for event in operators.events() if "fused_attention" in event.name]
+    assert [call.input_shapes[1][1] for call in calls] == [2, 6]
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU(), nn.GELU("tanh"), nn.GELU()], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.no_grad()

@@ -195,10 +195,17 @@ def _run(cell: _Cell, operator: Any, packed: bool, x: Tensor, *arguments: Any) -
 
 
 def register() -> None:
+    # Dynamo leaves these layers to eager mode, but would then trace their kernel. Importing it for
+    # torch.compiler.disable would take seconds.
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in _run, _Layer.backward:
+        frames.set_code_exec_strategy(function.__code__, skip)
     for schema in _SCHEMAS:
         _own.define(schema)
     for cell in _Cell:
         packet = getattr(torch.ops.aten, cell.name)
         for operator in (packet.input, packet.data):
+            kernel = partial(_run, cell, operator, operator is packet.data)
             for key in ("AutogradPrivateUse1", "PrivateUse1"):
-                _aten.impl(operator, partial(_run, cell, operator, operator is packet.data), key)
+                _aten.impl(operator, kernel, key)

@@ -15,6 +15,7 @@ from smalt.torch._compiler.program import Program, build
 from smalt.torch._compiler.redrawing import redirect_redraws
 from smalt.torch._compiler.repeats import keeping_draws_apart, merge_repeats
 from smalt.torch._compiler.replay import Replayer
+from smalt.torch._compiler.shared_heads import share_heads
 from smalt.torch._compiler.usage import Usage
 
 
@@ -51,6 +52,7 @@ class _Passes:
         upload_constants(graph)
         if self._visible is None:
             merge_repeats(graph)
+            share_heads(graph.graph)
         fold_epilogues(graph.graph)
         if not self._records:
             return _boxed(_build(graph))

@@ -18,10 +18,9 @@ _Function = Callable[..., Any]
 _NONE, _MEAN = 0, 1  # Of a loss's `reduction`.
 
 _PYTORCHS_OWN = """
-    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data
-    _native_batch_norm_legit_no_training _safe_softmax _softmax _softmax_backward_data
-    binary_cross_entropy_with_logits logsumexp mse_loss mse_loss_backward native_layer_norm
-    native_layer_norm_backward stack
+    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax _softmax
+    _softmax_backward_data binary_cross_entropy_with_logits logsumexp mse_loss mse_loss_backward
+    native_layer_norm native_layer_norm_backward stack
 """
 _FOR_EACH = """
     abs add addcdiv addcmul clamp_max clamp_min copy div lerp maximum minimum mul neg pow
@@ -88,6 +87,14 @@ def _variance(*arguments: Any, **keywords: Any) -> Any:
 def _deviation(x: Tensor, *arguments: Any, **keywords: Any) -> Any:
     variance = _variance(x.to(compute_type(x.dtype)), *arguments, **keywords)
     return variance if variance is NotImplemented else variance.sqrt().to(x.dtype)
+
+
+@_decomposes(_aten._native_batch_norm_legit_no_training.default)
+def _batch_norm_with_fixed_statistics(*arguments: Any) -> Any:
+    """PyTorch's own rule for this stops at the general operator, which may write its inputs."""
+    general = _aten._native_batch_norm_legit.default
+    *tensors, momentum, epsilon = arguments
+    return get_decompositions([general])[general](*tensors, False, momentum, epsilon)
 
 
 def _is_target(x: Tensor, target: Tensor) -> Tensor:
