@@ -9,7 +9,7 @@ namespace smalt::tensor {
 template <class T>
 struct Unscale {
   static constexpr const char* kHeader = "kernels/tensor/unscale.hpp";
-  static constexpr int kMostParts = 64;
+  static constexpr int kMostParts = 60;  // Intel's GPUs take 2 KiB of arguments.
   static constexpr i64 kPerTask = 4096;
 
   struct Part {

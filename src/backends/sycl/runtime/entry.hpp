@@ -42,6 +42,9 @@ struct Entries {
   template <class Kernel>
   static void of(sycl::handler& handler, const void* arguments, const sycl::nd_range<1>& range,
                  i64 scratch_bytes) {
+    // Intel's GPUs take 2048 bytes of arguments, and Run needs the rest.
+    static_assert(sizeof(Kernel) <= 2000,
+                  "on SYCL a kernel's members have 2000 bytes in all; pass long lists as arrays");
     const sycl::range<1> units(
         ceil_div(target::Member::kCollectiveBytes + scratch_bytes, Group::kScratchAlignment));
     handler.parallel_for(
