@@ -1,6 +1,6 @@
 """Runs small jobs with the tuned kernels and with the portable ones, and compares them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 from smalt._core import Device
 from smalt._profile import profile
 from smalt._settings import settings
+
+PATIENCE = 300  # Seconds for one step, after which a kernel or its compiler is taken to hang.
 
 
 @dataclass(frozen=True)
@@ -33,17 +35,15 @@ class Outcome:
     variants: list[str] = field(default_factory=list)  # Of the tuned kernels that ran.
 
 
-def check(cases: Sequence[Case], device: Device) -> Iterator[Outcome]:
-    """The outcome of each case, in order."""
-    # Most of a first run is compiling, so all go side by side. A fault will show again below.
+def warm_up(cases: Sequence[Case], device: Device) -> None:
+    """Most of a first run is compiling, so all go side by side. `check` will show any fault."""
     for portable in (True, False):
         with settings.override(portable=portable), ThreadPoolExecutor(settings.num_threads) as pool:
             for case in cases:
                 pool.submit(case.run, device)
-    return (_compare(case, device) for case in cases)
 
 
-def _compare(case: Case, device: Device) -> Outcome:
+def check(case: Case, device: Device) -> Outcome:
     try:
         with settings.override(portable=True), profile() as portable:
             expected = case.run(device)

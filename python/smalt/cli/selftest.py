@@ -5,17 +5,21 @@ import importlib.metadata
 import json
 import os
 import platform
+import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryFile
 
 from smalt import __version__, _core
 from smalt._core import Device
 from smalt._devices import resolve_device
-from smalt._selftest import Outcome
+from smalt._selftest import PATIENCE, Outcome
 
 # Compute capabilities whose matrix units or shared memory lead to plans of their own.
 _SMALLER_GPUS = {80: "A100", 86: "RTX 30 and 40", 75: "T4 and RTX 20"}
+_WITHOUT_TORCH = ["smalt._selftest.networks", "smalt._selftest.clustering"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,13 +43,13 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"\n{'':<32}{'error':>8}{'tuned':>12}{'portable':>12}  kernels", flush=True)
 
     failures = 0
-    for modules in [["networks", "clustering"]] + [["tensors"]] * bool(torch):
+    for modules in [_WITHOUT_TORCH] + [["smalt._selftest.tensors"]] * bool(torch):
         for outcome in _outcomes(device, modules):
             print(_row(outcome), flush=True)
             failures += bool(outcome.problem)
 
     def imitate(capability: int) -> list[Outcome]:
-        return _outcomes(device, ["networks", "clustering"], SMALT_CUDA_CAPABILITY=str(capability))
+        return list(_outcomes(device, _WITHOUT_TORCH, SMALT_CUDA_CAPABILITY=str(capability)))
 
     # These are not timed, so they may share the device.
     with ThreadPoolExecutor() as pool:
@@ -74,21 +78,39 @@ def _usable_torch() -> str | None:
     return version if tuple(map(int, version.split(".")[:2])) >= (2, 11) else None
 
 
-def _outcomes(device: Device, modules: list[str], **variables: str) -> list[Outcome]:
-    """From a process of their own, which a kernel on untried hardware may well bring down."""
-    result = subprocess.run(
-        [sys.executable, "-m", "smalt._selftest", *modules],
-        env=os.environ | {"SMALT_DEVICE": device.name} | variables,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    lines = [line for line in result.stdout.splitlines() if line.startswith("{")]
-    outcomes = [Outcome(**json.loads(line)) for line in lines]
-    if result.returncode != 0:
-        ending = f"the process ended with status {result.returncode}\n{result.stderr[-2000:]}"
-        outcomes.append(Outcome(" and ".join(modules), ending))
-    return outcomes
+def _outcomes(device: Device, modules: list[str], **variables: str) -> Iterator[Outcome]:
+    """From a process of their own, which a kernel on untried hardware may well bring down or hang.
+
+    Another then takes the cases that are left.
+    """
+    environment = os.environ | {"SMALT_DEVICE": device.name} | variables
+    first = "all"
+    while first:
+        command = [sys.executable, "-m", "smalt._selftest", first, *modules]
+        first = step = ""
+        with (
+            TemporaryFile("w+", errors="replace") as errors,
+            subprocess.Popen(
+                command, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
+            ) as process,
+        ):
+            try:
+                for line in process.stdout or ():
+                    if line.startswith("begin "):
+                        _, first, step = line.rstrip().split(maxsplit=2)
+                    elif line.startswith("{"):
+                        first = step = ""
+                        yield Outcome(**json.loads(line))
+                status = process.wait()
+            finally:
+                process.kill()
+            errors.seek(0)
+            last_words = errors.read()[-2000:]
+        if status == -signal.SIGALRM:
+            yield Outcome(step or "exit", f"no result within {PATIENCE} seconds")
+        elif status != 0 or step:
+            ending = f"the process ended with status {status}\n{last_words}"
+            yield Outcome(step or "start or exit", ending)
 
 
 def _row(outcome: Outcome) -> str:
