@@ -20,7 +20,9 @@ def tuned_device(device):
 
 def test_a_case_compares_tuned_kernels_with_portable_ones(tuned_device):
     cases, found = [networks.CASES[1], clustering.CASES[1]], resolve_device(tuned_device)
-    warm_up(cases, found)
+    ended = []
+    warm_up(cases, found, lambda: ended.append(True))
+    assert len(ended) == 2 * len(cases)
     for case in cases:
         outcome = check(case, found)
         assert not outcome.problem
@@ -36,6 +38,7 @@ def test_every_case_passes(tuned_device, capsys):
     assert "All passed." in rows
     assert " ms " in rows["MLP of 64, auto"]
     assert " ms " in rows["attention, bfloat16"]
+    assert "none is tuned" not in rows["second derivatives"]
 
 
 def test_wrong_answers_and_errors_are_failures():

@@ -11,7 +11,9 @@ from smalt._core import Device
 from smalt._profile import profile
 from smalt._settings import settings
 
-PATIENCE = 300  # Seconds for one step, after which a kernel or its compiler is taken to hang.
+PATIENCE = (
+    300  # Seconds in which no case ends, after which a kernel or its compiler is taken to hang.
+)
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,12 @@ class Outcome:
     variants: list[str] = field(default_factory=list)  # Of the tuned kernels that ran.
 
 
-def warm_up(cases: Sequence[Case], device: Device) -> None:
+def warm_up(cases: Sequence[Case], device: Device, progress: Callable[[], object]) -> None:
     """Most of a first run is compiling, so all go side by side. `check` will show any fault."""
     for portable in (True, False):
         with settings.override(portable=portable), ThreadPoolExecutor(settings.num_threads) as pool:
             for case in cases:
-                pool.submit(case.run, device)
+                pool.submit(case.run, device).add_done_callback(lambda _: progress())
 
 
 def check(case: Case, device: Device) -> Outcome:

@@ -26,7 +26,7 @@ if __name__ == "__main__":
     device = resolve_device()
     if first == "all":
         _begin("all cases at once", 0)
-        warm_up(cases, device)
+        warm_up(cases, device, lambda: signal.alarm(PATIENCE))
     for number in range(0 if first == "all" else int(first), len(cases)):
         _begin(cases[number].name, number + 1)
         print(json.dumps(dataclasses.asdict(check(cases[number], device))), flush=True)
