@@ -2,7 +2,7 @@
 // candidates that comes here.
 #pragma once
 
-#include "kernels/kmeans/data.hpp"
+#include "kernels/kmeans/exact.hpp"
 
 namespace smalt::kmeans {
 
@@ -162,22 +162,6 @@ SMALT_OUTLINED Wide<T> sum_of_lanes(T (&highs)[kVectorWidth], T (&lows)[kVectorW
   return {highs[0], lows[0]};
 }
 
-// The squared distance in twice T's precision. Coordinates are multiplied by `before`, and their
-// differences by `after`; both are powers of two.
-template <class Team, class T, class Point>
-SMALT_OUTLINED Wide<T> wide_distance(const Matrix& rows, i64 row, const Point& point, T before,
-                                     T after) {
-  T highs[kVectorWidth] = {};
-  T lows[kVectorWidth] = {};
-  for_each_column<Team, T>(rows, row, [&](int lane, T value, i64 column) {
-    const Wide<T> difference = Wide<T>::sum(value * before, -point(column) * before).scaled(after);
-    const Wide<T> sum = Wide<T>{highs[lane], lows[lane]} + difference * difference;
-    highs[lane] = sum.high;
-    lows[lane] = sum.low;
-  });
-  return team_sum<Team>(sum_of_lanes(highs, lows, rows.columns));
-}
-
 // On a CPU a double is quicker than a pair of floats, has more bits, and has range enough.
 template <class Point>
 SMALT_INLINE Scaled<float> distance_in_doubles(const Matrix& rows, i64 row, const Point& point) {
@@ -208,27 +192,36 @@ SMALT_OUTLINED Scaled<T> precise_distance(const Data<T>& data, i64 row, const Po
   // Even a finite difference from T's maximum can overflow on the way to its rounding error.
   const int halvings = largest < power_of_two<T>(Real<T>::kBias - 1) ? 0 : 1;
   const int exponent = leading_exponent(largest);
-  return {wide_distance<Team>(data.rows, row, point, power_of_two<T>(-halvings),
-                              power_of_two<T>(-exponent)),
-          2 * (exponent + halvings)};
+  const T before = power_of_two<T>(-halvings);
+  const T after = power_of_two<T>(-exponent);
+  T highs[kVectorWidth] = {};
+  T lows[kVectorWidth] = {};
+  for_each_column<Team, T>(data.rows, row, [&](int lane, T value, i64 column) {
+    const Wide<T> difference = Wide<T>::sum(value * before, -point(column) * before).scaled(after);
+    const Wide<T> sum = Wide<T>{highs[lane], lows[lane]} + difference * difference;
+    highs[lane] = sum.high;
+    lows[lane] = sum.low;
+  });
+  return {team_sum<Team>(sum_of_lanes(highs, lows, data.rows.columns)), 2 * (exponent + halvings)};
 }
 
-// Whether `a` is below `b` by more than their own rounding, which must not break an exact tie.
+// Double-word squared distances that differ by more than this fraction are truly in that order.
+// Each column adds less than epsilon squared to their errors, which a SparseRow magnifies up to 25
+// times.
 template <class T>
-SMALT_INLINE bool is_nearer(Scaled<T> a, Scaled<T> b) {
+SMALT_INLINE T precise_margin(int columns) {
+  return 64 * Real<T>::kEpsilon * Real<T>::kEpsilon * static_cast<T>(columns + 16);
+}
+
+// The sign of the difference between two such distances, or zero if rounding may have decided it.
+template <class T>
+SMALT_INLINE int compare_precisely(Scaled<T> a, Scaled<T> b, int columns) {
   constexpr int kDecisive = 90;
-  constexpr T kTie = 1024 * Real<T>::kEpsilon * Real<T>::kEpsilon;
   const T align = power_of_two<T>(clamp(a.exponent - b.exponent, -kDecisive, kDecisive));
-  return (b.value - a.value.scaled(align)).high > kTie * b.value.high;
+  const T difference = (a.value.scaled(align) - b.value).high;
+  if (abs(difference) <= precise_margin<T>(columns) * b.value.high) return 0;
+  return difference < 0 ? -1 : 1;
 }
-
-// A point whose coordinates lie next to each other.
-template <class T>
-struct PointAt {
-  View<const T> coordinates;
-
-  SMALT_INLINE T operator()(i64 column) const { return coordinates[column]; }
-};
 
 // A point that is a row of any matrix.
 template <class T>
@@ -285,7 +278,8 @@ SMALT_INLINE TwoNearest<T> two_nearest(const Data<T>& data, i64 row, const Centr
   return two;
 }
 
-// Measures again, in twice the precision, the candidates whose distance() is close to `best`.
+// Measures again, in twice the precision, the candidates whose distance() is close to `best`, and
+// compares exactly those that are still too close to tell apart.
 template <class Team, class T, class Candidates>
 SMALT_INLINE int nearest_of_close(const Data<T>& data, i64 row, const Centres<T>& centres,
                                   const Candidates& candidates, T best) {
@@ -293,9 +287,11 @@ SMALT_INLINE int nearest_of_close(const Data<T>& data, i64 row, const Centres<T>
   int label = -1;
   Scaled<T> least{};
   candidates.for_each(centres.count, [&](int centre) {
-    if (distance<Team>(data, row, centres[centre]) > limit) return;
+    if (centre == label || distance<Team>(data, row, centres[centre]) > limit) return;
     const Scaled<T> found = precise_distance<Team>(data, row, centres[centre]);
-    if (label < 0 || (centre < label ? !is_nearer(least, found) : is_nearer(found, least))) {
+    int sign = label < 0 ? -1 : compare_precisely(found, least, centres.columns);
+    if (sign == 0) sign = compare_exactly<Team>(data.rows, row, centres[centre], centres[label]);
+    if (sign < 0 || (sign == 0 && centre < label)) {
       least = found;
       label = centre;
     }
@@ -303,7 +299,7 @@ SMALT_INLINE int nearest_of_close(const Data<T>& data, i64 row, const Centres<T>
   return label;
 }
 
-// The nearest candidate; of equally near ones, the lowest.
+// The candidate that is nearest in exact arithmetic; of equally near ones, the lowest.
 template <class Team, class T, class Candidates>
 SMALT_OUTLINED int nearest(const Data<T>& data, i64 row, const Centres<T>& centres,
                            const Candidates& candidates) {

@@ -66,6 +66,31 @@ SMALT_INLINE Binary to_binary(T value) {
           biased - Real<T>::kBias - kFractionBits, value < 0 ? 1 : 0};
 }
 
+// The lowest 64 bits of digits * 2^shift, rounded down.
+SMALT_INLINE u64 shifted(u64 digits, i64 shift) {
+  const u64 moved = digits << (max(shift, i64{0}) & 63) >> (max(-shift, i64{0}) & 63);
+  return abs(shift) < 64 ? moved : 0;
+}
+
+// The upper half of the product of two numbers below 2^62.
+SMALT_INLINE u64 high_product(u64 a, u64 b) {
+  constexpr u64 kLow = 0xffffffffU;
+  const u64 middle =
+      (a >> 32) * (b & kLow) + (b >> 32) * (a & kLow) + ((a & kLow) * (b & kLow) >> 32);
+  return (a >> 32) * (b >> 32) + (middle >> 32);
+}
+
+// The lowest `width` bits of a.digits * b.digits * 2^shift, rounded down, with the product's sign.
+template <class T>
+SMALT_INLINE i64 product_window(Binary a, Binary b, int shift, int width) {
+  u64 bits = shifted(a.digits * b.digits, shift);
+  if constexpr (is_same<T, double>) {
+    if (b.digits != 1) bits |= shifted(high_product(a.digits, b.digits), shift + 64);
+  }
+  const auto amount = static_cast<i64>(bits & ((u64{1} << width) - 1));
+  return a.negative == b.negative ? amount : -amount;
+}
+
 // Of the leading bit, within the range where 2^-exponent is normal too.
 template <class T>
 SMALT_INLINE int leading_exponent(T value) {

@@ -13,7 +13,6 @@ struct Sums {
   // Deeper sums are for values or weights of widely different sizes. A row touches few of the
   // words.
   static constexpr int kUsualDepth = 8;
-  static constexpr u64 kWordMask = 0xffffffffU;
 
   View<i64> words;          // [cluster][depth][column], where the last column is the weight.
   View<const i32> bottoms;  // For each column, the exponent of the lowest word's unit.
@@ -41,13 +40,7 @@ struct Sums {
   template <class T>
   SMALT_INLINE i64 share(Binary value, Binary weight, i64 column, int word) const {
     const int shift = value.exponent + weight.exponent - bottoms[column] - word * kWordBits;
-    u64 bits = shifted(value.digits * weight.digits, shift);
-    if constexpr (is_same<T, double>) {
-      if (weight.digits != 1)
-        bits |= shifted(high_product(value.digits, weight.digits), shift + 64);
-    }
-    const auto amount = static_cast<i64>(bits & kWordMask);
-    return value.negative == weight.negative ? amount : -amount;
+    return product_window<T>(value, weight, shift, kWordBits);
   }
 
   // One column of a cluster's sums, as a floating-point number.
@@ -103,18 +96,6 @@ struct Sums {
       return rest +
              Wide<T>::normalised(static_cast<T>(digit & ~0xff), static_cast<T>(digit & 0xff));
     }
-  }
-
-  static SMALT_INLINE u64 shifted(u64 digits, i64 shift) {
-    const u64 moved = digits << (max(shift, i64{0}) & 63) >> (max(-shift, i64{0}) & 63);
-    return abs(shift) < 64 ? moved : 0;
-  }
-
-  // The upper half of the product of two numbers below 2^62.
-  static SMALT_INLINE u64 high_product(u64 a, u64 b) {
-    const u64 middle = (a >> 32) * (b & kWordMask) + (b >> 32) * (a & kWordMask) +
-                       ((a & kWordMask) * (b & kWordMask) >> 32);
-    return (a >> 32) * (b >> 32) + (middle >> 32);
   }
 };
 

@@ -1,6 +1,7 @@
 """The numerical contract: exact labels, exact sums and the same bits every time."""
 
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from kmeans.support import (
     squared_distances,
     with_centres,
 )
+from smalt import Codebook
 from smalt.sklearn import KMeans
 
 pytestmark = pytest.mark.usefixtures("on_device")
@@ -103,6 +105,49 @@ def test_a_difference_of_one_last_bit_decides(device, variant, dtype):
     centres[0, 7] = np.nextafter(dtype(1), dtype(2))
     X = np.array([np.zeros(40), np.full(40, 2)], dtype)
     assert assigned(device, centres, X).tolist() == [1, 0]
+
+
+def exact_order(X, centres):
+    """Each row's centres, nearest first and then by index, in Python's unbounded integers."""
+    unit = max(Fraction(value).denominator for value in np.unique([*X, *centres]).tolist())
+    whole = np.frompyfunc(lambda value: int(Fraction(value) * unit), 1, 1)
+    squares = ((whole(X.astype(object))[:, None] - whole(centres.astype(object))) ** 2).sum(axis=2)
+    return np.argsort(squares, axis=1, kind="stable")
+
+
+def slight_leads(rng, kind, rows, clusters, dtype):
+    """Distances that differ by less than twice the type's precision can show, or not at all."""
+    bits = np.finfo(dtype).nmant
+    if kind == "sparse":  # Most norms tie, and some are greater by a speck.
+        points = np.zeros((rows + clusters, 48))
+        for point in points:
+            speck = rng.choice([0, 0, 2.0 ** -(bits + 2), 2.0 ** -(2 * bits)])
+            point[rng.choice(48, 4, replace=False)] = 0.3, 0.3, -0.7, speck
+        return points[:rows].astype(dtype), points[rows:].astype(dtype)
+    columns = {"line": 1, "outliers": 19, "permuted": 19}[kind]
+    X, centres = rng.standard_normal((rows, columns)), rng.standard_normal((clusters, columns))
+    if kind == "permuted":
+        centres[0, :3] *= 2.0 ** -np.array([bits, 2 * bits, 5 * bits])
+        centres = np.array([rng.permutation(centres[0]) for _ in centres])
+        X[:, 3:] = X[:, :1]
+        X[::2] = X[::2, :1]
+    else:
+        X *= 2.0 ** rng.uniform(2 * bits - 16, 2 * bits + 4, (rows, 1))
+        X[0] = np.finfo(dtype).max / 8
+    return X.astype(dtype), centres.astype(dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", ["line", "outliers", "permuted", "sparse"])
+def test_every_search_gives_the_order_of_exact_arithmetic(device, variant, dtype, kind):
+    rng = np.random.default_rng(0)
+    X, centres = slight_leads(rng, kind, sized(device, 40, 3), sized(device, 65, 9), dtype)
+    order = exact_order(X, centres)
+    np.testing.assert_array_equal(assigned(device, centres, X), order[:, 0])
+    codebook = Codebook(centres)
+    for k in (1, 3, len(centres)):
+        np.testing.assert_array_equal(codebook.search(X, k)[1], order[:, :k])
+    np.testing.assert_array_equal(codebook.search(X[:1], 2)[1], order[:1, :2])
 
 
 @pytest.mark.parametrize("columns", [3, 14])

@@ -64,7 +64,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   using Search = SearchArguments<T>;
 
   struct Notes {
-    Buffer<kmeans::Wide<T>> squares;
+    Buffer<kmeans::FramedSquare<T>> squares;
     Buffer<u32> duplicates;
   };
 

@@ -28,7 +28,7 @@ SMALT_OUTLINED bool are_whole(const Matrix& rows, i64 row) {
 // SparseRow. It is -1 for any other row, and where the shortcut is not accurate enough.
 template <class T, class Candidates>
 SMALT_OUTLINED int nearest_if_sparse(const kmeans::Pass<T>& pass, const kmeans::Frame<T>& frame,
-                                     View<const kmeans::Wide<T>> squares, i64 row,
+                                     View<const kmeans::FramedSquare<T>> squares, i64 row,
                                      const Candidates& candidates, int most) {
   using Sparse = kmeans::SparseRow<T>;
   constexpr int kPiece = 16;

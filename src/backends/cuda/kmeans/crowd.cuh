@@ -126,7 +126,7 @@ struct SettleCrowd : CrowdArguments<T> {
     const Sparse sparse{pass, frame, row, {columns, count}};
     const auto best =
         Team::reduce(sparse.best_of(Part{Team::rank(), notes.duplicates}, notes.squares),
-                     [](auto a, auto b) { return Sparse::Match::nearer(a, b); });
+                     [&](auto a, auto b) { return sparse.nearer(a, b); });
     return sparse.is_settled_by(best) ? best.label : -1;
   }
 

@@ -125,7 +125,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
         slicer_(kmeans::row_slicer(job, i64{1} << 37)) {
     if (minds_crowds(job)) {
       crowded_ = Buffer<u32>(job.queue, job.data.rows.rows);
-      squares_ = Buffer<kmeans::Wide<T>>(job.queue, job.clusters);
+      squares_ = Buffer<kmeans::FramedSquare<T>>(job.queue, job.clusters);
       if (plan_.rescore) {
         rescore_ = &shared_kernel(*plan_.rescore);
         rescored_ = Buffer<u32>(job.queue, job.data.rows.rows);
@@ -272,7 +272,7 @@ class TensorAssigner final : public kmeans::Assigner<T> {
   Buffer<u32> entries_;
   kmeans::Slicer slicer_;
   Buffer<u32> crowded_;  // Empty if SettleCrowd is not used.
-  Buffer<kmeans::Wide<T>> squares_;
+  Buffer<kmeans::FramedSquare<T>> squares_;
   const Kernel* rescore_ = nullptr;  // If it is used.
   Buffer<u32> rescored_;
   Buffer<float> thresholds_;
@@ -346,7 +346,7 @@ kmeans::Workspace tensor_workspace(const KMeansShape& shape) {
   const i64 moves = shape.columns > kWidestUnsorted ? 2 * i64{sizeof(SortedMove)} + 1 : 0;
   const i64 per_row = copy + i64{sizeof(kmeans::RowRounding)} + lists + moves + 3 * kWord + 1;
   // A centre has a squared norm, a mark, a region, a share of the hash table, and two buckets.
-  const i64 per_centre = copy + 2 * value + 9 * kWord;
+  const i64 per_centre = copy + 2 * value + i64{sizeof(kmeans::Residue)} + 9 * kWord;
   return {(shape.clusters + kWidestTile) * per_centre + kWidestTile * per_row, per_row};
 }
 

@@ -1,5 +1,6 @@
 // Putting one row's candidates in their exact order. It is the order in which nearest() would
-// choose them: by distance(), by precise_distance() where that cannot tell, and then by index.
+// choose them: by distance(), by precise_distance() where that cannot tell, then by
+// compare_exactly(), and last by index.
 #pragma once
 
 #include "kernels/kmeans/codebook/results.hpp"
@@ -14,7 +15,7 @@ class Ranking {
  public:
   // `capacity` is a multiple of 4.
   static constexpr i64 bytes(i64 capacity) {
-    return capacity * i64{sizeof(Scaled<T>) + 2 * sizeof(T) + 4 * sizeof(i32)};
+    return capacity * i64{sizeof(Scaled<T>) + 2 * sizeof(T) + 5 * sizeof(i32)};
   }
 
   SMALT_INLINE Ranking(const Group& group, const Query<T>& query, View<u8> memory, int capacity)
@@ -31,7 +32,8 @@ class Ranking {
     take(centres_);
     take(spare_centres_);
     take(order_);
-    take(is_tied_);
+    take(is_joined_);
+    take(spare_joined_);
   }
 
   // The caller appends candidates here.
@@ -52,7 +54,7 @@ class Ranking {
     while (rivals < count && squares_[rivals] <= limit) ++rivals;
     int any_close = 0;
     for (const int i : group_.each(rivals - 1)) any_close |= are_close(i, i + 1) ? 1 : 0;
-    if (group_.max(any_close) != 0) settle(row, rivals);
+    if (group_.max(any_close) != 0) settle(row, rivals, k);
   }
 
   SMALT_INLINE void report(i64 row, const Results<T>& results) const {
@@ -148,7 +150,7 @@ class Ranking {
   }
 
   // Corrects the order of sorted entries that are close to each other.
-  SMALT_INLINE void settle(i64 row, int count) {
+  SMALT_INLINE void settle(i64 row, int count, int k) {
     constexpr int kExponentOfZero = -(1 << 20);
     for (const int i : team_entries(0, count)) {
       if (!(i > 0 && are_close(i - 1, i)) && !(i + 1 < count && are_close(i, i + 1))) continue;
@@ -159,7 +161,7 @@ class Ranking {
     }
     group_.barrier();
 
-    // First by precise distance alone. Being tied is not transitive, so it cannot be part of that.
+    // First by precise distance. Neighbours that it cannot tell apart are joined in a run.
     for (const int i : group_.each(count)) {
       int place = i;
       for (int j = i - 1; j >= 0 && are_close(j, i); --j) place -= is_below(i, j) ? 1 : 0;
@@ -167,26 +169,73 @@ class Ranking {
       order_[place] = i;
     }
     group_.barrier();
+    int any_joined = 0;
     for (const int at : group_.each(count)) {
       const int i = order_[at];
       const int previous = order_[max(at - 1, 0)];
-      const bool is_tied =
-          at > 0 && are_close(previous, i) && !is_nearer<T>(precise_[previous], precise_[i]);
-      is_tied_[at] = is_tied ? 1 : 0;
-    }
-    group_.barrier();
-
-    // Then each run of ties by index.
-    for (const int at : group_.each(count)) {
-      const int own = centres_[order_[at]];
-      int place = at;
-      for (int j = at; is_tied_[j] != 0; --j) place -= own < centres_[order_[j - 1]] ? 1 : 0;
-      for (int j = at + 1; j < count && is_tied_[j] != 0; ++j) {
-        place += centres_[order_[j]] < own ? 1 : 0;
-      }
-      move(order_[at], place);
+      const bool is_joined =
+          at > 0 && are_close(previous, i) &&
+          compare_precisely<T>(precise_[previous], precise_[i], query_.data.columns()) == 0;
+      is_joined_[at] = is_joined ? 1 : 0;
+      any_joined |= is_joined ? 1 : 0;
+      move(i, at);
     }
     finish_moves();
+    while (group_.max(any_joined) != 0) any_joined = split_runs(row, count, k);
+  }
+
+  // The places from `first` up to `end`.
+  struct Run {
+    int first;
+    int end;
+  };
+
+  // A run that lies beyond the k nearest needs no order, so it counts as single entries.
+  SMALT_INLINE Run run_at(int at, int count, int k) const {
+    Run run{at, at + 1};
+    while (is_joined_[run.first] != 0) --run.first;
+    if (run.first >= k) return {at, at + 1};
+    while (run.end < count && is_joined_[run.end] != 0) ++run.end;
+    return run;
+  }
+
+  // One level of a quicksort. It compares each run's entries exactly with its middle one. Those
+  // that tie with it are then in their places, by index, and the others make two shorter runs.
+  // Returns whether this member has seen such a run.
+  SMALT_INLINE int split_runs(i64 row, int count, int k) {
+    const View<i32> signs = order_;
+    for (const int at : team_entries(0, count)) {
+      const Run run = run_at(at, count, k);
+      const int pivot = (run.first + run.end) / 2;
+      const int sign =
+          at == pivot ? 0
+                      : compare_exactly<Team>(query_.data.rows, row, query_.centres[centres_[at]],
+                                              query_.centres[centres_[pivot]]);
+      if (Team::rank() == 0) signs[at] = sign;
+    }
+    group_.barrier();
+    int any_joined = 0;
+    for (const int at : group_.each(count)) {
+      const Run run = run_at(at, count, k);
+      const int sign = signs[at];
+      const int centre = centres_[at];
+      int nearer = 0;
+      int alike = 0;
+      for (int j = run.first; j < run.end; ++j) {
+        nearer += signs[j] < sign ? 1 : 0;
+        alike += int{signs[j] == sign} & int{centres_[j] < centre};
+      }
+      const int place = run.first + nearer + alike;
+      const int is_joined = sign != 0 && alike > 0 ? 1 : 0;
+      spare_joined_[place] = is_joined;
+      any_joined |= is_joined;
+      move(at, place);
+    }
+    finish_moves();
+    const View<i32> joined = is_joined_;
+    is_joined_ = spare_joined_;
+    spare_joined_ = joined;
+    return any_joined;
   }
 
   SMALT_INLINE bool is_below(int i, int j) const {
@@ -211,10 +260,11 @@ class Ranking {
   View<T> spare_squares_;
   View<i32> spare_centres_;
   // For settle(): each close entry's precise distance, the entries in that order, and whether each
-  // place ties with the one before it.
+  // place is in a run with the one before it.
   View<Scaled<T>> precise_;
   View<i32> order_;
-  View<i32> is_tied_;
+  View<i32> is_joined_;
+  View<i32> spare_joined_;
 };
 
 }  // namespace smalt::kmeans
