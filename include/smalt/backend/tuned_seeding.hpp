@@ -15,6 +15,16 @@ class Marker {
   virtual void mark(const Marking& marking, i64 seeds) = 0;
 };
 
+// A filter for seeding that keeps scikit-learn's draws, and so cannot pool its candidates.
+template <class T>
+class TrialMarker {
+ public:
+  virtual ~TrialMarker() = default;
+  // Marks at least the rows that one of the points is nearer to than `closest`, and returns how
+  // many it has marked. The points and the distances have the job's scale.
+  virtual i64 mark(const Points<T>& points, View<const T> closest, View<u8> marks) = 0;
+};
+
 // The kernels that call measure(). They must share one team, so that they agree to the bit.
 struct MeasuringKernels {
   const Kernel* find_rejections = &kernel_of<FindRejections<>>();
@@ -37,13 +47,22 @@ class TunedSeeding {
   virtual std::vector<const Kernel*> marker_kernels(const Job<float>& /*job*/) const { return {}; }
   virtual MeasuringKernels measuring_kernels(int /*columns*/) const { return {}; }
 
-  // These two serve seeding that takes one round at a time. `work` is float32 or float64.
+  // These serve seeding that takes one round at a time. `work` is float32 or float64.
   // A kernel that takes MeasureTrials' arguments. Without one, wide rows are tried like others.
   virtual Substitute measure_trials(DType /*work*/, i64 /*columns*/, i64 /*points*/) const {
     return {};
   }
   // One that takes TrySeedsUnbounded's.
   virtual Substitute try_unbounded(DType /*work*/, i64 /*columns*/) const { return {}; }
+  // Null if it would not repay, or would hold more than `room` bytes. The job outlives the marker.
+  virtual std::unique_ptr<TrialMarker<float>> trial_marker(const Job<float>& /*job*/,
+                                                           i64 /*room*/) const {
+    return nullptr;
+  }
+  virtual std::unique_ptr<TrialMarker<double>> trial_marker(const Job<double>& /*job*/,
+                                                            i64 /*room*/) const {
+    return nullptr;
+  }
 };
 
 // As row_slicer(), for rows that are compared with a pool. Marking costs much the same on any

@@ -1,6 +1,6 @@
 #include "kmeans/resident/sampler.hpp"
 
-#include "smalt/backend/tuned_seeding.hpp"
+#include "kmeans/split/budget.hpp"
 
 namespace smalt::kmeans {
 namespace {
@@ -58,7 +58,8 @@ void Sampler<T, Arithmetic>::weigh(std::span<const i64> held) {
 }
 
 template <class T, class Arithmetic>
-void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
+void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first,
+                                       View<const u8> marks) {
   closest();
   const i64 rows = dataset_.rows();
   const i64 spans = dataset_.spans().count();
@@ -70,10 +71,11 @@ void Sampler<T, Arithmetic>::try_seeds(const Points<T>& points, bool is_first) {
       measured_ = Buffer<T>(dataset_.queue(), stored);
     }
     if (!measure_trials_.kernel) {
-      return dataset_.launch(TrySeeds<T>{distribution(), points, is_first, {}, measured_.view()},
-                             spans, work, try_seeds_);
+      return dataset_.launch(
+          TrySeeds<T>{distribution(), points, is_first, {}, measured_.view(), marks}, spans, work,
+          try_seeds_);
     }
-    dataset_.launch(MeasureTrials<T>{distribution().data, points, measured_.view()},
+    dataset_.launch(MeasureTrials<T>{distribution().data, points, measured_.view(), {}, marks},
                     ceil_div(rows, MeasureTrials<T>::kRowsPerTask), work, measure_trials_);
     dataset_.launch(TryMeasured<T>{distribution(), measured_.view(), is_first}, spans, 4 * stored);
   } else {
@@ -115,7 +117,8 @@ template <class T, class Arithmetic>
 DeviceGreedySeeding<T, Arithmetic>::DeviceGreedySeeding(const Dataset<T>& dataset,
                                                         std::span<const double> uniforms,
                                                         i64 trials)
-    : columns_(dataset.columns()),
+    : dataset_(dataset),
+      columns_(dataset.columns()),
       sampler_(dataset, trials),
       uniforms_(widened<T>(dataset.queue(), uniforms)),
       candidates_(dataset.queue(), 2 * trials),
@@ -131,10 +134,33 @@ void DeviceGreedySeeding<T, Arithmetic>::round(i64 count) {
   const View<i64> drawn = candidates_.view().slice(rounds_ % 2 * candidates_.size() / 2, count);
   const Points<T> points{coordinates_.view(), static_cast<int>(count) + 1, columns_};
   sampler_.draw(tried_, last_seed(), uniforms_.view().slice(used_, count), drawn, points);
-  sampler_.try_seeds(points, rounds_ == 0);
+  sampler_.try_seeds(points, rounds_ == 0, mark(points));
   tried_ = drawn;
   used_ += count;
   ++rounds_;
+}
+
+template <class T, class Arithmetic>
+View<const u8> DeviceGreedySeeding<T, Arithmetic>::mark(const Points<T>& points) {
+  if constexpr (is_same<Arithmetic, Bounded<T>>) {
+    // A trial is the nearest to about one row in as many as there are seeds.
+    constexpr i64 kFirstRound = 16;
+    constexpr i64 kFewestClusters = 40;
+    constexpr int kMostWastedRounds = 8;
+    const Device device = dataset_.queue().device();
+    const auto* tuned = device.tuned<TunedSeeding>();
+    // The filter's bound does not allow for distances that underflow.
+    if (rounds_ == kFirstRound && seeds_.size() >= kFewestClusters && tuned != nullptr &&
+        !dataset_.units().is_wide) {
+      marker_ = tuned->trial_marker(dataset_.job(), spare_memory(device) / 2);
+      if (marker_) marks_ = Buffer<u8>(dataset_.queue(), dataset_.rows());
+    }
+    if (!marker_) return {};
+    const i64 marked = marker_->mark(points, sampler_.closest().view(), marks_.view());
+    if (4 * marked > 3 * marks_.size() && ++wasted_rounds_ == kMostWastedRounds) marker_.reset();
+    return marks_.view();
+  }
+  return {};
 }
 
 template <class T, class Arithmetic>

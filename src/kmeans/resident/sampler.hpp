@@ -4,6 +4,7 @@
 #include "kernels/kmeans/seeding/unbounded.hpp"
 #include "kernels/kmeans/seeding/wide.hpp"
 #include "kmeans/resident/dataset.hpp"
+#include "smalt/backend/tuned_seeding.hpp"
 
 namespace smalt::kmeans {
 
@@ -45,7 +46,8 @@ class Sampler {
   void weigh(std::span<const i64> held);
   // Makes try_seeds() keep its distances for the next draws, as it always does for wide rows.
   void store_distances() { stores_distances_ = true; }
-  void try_seeds(const Points<T>& points, bool is_first);
+  // For `marks`, see TrySeeds.
+  void try_seeds(const Points<T>& points, bool is_first, View<const u8> marks = {});
   // By the first trial's masses.
   std::vector<i64> draw(std::span<const double> uniforms) const;
   // The same for the best trial, without waiting. See DrawSeeds.
@@ -85,7 +87,10 @@ class DeviceGreedySeeding final : public GreedySeeding {
 
  private:
   View<i64> last_seed() const { return seeds_.view().slice(std::max<i64>(rounds_ - 1, 0), 1); }
+  // The rows that this round has to measure, or nothing for all.
+  View<const u8> mark(const Points<T>& points);
 
+  const Dataset<T>& dataset_;
   int columns_;
   Sampler<T, Arithmetic> sampler_;
   Buffer<Wide<T>> uniforms_;
@@ -95,6 +100,9 @@ class DeviceGreedySeeding final : public GreedySeeding {
   View<i64> tried_;
   i64 rounds_ = 0;
   i64 used_ = 0;
+  std::unique_ptr<TrialMarker<T>> marker_;
+  Buffer<u8> marks_;
+  int wasted_rounds_ = 0;  // In which the marker has ruled out few rows.
 };
 
 }  // namespace smalt::kmeans

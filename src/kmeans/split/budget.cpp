@@ -68,10 +68,10 @@ i64 memory_budget(Device device) {
   return text ? parse_bytes(*text) : device.available_memory() / 16 * 15;
 }
 
-bool has_room(Device device, i64 bytes) {
+i64 spare_memory(Device device) {
+  const i64 available = device.available_memory() / 16 * 15;
   const auto text = chosen_budget();
-  if (text && device.memory().in_use + bytes > parse_bytes(*text)) return false;
-  return bytes <= device.available_memory() / 16 * 15;
+  return text ? std::min(available, parse_bytes(*text) - device.memory().in_use) : available;
 }
 
 Footprint::Footprint(Device device, const Input& input, const Demands& demands) {

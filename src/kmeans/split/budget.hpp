@@ -6,8 +6,8 @@
 
 namespace smalt::kmeans {
 
-// Whether so many bytes more than Smalt now uses would be within the budget.
-bool has_room(Device device, i64 bytes);
+// How many bytes more than Smalt now uses would be within the budget.
+i64 spare_memory(Device device);
 
 // What a call's memory depends on, besides its input.
 struct Demands {

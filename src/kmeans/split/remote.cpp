@@ -100,7 +100,7 @@ class Block final : public RemoteBlock {
           },
           [&] { let_go(); });
       // Staying must leave room for a block like this one that does not.
-      if (!has_room(queue_.device(), 2 * plan.bytes())) whole_.unload();
+      if (2 * plan.bytes() > spare_memory(queue_.device())) whole_.unload();
       reply.rows = whole_.size();
       return encode(heading_, std::move(reply));
     } catch (...) {

@@ -245,6 +245,36 @@ def test_wide_rows_give_the_seeds_of_scikit_learn(device, rows, columns, trials,
     assert found.tolist() == expected.tolist() == streamed(device, seed)[1].tolist()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("columns", [49, 300])
+@pytest.mark.parametrize("hazard", [*HAZARDS[:5], "outliers", "tiny", "huge"])
+def test_the_filter_of_single_rounds_changes_no_seed(device, hazard, columns, dtype):
+    if device != "cpu":
+        pytest.skip("only a CPU has that filter")
+    X, weights = with_hazard(blobs(1201, columns, dtype, centres=90), hazard)
+    if hazard == "outliers":
+        X[5::97] *= 2.0 ** (np.finfo(dtype).maxexp // 6)
+    X = np.ldexp(X, {"tiny": -1, "huge": 1}.get(hazard, 0) * (np.finfo(dtype).maxexp - 40))
+    seed = partial(seeds_of, X, 70, weights)
+    with smalt.profile() as report:
+        found = seed()
+    if any("int16" in kernel.variant for kernel in assignment_of(blobs(200, 32, np.float32))):
+        assert launches(report, "FilterTrials") > (0 if hazard in ("far groups", "huge") else 50)
+    with smalt.profile() as report:
+        assert found == streamed(device, seed)
+    assert launches(report, "FilterTrials") == 0
+    if dtype == np.float64 and hazard in ("none", "weights"):
+        stock = stock_kmeans_plusplus(X, 70, sample_weight=weights, random_state=0)
+        assert found == stock[1].tolist()
+
+
+def assignment_of(X):
+    """The kernels of one iteration, which show whether the processor multiplies 16-bit integers."""
+    with smalt.profile() as report:
+        KMeans(60, init=X[:60], max_iter=1).fit(X)
+    return report.kernels
+
+
 @pytest.mark.parametrize("hazard", ["fill rows", "wide weights"])
 def test_one_round_at_a_time_among_values_of_every_size(device, variant, hazard):
     X, weights = with_hazard(blobs(sized(device, 700, 120), 20, np.float32), hazard)

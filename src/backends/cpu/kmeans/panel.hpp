@@ -2,6 +2,7 @@
 // vector works on a row of its own and no horizontal reduction is needed.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "backends/cpu/simd/transpose.hpp"
@@ -114,6 +115,22 @@ class RowPrefetcher {
   i64 bytes_;
 };
 
+// Lists the marked rows from `first` up to `end`, and returns how many they are. Most are not.
+SMALT_INLINE int list_marked(View<const u8> marks, i64 first, i64 end, i32* listed) {
+  constexpr i64 kAtOnce = sizeof(u64);
+  int count = 0;
+  for (; first < end; first += kAtOnce) {
+    u64 any = 1;
+    if (first + kAtOnce <= end) std::memcpy(&any, &marks[first], sizeof any);
+    if (any == 0) continue;
+    for (i64 row = first; row < min(first + kAtOnce, end); ++row) {
+      listed[count] = static_cast<i32>(row);
+      count += marks[row];
+    }
+  }
+  return count;
+}
+
 // The CPU's replacement for kmeans::StagedTile, in seeding.
 template <class T>
 class PanelTile {
@@ -131,8 +148,12 @@ class PanelTile {
 
   static constexpr int rows() { return kRows; }
 
+  // See TrySeeds::marks.
+  void measure_only(View<const u8> marks) { marks_ = marks; }
+
   void measure(i64 first_row, int count, const kmeans::Points<T>& points, int first_point,
                View<T> out) {
+    if (!marks_.empty()) return measure_marked(first_row, count, points, first_point, out.data());
     const i64 last = data_.rows.rows - 1;
     const bool is_new = std::exchange(held_row_, first_row) != first_row;
     if (is_new) {
@@ -148,7 +169,8 @@ class PanelTile {
         prefetch_(row);
       }
       for (int point = 0; point < batch; point += kmeans::kQuad) {
-        measure_quad(panel_ + lane, points.quad(first_point + point), &out[point * kRows + lane]);
+        measure_quad(panel_ + lane, kRows, points.quad(first_point + point),
+                     &out[point * kRows + lane]);
       }
     }
   }
@@ -159,8 +181,31 @@ class PanelTile {
   static constexpr int kBlock =
       32;  // Columns in a partial sum. Short ones keep long rows accurate.
 
-  SMALT_INLINE void measure_quad(const T* panel, View<const typename kmeans::Points<T>::Quad> quads,
-                                 T* out) const {
+  SMALT_OUTLINED void measure_marked(i64 first_row, int count, const kmeans::Points<T>& points,
+                                     int first_point, T* out) const {
+    constexpr int kAtOnce = kVectors * kLanes<T>;
+    const int batch = min(kmeans::kPointsPerBatch, points.count - first_point);
+    std::fill_n(out, batch * kRows, infinity<T>());
+    i32 listed[kRows + kAtOnce];
+    const i64 ahead = min(first_row + kRows, marks_.size());
+    const int coming = list_marked(marks_, ahead, min(ahead + kRows, marks_.size()), listed);
+    for (int i = 0; i < coming; ++i) prefetch_(listed[i]);
+    const int marked = list_marked(marks_, first_row, first_row + count, listed);
+    if (marked > 0) std::fill_n(listed + marked, kAtOnce, listed[marked - 1]);
+    for (int done = 0; done < marked; done += kAtOnce) {
+      load_panel<T>(data_.rows, listed + done, kAtOnce, nullptr, data_.scale, panel_);
+      T squares[kmeans::kPointsPerBatch * kRows];
+      for (int point = 0; point < batch; point += kmeans::kQuad)
+        measure_quad(panel_, kAtOnce, points.quad(first_point + point), squares + point * kRows);
+      for (int lane = 0; lane < min(kAtOnce, marked - done); ++lane) {
+        for (int at = 0; at < batch * kRows; at += kRows)
+          out[at + listed[done + lane] - first_row] = squares[at + lane];
+      }
+    }
+  }
+
+  SMALT_INLINE void measure_quad(const T* panel, int pitch,
+                                 View<const typename kmeans::Points<T>::Quad> quads, T* out) const {
     for (int first = 0; first < data_.columns(); first += kBlock) {
       Vector<T> sums[kmeans::kQuad][kVectors] = {};
       for (i64 column = first; column < min(first + kBlock, data_.columns()); ++column) {
@@ -169,7 +214,7 @@ class PanelTile {
           SMALT_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             const Vector<T> difference =
-                load(panel + column * kRows + v * kLanes<T>) - quads[column].values[point];
+                load(panel + column * pitch + v * kLanes<T>) - quads[column].values[point];
             sums[point][v] = multiply_add(difference, difference, sums[point][v]);
           }
         }
@@ -189,6 +234,7 @@ class PanelTile {
   RowPrefetcher prefetch_;
   T* panel_;
   i64 held_row_ = -1;
+  View<const u8> marks_;
 };
 
 }  // namespace smalt::cpu

@@ -1,5 +1,6 @@
 // Offers the CPU's tuned kernels for seeding.
 #include "backends/cpu/kmeans/marks.hpp"
+#include "backends/cpu/kmeans/trial_marks.hpp"
 #include "backends/cpu/kmeans/trials.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "kernels/kmeans/seeding/unbounded.hpp"
@@ -40,6 +41,65 @@ class VectorMarker final : public kmeans::Marker {
  private:
   const kmeans::Job<float>& job_;
   kmeans::Slicer slicer_;
+};
+
+template <class T>
+class VectorTrialMarker final : public kmeans::TrialMarker<T> {
+ public:
+  SMALT_PLANNING explicit VectorTrialMarker(const kmeans::Job<T>& job)
+      : job_(job),
+        panels_{job.data.rows.rows, RoundedRows::kRows},
+        headers_(job.queue, panels_.count()),
+        words_(job.queue, panels_.count() * RoundedRows::panel_words(job.data.columns())) {
+    LaunchShape shape = shape_for_panels();
+    shape.scratch_bytes = RoundPanels<T>::scratch_bytes(job.data.columns());
+    job.queue.launch(RoundPanels<T>{job.data.rows, job.frame, rounded()}, shape);
+  }
+
+  static std::unique_ptr<kmeans::TrialMarker<T>> if_it_repays(const kmeans::Job<T>& job, i64 room) {
+    constexpr i64 kFewestColumns = 192 / sizeof(T);
+    constexpr i64 kFewestRows = 256;  // That repay rounding the points.
+    const Matrix& rows = job.data.rows;
+    const bool repays = multiplies_halves_quickly() && rows.rows >= kFewestRows &&
+                        rows.columns >= kFewestColumns &&
+                        rows.columns <= IntegerScorer::kMostColumns;
+    const i64 panel_bytes = i64{sizeof(RoundedRows::Header)} +
+                            RoundedRows::panel_words(rows.columns) * i64{sizeof(float)};
+    if (!repays || ceil_div(rows.rows, RoundedRows::kRows) * panel_bytes > room) return nullptr;
+    return std::make_unique<VectorTrialMarker>(job);
+  }
+
+  SMALT_PLANNING i64 mark(const kmeans::Points<T>& points, View<const T> closest,
+                          View<u8> marks) override {
+    const Buffer<T> unscaled(job_.queue, unpacked_size(points.count, points.columns));
+    const T unscale = 1 / job_.data.scale;
+    unpack(points, unscale, unscaled.data());
+    const auto packed = PackedCentres<float>::of<T>(
+        job_.queue, Scoring::integer, {unscaled.view(), points.count, points.columns}, job_.frame);
+    const LaunchShape shape = shape_for_panels();
+    std::vector<i64> counts(shape.groups);
+    job_.queue.launch(FilterTrials<T>{rounded(),
+                                      packed.filter,
+                                      closest,
+                                      job_.frame.scale * unscale,
+                                      marks,
+                                      {counts.data(), shape.groups}},
+                      shape);
+    return std::reduce(counts.begin(), counts.end());
+  }
+
+ private:
+  RoundedRows rounded() const {
+    return {panels_, job_.data.columns(), headers_.view(), words_.view()};
+  }
+  LaunchShape shape_for_panels() const {
+    return kmeans::shape_for_tasks(job_.device(), panels_.count(), words_.size());
+  }
+
+  const kmeans::Job<T>& job_;
+  kmeans::Spans panels_;
+  Buffer<RoundedRows::Header> headers_;
+  Buffer<float> words_;
 };
 
 // The rows that a round measures lie far apart, where the hardware's prefetcher does not look.
@@ -86,10 +146,20 @@ class TunedSeeding final : public kmeans::TunedSeeding {
       return {&kernel_of<TryUnbounded<double>>(), PanelTile<double>::scratch_bytes(columns)};
     return {&kernel_of<TryUnbounded<float>>(), PanelTile<float>::scratch_bytes(columns)};
   }
+
+  std::unique_ptr<kmeans::TrialMarker<float>> trial_marker(const kmeans::Job<float>& job,
+                                                           i64 room) const override {
+    return VectorTrialMarker<float>::if_it_repays(job, room);
+  }
+  std::unique_ptr<kmeans::TrialMarker<double>> trial_marker(const kmeans::Job<double>& job,
+                                                            i64 room) const override {
+    return VectorTrialMarker<double>::if_it_repays(job, room);
+  }
 };
 
 const RegisterKernels<
-    KernelList<ScoreAndMark, kmeans::TryCandidates<Prefetching>, MeasureTrials<float>,
+    KernelList<ScoreAndMark, RoundPanels<float>, RoundPanels<double>, FilterTrials<float>,
+               FilterTrials<double>, kmeans::TryCandidates<Prefetching>, MeasureTrials<float>,
                MeasureTrials<double>, TryUnbounded<float>, TryUnbounded<double>>>
     kSeedingKernels;
 const backend::RegisterExtension<kmeans::TunedSeeding, TunedSeeding> kSeeding;

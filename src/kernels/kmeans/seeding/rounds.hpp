@@ -59,9 +59,13 @@ struct TrySeeds {
   bool is_first;  // `closest` holds nothing yet.
   Tasks tasks;
   View<T> measured = {};  // If present, gets the distances, as [point][row], for DrawSeeds.
+  // If present, no point is nearer than `closest` to a row with a zero here. Infinity may then
+  // stand for that row's distances.
+  View<const u8> marks = {};
 
   void operator()(Group& group) const {
     Tile tile(group, distribution.data);
+    if constexpr (requires { tile.measure_only(marks); }) tile.measure_only(marks);
     const int rows = tile.rows();
     const View<T> squares = group.scratch<T>(kPointsPerBatch * rows);
     const View<T> sums = group.scratch<T>(kPointsPerBatch * rows);

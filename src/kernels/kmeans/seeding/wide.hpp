@@ -21,6 +21,7 @@ struct MeasureTrials {
   Points<T> points;
   View<T> squares;  // [point][row]
   Tasks tasks;
+  View<const u8> marks = {};  // As in TrySeeds.
 };
 
 // Does what TrySeeds does, from those distances.
