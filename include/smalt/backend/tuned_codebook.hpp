@@ -16,6 +16,8 @@ class CentreFilter {
 
   // Of the device memory that score() takes for itself.
   virtual i64 bytes_per_row() const { return 0; }
+  // Of the sets into which score() sorts the rows. Each should fill the filter's tiles.
+  virtual i64 row_sets() const { return 1; }
   // Fills the values and the roundings, and sets the bound and the extremes that go with them.
   virtual void score(const Queue& queue, const Matrix& rows, Scores& scores) const = 0;
 };

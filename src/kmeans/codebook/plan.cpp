@@ -77,6 +77,8 @@ SearchPlan<T>::SearchPlan(Device device, const Prepared<T>& prepared, i64 rows, 
   if (filter != nullptr) search_bytes += i64{sizeof(RowRounding)} + filter->bytes_per_row();
   // The rows and their scores are read twice, so they should stay in the cache.
   i64 most = units * std::max(kCachedValuesPerUnit / (pitch + centres.columns), kLeastRowsPerUnit);
+  if (filter != nullptr && filter->row_sets() > 1)
+    most = std::max(most, filter->row_sets() * 2 * kLeastRowsPerUnit);
   if (filter == nullptr)
     most = std::min(most, units * kQuickProductsPerUnit / centres.values.size());
   chunk_rows = fitting(most);

@@ -97,7 +97,7 @@ def test_far_groups_of_centres(device, dtype):
     X[-20:] += 10.0 ** rng.uniform(0, 4, (20, 1))
     found, kernels = kernels_of(lambda: Codebook(centres).search(X, 9))
     assert_nearest(X, centres, found, "euclidean")
-    if device.startswith("cuda") and "ScoreTiles" in kernels:
+    if "ScoreCentres" in kernels or (device.startswith("cuda") and "ScoreTiles" in kernels):
         assert "FindRegions" in kernels
 
 

@@ -1,8 +1,6 @@
 // Finds the kinds of row whose ties have a shortcut.
 #pragma once
 
-#include <cstring>
-
 #include "kernels/kmeans/ties.hpp"
 
 namespace smalt::cpu {
@@ -24,6 +22,18 @@ SMALT_OUTLINED bool are_whole(const Matrix& rows, i64 row) {
   return true;
 }
 
+// Judges by the first and the last centre. A row may tie with all those that it shares no column
+// with.
+template <class T>
+SMALT_OUTLINED bool seem_sparse(const kmeans::Centres<T>& centres) {
+  const T* const first = centres[0].coordinates.data();
+  const T* const last = centres[centres.count - 1].coordinates.data();
+  int differences = 0;
+  for (int column = 0; column < centres.columns; ++column)
+    differences += first[column] != last[column] ? 1 : 0;
+  return differences > 0 && 8 * differences < centres.columns;
+}
+
 // The label of a row that leaves the frame's origin in `most` columns at most, which must suit a
 // SparseRow. It is -1 for any other row, and where the shortcut is not accurate enough.
 template <class T, class Candidates>
@@ -39,7 +49,12 @@ SMALT_OUTLINED int nearest_if_sparse(const kmeans::Pass<T>& pass, const kmeans::
     T buffer[kPiece];
     const T* const values = kmeans::row_values(pass.data.rows, row, first, width, buffer);
     const T* const origin = &frame.origin[first];
-    if (std::memcmp(values, origin, width * sizeof(T)) == 0) continue;
+    if (width == kPiece) {
+      typename kmeans::Real<T>::Bits unequal = 0;
+      SMALT_VECTORISE
+      for (int i = 0; i < kPiece; ++i) unequal |= kmeans::magnitude_bits(values[i] - origin[i]);
+      if (unequal == 0) continue;
+    }
     SMALT_VECTORISE
     for (int i = 0; i < width; ++i) {
       columns[count] = first + i;

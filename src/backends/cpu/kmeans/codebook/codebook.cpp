@@ -3,9 +3,12 @@
 #include "backends/cpu/kmeans/codebook/scan.hpp"
 #include "backends/cpu/kmeans/codebook/score.hpp"
 #include "backends/cpu/kmeans/codebook/table.hpp"
+#include "backends/cpu/kmeans/shortcuts.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
+#include "kmeans/algorithm/regions.hpp"
 #include "smalt/backend/tuned_codebook.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::cpu {
 namespace {
@@ -32,29 +35,75 @@ class VectorFilter final : public kmeans::CentreFilter {
  public:
   using Kernel = ScoreCentres<T>;
 
-  VectorFilter(const Queue& queue, const Centres<T>& centres, const Frame<T>& frame)
-      : frame_(frame),
-        packed_(PackedCentres<float>::of(queue,
-                                         IntegerScorer::repays(centres.columns, centres.count)
-                                             ? Scoring::integer
-                                             : Scoring::native,
-                                         centres, frame, {}, Kernel::kBlock)) {}
+  SMALT_PLANNING VectorFilter(const Queue& queue, const Centres<T>& centres, const Frame<T>& frame)
+      : regions_(few_regions(queue, centres, frame)) {
+    const int columns = centres.columns;
+    const Scoring scoring =
+        IntegerScorer::repays(columns, centres.count) ? Scoring::integer : Scoring::native;
+    if (!regions_) frames_.push_back(frame);
+    for (i64 at = 0; regions_ && at < std::ssize(regions_->origins); at += columns)
+      frames_.push_back({{&regions_->origins[at], columns}, frame.scale});
+    for (const Frame<T>& own : frames_)
+      packed_.push_back(PackedCentres<float>::of(queue, scoring, centres, own, {}, Kernel::kBlock));
+  }
 
-  void score(const Queue& queue, const Matrix& rows, Scores& scores) const override {
-    const Filter<float>& filter = packed_.filter;
-    scores.bound = filter.bound;
-    scores.extremes = {filter.bound.range, filter.bound.range};
-    const i64 panels = ceil_div(rows.rows, Kernel::kRows);
-    const i64 blocks = ceil_div(filter.count, Kernel::kBlock);
-    const Split split(queue.device().info(), panels, blocks, panels * filter.centres.size(),
-                      Kernel::Rows::scratch_bytes(rows.columns));
-    queue.launch(kernel_for<Kernel>(filter.scoring),
-                 Kernel{rows, frame_, filter, blocks, split.splits, scores}, split.shape);
+  i64 bytes_per_row() const override { return regions_ ? 1 + sizeof(i32) : 0; }
+  i64 row_sets() const override { return std::ssize(frames_); }
+
+  // Each row has a threshold of its own, so any frame may serve for any row.
+  SMALT_PLANNING void score(const Queue& queue, const Matrix& rows, Scores& scores) const override {
+    scores.bound = packed_[0].filter.bound;
+    scores.extremes = {scores.bound.range, scores.bound.range};
+    // A replay could not sort the rows again.
+    if (!regions_ || Recorder::current()) return score_in(0, queue, rows, {}, scores);
+    const Buffer<u8> homes(queue, rows.rows);
+    queue.launch(kmeans::FindRegions<T>{rows,
+                                        {regions_->origins.data(), std::ssize(regions_->origins)},
+                                        regions_->scale,
+                                        regions_->reach(),
+                                        homes.view()},
+                 shape_for_items(queue.device().info(), rows.rows, rows.columns));
+    const Buffer<i32> listed(queue, rows.rows);
+    for (i64 region = 0; region < row_sets(); ++region) {
+      i64 count = 0;
+      for (i32 row = 0; row < rows.rows; ++row) {
+        if (homes.data()[row] == region) listed.data()[count++] = row;
+      }
+      if (count > 0) score_in(region, queue, rows, listed.view().slice(0, count), scores);
+    }
   }
 
  private:
-  Frame<T> frame_;
-  PackedCentres<float> packed_;
+  // Each region takes a copy of all the centres. Among many, a row's own has few to measure anyway.
+  static std::optional<kmeans::Regions<T>> few_regions(const Queue& queue,
+                                                       const Centres<T>& centres,
+                                                       const Frame<T>& frame) {
+    constexpr i64 kMostRegions = 8;
+    constexpr i64 kFewestCentres = 256;
+    constexpr i64 kMostValues = 1 << 24;
+    if (centres.count < kFewestCentres) return std::nullopt;
+    const Matrix points = Matrix::row_major(centres.values.data(), centres.count, centres.columns);
+    auto found = kmeans::find_regions<T>({.queue = queue, .data = {points, {}, frame.scale, 1}});
+    const i64 count = found ? std::ssize(found->origins) / centres.columns : 0;
+    if (count > kMostRegions || count * centres.values.size() > kMostValues) return std::nullopt;
+    return found;
+  }
+
+  void score_in(i64 region, const Queue& queue, const Matrix& rows, View<const i32> listed,
+                const Scores& scores) const {
+    const Filter<float>& filter = packed_[region].filter;
+    Kernel kernel{rows, frames_[region], filter, ceil_div(filter.count, Kernel::kBlock),
+                  1,    scores,          listed};
+    const i64 panels = kernel.panels().count();
+    const Split split(queue.device().info(), panels, kernel.blocks, panels * filter.centres.size(),
+                      Kernel::Rows::scratch_bytes(rows.columns));
+    kernel.splits = split.splits;
+    queue.launch(kernel_for<Kernel>(filter.scoring), kernel, split.shape);
+  }
+
+  std::optional<kmeans::Regions<T>> regions_;
+  std::vector<Frame<T>> frames_;
+  std::vector<PackedCentres<float>> packed_;  // In each frame.
 };
 
 template <class T>
@@ -89,18 +138,6 @@ class VectorTable final : public kmeans::DistanceTable<T> {
   Buffer<T> packed_;
 };
 
-// Judges by the first and the last centre. A row may tie with all those that it shares no column
-// with.
-template <class T>
-bool seem_sparse(const Centres<T>& centres) {
-  const T* const first = centres[0].coordinates.data();
-  const T* const last = centres[centres.count - 1].coordinates.data();
-  int differences = 0;
-  for (int column = 0; column < centres.columns; ++column)
-    differences += first[column] != last[column] ? 1 : 0;
-  return differences > 0 && 8 * differences < centres.columns;
-}
-
 template <class T>
 class VectorCodebook final : public kmeans::TunedCodebook<T> {
  public:
@@ -111,8 +148,8 @@ class VectorCodebook final : public kmeans::TunedCodebook<T> {
     constexpr i64 kFewestRows = 256;
     constexpr i64 kRowsPerUnit = 64;
     if (rows >= std::max(kFewestRows, kRowsPerUnit * device.compute_units)) return true;
-    return rows >= PairTile<T>::kThree &&
-           (has_few_long_centres<T>(centres.columns, centres.count) || seem_sparse(centres));
+    return seem_sparse(centres) ||
+           (rows >= PairTile<T>::kThree && has_few_long_centres<T>(centres.columns, centres.count));
   }
 
   // In cycles for a centre: a panel takes about one for each column, however few its rows are, and
