@@ -10,7 +10,7 @@ namespace smalt::kmeans {
 template <class T>
 SMALT_INLINE int exponent_above(T value) {
   const Binary binary = to_binary(value);
-  return binary.exponent + leading_exponent(static_cast<T>(binary.digits)) + 1;
+  return binary.exponent + leading_exponent(static_cast<T>(static_cast<i64>(binary.digits))) + 1;
 }
 
 // Every value of a column is a multiple of 2^bottom, and of magnitude below 2^top.

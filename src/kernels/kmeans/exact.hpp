@@ -17,11 +17,14 @@ struct PointAt {
 
 // Calls body(lane, value, a's, b's, column) for this member's columns in which two points differ.
 // A CPU takes kVectorWidth columns together, each in a lane of its own, and gives three zeros for
-// those in which the points agree.
+// those in which the points agree, unless nearly all do.
 template <class Team, class T, class Body>
 SMALT_INLINE void for_each_difference(const Matrix& rows, i64 row, PointAt<T> a, PointAt<T> b,
                                       const Body& body) {
   const auto columns = static_cast<int>(rows.columns);
+  const auto one_column = [&](int column) {
+    body(0, element<T>(rows, row, column), a(column), b(column), column);
+  };
   int done = 0;
   if constexpr (kVectorWidth > 1) {
     for (; columns - done >= kVectorWidth; done += kVectorWidth) {
@@ -31,6 +34,16 @@ SMALT_INLINE void for_each_difference(const Matrix& rows, i64 row, PointAt<T> a,
       SMALT_VECTORISE
       for (int i = 0; i < kVectorWidth; ++i) unequal |= magnitude_bits(ours[i] - theirs[i]);
       if (unequal == 0) continue;
+      int differing = 0;
+      SMALT_VECTORISE
+      for (int i = 0; i < kVectorWidth; ++i) differing += ours[i] != theirs[i] ? 1 : 0;
+      if (differing <= kVectorWidth / 4) {
+        SMALT_VECTORISE
+        for (int i = 0; i < kVectorWidth; ++i) {
+          if (ours[i] != theirs[i]) one_column(done + i);
+        }
+        continue;
+      }
       T buffer[kVectorWidth];
       const T* const values = row_values(rows, row, done, kVectorWidth, buffer);
       T kept[3][kVectorWidth];
@@ -47,9 +60,7 @@ SMALT_INLINE void for_each_difference(const Matrix& rows, i64 row, PointAt<T> a,
   }
   SMALT_ROLLED
   for (const int column : Range(done + Team::rank(), columns, Team::kSize)) {
-    const T ours = a(column);
-    const T theirs = b(column);
-    if (ours != theirs) body(0, element<T>(rows, row, column), ours, theirs, column);
+    if (a(column) != b(column)) one_column(column);
   }
 }
 

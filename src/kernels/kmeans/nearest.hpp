@@ -28,6 +28,21 @@ SMALT_INLINE T fold(const T* values) {
   }
 }
 
+// Calls body(lane) in loops of one vector each. GCC would keep a longer loop's totals in memory.
+template <class T, int Width, class Body>
+SMALT_INLINE void in_registers(const Body& body) {
+#ifdef __AVX512F__
+  constexpr int kLanes = 64 / sizeof(T);
+#else
+  constexpr int kLanes = 32 / sizeof(T);
+#endif
+  SMALT_UNROLL
+  for (int first = 0; first < Width; first += kLanes) {
+    SMALT_VECTORISE
+    for (int i = 0; i < kLanes; ++i) body(first + i);
+  }
+}
+
 // distance() for a CPU, over the first `whole` columns, which fill whole vectors.
 template <int Width, class T, class Point>
 SMALT_OUTLINED T distance_in_vectors(const Data<T>& data, i64 row, const Point& point, i64 whole) {
@@ -38,13 +53,13 @@ SMALT_OUTLINED T distance_in_vectors(const Data<T>& data, i64 row, const Point& 
   for (i64 first = 0; first < whole; first += kPiece) {
     const i64 count = min(kPiece, whole - first);
     const T* values = row_values(data.rows, row, first, count, buffer);
-    T sums[Width] = {};
+    T sums[Width];
+    in_registers<T, Width>([&](int i) { sums[i] = 0; });
     for (i64 at = 0; at < count; at += Width) {
-      SMALT_VECTORISE
-      for (int i = 0; i < Width; ++i) {
+      in_registers<T, Width>([&](int i) {
         const T difference = values[at + i] * scale - point(first + at + i) * scale;
         sums[i] = multiply_add(difference, difference, sums[i]);
-      }
+      });
     }
     const T sum = fold<Width / 2>(sums);
     total = first == 0 ? Wide<T>{sum, 0} : total + Wide<T>{sum, 0};

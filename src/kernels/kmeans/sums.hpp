@@ -56,6 +56,16 @@ struct Sums {
   template <class T, int Width, class Take>
   SMALT_INLINE void totals(i64 cluster, i64 first, int wanted, const Take& take) const {
     const int count = Width == 1 ? 1 : wanted;
+    const View<const i32> own_bottoms = bottoms.slice(first, count);
+    if constexpr (Width > 1) {
+      T exact[2][Width];
+      if (exact_totals(cluster, first, count, exact[0], exact[1])) {
+        SMALT_VECTORISE
+        for (int i = 0; i < count; ++i)
+          take(i, Scaled<T>{{exact[0][i], exact[1][i]}, own_bottoms[i]});
+        return;
+      }
+    }
     i64 carries[Width] = {};
     T highs[Width] = {};
     T lows[Width] = {};
@@ -79,13 +89,55 @@ struct Sums {
         tops[i] -= shift;
       }
     }
-    const View<const i32> own_bottoms = bottoms.slice(first, count);
     SMALT_VECTORISE
     for (int i = 0; i < count; ++i)
       take(i, Scaled<T>{{highs[i], lows[i]}, own_bottoms[i] + kWordBits * tops[i]});
   }
 
  private:
+  // A CPU's shortcut, for the sums of a few rows. If a total has some bits fewer than a Wide<T>
+  // holds, no step of totals() rounds. Any exact way then gives the same pair, up to a power of
+  // two. Returns whether all are so short.
+  template <class T>
+  SMALT_INLINE bool exact_totals(i64 cluster, i64 first, int count, T* __restrict highs,
+                                 T* __restrict lows) const {
+    constexpr int kWords = is_same<T, float> ? 2 : 3;
+    constexpr double kRounder = 0x1.8p52;  // Its low bits take an integer of magnitude below 2^51.
+    constexpr u64 kBeyond45Bits = 0xff;
+    if (depth > kWords) return false;
+    const i64* lines[kWords];
+    double units[kWords];
+    SMALT_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      lines[word] = words.data() + offset(cluster, min(word, depth - 1)) + first;
+      units[word] = word < depth ? power_of_two<double>(word * kWordBits) : 0;
+    }
+    u64 changed = 0;  // Of kRounder's bits.
+    u64 too_long = 0;
+    SMALT_VECTORISE
+    for (int i = 0; i < count; ++i) {
+      const auto term = [&](int word) {
+        const u64 bits = bit_cast<u64>(kRounder) + static_cast<u64>(lines[word][i]);
+        changed |= bits ^ bit_cast<u64>(kRounder);
+        return (bit_cast<double>(bits) - kRounder) * units[word];
+      };
+      // These sums are exact too, since each first term is a multiple of the second's last bit.
+      const Wide<double> upper = Wide<double>::normalised(term(kWords - 1), term(kWords - 2));
+      if constexpr (is_same<T, float>) {
+        too_long |= magnitude_bits(upper.low) | (bit_cast<u64>(upper.high) & kBeyond45Bits);
+        highs[i] = static_cast<T>(upper.high);
+        lows[i] = static_cast<T>(upper.high - highs[i]);
+      } else {
+        const Wide<T> sum = Wide<T>::normalised(upper.high, term(0));
+        const Wide<T> total = Wide<T>::normalised(sum.high, sum.low + upper.low);
+        too_long |= abs(total.high) < 0x1p102 ? u64{0} : u64{1};
+        highs[i] = total.high;
+        lows[i] = total.low;
+      }
+    }
+    return too_long == 0 && changed >> Real<double>::kFractionBits == 0;
+  }
+
   // `rest` is below 1, unless the digit is zero.
   template <class T>
   static SMALT_INLINE Wide<T> plus(i32 digit, Wide<T> rest) {

@@ -241,9 +241,10 @@ struct CountRows {
  private:
   SMALT_INLINE int size_class(i64 row) const {
     typename Real<T>::Bits largest = 0;
-    for (int column = 0; column < data.columns(); ++column) {
-      largest = max(largest, magnitude_bits(element<T>(data.rows, row, column)));
-    }
+    with_usual_type<T>(data.rows, [&](const Matrix& rows) {
+      for (int column = 0; column < data.columns(); ++column)
+        largest = max(largest, magnitude_bits(element<T>(rows, row, column)));
+    });
     return largest == 0 ? 0 : static_cast<int>(largest >> Real<T>::kFractionBits) + 1;
   }
 };

@@ -69,14 +69,15 @@ struct UpdateCentres {
     const View<const T> old =
         pass.centres.values.slice(cluster * pass.centres.columns + first, count);
     const View<T> to = next.slice(cluster * pass.centres.columns + first, count);
-    T means[Width];
     if (source < 0) {
-      for (int i = 0; i < count; ++i) means[i] = old[i];
-    } else {
-      pass.sums.template totals<T, Width>(
-          source, first, count, [&](int i, Scaled<T> sum) { means[i] = divide(sum, weight); });
+      for (int i = 0; i < count; ++i) to[i] = T{old[i]};
+      return;
     }
-    T squares[Width] = {};
+    T means[Width];
+    pass.sums.template totals<T, Width>(
+        source, first, count, [&](int i, Scaled<T> sum) { means[i] = divide(sum, weight); });
+    T squares[Width];
+    for (int i = count; i < Width; ++i) squares[i] = 0;
     int moved = 0;
     for (int i = 0; i < count; ++i) {
       const T before = old[i];

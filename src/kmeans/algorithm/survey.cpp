@@ -1,6 +1,6 @@
 #include "kmeans/algorithm/survey.hpp"
 
-#include <array>
+#include <cstring>
 #include <numeric>
 
 #include "kernels/kmeans/bit_range.hpp"
@@ -46,31 +46,46 @@ std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
   const i64 count = std::ssize(rows) / columns;
   std::vector<T> medians;
   medians.reserve(columns);
-  std::vector<std::array<T, kStrip>> strip(count);
+  std::vector<T> strip(count * kStrip);
   for (i64 first = 0; first < columns; first += kStrip) {
     const i64 width = std::min(kStrip, columns - first);
-    for (i64 row = 0; row < count; ++row)
-      std::copy_n(&rows[row * columns + first], width, strip[row].begin());
+    for (i64 row = 0; row < count; ++row) {
+      const T* const from = &rows[row * columns + first];
+      // A copy of a fixed size needs no call.
+      width == kStrip ? std::memcpy(&strip[row * kStrip], from, kStrip * sizeof(T))
+                      : std::memcpy(&strip[row * kStrip], from, width * sizeof(T));
+    }
     for (i64 round = 0; round < count; ++round) {
       for (i64 row = round % 2; row + 1 < count; row += 2) {
-        const auto one = strip[row];
-        const auto other = strip[row + 1];
-        for (i64 i = 0; i < kStrip; ++i) strip[row][i] = min(one[i], other[i]);
-        for (i64 i = 0; i < kStrip; ++i) strip[row + 1][i] = max(one[i], other[i]);
+        T* const pair = &strip[row * kStrip];
+        for (i64 i = 0; i < kStrip; ++i) {
+          const T one = pair[i];
+          const T other = pair[kStrip + i];
+          pair[i] = one < other ? one : other;
+          pair[kStrip + i] = other < one ? one : other;
+        }
       }
     }
-    medians.insert(medians.end(), strip[count / 2].begin(), strip[count / 2].begin() + width);
+    const T* const middle = &strip[count / 2 * kStrip];
+    medians.insert(medians.end(), middle, middle + width);
   }
   return medians;
 }
 
 template <class Sum, class T>
 Sum square_from(const std::vector<T>& origin, const T* row) {
-  const auto square = [](T value, T centre) {
-    return (Sum{value} - centre) * (Sum{value} - centre);
+  constexpr i64 kLanes = 32;  // A fixed count, with a sum each, lets the compiler use vectors.
+  const auto square = [&](i64 at) {
+    const Sum difference = Sum{row[at]} - origin[at];
+    return difference * difference;
   };
-  return std::transform_reduce(row, row + origin.size(), origin.begin(), Sum{0}, std::plus(),
-                               square);
+  Sum sums[kLanes] = {};
+  i64 done = 0;
+  for (; done + kLanes <= std::ssize(origin); done += kLanes) {
+    for (i64 lane = 0; lane < kLanes; ++lane) sums[lane] += square(done + lane);
+  }
+  for (; done < std::ssize(origin); ++done) sums[0] += square(done);
+  return std::reduce(sums, sums + kLanes);
 }
 
 // Rows would make the variance meaningless if they are 2^kGap times as large as all smaller ones,
@@ -156,8 +171,12 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
   origin = column_medians(rows, columns);
   std::vector<Total> squares(count);
   for (i64 row = 0; row < count; ++row) {
-    const double quick = square_from<double>(origin, &rows[row * columns]);
-    squares[row] = std::isnormal(quick) ? quick : square_from<Total>(origin, &rows[row * columns]);
+    const T* const values = &rows[row * columns];
+    const T quick = square_from<T>(origin, values);
+    const bool is_reliable =
+        is_finite(quick) && quick > least_reliable_square<T>(static_cast<int>(columns));
+    if (!std::equal(origin.begin(), origin.end(), values))
+      squares[row] = is_reliable ? quick : square_from<Total>(origin, values);
   }
   // It takes in seven rows of eight, but none that would crowd the nearer half into a point.
   std::ranges::sort(squares);
@@ -171,15 +190,16 @@ template <class T>
 Survey<T>::Survey(Source<T>& source, T reach, i64 sample_rows)
     : weighted_(source.problem().weighted),
       near_(source, evenly_spread(source.problem(), sample_rows)),
-      stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})) {
-  require_finite<T>(columns(), "X", source.problem().dtype);
+      stats_(source.survey({near_.origin, near_.bulk_scale(near_.largest)})),
+      extremes_(joined(columns())) {
+  const T largest = bit_cast<T>(extremes_.largest);
+  if (!is_finite(largest)) require_finite<T>(columns(), "X", source.problem().dtype);
   require_finite<T>({&stats_.back(), 1}, "sample_weight", dtype_of<T>);
-  const T largest = largest_value(stats_);
   units_.origin = near_.origin;
   units_.bulk_scale = near_.bulk_scale(largest);
   units_.scale = scale_for<T>(std::max(largest, reach), kTop<T>);
   units_.weight_scale = scale_for<T>(bit_cast<T>(stats_.back().largest), 0);
-  const int least_square = 2 * (BitRange::of(joined(columns())).bottom + std::ilogb(units_.scale));
+  const int least_square = 2 * (BitRange::of(extremes_).bottom + std::ilogb(units_.scale));
   const int least_weight = BitRange::of(stats_.back()).bottom + std::ilogb(units_.weight_scale);
   units_.is_wide = std::min(least_square, 0) + least_weight <= -Real<T>::kBias;
   units_.has_weightless = stats_.back().lowest <= 0;
@@ -201,7 +221,7 @@ void Survey<T>::require_weight() const {
 
 template <class T>
 bool Survey<T>::bulk_scale_suits(std::span<const T> points) const {
-  ColumnStats<T> all = joined(columns());
+  ColumnStats<T> all = extremes_;
   for (const T value : points) all.include({magnitude_bits(value), 0 - magnitude_bits(value)});
   const BitRange range = BitRange::of(all);
   const int shift = std::ilogb(units_.bulk_scale);
@@ -223,7 +243,8 @@ Moments Survey<T>::moments(Source<T>& source) const {
     recounted = source.survey(survey_options);
   };
   if (units_.has_weightless) count_below(0);
-  if (const Total largest = largest_value(stats());
+  if (const Total largest =
+          recounted.empty() ? bit_cast<T>(extremes_.largest) : largest_value(recounted);
       largest > std::ldexp(Total{near.least_size}, kGap) ||
       largest >= std::ldexp(Total{1}, kHuge)) {
     const int ceiling = class_beyond_gap<T>(source.row_counts(kSizeClasses<T>).counts);
@@ -241,16 +262,17 @@ Moments Survey<T>::moments(Source<T>& source) const {
 template <class T>
 SumsFormat Survey<T>::sums_format() const {
   const BitRange weight = BitRange::of(stats_.back());
-  SumsFormat format;
-  format.bottoms.reserve(stats_.size());
-  const auto include = [&](BitRange range) {
-    format.depth = std::max(format.depth, range.depth());
-    format.bottoms.push_back(range.top);
-  };
-  for (const ColumnStats<T>& column : columns()) include(BitRange::of(column) * weight);
-  include(weighted_ ? weight : BitRange{0, 1});
-  for (i32& bottom : format.bottoms) bottom = BitRange{.top = bottom}.bottom_at(format.depth);
-  return format;
+  const BitRange last = weighted_ ? weight : BitRange{0, 1};
+  std::vector<i32> exponents(stats_.size(), last.top);
+  int widest = last.top - last.bottom;
+  for (std::size_t column = 0; column + 1 < stats_.size(); ++column) {
+    const BitRange range = BitRange::of(stats_[column]) * weight;
+    widest = max(widest, range.top - range.bottom);
+    exponents[column] = range.top;
+  }
+  const int depth = BitRange{.top = widest}.depth();
+  for (i32& exponent : exponents) exponent = BitRange{.top = exponent}.bottom_at(depth);
+  return {std::move(exponents), depth};
 }
 
 template struct SampleStats<float>;

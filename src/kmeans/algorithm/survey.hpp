@@ -63,6 +63,7 @@ class Survey {
   bool weighted_;
   SampleStats<T> near_;
   std::vector<ColumnStats<T>> stats_;
+  ColumnStats<T> extremes_;  // The magnitudes of all the columns together.
   Units<T> units_;
 };
 

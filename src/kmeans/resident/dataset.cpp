@@ -130,10 +130,12 @@ std::vector<ColumnStats<T>> Dataset<T>::survey(const SurveyOptions<T>& survey_op
   const Buffer<u8> counted(queue(),
                            survey_options.ceiling == SurveyOptions<T>::kAllRows ? 0 : rows());
   if (counted.size() > 0) count_rows(survey_options.ceiling, counted.view());
-  std::vector<ColumnStats<T>> stats =
-      stats_of(job_.data.rows, origin.view(), survey_options.scale, counted.view());
-  stats.push_back(job_.data.weighted() ? stats_of(job_.data.weights, origin.view(), 0, {})[0]
-                                       : ColumnStats<T>{});
+  std::vector<ColumnStats<T>> stats(columns() + 1);
+  const auto download = [&](const Buffer<ColumnStats<T>>& found, i64 first) {
+    queue().download(&stats[first], found.data(), found.bytes());
+  };
+  download(stats_of(job_.data.rows, origin.view(), survey_options.scale, counted.view()), 0);
+  if (job_.data.weighted()) download(stats_of(job_.data.weights, origin.view(), 0, {}), columns());
   return stats;
 }
 
@@ -154,8 +156,8 @@ RowCounts Dataset<T>::count_rows(int ceiling, View<u8> counted) const {
 }
 
 template <class T>
-std::vector<ColumnStats<T>> Dataset<T>::stats_of(const Matrix& matrix, View<const T> origin,
-                                                 T scale, View<const u8> counted) const {
+Buffer<ColumnStats<T>> Dataset<T>::stats_of(const Matrix& matrix, View<const T> origin, T scale,
+                                            View<const u8> counted) const {
   constexpr i64 kMostPartials = 1 << 18;
   constexpr i64 kRowsPerLane = 512;
   constexpr i64 kFanIn = 64;
@@ -173,7 +175,7 @@ std::vector<ColumnStats<T>> Dataset<T>::stats_of(const Matrix& matrix, View<cons
                    shape_for_items(job_.device(), folded.size(), kFanIn));
     partial = std::move(folded);
   }
-  return partial.to_host();
+  return partial;
 }
 
 template <class T>

@@ -88,8 +88,8 @@ class Dataset final : public Source<T> {
 
  private:
   RowCounts count_rows(int ceiling, View<u8> counted) const;
-  std::vector<ColumnStats<T>> stats_of(const Matrix& matrix, View<const T> origin, T scale,
-                                       View<const u8> counted) const;
+  Buffer<ColumnStats<T>> stats_of(const Matrix& matrix, View<const T> origin, T scale,
+                                  View<const u8> counted) const;
 
   Input input_;
   i64 span_;

@@ -58,6 +58,13 @@ def words(rng, rows, columns):
     return X / np.linalg.norm(X, axis=1, keepdims=True)
 
 
+def mostly_words(rng, rows, columns):
+    """The first row is dense, so a CPU does not expect the others to be sparse."""
+    X = words(rng, rows, columns)
+    X[0] = 1 + rng.random(columns)
+    return X
+
+
 def repeats(rng, rows, columns):
     X = rng.standard_normal((rows, columns))
     X[rng.random(rows) < 0.6] = X[0]
@@ -97,7 +104,7 @@ def fit_both_ways(X, clusters, iterations=3, weights=None):
 
 @each_dtype
 @pytest.mark.parametrize(
-    "make", [one_hot, standardised, words, repeats, far_groups, few_far_rows, corners]
+    "make", [one_hot, standardised, words, mostly_words, repeats, far_groups, few_far_rows, corners]
 )
 def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
     X = make(np.random.default_rng(0), 700 if tuned == "cpu" else 9000, 131).astype(dtype)
@@ -108,6 +115,8 @@ def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
     kernels = fit_both_ways(X, 70)
     if tuned != "cpu":
         assert "SettleCrowd" in kernels
+    elif make in (one_hot, words):
+        assert "DescribeCentres" in kernels
     elif make is not standardised:
         assert "vector direct" in kernels
 
@@ -236,6 +245,51 @@ def test_very_wide_rows(tuned, columns, clusters):
     assert ("FilterAndAssign" if tuned == "cpu" else "TensorSearch") in fit_both_ways(
         X, clusters, iterations=1
     )
+
+
+@pytest.mark.parametrize("spread", [1, 1e-6])
+def test_wide_float64_rows_are_scored_in_float32(cpu, spread):
+    X = blobs(130, 4100, centres=2)
+    X = X[np.arange(len(X)) % 3] + spread * X
+    assert "FilterAndAssign<double, float>" in fit_both_ways(X, 24, iterations=3)
+
+
+@each_dtype
+@pytest.mark.parametrize("smallest", [1, 2**-12, 2**-30])
+def test_small_clusters_have_the_means_that_single_columns_get(tuned, dtype, smallest):
+    """A CPU adds the words of wide rows in vectors, with a shortcut where that is exact."""
+    rng = np.random.default_rng(0)
+    labels = np.repeat(np.arange(8), [1, 2, 3, 4, 5, 6, 7, 90])
+    X = rng.standard_normal((len(labels), 140)) + 3
+    X[::5] *= smallest
+    X[:, 0] = 1000 * labels
+    X = X.astype(dtype)
+
+    def means(columns):
+        init = np.zeros((8, len(columns)), dtype)
+        init[:, 0] = 1000 * np.arange(8)
+        return KMeans(8, init=init, max_iter=1).fit(X[:, columns]).cluster_centers_
+
+    together = means(np.arange(140))
+    assert_means(X, labels, together)
+    for first in range(1, 135, 6):
+        columns = [0, *range(first, first + 6)]
+        np.testing.assert_array_equal(together[:, columns], means(columns))
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [1, 300])
+def test_sparse_rows_need_no_scores_from_sparse_centres(cpu, dtype, rows):
+    points = words(np.random.default_rng(0), rows + 40, 900).astype(dtype)
+    X, centres = points[:rows], points[rows:]
+    model = with_centres(centres)
+    with smalt.profile() as report:
+        labels = model.predict(X)
+    assert_exact(X, centres, labels)
+    launches = {
+        kernel.name.split("<")[0].split("::")[-1]: kernel.launches for kernel in report.kernels
+    }
+    assert launches["DescribeCentres"] == launches["FilterAndAssign"]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.uint8])

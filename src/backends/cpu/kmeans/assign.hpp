@@ -90,7 +90,8 @@ struct SearchArguments {
   View<SearchTally> tallies = {};  // One for each group. Without them no row is crowded.
   // If present, the launch settles crowded rows itself. They belong to `frame`.
   kmeans::CentreNotes<T> notes = {};
-  bool has_whole_centres = false;  // Whether their coordinates are all whole numbers.
+  bool has_whole_centres = false;   // Whether their coordinates are all whole numbers.
+  bool has_sparse_centres = false;  // Whether they seem so. There are then notes.
   // A launch may be for those rows alone that an earlier one left, or that lie in one region.
   bool takes_only_crowded = false;
   View<const u8> regions = {};
@@ -188,22 +189,42 @@ struct FilterAndAssign : SearchArguments<T> {
       local.gaps[row] = gap;
       return !(gap > 0);
     };
-    if (this->regions.empty() && !this->takes_only_crowded) return rows.append(is_used_up);
+    const bool tries_all = this->has_sparse_centres && most_unscored_columns() > 0;
+    if (this->regions.empty() && !this->takes_only_crowded && !tries_all)
+      return rows.append(is_used_up);
     return rows.append([&](i64 row) {
       if (!this->regions.empty() && this->regions[row] != this->region) return false;
-      if (!this->takes_only_crowded) return is_used_up(row);
+      if (!this->takes_only_crowded)
+        return is_used_up(row) && !(tries_all && settles_without_scores(row, state));
       return local.gaps[row] == kCrowdedGap && !settles_without_scores(row, state);
     });
+  }
+
+  // How many columns a sparse row may have, for settles_without_scores().
+  int most_unscored_columns() const {
+    const int columns = pass.centres.columns;
+    const int most = kmeans::SparseRow<T>::most_columns(columns);
+    if (this->takes_only_crowded) return ceil_div(most, 4);
+    // In cycles for a centre. Scores also need the row packed, at about a cycle for each column.
+    constexpr int kProductsPerCycle = 3 * kLanes<T>;
+    constexpr int kPerCentre = 6;
+    constexpr int kPerLookUp = 3;
+    const int scoring = columns / kProductsPerCycle + columns / pass.centres.count;
+    return min(most, (scoring - kPerCentre) / kPerLookUp);
   }
 
   // A very sparse row is measured from every centre sooner than it is scored again.
   SMALT_OUTLINED bool settles_without_scores(i64 row, State& state) const {
     if (notes.squares.empty()) return false;
     const kmeans::Distinct<kmeans::EveryCentre> centres{{}, notes.duplicates};
-    const int most = ceil_div(kmeans::SparseRow<T>::most_columns(pass.data.columns()), 4);
-    const int label = state.repeats.label(pass.data.rows, row, [&] {
-      return nearest_if_sparse<T>(pass, frame, notes.squares, row, centres, most);
-    });
+    const auto search = [&] {
+      return nearest_if_sparse<T>(pass, frame, notes.squares, row, centres,
+                                  most_unscored_columns());
+    };
+    // With few centres, looking for an earlier copy of the row takes longer than the search.
+    const int label = 8 * pass.centres.count < pass.centres.columns
+                          ? search()
+                          : state.repeats.label(pass.data.rows, row, search);
     if (label < 0) return false;
     hamerly.gaps[row] = 0;
     state.writer.assign(row, label);

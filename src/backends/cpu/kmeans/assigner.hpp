@@ -33,6 +33,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       : job_(job),
         scoring_(
             usual_scoring<T>(job.device(), job.data.rows.rows, job.data.columns(), job.clusters)),
+        narrows_(job.data.columns() > IntegerScorer::kMostColumns &&
+                 job.clusters >= kFewestNarrowed),
         gaps_(Buffer<T>::zeros(job.queue, job.data.rows.rows)),
         drifts_(Buffer<T>::zeros(job.queue, job.clusters + 1)),
         slicer_(kmeans::row_slicer(job, i64{1} << 33, kCaution)),
@@ -71,6 +73,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   // Every row moves in the first pass, and shorter slices would not repay gathering their sums.
   static constexpr i64 kCaution = 2;
   static constexpr int kDirectPasses = 12;
+  static constexpr int kFewestNarrowed = 16;  // Clusters that repay narrowing a row.
   static constexpr i64 kMostGathered = 32 << 20;
 
   // Each group clears and publishes a table of sums in every launch, which takes many rows to
@@ -141,6 +144,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     const View<const T> values = search.pass.centres.values;
     search.has_whole_centres = are_whole<T>(Matrix::row_major(values.data(), 1, values.size()), 0);
     Notes notes;
+    search.has_sparse_centres = origins_.empty() && seem_sparse(search.pass.centres);
+    has_ties_ = has_ties_ || search.has_sparse_centres;
     if (has_ties_) search.notes = describe(search.pass, notes);
     const SearchTally first =
         is_direct ? launch(search, direct, rows, direct_slicer_) : filter(search);
@@ -167,8 +172,9 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     // So many second searches cost more than the filter saves.
     if (used == Scoring::tiles) {
       scoring_ = Scoring::integer;
-    } else if (is_same<T, double> && used == Scoring::integer) {
+    } else if (is_same<T, double> && has_float_scores()) {
       scoring_ = Scoring::native;
+      narrows_ = false;
     } else {
       direct_passes_ = kDirectPasses;
     }
@@ -184,7 +190,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   }
 
   bool has_float_scores() const {
-    return scoring_ != Scoring::direct && (scoring_ != Scoring::native || is_same<T, float>);
+    return scoring_ != Scoring::direct &&
+           (scoring_ != Scoring::native || is_same<T, float> || narrows_);
   }
 
   // Fills the drifts. If it renews the gaps too, nothing is left for the search to subtract.
@@ -284,11 +291,12 @@ class VectorAssigner final : public kmeans::Assigner<T> {
 
   // Gives an origin each to groups of rows that lie far apart, if there are such. It looks once.
   SMALT_PLANNING bool adopt_regions() {
-    constexpr i64 kRowsPerRegion = 256;  // That repay packing the centres for it.
+    constexpr i64 kRowsPerRegion = 64;  // That repay packing the centres for it.
     const i64 rows = gaps_.size();
-    constexpr int kFewestClusters = 48;  // With fewer, direct differences are as quick.
-    if (std::exchange(has_sought_regions_, true) || rows < 8 * kRowsPerRegion ||
-        job_.clusters < kFewestClusters)
+    constexpr int kFewestClusters = 48;    // With fewer, direct differences are as quick.
+    constexpr i64 kFewestPairs = 100'000;  // That repay the distances among a sample.
+    if (std::exchange(has_sought_regions_, true) || rows < 4 * kRowsPerRegion ||
+        rows * job_.clusters < kFewestPairs || job_.clusters < kFewestClusters)
       return false;
     std::optional<kmeans::Regions<T>> found = kmeans::find_regions(job_);
     if (!found || rows * job_.data.columns() < kRowsPerRegion * std::ssize(found->origins))
@@ -373,6 +381,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
 
   const kmeans::Job<T>& job_;
   Scoring scoring_;
+  bool narrows_;           // Whether native scores are in float32, whatever T is.
   int direct_passes_ = 0;  // That are still to skip the filter.
   Buffer<T> gaps_;
   Buffer<T> drifts_;

@@ -33,7 +33,7 @@ class TunedKMeans final : public kmeans::Tuned<T> {
   static bool serves(const Job<T>& job) {
     using Search = FilterAndAssign<T, float>;
     // Fewer would leave most of a panel's lanes idle.
-    const i64 fewest_rows = DirectScorer<T>::reads_in_place(job.data.columns()) ? 2 : 4;
+    const i64 fewest_rows = DirectScorer<T>::reads_in_place(job.data.columns()) ? 1 : 4;
     return job.data.rows.rows >= fewest_rows && job.clusters <= Search::kMostClusters &&
            DirectScorer<T>::bound(job.data.columns()).is_usable() &&
            Search::scratch_bytes(job.data.columns(), job.clusters) <= job.device().scratchpad_bytes;

@@ -58,76 +58,103 @@ struct MoveRows {
   static constexpr i64 kStrip = 1024;
   static constexpr int kAtOnce = 4;  // Rows that share a store to the sums.
 
+  // Some columns of one cluster's sums.
+  struct Strip {
+    i64 first;
+    i64 width;
+    const double* scales;
+    i64* words;
+  };
+
   // The weight is the last column.
   constexpr kmeans::Spans strips() const { return {pass.sums.bottoms.size(), kStrip}; }
 
   SMALT_OUTLINED void add(i64 cluster, View<const i32> own, i64 first, i64 width) const {
-    using Narrow __attribute__((vector_size(kLanes<double> * sizeof(T)))) = T;
-    const Matrix& rows = pass.data.rows;
-    const i64 values = min(width, rows.columns - first);
-    i64* const words = &pass.sums.words[pass.sums.offset(cluster, 0) + first];
     double scales[kStrip];
     for (i64 i = 0; i < width; ++i) scales[i] = highest_word_scale(pass.sums, first + i);
+    const Strip strip{first, width, scales, &pass.sums.words[pass.sums.offset(cluster, 0) + first]};
+    for (i64 done = 0; done < own.size(); done += kAtOnce) {
+      const View<const i32> left = own.slice(done, own.size() - done);
+      2 * left.size() > kAtOnce ? add_rows<kAtOnce>(left, strip)
+                                : add_rows<kAtOnce / 2>(left, strip);
+    }
+  }
+
+  // Makes the first `Count` of these moves, or all if they are fewer.
+  template <int Count>
+  SMALT_OUTLINED void add_rows(View<const i32> own, const Strip strip) const {
+    const Matrix& rows = pass.data.rows;
+    const i64 values = min(strip.width, rows.columns - strip.first);
     const auto row_at = [&](i64 place) {
       const i32 move = own[min(place, own.size() - 1)];
       return max(move, ~move);
     };
-
-    for (i64 done = 0; done < own.size(); done += kAtOnce) {
-      T buffers[kAtOnce][kStrip];
-      const T* from[kAtOnce];
-      const u8* ahead[kAtOnce];
-      double weights[kAtOnce];
-      SMALT_VECTORISE
-      for (int r = 0; r < kAtOnce; ++r) {
-        from[r] = kmeans::row_values(rows, row_at(done + r), first, values, buffers[r]);
-        ahead[r] = static_cast<const u8*>(rows.data) +
-                   rows.offset(row_at(done + r + kAtOnce), first) * size_of(rows.dtype);
-        const double sign = done + r >= own.size() ? 0 : own[done + r] < 0 ? -1 : 1;
-        weights[r] = sign * pass.data.weight(row_at(done + r));
-      }
-      i64 at = 0;
-      for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values;
-           at += kLanes<double>) {
-        add_words<Vector<i64>>(words + at, [&](int r) {
-          __builtin_prefetch(ahead[r] + at * size, 0, 2);
-          Narrow narrow;
-          std::memcpy(&narrow, from[r] + at, sizeof narrow);
-          return __builtin_convertvector(narrow, Vector<double>) * weights[r] * load(scales + at);
-        });
-      }
-      SMALT_VECTORISE
-      for (; at < width; ++at) {
-        add_words<i64>(words + at, [&](int r) {
-          return (at < values ? from[r][at] : 1) * weights[r] * scales[at];
-        });
-      }
+    T buffers[Count][kStrip];
+    const T* from[Count];
+    const u8* ahead[Count];
+    double weights[Count];
+    SMALT_VECTORISE
+    for (int r = 0; r < Count; ++r) {
+      from[r] = kmeans::row_values(rows, row_at(r), strip.first, values, buffers[r]);
+      ahead[r] = static_cast<const u8*>(rows.data) +
+                 rows.offset(row_at(r + Count), strip.first) * size_of(rows.dtype);
+      const double sign = r >= own.size() ? 0 : own[r] < 0 ? -1 : 1;
+      weights[r] = sign * pass.data.weight(row_at(r));
+    }
+    const i64 pitch = pass.sums.bottoms.size();
+    const i64 highest = (pass.sums.depth - 1) * pitch;
+    i64 at = 0;
+    for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values;
+         at += kLanes<double>) {
+      add_words<Count, Vector<i64>>(strip.words + at, highest, pitch, [&](int r) {
+        __builtin_prefetch(ahead[r] + at * size, 0, 2);
+        return load_doubles(from[r] + at) * weights[r] * load(strip.scales + at);
+      });
+    }
+    SMALT_VECTORISE
+    for (; at < strip.width; ++at) {
+      add_words<Count, i64>(strip.words + at, highest, pitch, [&](int r) {
+        return (at < values ? from[r][at] : 1) * weights[r] * strip.scales[at];
+      });
     }
   }
 
-  // Peels the words off kAtOnce scaled products, or vectors of them, from the highest down. They
+  static SMALT_INLINE Vector<double> load_doubles(const T* from) {
+    Vector<double> values;
+    SMALT_UNROLL
+    for (int lane = 0; lane < kLanes<double>; ++lane) values[lane] = from[lane];
+    return values;
+  }
+
+  // Peels the words off `Count` scaled products, or vectors of them, from the highest down. They
   // are rounded where Sums::share truncates, which changes no total.
-  template <class Words, class Product>
-  SMALT_INLINE void add_words(i64* lowest, const Product& product) const {
+  template <int Count, class Words, class Product>
+  static SMALT_INLINE void add_words(i64* lowest, i64 highest, i64 pitch, const Product& product) {
     constexpr double kRounder = 0x1.8p52;  // A sum with it has the integer in its low bits.
     using Products = decltype(product(0));
-    Products rests[kAtOnce];
+    const auto add_to = [&](i64* word, Products sum) {
+      Words held;
+      std::memcpy(&held, word, sizeof held);
+      held += bit_cast<Words>(sum) - bit_cast<i64>(kRounder);
+      std::memcpy(word, &held, sizeof held);
+    };
+    Products rests[Count];
     SMALT_UNROLL
-    for (int r = 0; r < kAtOnce; ++r) rests[r] = product(r);
-    const i64 pitch = pass.sums.bottoms.size();
+    for (int r = 0; r < Count; ++r) rests[r] = product(r);
     SMALT_VECTORISE
-    for (i64 at = (pass.sums.depth - 1) * pitch; at >= 0; at -= pitch) {
+    for (i64 at = highest; at > 0; at -= pitch) {
       Products sum = Products{} + kRounder;
       SMALT_UNROLL
       for (Products& rest : rests) {
         const Products before = std::exchange(sum, sum + rest);
         rest = (rest - (sum - before)) * 0x1p32;
       }
-      Words held;
-      std::memcpy(&held, lowest + at, sizeof held);
-      held += bit_cast<Words>(sum) - bit_cast<i64>(kRounder);
-      std::memcpy(lowest + at, &held, sizeof held);
+      add_to(lowest + at, sum);
     }
+    Products sum = Products{} + kRounder;
+    SMALT_UNROLL
+    for (const Products& rest : rests) sum += rest;
+    add_to(lowest, sum);
   }
 };
 
