@@ -187,7 +187,8 @@ def test_repeated_rows_that_tie_keep_their_own_labels(tuned, dtype, columns, clu
 
 def test_a_long_fit_of_far_groups_skips_the_first_search(tuned):
     """They have too few rows for an origin each. The second search keeps the Hamerly bounds."""
-    X = far_groups(np.random.default_rng(0), 1900, 9).astype(np.float32) * np.float32(1e-6)
+    rows = 650 if tuned == "cpu" else 1900
+    X = far_groups(np.random.default_rng(0), rows, 9).astype(np.float32) * np.float32(1e-6)
     fit_both_ways(X, 150, iterations=30)
     if tuned == "cpu":
         with smalt.profile() as report:
@@ -204,6 +205,7 @@ def test_a_cpu_gives_far_groups_an_origin_each(dtype):
     X = far_groups(rng, 3000, 33).astype(dtype)
     X[-20:] += 10.0 ** rng.uniform(0, 4, (20, 1))  # Some stray towards other regions.
     assert "FindRegions" in fit_both_ways(X, 120, iterations=6)
+    assert "FindRegions" in fit_both_ways(X[:900], 120)
 
 
 @pytest.mark.usefixtures("cpu")

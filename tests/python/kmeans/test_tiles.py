@@ -73,7 +73,7 @@ class TestOnTiles:
         assert TILES in launches(lambda: fit_both_ways(X, 600, iterations=8), "RenewGaps")
 
     def test_integers_take_over_where_bfloat16_rules_out_little(self):
-        X = blobs(1000, 64, np.float32, centres=1)
+        X = blobs(490, 64, np.float32, centres=1)  # Too few rows for an origin to each group.
         X[::2] += 40
         searches = launches(lambda: fit_both_ways(X, 200, iterations=4), "FilterAndAssign")
         assert searches[TILES] == 1
