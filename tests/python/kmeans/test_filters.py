@@ -73,7 +73,8 @@ def test_a_pass_in_slices_gives_exact_labels(device, monkeypatch, columns):
     products = found.compute_units * first_slice.get(word, 2**28) * 1.3
     clusters = 2**14 if found.kind == "gpu" else 2**11
     rng = np.random.default_rng(0)
-    X = rng.random((max(int(products / columns / clusters), clusters), columns), np.float32)
+    least = max(clusters, rows_to_assign(device, clusters, columns))
+    X = rng.random((max(int(products / columns / clusters), least), columns), np.float32)
     model, labels = with_centres(X[:clusters]), []
     kernels = kernels_of(lambda: labels.append(model.predict(X)))
     assert sum(kernel.launches for kernel in kernels if word in kernel.name) > 1
