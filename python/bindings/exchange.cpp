@@ -1,9 +1,10 @@
 // Borrows a PyTorch tensor through DLPack's C exchange table, which takes a fraction of the time
 // that reading its attributes from Python does.
+#include "exchange.hpp"
+
 #include <array>
 #include <map>
 
-#include "array.hpp"
 #include "smalt/error.hpp"
 
 namespace smalt::python {
@@ -41,7 +42,7 @@ bool is_negated(nb::handle tensor) {
 }
 
 // Absent for all but dense tensors with memory of their own, on the host or on CUDA.
-std::optional<Array> exchange(const nb::object& object) {
+std::optional<Array> exchange(nb::handle object) {
   const ExchangeTable* table = table_of(object);
   if (table == nullptr || is_negated(object)) return std::nullopt;
   nb::dlpack::dltensor tensor;
@@ -62,14 +63,26 @@ std::optional<Array> exchange(const nb::object& object) {
               .dtype = *dtype,
               .shape = {tensor.shape, tensor.shape + tensor.ndim},
               .strides = {tensor.strides, tensor.strides + tensor.ndim},
-              .owner = borrowed(share(object))};
+              .owner = borrowed(share(nb::borrow(object)))};
   if (on_cuda()) {
     array.queue =
         cuda_device(tensor.device.device_id).adopt_queue(reinterpret_cast<std::uintptr_t>(stream));
-  } else {
-    const NeedsHost guard;
   }
   return array;
+}
+
+// Joins all dimensions but the last, if their strides allow it.
+bool fold_rows(Array& array) {
+  if (array.shape.size() <= 2) return true;
+  i64 rows = 1;
+  i64 stride = 0;
+  for (std::size_t axis = array.shape.size() - 1; axis-- > 0; rows *= array.shape[axis]) {
+    if (rows == 1) stride = array.strides[axis];
+    if (array.shape[axis] > 1 && array.strides[axis] != rows * stride) return false;
+  }
+  array.shape = {rows, array.shape.back()};
+  array.strides = {stride, array.strides.back()};
+  return true;
 }
 
 using Borrow = nb::typed<nb::callable, Array(nb::object, nb::str)>;
@@ -78,10 +91,30 @@ using Borrow = nb::typed<nb::callable, Array(nb::object, nb::str)>;
 nb::typed<nb::object, Array> borrow_tensor(const Borrow& otherwise, const nb::object& tensor,
                                            const nb::str& what) {
   std::optional<Array> array = exchange(tensor);
-  return array ? nb::cast(std::move(*array)) : otherwise(tensor, what);
+  if (!array) return otherwise(tensor, what);
+  if (!array->queue) const NeedsHost guard;
+  return nb::cast(std::move(*array));
 }
 
 const Bindings kExchange([](nb::module_& module) { module.def("borrow_tensor", borrow_tensor); });
 
 }  // namespace
+
+CallArrays::CallArrays(nb::handle otherwise) : otherwise_(otherwise) {
+  constexpr int kUsualArrays = 6;
+  held_.reserve(kUsualArrays);
+}
+
+const Array* CallArrays::take(nb::handle object, const char* what, bool contiguous) {
+  if (object.is_none()) return nullptr;
+  if (otherwise_.is_none()) return &held_.emplace_back(nb::cast<const Array&>(object));
+  std::optional<Array> array = exchange(object);
+  if (!array || !fold_rows(*array) || (contiguous && !array->is_row_major())) {
+    array = nb::cast<const Array&>(otherwise_(object, what, contiguous));
+  } else if (held_.empty() && !array->queue) {  // They are all on one device.
+    const NeedsHost guard;
+  }
+  return &held_.emplace_back(std::move(*array));
+}
+
 }  // namespace smalt::python

@@ -10,6 +10,7 @@
 
 #include "array.hpp"
 #include "bindings.hpp"
+#include "exchange.hpp"
 #include "smalt/error.hpp"
 #include "smalt/model.hpp"
 #include "smalt/module.hpp"
@@ -190,30 +191,6 @@ void bind_model(nb::module_& module) {
            });
 }
 
-Matrix matrix_or_absent(const Array* array) {
-  return array != nullptr ? array->matrix("an array").matrix : Matrix{};
-}
-
-View<float> floats_or_absent(const Array* array) {
-  if (array == nullptr) return {};
-  if (array->dtype != DType::float32 || !array->is_row_major()) {
-    throw TypeError("parameters and gradients must be contiguous float32 arrays");
-  }
-  return {static_cast<float*>(array->data), array->size()};
-}
-
-using Directions = std::vector<std::tuple<std::optional<Array>, std::optional<Array>>>;
-
-// The value and its derivatives, in order. Those past the end are absent.
-using AxisArrays = std::vector<std::optional<Array>>;
-
-AxisDerivatives matrices_of(const AxisArrays& arrays) {
-  const auto at = [&](std::size_t order) {
-    return matrix_or_absent(order < arrays.size() && arrays[order] ? &*arrays[order] : nullptr);
-  };
-  return {at(0), at(1), at(2)};
-}
-
 // Scratch memory from the arrays' library: `allocate` returns (owner, address). That call takes as
 // long as a launch, so small blocks are kept and used again, by later passes or members.
 class ForeignScratch {
@@ -239,37 +216,71 @@ class ForeignScratch {
 };
 
 // A ModuleCall with what it points to. The arrays' library orders their memory by stream.
-// Parameters with two dimensions are an ensemble's.
+// Parameters with more than one dimension are an ensemble's.
 class BoundCall {
  public:
-  BoundCall(const Device& device, const Array& x, const Array& parameters,
-            const Directions& directions, const nb::handle& allocate, bool deterministic,
-            std::optional<int> max_level, const std::vector<Array>& tape = {})
-      : call_{x.queue.value_or(device.queue()), x.matrix("the input").matrix,
-              floats_or_absent(&parameters)} {
-    for (const auto& [input, varied] : directions) {
-      directions_.push_back({matrix_or_absent(input ? &*input : nullptr),
-                             floats_or_absent(varied ? &*varied : nullptr)});
-    }
-    for (const Array& segment : tape) {
-      if (segment.dtype != DType::uint8 || !segment.is_row_major()) {
-        throw TypeError("a tape's segments must be contiguous uint8 arrays");
-      }
-      tape_.emplace_back(static_cast<u8*>(segment.data), segment.size());
-    }
-    call_.directions = directions_;
-    call_.tape = tape_;
+  BoundCall(const Module& module, nb::handle x, nb::handle parameters, nb::handle borrow,
+            nb::handle allocate, std::optional<int> max_level, bool deterministic = false)
+      : arrays_(borrow), call_(call_on(module.device(), *arrays_.take(x, "the input"))) {
+    const Array& all = *arrays_.take(parameters, "params", true);
+    call_.parameters = floats_of(all);
+    if (all.shape.size() == 2) call_.members = all.shape[0];
     call_.deterministic = deterministic;
     call_.max_level = max_level;
-    if (parameters.shape.size() == 2) call_.members = parameters.shape[0];
     if (allocate.is_none()) return;
     allocator_ = ForeignScratch(allocate);
     call_.allocator = &allocator_;
   }
 
+  void add(const nb::sequence& directions, const nb::sequence& tape) {
+    for (std::size_t i = 0, count = nb::len(directions); i < count; ++i) {
+      const nb::object parts = directions[i];
+      directions_.push_back({matrix(parts[0], "a direction"), floats(parts[1], "a direction")});
+    }
+    for (std::size_t i = 0, count = nb::len(tape); i < count; ++i) {
+      const Array* segment = arrays_.take(tape[i], "the tape");
+      if (segment == nullptr || segment->dtype != DType::uint8 || !segment->is_row_major()) {
+        throw TypeError("a tape's segments must be contiguous uint8 arrays");
+      }
+      tape_.emplace_back(static_cast<u8*>(segment->data), segment->size());
+    }
+    call_.directions = directions_;
+    call_.tape = tape_;
+  }
+
+  // None gives an absent one.
+  Matrix matrix(nb::handle object, const char* what) {
+    const Array* array = arrays_.take(object, what);
+    return array != nullptr ? array->matrix(what).matrix : Matrix{};
+  }
+  View<float> floats(nb::handle object, const char* what) {
+    const Array* array = arrays_.take(object, what, true);
+    return array != nullptr ? floats_of(*array) : View<float>{};
+  }
+
+  // The value and its derivatives, in order. Those past the end are absent.
+  AxisDerivatives derivatives(const nb::sequence& all, const char* what) {
+    const auto at = [&](std::size_t order) {
+      return order < nb::len(all) ? matrix(all[order], what) : Matrix{};
+    };
+    return {at(0), at(1), at(2)};
+  }
+
   const ModuleCall& call() const { return call_; }
 
  private:
+  static ModuleCall call_on(const Device& device, const Array& x) {
+    return {x.queue ? *x.queue : device.queue(), x.matrix("the input").matrix};
+  }
+
+  static View<float> floats_of(const Array& array) {
+    if (array.dtype != DType::float32 || !array.is_row_major()) {
+      throw TypeError("parameters and gradients must be contiguous float32 arrays");
+    }
+    return {static_cast<float*>(array.data), array.size()};
+  }
+
+  CallArrays arrays_;
   ModuleCall call_;
   std::vector<ModuleCall::Direction> directions_;
   std::vector<View<u8>> tape_;
@@ -311,59 +322,64 @@ void bind_module(nb::module_& module) {
            })
       .def(
           "forward",
-          [](const Module& self, const Array& x, const Array& parameters, const Array& output,
-             const Directions& directions, nb::handle allocate, std::optional<int> max_level,
-             const std::vector<Array>& tape) {
-            const BoundCall bound(self.device(), x, parameters, directions, allocate, false,
-                                  max_level, tape);
+          [](const Module& self, nb::handle x, nb::handle parameters, nb::handle output,
+             const nb::sequence& directions, nb::handle allocate, std::optional<int> max_level,
+             const nb::sequence& tape, nb::handle borrow) {
+            BoundCall bound(self, x, parameters, borrow, allocate, max_level);
+            bound.add(directions, tape);
+            const Matrix y = bound.matrix(output, "the output");
             const WithoutGil released;
-            self.forward(bound.call(), matrix_or_absent(&output));
+            self.forward(bound.call(), y);
           },
           "x"_a, "parameters"_a, "output"_a, "directions"_a = nb::tuple(),
-          "allocate"_a = nb::none(), "max_level"_a = nb::none(), "tape"_a = nb::tuple())
+          "allocate"_a = nb::none(), "max_level"_a = nb::none(), "tape"_a = nb::tuple(),
+          "borrow"_a = nb::none())
       .def(
           "backward",
-          [](const Module& self, const Array& x, const Array& parameters, const Array& upstream,
-             const Array* input_gradient, const Array* parameter_gradient,
-             const Directions& directions, nb::handle allocate, bool deterministic,
-             std::optional<int> max_level, const std::vector<Array>& tape,
-             const Array* value_gradient) {
-            const BoundCall bound(self.device(), x, parameters, directions, allocate, deterministic,
-                                  max_level, tape);
+          [](const Module& self, nb::handle x, nb::handle parameters, nb::handle upstream,
+             nb::handle input_gradient, nb::handle parameter_gradient,
+             const nb::sequence& directions, nb::handle allocate, bool deterministic,
+             std::optional<int> max_level, const nb::sequence& tape, nb::handle value_gradient,
+             nb::handle borrow) {
+            BoundCall bound(self, x, parameters, borrow, allocate, max_level, deterministic);
+            bound.add(directions, tape);
+            const Matrix dy = bound.matrix(upstream, "the output's gradient");
+            const Matrix of_values = bound.matrix(value_gradient, "the output's gradient");
+            const View<float> dx = bound.floats(input_gradient, "a gradient");
+            const View<float> dparameters = bound.floats(parameter_gradient, "a gradient");
             const WithoutGil released;
-            self.backward(bound.call(), matrix_or_absent(&upstream),
-                          floats_or_absent(input_gradient), floats_or_absent(parameter_gradient),
-                          matrix_or_absent(value_gradient));
+            self.backward(bound.call(), dy, dx, dparameters, of_values);
           },
           "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
           "parameter_gradient"_a.none(), "directions"_a = nb::tuple(), "allocate"_a = nb::none(),
           "deterministic"_a = false, "max_level"_a = nb::none(), "tape"_a = nb::tuple(),
-          "value_gradient"_a = nb::none())
+          "value_gradient"_a = nb::none(), "borrow"_a = nb::none())
       .def(
           "derivatives",
-          [](const Module& self, const Array& x, const Array& parameters, const AxisArrays& results,
-             nb::handle allocate, std::optional<int> max_level) {
-            const BoundCall bound(self.device(), x, parameters, {}, allocate, false, max_level);
+          [](const Module& self, nb::handle x, nb::handle parameters, const nb::sequence& results,
+             nb::handle allocate, std::optional<int> max_level, nb::handle borrow) {
+            BoundCall bound(self, x, parameters, borrow, allocate, max_level);
+            const AxisDerivatives all = bound.derivatives(results, "the output");
             const WithoutGil released;
-            self.derivatives(bound.call(), matrices_of(results));
+            self.derivatives(bound.call(), all);
           },
-          "x"_a, "parameters"_a, "results"_a, "allocate"_a = nb::none(), "max_level"_a = nb::none())
+          "x"_a, "parameters"_a, "results"_a, "allocate"_a = nb::none(), "max_level"_a = nb::none(),
+          "borrow"_a = nb::none())
       .def(
           "derivatives_backward",
-          [](const Module& self, const Array& x, const Array& parameters,
-             const AxisArrays& upstream, const Array* input_gradient,
-             const Array* parameter_gradient, nb::handle allocate, bool deterministic,
-             std::optional<int> max_level) {
-            const BoundCall bound(self.device(), x, parameters, {}, allocate, deterministic,
-                                  max_level);
+          [](const Module& self, nb::handle x, nb::handle parameters, const nb::sequence& upstream,
+             nb::handle input_gradient, nb::handle parameter_gradient, nb::handle allocate,
+             bool deterministic, std::optional<int> max_level, nb::handle borrow) {
+            BoundCall bound(self, x, parameters, borrow, allocate, max_level, deterministic);
+            const AxisDerivatives all = bound.derivatives(upstream, "a gradient");
+            const View<float> dx = bound.floats(input_gradient, "a gradient");
+            const View<float> dparameters = bound.floats(parameter_gradient, "a gradient");
             const WithoutGil released;
-            self.derivatives_backward(bound.call(), matrices_of(upstream),
-                                      floats_or_absent(input_gradient),
-                                      floats_or_absent(parameter_gradient));
+            self.derivatives_backward(bound.call(), all, dx, dparameters);
           },
           "x"_a, "parameters"_a, "upstream"_a, "input_gradient"_a.none(),
           "parameter_gradient"_a.none(), "allocate"_a = nb::none(), "deterministic"_a = false,
-          "max_level"_a = nb::none());
+          "max_level"_a = nb::none(), "borrow"_a = nb::none());
 }
 
 const Bindings kModel(bind_model);

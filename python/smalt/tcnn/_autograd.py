@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, _add_batch_dim, _unwrap_batched, unwrap_if_dead
+from torch._C._functorch import _add_batch_dim, _unwrap_batched, unwrap_if_dead
 from torch.autograd import forward_ad
 
-from smalt.tcnn._batching import Batch, LegacyBatch, may_be_legacy_batch
+from smalt.tcnn._batching import LegacyBatch, may_be_legacy_batch, stacked
 from smalt.tcnn._function import Direction, Function, is_traced
 from smalt.tcnn._merging import Merger, Term
 
 # A node's inputs are (function, option, x, params, ...), and end with the directions' parts.
 _X = 2
 
-_VMAP = TransformType.Vmap
 _functorch: Any = torch._C._functorch
 is_transforming = torch._C._are_functorch_transforms_active
 
@@ -36,7 +35,7 @@ def outputs(function: Function, dtype: torch.dtype, *tensors: Any) -> Tensor:
     if is_transforming():
         y = _transformed_outputs(function, dtype, tensors)
     elif len(tensors) > 2 and (batch := LegacyBatch.of(tensors)):
-        y = batch.wrapped(_batched_outputs(batch, function, dtype))
+        y = batch.wrapped(outputs(function, dtype, *batch.stacked()))
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
         y = _apply_outputs(function, dtype, *tensors)
     else:
@@ -58,7 +57,7 @@ def gradients(
     if is_transforming():
         found = _spread(wanted, _apply_transformed_gradients(function, tuple(wanted), *tensors))
     elif (parts or may_be_legacy_batch(upstream)) and (batch := LegacyBatch.of(tensors)):
-        dx, dparams = _batched_gradients(batch, function, wanted)
+        dx, dparams = gradients(function, wanted, *batch.stacked(as_ensemble=wanted[1]))
         found = batch.wrapped(dx), batch.wrapped(dparams)
     elif torch.is_grad_enabled() or forward_ad._current_level >= 0:
         found = _spread(wanted, _apply_gradients(function, (wanted, tape, origin), *tensors))
@@ -159,7 +158,7 @@ class _TransformedOutputs(Outputs):
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], function: Function, dtype: Any, *tensors: Any) -> Any:
-        return _batched_outputs(Batch(info.batch_size, tensors, dims[_X:]), function, dtype), 0
+        return outputs(function, dtype, *stacked(info.batch_size, tensors, dims[_X:])), 0
 
 
 class _TransformedGradients(Gradients):
@@ -172,8 +171,8 @@ class _TransformedGradients(Gradients):
 
     @staticmethod
     def vmap(info: Any, dims: Sequence[Any], function: Function, wanted: Any, *tensors: Any) -> Any:
-        found = _batched_gradients(Batch(info.batch_size, tensors, dims[_X:]), function, wanted)
-        return _present(found), (0,) * sum(wanted)
+        whole = stacked(info.batch_size, tensors, dims[_X:], as_ensemble=wanted[1])
+        return _present(gradients(function, wanted, *whole)), (0,) * sum(wanted)
 
 
 _apply_transformed_outputs: Any = _TransformedOutputs.apply
@@ -182,36 +181,23 @@ _apply_transformed_gradients: Any = _TransformedGradients.apply
 
 def _transformed_outputs(function: Function, dtype: torch.dtype, tensors: Sequence[Any]) -> Tensor:
     """Under `vmap` it applies the rule itself: PyTorch's way to it would double a small step."""
-    transform = _functorch.peek_interpreter_stack()
-    if transform.key() == _VMAP:
-        level, exposed, size = transform.level(), list(tensors), None
-        dims: list[int | None] = [None] * len(tensors)
-        for index, each in enumerate(tensors):
-            if each is not None:
-                exposed[index], dim = _unwrap_batched(unwrap_if_dead(each), level)
-                if dim is not None:
-                    dims[index], size = dim, exposed[index].shape[dim]
-        if size is not None:
-            layer = _functorch.pop_dynamic_layer_stack()
-            try:
-                y = _batched_outputs(Batch(size, exposed, dims), function, dtype)
-            finally:
-                _functorch.push_dynamic_layer_stack(layer)
-            return _add_batch_dim(y, 0, level)
-    unbatched: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
-    return unbatched
-
-
-def _batched_outputs(batch: Batch, function: Function, dtype: torch.dtype) -> Tensor:
-    return batch.unfolded_rows(outputs(function, dtype, *batch.folded()))
-
-
-def _batched_gradients(batch: Batch, function: Function, wanted: Sequence[bool]) -> Direction:
-    dx, dparams = gradients(function, wanted, *batch.folded(as_ensemble=wanted[1]))
-    return (
-        None if dx is None else batch.unfolded_rows(dx),
-        None if dparams is None else batch.unfolded_parameters(dparams),
-    )
+    level, size = _functorch.current_level(), None
+    exposed, dims = [], []
+    for each in tensors:
+        tensor, dim = (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
+        if dim is not None:  # So the innermost transform is a `vmap`.
+            size = tensor.shape[dim]
+        exposed.append(tensor)
+        dims.append(dim)
+    if size is None:
+        unbatched: Tensor = _apply_transformed_outputs(function, dtype, *tensors)
+        return unbatched
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        y = outputs(function, dtype, *stacked(size, exposed, dims))
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+    return _add_batch_dim(y, 0, level)
 
 
 def _hands_over(

@@ -3,7 +3,8 @@
 A direction is a pair (dx, dparams), either of which may be None. With directions, each result is
 differentiated along every one of them in turn.
 
-Parameters with two dimensions are an ensemble's, whose members take equal runs of x's rows.
+All of x's dimensions but the last are rows, and results have the same ones. Parameters with more
+than one dimension are an ensemble's, whose members take equal runs of those rows.
 
 A tape is a list of byte tensors, in which a wide network leaves its work for later calls; see
 `smalt::Tape`. A call that `extends` it appends its own segment, if it has a use for one.
@@ -12,7 +13,7 @@ A tape is a list of byte tensors, in which a wide network leaves its work for la
 import json
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,6 +24,8 @@ from smalt._core import Array
 from smalt._interop import borrow_tensor, device_of_tensor
 
 Direction: TypeAlias = tuple[Tensor | None, Tensor | None]
+_Allocator: TypeAlias = Callable[[int], tuple[Tensor, int]]
+_Place: TypeAlias = tuple[_core.Module, _Allocator | None]
 
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
@@ -30,6 +33,7 @@ _MAX_DIRECTIONS = 2
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 # PyTorch is removing TorchScript.
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
@@ -54,7 +58,7 @@ class Function:
     def __init__(self, spec: str) -> None:
         self.spec = spec
         self.max_level: Tensor | None = None
-        self._natives: dict[torch.device, _core.Module] = {}
+        self._places: dict[torch.device, _Place] = {}
         self.inputs, self.outputs = self.native().n_input_dims, self.native().n_output_dims
 
     def up_to(self, max_level: Tensor | None) -> "Function":
@@ -67,11 +71,10 @@ class Function:
 
     def native(self, x: Tensor | None = None) -> _core.Module:
         """The core's module for `x`'s device, or else for the CPU."""
-        place = _CPU if x is None else x.device
-        return self._natives.get(place) or self._add_native(place, x)
+        return (self._places.get(_CPU if x is None else x.device) or self._add_place(x))[0]
 
-    def _add_native(self, place: torch.device, x: Tensor | None) -> _core.Module:
-        spec = json.loads(self.spec)
+    def _add_place(self, x: Tensor | None) -> _Place:
+        place, spec = _CPU if x is None else x.device, json.loads(self.spec)
         native = _core.Module(
             _core.find_device("cpu") if x is None else device_of_tensor(x),
             spec["inputs"],
@@ -80,7 +83,7 @@ class Function:
             None if spec["network"] is None else json.dumps(spec["network"]),
             spec["precision"],
         )
-        return self._natives.setdefault(place, native)
+        return self._places.setdefault(place, (native, _allocator(place)))
 
     def named_views(self, flat: Tensor) -> dict[str, Tensor]:
         views = {}
@@ -132,7 +135,7 @@ class Function:
         return dx if wanted[0] else None, dparams if wanted[1] else None
 
     def _extend(self, tape: list[Tensor], x: Tensor) -> None:
-        size = self.native(x).tape_bytes(x.shape[0], len(tape))
+        size = self.native(x).tape_bytes(x.numel() // self.inputs, len(tape))
         if size and x.is_cpu:  # See `_allocator`.
             segment = Array.empty(device_of_tensor(x), (size,), "uint8")
             tape.append(from_dlpack(segment.to_dlpack(1, 0)))
@@ -147,16 +150,12 @@ class Function:
         dtype: torch.dtype,
         tape: Sequence[Tensor] = (),
     ) -> Tensor:
-        y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
-        self.native(x).forward(
-            borrow_tensor(x, "the input"),
-            borrow_tensor(params.contiguous(), "params"),
-            borrow_tensor(y, "the output"),
-            _borrow_directions(directions) if directions else (),
-            _allocator(x.device),
-            None if self.max_level is None else int(self.max_level),
-            [borrow_tensor(segment, "the tape") for segment in tape] if tape else (),
-        )
+        if directions:
+            _check_order(directions)
+        native, allocate = self._places.get(x.device) or self._add_place(x)
+        level = None if self.max_level is None else int(self.max_level)
+        y = self.empty_outputs(x, dtype)
+        native.forward(x, params, y, directions, allocate, level, tape, _borrow)
         return y
 
     def launch_backward(
@@ -170,52 +169,42 @@ class Function:
         of_values: Tensor | None = None,
     ) -> Direction:
         """`of_values` adds the gradients of sum(of_values * outputs), with no direction."""
+        if directions:
+            _check_order(directions)
+        native, allocate = self._places.get(x.device) or self._add_place(x)
+        level = None if self.max_level is None else int(self.max_level)
         dx, dparams = empty_gradients(x, params, wanted)
-        self.native(x).backward(
-            borrow_tensor(x, "the input"),
-            borrow_tensor(params.contiguous(), "params"),
-            borrow_tensor(upstream, "the output's gradient"),
-            None if dx is None else borrow_tensor(dx, "a gradient"),
-            None if dparams is None else borrow_tensor(dparams, "a gradient"),
-            _borrow_directions(directions) if directions else (),
-            _allocator(x.device),
-            torch.are_deterministic_algorithms_enabled(),
-            None if self.max_level is None else int(self.max_level),
-            [borrow_tensor(segment, "the tape") for segment in tape] if tape else (),
-            None if of_values is None else borrow_tensor(of_values, "the output's gradient"),
-        )
+        options = allocate, _is_deterministic(), level, tape, of_values, _borrow
+        native.backward(x, params, upstream, dx, dparams, directions, *options)
         return dx, dparams
 
     def launch_derivatives(
         self, x: Tensor, params: Tensor, order: int, dtype: torch.dtype
     ) -> tuple[Tensor, ...]:
         """The outputs, and `order` tensors of their derivatives along each axis."""
-        y = x.new_empty(x.shape[0], self.outputs, dtype=dtype)
+        native, allocate = self._places.get(x.device) or self._add_place(x)
+        level = None if self.max_level is None else int(self.max_level)
+        y = self.empty_outputs(x, dtype)
         results = y, *(y.new_empty(*y.shape, self.inputs) for _ in range(order))
-        self.native(x).derivatives(
-            borrow_tensor(x, "the input"),
-            borrow_tensor(params.contiguous(), "params"),
-            [borrow_tensor(each.flatten(1), "the output") for each in results],
-            _allocator(x.device),
-            None if self.max_level is None else int(self.max_level),
-        )
+        matrices = [each.flatten(1) for each in results]
+        native.derivatives(x, params, matrices, allocate, level, _borrow)
         return results
 
     def launch_derivatives_backward(
         self, x: Tensor, params: Tensor, upstream: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> Direction:
+        native, allocate = self._places.get(x.device) or self._add_place(x)
+        level = None if self.max_level is None else int(self.max_level)
         dx, dparams = empty_gradients(x, params, wanted)
-        self.native(x).derivatives_backward(
-            borrow_tensor(x, "the input"),
-            borrow_tensor(params.contiguous(), "params"),
-            [_borrow_optional(None if each is None else each.flatten(1)) for each in upstream],
-            _borrow_optional(dx),
-            _borrow_optional(dparams),
-            _allocator(x.device),
-            torch.are_deterministic_algorithms_enabled(),
-            None if self.max_level is None else int(self.max_level),
+        matrices = [None if each is None else each.flatten(1) for each in upstream]
+        native.derivatives_backward(
+            x, params, matrices, dx, dparams, allocate, _is_deterministic(), level, _borrow
         )
         return dx, dparams
+
+    def empty_outputs(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        *rows, _ = x.shape
+        return x.new_empty(*rows, self.outputs, dtype=dtype)
 
 
 @cache
@@ -252,25 +241,22 @@ def _parts(directions: Sequence[Direction]) -> list[Tensor | None]:
     return [part for direction in directions for part in direction]
 
 
-def _borrow_optional(tensor: Tensor | None) -> Array | None:
-    return None if tensor is None else borrow_tensor(tensor, "a gradient")
+def _borrow(tensor: Tensor, what: str, contiguous: bool) -> Array:
+    """For a tensor that the core cannot take as it is."""
+    tensor = tensor.contiguous() if contiguous else tensor
+    return borrow_tensor(tensor.flatten(0, -2) if tensor.dim() > 2 else tensor, what)
 
 
-def _borrow_directions(directions: Sequence[Direction]) -> list[tuple[Array | None, Array | None]]:
+def _check_order(directions: Sequence[Direction]) -> None:
     if len(directions) > _MAX_DIRECTIONS:
         raise RuntimeError(
             f"this needs derivatives of order {_MAX_DIRECTIONS + 2} of a smalt.tcnn module, or of "
             f"order {_MAX_DIRECTIONS + 1} in forward mode alone, and the limit is "
             f"{_MAX_DIRECTIONS + 1} with a backward pass; to_torch() gives a copy with no limit"
         )
-    return [
-        (_borrow_optional(dx), _borrow_optional(None if dp is None else dp.contiguous()))
-        for dx, dp in directions
-    ]
 
 
-@cache
-def _allocator(place: torch.device) -> Callable[[int], Any] | None:
+def _allocator(place: torch.device) -> _Allocator | None:
     """On a CPU the core's own cache is better: PyTorch's allocator would fault in new pages."""
 
     def allocate(size: int) -> tuple[Tensor, int]:

@@ -110,7 +110,7 @@ def _forward_node(
 
 def _forward_shape(x: Tensor, params: Tensor, parts: Any, spec: str, dtype: Any, *_: Any) -> Tensor:
     _refuse_onnx()
-    return x.new_empty((x.shape[0], function_of(spec).outputs), dtype=dtype)
+    return function_of(spec).empty_outputs(x, dtype)
 
 
 def _backward(
