@@ -1,6 +1,8 @@
 // Activation functions and their chain rule over arrays, in vectors.
 #pragma once
 
+#include <limits>
+
 #include "backends/cpu/simd/inline_float.hpp"
 #include "backends/cpu/simd/vector.hpp"
 #include "kernels/nn/mlp_jets.hpp"
@@ -12,6 +14,10 @@ inline float largest_magnitude(const float* values, int count) {
   u32 largest = 0;
   for (int i = 0; i < count; ++i) largest = max(largest, bit_cast<u32>(abs(values[i])));
   return bit_cast<float>(largest);
+}
+
+inline bool are_finite(const float* values, int count) {
+  return largest_magnitude(values, count) <= std::numeric_limits<float>::max();
 }
 
 namespace detail {

@@ -191,8 +191,10 @@ class FusedMlp::Worker {
     for (int c = 0; c < components_; ++c) {
       const nn::InputMap map{pass_.map.scale, c == 0 ? pass_.map.offset : 0};
       float* const values = all.at(0, c * strips_);
-      for (int i = 0, end = size_of(all); i < end; ++i)
-        values[i] = nn::finite_or_nan(map(values[i]));
+      if (map.scale != 1 || map.offset != 0 || !are_finite(values, size_of(all))) {
+        for (int i = 0, end = size_of(all); i < end; ++i)
+          values[i] = nn::finite_or_nan(map(values[i]));
+      }
       const int used = count_ % kStripWidth;
       for (int unit = 0; used > 0 && unit < task_.columns; ++unit) {
         float* const lanes = all.at(unit, (c + 1) * strips_ - 1);
