@@ -78,7 +78,7 @@ class Job:
     log2_rows: int
     network: dict[str, Any] | None
     encoding: dict[str, Any] | None = None
-    dtype: torch.dtype = torch.float16  # Of products, on a GPU.
+    dtype: torch.dtype = torch.float16  # Of products.
     loss: Loss = squares
     tasks: tuple[str, ...] = ("train", "infer")
     remark: str = ""
@@ -141,14 +141,20 @@ JOBS = {
 }
 
 
+def jobs_on(name: str, device: Device) -> list[Job]:
+    """A CPU runs each in float32, which is its default."""
+    jobs = JOBS.get(name, [])
+    if device.name != "cpu":
+        return jobs
+    return list({job.remark: replace(job, dtype=torch.float32) for job in jobs}.values())
+
+
 def time_job(name: str, job: Job, device: Device, peers: bool) -> Iterator[Result]:
     """A training step is the forward pass, the loss, the backward pass and torch.optim.Adam."""
     on_gpu, compiling_before = device.name != "cpu", compile_seconds()
-    if not on_gpu and job.dtype != torch.float32 and job.loss in (poisson, _poisson_by_derivatives):
-        return  # A CPU runs every job in float32, and this one has that row already.
     if not on_gpu and job.encoding:
         job = replace(job, encoding=job.encoding | {"log2_hashmap_size": 17}, recorded={})
-    dtype = job.dtype if on_gpu else torch.float32
+    dtype = job.dtype
     rows = (1 << job.log2_rows) // (1 if on_gpu else _FEWER_ROWS_ON_A_CPU)
     torch.manual_seed(0)
     module = job.module(dtype).to(device.name)

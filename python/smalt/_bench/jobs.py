@@ -25,11 +25,11 @@ def prepare_torch(device: Device) -> bool:
 def _run(name: str, device: Device, peers: bool) -> Iterator[Result]:
     if not prepare_torch(device):
         return
-    from smalt._bench._jobs import JOBS, time_ensemble, time_job
+    from smalt._bench._jobs import jobs_on, time_ensemble, time_job
 
     if name == "ensemble":
         yield time_ensemble(device, peers)
-    for job in JOBS.get(name, ()):
+    for job in jobs_on(name, device):
         yield from time_job(name, job, device, peers)
 
 

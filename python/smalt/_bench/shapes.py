@@ -67,8 +67,7 @@ def _sweep(device: Device, peers: bool) -> Iterator[Result]:
     from smalt._bench._jobs import time_job
 
     for shape in SHAPES:
-        if device.name != "cpu" or shape.precision == "float32":  # A CPU's jobs are all in that.
-            yield from time_job("sweep-shapes", shape.job(), device, peers)
+        yield from time_job("sweep-shapes", shape.job(), device, peers)
 
 
 WORKLOADS: dict[str, Workload] = {"sweep-shapes": _sweep}
