@@ -30,6 +30,7 @@ _Place: TypeAlias = tuple[_core.Module, _Allocator | None]
 DTYPE_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32"}
 
 _MAX_DIRECTIONS = 2
+_LONG_PARAMS = 1 << 20
 _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
@@ -60,6 +61,7 @@ class Function:
         self.max_level: Tensor | None = None
         self._places: dict[torch.device, _Place] = {}
         self.inputs, self.outputs = self.native().n_input_dims, self.native().n_output_dims
+        self._has_long_params = self.native().n_params >= _LONG_PARAMS
 
     def up_to(self, max_level: Tensor | None) -> "Function":
         """The same function with that many levels."""
@@ -136,9 +138,8 @@ class Function:
 
     def _extend(self, tape: list[Tensor], x: Tensor) -> None:
         size = self.native(x).tape_bytes(x.numel() // self.inputs, len(tape))
-        if size and x.is_cpu:  # See `_allocator`.
-            segment = Array.empty(device_of_tensor(x), (size,), "uint8")
-            tape.append(from_dlpack(segment.to_dlpack(1, 0)))
+        if size and x.is_cpu:
+            tape.append(_from_the_cache((size,), "uint8"))
         elif size:
             tape.append(x.new_empty(size, dtype=torch.uint8))
 
@@ -173,7 +174,7 @@ class Function:
             _check_order(directions)
         native, allocate = self._places.get(x.device) or self._add_place(x)
         level = None if self.max_level is None else int(self.max_level)
-        dx, dparams = empty_gradients(x, params, wanted)
+        dx, dparams = empty_gradients(x, params, wanted, self._has_long_params and x.is_cpu)
         options = allocate, _is_deterministic(), level, tape, of_values, _borrow
         native.backward(x, params, upstream, dx, dparams, directions, *options)
         return dx, dparams
@@ -195,7 +196,7 @@ class Function:
     ) -> Direction:
         native, allocate = self._places.get(x.device) or self._add_place(x)
         level = None if self.max_level is None else int(self.max_level)
-        dx, dparams = empty_gradients(x, params, wanted)
+        dx, dparams = empty_gradients(x, params, wanted, self._has_long_params and x.is_cpu)
         matrices = [None if each is None else each.flatten(1) for each in upstream]
         native.derivatives_backward(
             x, params, matrices, dx, dparams, allocate, _is_deterministic(), level, _borrow
@@ -230,11 +231,19 @@ def unsupported(what: str) -> RuntimeError:
     )
 
 
-def empty_gradients(x: Tensor, params: Tensor, wanted: Sequence[bool]) -> Direction:
-    return (
-        x.new_empty(*x.shape, dtype=torch.float32) if wanted[0] else None,
-        params.new_empty(*params.shape) if wanted[1] else None,
-    )
+def empty_gradients(
+    x: Tensor, params: Tensor, wanted: Sequence[bool], cached: bool = False
+) -> Direction:
+    dx = x.new_empty(*x.shape, dtype=torch.float32) if wanted[0] else None
+    if not wanted[1]:
+        return dx, None
+    shape = params.shape
+    return dx, _from_the_cache(shape, "float32") if cached else params.new_empty(*shape)
+
+
+def _from_the_cache(shape: Sequence[int], dtype: str) -> Tensor:
+    """A large CPU tensor in the core's memory. PyTorch's allocator would fault in new pages."""
+    return from_dlpack(Array.empty(_core.find_device("cpu"), tuple(shape), dtype).to_dlpack(1, 0))
 
 
 def _parts(directions: Sequence[Direction]) -> list[Tensor | None]:
@@ -257,7 +266,7 @@ def _check_order(directions: Sequence[Direction]) -> None:
 
 
 def _allocator(place: torch.device) -> _Allocator | None:
-    """On a CPU the core's own cache is better: PyTorch's allocator would fault in new pages."""
+    """None on a CPU, where the core's own cache is better."""
 
     def allocate(size: int) -> tuple[Tensor, int]:
         block = torch.empty(size, dtype=torch.uint8, device=place)

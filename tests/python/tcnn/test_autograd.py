@@ -1,10 +1,12 @@
 """Derivatives through PyTorch's autograd, against float64."""
 
+import gc
+
 import pytest
 import torch
 
 from networks.support import PRECISIONS, TOLERANCE, error, grid, mlp
-from smalt import tcnn
+from smalt import _core, tcnn
 from smalt.tcnn._function import Function
 from tcnn.support import SMOOTH_GRID, SMOOTH_MLP, check_loss, eikonal, make, rand, slope, squares
 
@@ -152,3 +154,20 @@ def test_deterministic_mode_repeats_its_bits(place):
         assert torch.equal(train(), train())
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_a_long_gradient_on_a_cpu_reuses_its_memory():
+    config = {"otype": "HashGrid", "n_levels": 1, "base_resolution": 128}
+    module, x = tcnn.Encoding(3, config).cpu(), rand(9, 3)
+    plain, cpu = module.to_torch(), _core.find_device("cpu")
+    plain(x).sum().backward()
+    gc.collect()
+    before, addresses = _core.memory_stats(cpu).in_use, set()
+    for _ in range(2):
+        module.zero_grad()
+        module(x).sum().backward()
+        addresses.add(module.params.grad.data_ptr())
+    assert len(addresses) == 1
+    assert _core.memory_stats(cpu).in_use - before >= 4 * len(module.params)
+    module(x).sum().backward()
+    assert error(module.params.grad.share_memory_(), 2 * plain.table.grad.flatten()) < 2e-5

@@ -137,6 +137,18 @@ def test_a_batch_of_inputs_is_one_call():
     assert launches[0] == launches[1]
 
 
+@pytest.mark.parametrize("param_dim", [None, 0, 1])
+def test_batches_whose_rows_are_not_evenly_spaced(param_dim):
+    """The inputs are a slice, and the mean makes one gradient stand for every call's."""
+    module, _ = make(*KINDS["network"])
+    x, params = rand(3, 7, 4, device=module.params.device), module.params.detach()
+    params = params if param_dim is None else stack(params).movedim(0, param_dim).contiguous()
+    train = then_backward(lambda f, x, p: func.vmap(f, (0, param_dim))(x[:, :5, 1:], p).sum(0))
+    wanted = train(plain_function(module, "network"), x.cpu().double(), params.cpu().double())
+    actual = train(as_function(module), x, params)
+    assert all(error(*pair) < 2e-5 for pair in zip(actual, wanted, strict=True))
+
+
 def test_stacked_modules_train_as_they_do_apart():
     modules = [make(None, SMOOTH_MLP)[0] for _ in range(3)]
     for scale, module in enumerate(modules, 1):
