@@ -56,6 +56,18 @@ class StreamedMlp {
   // `pass.partials` may be the gradient's own place, with no room for a loss. A pass that has one
   // partial sum may then fill and return that, which saves a copy.
   virtual Partials backward(Workspace& workspace, JetPass pass, bool sum_gradients, Tape tape) = 0;
+
+  // The same for a Jet whose parameters vary too, whatever serves() says. These may decline.
+  virtual bool forward_varying(Workspace& /*workspace*/, const JetPass& /*pass*/,
+                               const ParameterPlanes& /*parameters*/) {
+    return false;
+  }
+  virtual std::optional<Partials> backward_varying(Workspace& /*workspace*/,
+                                                   const JetPass& /*pass*/,
+                                                   const ParameterPlanes& /*parameters*/,
+                                                   bool /*sum_gradients*/) {
+    return std::nullopt;
+  }
 };
 
 enum class GridTask : u8 { forward, input_gradient, table_gradient };

@@ -185,7 +185,7 @@ def _transformed_outputs(function: Function, dtype: torch.dtype, tensors: Sequen
     exposed, dims = [], []
     for each in tensors:
         tensor, dim = (None, None) if each is None else _unwrap_batched(unwrap_if_dead(each), level)
-        if dim is not None:  # So the innermost transform is a `vmap`.
+        if tensor is not None and dim is not None:  # So the innermost transform is a `vmap`.
             size = tensor.shape[dim]
         exposed.append(tensor)
         dims.append(dim)

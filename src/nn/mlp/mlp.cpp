@@ -99,6 +99,10 @@ bool Mlp::streams(const MlpCall& call) const {
          (!call.tape.empty() || streams(JetForm::of_order(call.inputs.order)));
 }
 
+bool Mlp::may_stream_varying(const MlpCall& call) const {
+  return streamed_ && !has_constant_parameters(call.inputs);
+}
+
 bool Mlp::holds_values(const MlpCall& call) const {
   return fused_ && call.inputs.order == 0 && call.members == 1 && !streams(call);
 }
@@ -135,6 +139,10 @@ void Mlp::forward(Workspace& workspace, MlpCall call) const {
   take_in_overflow(temporary, call.inputs);
   if (streams(call)) return streamed_->forward(temporary, jet_pass_of(call), call.tape);
   if (holds_jets(call.inputs, Loss::external)) return jets_->forward(temporary, jet_pass_of(call));
+  if (may_stream_varying(call) &&
+      streamed_->forward_varying(temporary, jet_pass_of(call), call.inputs.parameters)) {
+    return;
+  }
   forward_layerwise(temporary, shape(), call);
 }
 
@@ -154,10 +162,12 @@ void Mlp::backward(Workspace& workspace, MlpCall call) const {
       partials = streamed_->backward(temporary, pass, sums, call.tape);
     } else if (holds_jets(call.inputs, call.objective.loss)) {
       partials = jets_->backward(temporary, jet_pass_of(call), sums);
-    } else {
-      partials = backward_layerwise(temporary, shape(), call);
+    } else if (may_stream_varying(call)) {
+      partials =
+          streamed_->backward_varying(temporary, jet_pass_of(call), call.inputs.parameters, sums);
     }
   }
+  if (!partials) partials = backward_layerwise(temporary, shape(), call);
   sum_partials(temporary, *partials, call.objective, call.gradient, call.accumulate);
 }
 

@@ -73,6 +73,7 @@ class Mlp {
  private:
   bool streams(JetForm form) const { return streamed_ && streamed_->serves(form); }
   bool streams(const MlpCall& call) const;
+  bool may_stream_varying(const MlpCall& call) const;
   bool holds_values(const MlpCall& call) const;
   bool holds_jets(JetForm form, Loss loss) const { return jets_ && jets_->serves(form, loss); }
   bool holds_jets(const Inputs& inputs, Loss loss) const;

@@ -10,6 +10,7 @@ import torch
 import smalt
 from networks import reference
 from networks.support import IDENTITY, PRECISIONS, TOLERANCE, check_model, config, error, mlp
+from networks.test_derivatives import check_derivatives
 from smalt import tcnn
 
 SET = smalt.devices()[0].architecture
@@ -101,6 +102,46 @@ def test_derivatives_in_16_bits(name, precision):
 @pytest.mark.parametrize("name", ["fused-plain", "wide-plain"])
 def test_a_tape_spans_tasks_and_chunks(name):
     check_module(NETWORKS[name] | {"activation": "Tanh"}, "float32", "laplacian", rows=1400)
+
+
+def twice_along_everything(f, x, params):
+    """The gradient of a second derivative, in whose directions both x and params vary."""
+    leaves = x.requires_grad_(), params.requires_grad_()
+    slopes = [f(*leaves).sin()]
+    for _ in range(3):
+        slopes = torch.autograd.grad(
+            sum(s.square().sum() for s in slopes), leaves, create_graph=True
+        )
+    return slopes
+
+
+@pytest.mark.parametrize(
+    "network",
+    [mlp([21, 3, 35], 3, **ODD), mlp(16, 2), mlp(16, 0, **ODD | {"skip_connections": []})],
+)
+def test_parameters_that_vary_stay_on_the_tuned_kernels(network):
+    network = network | {"activation": "Tanh"}
+    module, expected = tcnn.Network(3, 2, network).cpu(), reference.Network(3, 2, IDENTITY, network)
+    x = torch.rand(1100, 3, generator=torch.Generator().manual_seed(0))
+    params = module.params.detach() / 2
+    wanted = twice_along_everything(expected, x.double(), params.double())
+    with smalt.profile() as report:
+        actual = twice_along_everything(
+            lambda at, own: torch.func.functional_call(module, {"params": own}, at), x, params
+        )
+    assert all(error(*pair) < TOLERANCE["float32"] for pair in zip(actual, wanted, strict=True))
+    names = {kernel.name.partition("<")[0] for kernel in report.kernels}
+    assert "cpu::ChainRule" in names
+    assert not names & {"nn::Activate", "nn::ApplySlopes"}
+
+
+@pytest.mark.parametrize(("inputs", "depth", "outputs"), [(1030, 0, 3), (1024, 1, 5), (3, 2, 1027)])
+def test_many_inputs_or_outputs_go_layer_by_layer(inputs, depth, outputs):
+    network = mlp(24, depth, use_biases=True, activation="Tanh")
+    with smalt.profile() as report:
+        check_model(inputs, outputs, config(network), "cpu", "float32", rows=77)
+        check_derivatives("cpu", inputs, outputs, IDENTITY, network, moves_params=False)
+    assert {"cpu::TiledGemm", "cpu::MapRows"} <= {kernel.name for kernel in report.kernels}
 
 
 @pytest.mark.parametrize(("width", "rows"), [(16, 1400), (64, 37)])

@@ -107,13 +107,15 @@ class CpuMlp final : public nn::FusedJets {
   nn::MlpShape shape_;
 };
 
-// One network, which may keep a tape: layer by layer if it is very wide, and otherwise fused.
+// One network, which may keep a tape: layer by layer if it is very wide or its parameters vary,
+// and otherwise fused.
 class CpuStreamedMlp final : public nn::StreamedMlp {
  public:
   CpuStreamedMlp(Device device, const nn::MlpShape& shape)
       : fused_(device, shape),
         shape_(shape),
-        is_wide_(shape.width >= kWideUnits && shape.hidden_layers > 1) {}
+        is_wide_((shape.width >= kWideUnits && shape.hidden_layers > 1) ||
+                 max(shape.inputs, shape.outputs) >= kWideEnd) {}
 
   bool serves(nn::JetForm form) const override { return is_wide_ || fused_.fits(form); }
   i64 most_rows(int /*components*/) const override { return std::numeric_limits<i64>::max(); }
@@ -132,15 +134,33 @@ class CpuStreamedMlp final : public nn::StreamedMlp {
     TapePlanes planes = TapePlanes::of(tape, pass.form, true);
     if (shape_.hidden_layers > 1) planes.ratios = merge_parallel_directions(workspace, pass);
     if (!is_wide_) return fused_.backward(workspace, pass, sum_gradients, planes);
-    if (sum_gradients && pass.partials.empty()) {
-      pass.partials = workspace.take<float>(pass.partial_stride());
-    }
-    WidePass(workspace, shape_, pass, planes, true).run();
-    return {pass.partials, 1};
+    return backward_by_layers(workspace, pass, sum_gradients, planes, {});
+  }
+
+  bool forward_varying(nn::Workspace& workspace, const nn::JetPass& pass,
+                       const nn::ParameterPlanes& parameters) override {
+    WidePass(workspace, shape_, pass, {}, false, parameters).run();
+    return true;
+  }
+  std::optional<nn::Partials> backward_varying(nn::Workspace& workspace, const nn::JetPass& pass,
+                                               const nn::ParameterPlanes& parameters,
+                                               bool sum_gradients) override {
+    return backward_by_layers(workspace, pass, sum_gradients, {}, parameters);
   }
 
  private:
   static constexpr int kWideUnits = 384;
+  static constexpr int kWideEnd = 1024;  // Inputs or outputs.
+
+  nn::Partials backward_by_layers(nn::Workspace& workspace, nn::JetPass pass, bool sum_gradients,
+                                  const TapePlanes& tape,
+                                  const nn::ParameterPlanes& varying) const {
+    if (sum_gradients && pass.partials.empty()) {
+      pass.partials = workspace.take<float>(pass.partial_stride());
+    }
+    WidePass(workspace, shape_, pass, tape, true, varying).run();
+    return {pass.partials, 1};
+  }
 
   CpuMlp fused_;
   nn::MlpShape shape_;
@@ -180,7 +200,8 @@ class CpuNetworks final : public nn::TunedNetworks {
   }
 };
 
-const RegisterKernels<KernelList<PackWeights, FusedMlp, ChainRule, FindRatios, BlockedGrid>>
+const RegisterKernels<
+    KernelList<PackWeights, FusedMlp, ChainRule, MapRows, FindRatios, BlockedGrid>>
     kKernels;
 const backend::RegisterExtension<nn::TunedNetworks, CpuNetworks> kExtension;
 

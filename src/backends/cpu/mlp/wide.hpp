@@ -8,6 +8,7 @@
 
 #include "backends/cpu/linalg/tiled_gemm.hpp"
 #include "backends/cpu/mlp/chain_rule.hpp"
+#include "backends/cpu/mlp/map_rows.hpp"
 #include "backends/cpu/mlp/tape.hpp"
 #include "kernels/nn/elementwise.hpp"
 #include "smalt/backend/workspace.hpp"
@@ -18,17 +19,18 @@ namespace smalt::cpu {
 class WidePass {
  public:
   static i64 plane_floats(const nn::MlpShape& shape, i64 rows) {
-    return rows * units_before(shape, shape.layers());
+    return rows * units_before(shape, taped_layers(shape));
   }
 
   // `pass.partials` has one partial sum, or none. With an external loss it may lack the loss's
-  // place.
+  // place. If the parameters vary, the components are a Jet's, and there is no tape.
   WidePass(nn::Workspace& workspace, const nn::MlpShape& shape, const nn::JetPass& pass,
-           const TapePlanes& tape, bool backward)
+           const TapePlanes& tape, bool backward, const nn::ParameterPlanes& varying = {})
       : workspace_(workspace),
         shape_(shape),
         pass_(pass),
         tape_(tape),
+        varying_(varying),
         backward_(backward),
         components_(pass.form.components()),
         last_(shape.hidden_layers),
@@ -38,13 +40,14 @@ class WidePass {
 
   void run() {
     constexpr i64 kChunkFloats = 4 << 20;  // Of one layer.
-    const i64 chunk_lines = clamp(kChunkFloats / shape_.width, i64{256}, i64{4096});
+    const int widest = max(shape_.width, max(shape_.inputs, shape_.outputs));
+    const i64 chunk_lines = clamp(kChunkFloats / widest, i64{256}, i64{4096});
     if (shape_.precision != DType::float32) round_weights();
     if (sums_gradients()) clear_padding();
     for (first_ = 0; first_ < pass_.rows_each(); first_ += rows_) {
       rows_ = min(pass_.rows_each() - first_, chunk_lines / components_);
       load_inputs();
-      for (int layer = 0; layer <= last_; ++layer) forward(layer);
+      for (int layer = 0; layer < last_ + int{needs_outputs()}; ++layer) forward(layer);
       backward_ ? backward() : store(activations_[last_], shape_.outputs, pass_.output, 1);
     }
   }
@@ -58,9 +61,18 @@ class WidePass {
     return units;
   }
 
+  // No later pass needs the sums of a linear output.
+  static int taped_layers(const nn::MlpShape& shape) {
+    return shape.hidden_layers + int{shape.output_activation != nn::Activation::none};
+  }
+
   bool sums_gradients() const { return !pass_.partials.empty(); }
 
-  // As in the fused kernel.
+  // These two are as in the fused kernel.
+  bool needs_outputs() const {
+    return !backward_ || pass_.loss != nn::Loss::external ||
+           shape_.output_activation != nn::Activation::none;
+  }
   bool is_in_epilogue(int layer) const {
     return shape_.activation == nn::Activation::relu && components_ == 1 && layer < last_;
   }
@@ -99,12 +111,65 @@ class WidePass {
     product.launch(workspace_.queue());
   }
 
+  static Matrix ones(i64 rows, i64 columns) {
+    static constexpr float kOne = 1;
+    return {const_cast<float*>(&kOne), rows, columns, 0, 0};
+  }
+
   // Adds the sums of the columns to `result`, or in the first chunk stores them.
   void sum_columns(const Matrix& matrix, float* result) const {
-    static constexpr float kOne = 1;
     const Matrices sums{Matrix::row_major(result, 1, matrix.columns)};
-    const Matrix ones{const_cast<float*>(&kOne), 1, matrix.rows, 0, 0};
-    TiledProduct{sums, {ones}, {matrix}, first_ > 0 ? sums : Matrices{}}.launch(workspace_.queue());
+    TiledProduct{sums, {ones(1, matrix.rows)}, {matrix}, first_ > 0 ? sums : Matrices{}}.launch(
+        workspace_.queue());
+  }
+
+  // A Jet's components are sets of directions, and a product's are the sums over the ways to share
+  // such a set between its factors. This has the ways in which the weights get some: it calls
+  // visit(their derivative, the other factor's component, the product's).
+  template <class Visit>
+  void for_each_varying(int layer, bool of_inputs, const Visit& visit) const {
+    for (int own = 1; own < min(components_, nn::kMaxPlanes); ++own) {
+      if (varying_.plane[own].empty()) continue;
+      for_each_link(layer, varying_.plane[own].data(),
+                    [&](const Matrix& weights, const JetArrays&, bool from_inputs) {
+                      for (int other = 0; other < components_ && from_inputs == of_inputs;
+                           ++other) {
+                        if ((own & other) == 0) visit(weights, other, own | other);
+                      }
+                    });
+    }
+  }
+
+  void add_varying_sums(int layer) const {
+    const int units = shape_.units(layer);
+    for (const bool of_inputs : {false, true}) {
+      for_each_varying(layer, of_inputs, [&](const Matrix& weights, int from, int to) {
+        const JetArrays& source = of_inputs ? inputs_ : activations_[layer - 1];
+        multiply({{lines(sums_[layer], units, to, to + 1)},
+                  {lines(source, static_cast<int>(weights.columns), from, from + 1)},
+                  {weights.transposed()}},
+                 true);
+      });
+    }
+    for (int own = 1; shape_.biases && own < nn::kMaxPlanes; ++own) {
+      if (varying_.plane[own].empty()) continue;
+      const Matrices sums{lines(sums_[layer], units, own, own + 1)};
+      const float* const biases = varying_.plane[own].data() + shape_.bias_offset(layer);
+      TiledProduct{sums, {ones(rows_, 1)}, {Matrix::row_major(biases, 1, units)}, sums}.launch(
+          workspace_.queue());
+    }
+  }
+
+  // The transpose of that, for the first `wanted` components of one source.
+  void add_varying_gradient(int layer, bool of_inputs, const JetArrays& deltas,
+                            const JetArrays& gradient, int wanted) const {
+    for_each_varying(layer, of_inputs, [&](const Matrix& weights, int to, int from) {
+      if (to >= wanted) return;
+      multiply({{lines(gradient, static_cast<int>(weights.columns), to, to + 1)},
+                {lines(deltas, shape_.units(layer), from, from + 1)},
+                {weights}},
+               true);
+    });
   }
 
   void apply_chain_rule(int layer, const JetArrays& gradient, const JetArrays& result) const {
@@ -144,7 +209,7 @@ class WidePass {
       nn::MapColumns task = c == 0 ? values : nn::MapColumns{.map = {values.map.scale, 0}};
       if (from.has(c)) task.from = from.of[c].row_range(first_, rows_);
       task.to = lines(to, units, c, c + 1);
-      workspace_.launch_items(task, rows_ * units);
+      MapRows::launch(workspace_, task);
     }
   }
 
@@ -152,8 +217,7 @@ class WidePass {
     for (int c = 0; c < components_; ++c) {
       if (!to.has(c)) continue;
       const Matrix result = to.of[c].row_range(first_, rows_);
-      workspace_.launch_items(nn::MapColumns{lines(from, units, c, c + 1), result, {scale, 0}},
-                              rows_ * result.columns);
+      MapRows::launch(workspace_, {lines(from, units, c, c + 1), result, {scale, 0}});
     }
   }
 
@@ -188,15 +252,17 @@ class WidePass {
 
   void forward(int layer) {
     const int units = shape_.units(layer);
-    const bool is_all_on_tape = tape_.sums[min(components_ - 1, 2)] != nullptr;
+    const bool is_taped = layer < taped_layers(shape_);
+    const bool is_all_on_tape = is_taped && tape_.sums[min(components_ - 1, 2)] != nullptr;
     if (!is_all_on_tape) sums_[layer] = stack(Array::sums, layer, units);
-    for (int c = 0; c < components_ && tape_.sums[c] != nullptr; ++c) {
+    for (int c = 0; is_taped && c < components_ && tape_.sums[c] != nullptr; ++c) {
       sums_[layer].of[c] = on_tape(tape_.sums[c], layer);
     }
     const bool values_go_alone = tape_.known_sums == 0 && shape_.biases;
     if (values_go_alone) find_sums(layer, 0, 1);
     const int known = tape_.known_sums + int{values_go_alone};
     if (known < components_) find_sums(layer, known, components_);
+    add_varying_sums(layer);
     activations_[layer] = sums_[layer];
     const bool is_needed = layer == last_
                                ? !backward_ && shape_.output_activation != nn::Activation::none
@@ -210,7 +276,7 @@ class WidePass {
     const JetArrays deltas = stack(Array::deltas, last_, shape_.outputs);
     if (pass_.loss == nn::Loss::external) {
       load(pass_.output, deltas, shape_.outputs, {});
-      apply_chain_rule(last_, deltas, deltas);
+      if (needs_outputs()) apply_chain_rule(last_, deltas, deltas);
       return deltas;
     }
     constexpr i64 kRowsOfAGroup = 64;
@@ -255,6 +321,7 @@ class WidePass {
     if (is_in_epilogue(layer)) product.gates = {lines(activations_[layer], units, 0, 1)};
     multiply(product, false);
     if (is_in_epilogue(layer)) return gradient;
+    add_varying_gradient(layer + 1, false, above, gradient, components_);
     apply_chain_rule(layer, gradient, deltas);
     return deltas;
   }
@@ -276,6 +343,7 @@ class WidePass {
                                   {lines(own, shape_.units(layer), 0, wanted)},
                                   {weights}},
                                  std::exchange(reached_inputs, true));
+                        add_varying_gradient(layer, true, own, of_inputs, wanted);
                       }
                     });
     }
@@ -287,6 +355,7 @@ class WidePass {
   const nn::MlpShape& shape_;
   const nn::JetPass& pass_;
   TapePlanes tape_;
+  nn::ParameterPlanes varying_;
   bool backward_;
   int components_;
   int last_;
