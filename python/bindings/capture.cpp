@@ -10,7 +10,10 @@ std::optional<Queue> captured_by_pytorch() {
   const nb::handle cuda = PyDict_GetItem(PyImport_GetModuleDict(), kName.ptr());
   if (!cuda.is_valid()) return std::nullopt;
   const nb::object is_initialized = nb::getattr(cuda, "is_initialized", nb::none());
-  if (is_initialized.is_none() || !nb::cast<bool>(is_initialized()) ||
+  if (is_initialized.is_none() || !nb::cast<bool>(is_initialized())) return std::nullopt;
+  // The default stream is never captured, and asking would give this thread a context.
+  const nb::object handle = cuda.attr("torch").attr("_C").attr("_cuda_getCurrentRawStream")(-1);
+  if (nb::cast<std::uintptr_t>(handle) == 0 ||
       !nb::cast<bool>(cuda.attr("is_current_stream_capturing")())) {
     return std::nullopt;
   }

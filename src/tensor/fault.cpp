@@ -1,7 +1,6 @@
 #include "tensor/fault.hpp"
 
 #include <mutex>
-#include <thread>
 
 #include "runtime/state.hpp"
 #include "smalt/graph.hpp"
@@ -94,13 +93,12 @@ void Watch::finish() const {
 void raise_faults(Device device) {
   SharedRecord& shared = SharedRecord::of(device);
   Fault* const record = shared.fault;
-  const auto is_set = [&] { return std::atomic_ref(record->complaint.text).load() != nullptr; };
-  if (record == nullptr || !is_set()) return;
+  if (record == nullptr || std::atomic_ref(record->complaint.text).load() == nullptr) return;
   const std::scoped_lock lock(shared.mutex);
-  // Another stream's kernel may be in the middle of writing the record, which takes microseconds.
-  std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  if (!is_set()) return;
-  const Fault fault = std::exchange(*record, {});
+  const Fault fault = *record;
+  // A kernel that is still writing it has not been waited for, so a later call is soon enough.
+  if (fault.checksum != fault.digest()) return;
+  *record = {};
   shared.rearm(device.queue());
   throw_fault(fault, true);
 }

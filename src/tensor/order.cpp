@@ -124,19 +124,24 @@ class Sorter {
                      i64{device_.compute_units} * throughput.groups_per_unit});
   }
 
+  static LaunchShape shape_for_tiles(i64 groups, i64 tile) {
+    return {groups, static_cast<int>(std::max<i64>(tile / BitonicTile<Key>::kHeld, 32)),
+            tile * i64{sizeof(Entry)}};
+  }
+
   // Sorts parts of the lines, and returns their width.
   i64 sort_by_network(const SortKeys<Key>& keys, const Tensor& pairs, i64 length) const {
     const i64 capacity =
-        std::min<i64>(2048, std::bit_floor(device_.scratchpad_bytes / sizeof(Entry)));
+        std::bit_floor(std::min<i64>(device_.scratchpad_bytes, 32 << 10) / sizeof(Entry));
     const auto power_above = [](i64 count) { return static_cast<i64>(std::bit_ceil<u64>(count)); };
     // A network does more work than merging, which only a CPU can afford to do in small steps.
     const i64 width = std::min(power_above(length), is_serial(queue_) ? 16 : capacity);
     const i64 slots = lines_ * round_up(length, width);
-    const i64 tile = std::max(width, std::min({power_above(slots), capacity, i64{512}}));
+    const i64 tile = std::max<i64>(
+        {width, std::min({power_above(slots), capacity, i64{1024}}), BitonicTile<Key>::kHeld});
     queue_.launch(SortParts<Key>{keys, view_of(pairs), length, static_cast<int>(width),
                                  static_cast<int>(tile)},
-                  {groups_for(ceil_div(slots, tile), 32 * tile),
-                   static_cast<int>(std::min<i64>(tile / 2, 512)), tile * i64{sizeof(Entry)}});
+                  shape_for_tiles(groups_for(ceil_div(slots, tile), 32 * tile), tile));
     return width;
   }
 
@@ -155,9 +160,10 @@ class Sorter {
         by_digits ? sort_by_digits(pairs, spare) : sort_by_network(keys, pairs, length);
     if (!by_digits && width < length) spare = entries(length);
     for (i64 done = width; done < length; done *= 2) {
-      const i64 chunk = is_serial(queue_) ? std::min<i64>(2 * done, 1024) : 8;
-      launch_items(queue_, Merge<Key>{view_of(pairs), view_of(spare), length, done, chunk},
-                   lines_ * ceil_div(length, chunk), 8 * chunk);
+      const i64 chunk = is_serial(queue_) ? std::min<i64>(2 * done, 1024) : width;
+      queue_.launch(
+          Merge<Key>{view_of(pairs), view_of(spare), length, done, static_cast<int>(chunk)},
+          shape_for_tiles(groups_for(lines_ * ceil_div(length, chunk), 8 * chunk), chunk));
       std::swap(pairs, spare);
     }
     return origins_in(pairs);

@@ -109,12 +109,11 @@ def test_autocast(make, device):
 
 @all_recorded
 @slow
-def test_generate_replays_with_each_new_static_cache(device):
+def test_generate_replays_with_each_new_static_cache(device, monkeypatch):
     model, prompts = llama()[0].eval(), torch.randint(3, 50, [3, 1, 4])
     options = {"min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
     expected = [model.generate(prompt, **options) for prompt in prompts]
-    model.generation_config.compile_config = transformers.CompileConfig()
-    model.generation_config.compile_config._compile_all_devices = True
+    monkeypatch.setattr("smalt.torch._adapters.transformers._is_gpu", lambda _: True)
     model.to(device)
     held = []
     for prompt, tokens in zip(prompts, expected, strict=True):
@@ -290,10 +289,12 @@ def test_a_bias_and_an_activation_are_folded_into_their_product(activation, dtyp
     compiled = torch.compile(work, fullgraph=True)
     assert_matches(lambda x, *r: (work if x.is_cpu else compiled)(x, *r), device, *arguments)
     arguments = [x.to(device) for x in arguments]
-    with torch.profiler.profile() as operators:
+    with torch.profiler.profile() as operators, smalt.profile() as report:
         compiled(*arguments)
     folds = getattr(activation, "approximate", "") != "none"
     assert ("aten::_addmm_activation" in {event.name for event in operators.events()}) == folds
+    if folds and smalt.torch.get_device_properties(device).name.startswith("cuda"):
+        assert len(report.kernels) == 1
 
 
 @slow

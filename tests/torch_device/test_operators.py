@@ -143,7 +143,7 @@ def test_ctc(device):
 def test_sorting_and_selection_are_stable(dtype, device):
     shapes = [(9, 5), (2, 300)] if is_emulated(device) else [(300, 7), (3, 1000), (1, 40_000)]
     if is_emulated(device) and dtype == torch.float32:
-        shapes.append((1, 2100))
+        shapes.append((1, 8300))
     for shape, descending in zip(shapes, itertools.cycle([False, True])):
         x = values(*shape, dtype=dtype).detach()
         if dtype.is_floating_point:

@@ -185,11 +185,8 @@ def stepper(
     optimizer = job.optimizer(job.model.parameters()) if job.optimizer else None
     loss_of = job.loss
     update: Callable[[], object] = optimizer.step if optimizer else lambda: None
-    if mode and not optimizer:  # With these, `generate` compiles by itself.
-        config = job.model.generation_config
-        config.cache_implementation = "static"
-        config.compile_config = importlib.import_module("transformers").CompileConfig(mode=mode)
-        config.compile_config._compile_all_devices = True
+    if mode and not optimizer:  # With this, `generate` compiles by itself.
+        job.model.generation_config.cache_implementation = "static"
         if autocast:  # On any device, Transformers' static cache takes only the weights' dtype.
             job.model.to(torch.bfloat16)
     elif mode:

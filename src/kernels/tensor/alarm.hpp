@@ -17,6 +17,17 @@ struct Fault {
   i64 value;
   i64 limit;
   i64 dim;
+  // The host may read a record while a kernel is writing it, and its words arrive in any order.
+  u64 checksum;
+
+  SMALT_INLINE u64 digest() const {
+    const u64 words[] = {bit_cast<u64>(complaint.text), bit_cast<u64>(complaint.caller),
+                         u64{complaint.is_about_index}, bit_cast<u64>(value),
+                         bit_cast<u64>(limit),          bit_cast<u64>(dim)};
+    u64 hash = 1;
+    for (const u64 word : words) hash = (hash ^ word) * 0x9e3779b97f4a7c15U;
+    return hash;
+  }
 };
 
 // Only the first fault is kept. The latch picks it, since the record may be in the host's memory,
@@ -28,7 +39,9 @@ struct Alarm {
 
   void raise(const Group& group, i64 value, i64 limit = 0, i64 dim = 0) const {
     if (!latch.empty() && group.atomic_compare_exchange(latch, 0, 0, 1) == 0) {
-      record[0] = Fault{complaint, value, limit, dim};
+      Fault fault{complaint, value, limit, dim, 0};
+      fault.checksum = fault.digest();
+      record[0] = fault;
     }
   }
 };

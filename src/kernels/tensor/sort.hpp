@@ -12,6 +12,9 @@ struct alignas(2 * sizeof(Key)) SortEntry {
   Key origin;
   Key key;
 
+  // Pads a tile: it comes after every real entry.
+  static SMALT_INLINE SortEntry last() { return {~Key{0}, ~Key{0}}; }
+
   SMALT_INLINE bool precedes(const SortEntry& other) const {
     if constexpr (sizeof(Key) == 4) {
       return (u64{key} << 32 | origin) < (u64{other.key} << 32 | other.origin);
@@ -51,6 +54,60 @@ struct SortKeys {
   }
 };
 
+// A bitonic network over a tile of entries in the scratchpad. Between two barriers, a member takes
+// a few entries through three of its stages in registers.
+template <class Key>
+class BitonicTile {
+ public:
+  using Entry = SortEntry<Key>;
+  static constexpr int kHeld = 8;
+
+  // The size is a power of two, and at least kHeld.
+  SMALT_INLINE BitonicTile(Group& group, int size)
+      : group_(group), entries_(group.scratch<Entry>(size)) {}
+
+  // Swizzled, so that neighbouring members use different banks at every spacing.
+  SMALT_INLINE decltype(auto) operator[](int place) const {
+    return entries_[target::Member::kSerial ? place : place ^ (place >> 3 & 15)];
+  }
+
+  // Sorts each run of this length, which must be bitonic. If they alternate, every second one
+  // descends, which makes each pair bitonic in turn.
+  SMALT_INLINE void merge(int run, bool alternates) const {
+    const int descending = alternates ? run : 0;
+    for (int distance = run / 2; distance > 0; distance /= kHeld) {
+      const int spacing = max(2 * distance / kHeld, 1);
+      for (const int item : group_.each(static_cast<int>(entries_.size()) / kHeld)) {
+        const int first = item * kHeld - (item & (spacing - 1)) * (kHeld - 1);
+        Entry held[kHeld];
+        for_lanes<kHeld>(kHeld, [&](int i) { held[i] = (*this)[first + i * spacing]; });
+        SMALT_UNROLL
+        for (int step = kHeld / 2; step > 0; step /= 2) {
+          if (step * spacing > distance) continue;
+          SMALT_UNROLL
+          for (int i = 0; i < kHeld; ++i) {
+            if ((i & step) != 0) continue;
+            order(held[i], held[i | step], ((first + i * spacing) & descending) != 0);
+          }
+        }
+        for_lanes<kHeld>(kHeld, [&](int i) { (*this)[first + i * spacing] = held[i]; });
+      }
+      group_.barrier();
+    }
+  }
+
+ private:
+  static SMALT_INLINE void order(Entry& one, Entry& other, bool descends) {
+    const Key swaps = -static_cast<Key>(other.precedes(one) != descends);
+    const Entry change{(one.origin ^ other.origin) & swaps, (one.key ^ other.key) & swaps};
+    one = {one.origin ^ change.origin, one.key ^ change.key};
+    other = {other.origin ^ change.origin, other.key ^ change.key};
+  }
+
+  Group& group_;
+  View<Entry> entries_;
+};
+
 // Sorts each part of `width` entries in the scratchpad, by a bitonic network.
 template <class Key>
 struct SortParts {
@@ -64,7 +121,7 @@ struct SortParts {
   int tile;   // The entries that a group holds.
 
   void operator()(Group& group) const {
-    const View<Entry> held = group.scratch<Entry>(tile);
+    const BitonicTile<Key> held(group, tile);
     const i64 parts = ceil_div(length, width);
     const i64 lines = entries.size() / length;
     for (const i64 task : group.tasks(ceil_div(lines * parts * width, tile))) {
@@ -77,26 +134,13 @@ struct SortParts {
         group.barrier();
       };
       for_slots([&](int slot, i64 line, i64 place, bool is_real) {
-        held[slot] = !is_real        ? Entry{~Key{0}, ~Key{0}}
+        held[slot] = !is_real        ? Entry::last()
                      : keys.size > 0 ? keys.entry(line, place)
                                      : static_cast<Entry>(entries[line * length + place]);
       });
-      for (int sorted = 1; sorted < width; sorted *= 2) {
-        for (int distance = sorted; distance > 0; distance /= 2) {
-          for (const int pair : group.each(tile / 2)) {
-            const int low = 2 * pair - (pair & (distance - 1));
-            const int high = low ^ (distance == sorted ? 2 * sorted - 1 : distance);
-            const Entry one = held[low];
-            const Entry other = held[high];
-            const bool swaps = other.precedes(one);
-            held[swaps ? high : low] = one;
-            held[swaps ? low : high] = other;
-          }
-          group.barrier();
-        }
-      }
+      for (int run = 2; run <= width; run *= 2) held.merge(run, run < width);
       for_slots([&](int slot, i64 line, i64 place, bool is_real) {
-        if (is_real) entries[line * length + place] = held[slot];
+        if (is_real) entries[line * length + place] = static_cast<Entry>(held[slot]);
       });
     }
   }
@@ -196,8 +240,8 @@ struct SortByDigits {
   }
 };
 
-// Merges pairs of sorted parts of `width`. A member finds by bisection where its chunk of the
-// result starts in the two.
+// Merges pairs of sorted parts of `width`. A group makes a chunk of the result, once it has found
+// where that starts in the two parts (the merge path).
 template <class Key>
 struct Merge {
   static constexpr const char* kHeader = "kernels/tensor/sort.hpp";
@@ -207,39 +251,69 @@ struct Merge {
   View<Entry> merged;
   i64 length;
   i64 width;
-  i64 chunk;  // Divides twice the width.
+  int chunk;  // A power of two that divides twice the width.
 
   void operator()(Group& group) const {
+    const BitonicTile<Key> held(group, target::Member::kSerial ? 0 : chunk);
     const i64 chunks = ceil_div(length, chunk);
-    for (i64 item : group.items(entries.size() / length * chunks)) {
-      const i64 place = take_digit(item, chunks) * chunk;
-      const i64 line = item * length;
-      const i64 first = line + place;
-      const i64 begin = first - (place & (2 * width - 1));
-      const i64 middle = min(begin + width, line + length);
-      const i64 end = min(middle + width, line + length);
-      const auto precedes = [&](i64 one, i64 other) {
-        return static_cast<Entry>(entries[one]).precedes(entries[other]);
-      };
-
-      i64 left = max(begin, first - (end - middle));
-      for (i64 high = min(first, middle); left < high;) {
-        const i64 guess = (left + high) / 2;
-        if (precedes(middle + first - guess - 1, guess)) {
-          high = guess;
-        } else {
-          left = guess + 1;
+    for (i64 line : group.tasks(entries.size() / length * chunks)) {
+      const i64 place = take_digit(line, chunks) * chunk;
+      const i64 done = place & (2 * width - 1);
+      const i64 rest = length - (place - done);
+      const View<const Entry> pair =
+          entries.slice(line * length + place - done, min(2 * width, rest));
+      const i64 middle = min(width, rest);
+      const View<Entry> result =
+          merged.slice(line * length + place, min(pair.size() - done, i64{chunk}));
+      i64 left = count_from_left(group, pair, middle, done);
+      i64 right = middle + done - left;
+      if constexpr (target::Member::kSerial) {
+        for (i64 i = 0; i < result.size(); ++i) {
+          const i64 takes_right =
+              left == middle || right == pair.size() ? left == middle : precedes(pair, right, left);
+          result[i] = pair[left + ((right - left) & -takes_right)];
+          right += takes_right;
+          left += 1 - takes_right;
         }
-      }
-      i64 right = middle + first - left;
-      for (i64 to = first; to < min(first + chunk, end); ++to) {
-        const i64 takes_right =
-            left == middle || right == end ? left == middle : precedes(right, left);
-        merged[to] = entries[left + ((right - left) & -takes_right)];
-        right += takes_right;
-        left += 1 - takes_right;
+      } else {
+        // The left part's share and then the right one's, backwards, are a bitonic run.
+        const i64 rising = count_from_left(group, pair, middle, done + result.size()) - left;
+        for (const int slot : group.each(chunk)) {
+          const i64 back = chunk - 1 - slot;
+          held[slot] = slot < rising                   ? static_cast<Entry>(pair[left + slot])
+                       : back < result.size() - rising ? static_cast<Entry>(pair[right + back])
+                                                       : Entry::last();
+        }
+        group.barrier();
+        held.merge(chunk, false);
+        for (const int slot : group.each(static_cast<int>(result.size()))) {
+          result[slot] = static_cast<Entry>(held[slot]);
+        }
+        group.barrier();
       }
     }
+  }
+
+ private:
+  static SMALT_INLINE bool precedes(View<const Entry> pair, i64 one, i64 other) {
+    return static_cast<Entry>(pair[one]).precedes(pair[other]);
+  }
+
+  // How many of the first `count` merged entries lie before `middle`. Each member tries one guess
+  // in a round, so for a single member this is bisection.
+  static SMALT_INLINE i64 count_from_left(const Group& group, View<const Entry> pair, i64 middle,
+                                          i64 count) {
+    i64 low = max(count - (pair.size() - middle), i64{0});
+    for (i64 high = min(count, middle); low < high;) {
+      const auto guess = [low, span = high - low, parts = group.size() + i64{1}](int rank) {
+        return low + quotient((rank + 1) * span, parts);
+      };
+      const i64 own = guess(group.rank());
+      const int too_low = group.sum(int{precedes(pair, own, middle + count - own - 1)});
+      if (too_low > 0) low = guess(too_low - 1) + 1;
+      if (too_low < group.size()) high = guess(too_low);
+    }
+    return low;
   }
 };
 
@@ -313,7 +387,7 @@ struct Select {
   // For a few entries and one member, a single pass is quicker. The heap has its last on top.
   void keep_in_heap(View<Entry> heap, i64 line, i64 first, i64 length) const {
     const SortKeys<Key> own = keys;
-    Entry top{~Key{0}, ~Key{0}};
+    Entry top = Entry::last();
     for (i64 at = 0; at < heap.size(); ++at) heap[at] = top;
     for (i64 i = first; i < first + length; ++i) {
       const Entry entry = own.entry(line, i);

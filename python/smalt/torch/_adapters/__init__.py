@@ -23,6 +23,7 @@ _ADAPTERS = {
     "torch.distributed.checkpoint.filesystem": "checkpoints.adapt",
     "torch.distributed.distributed_c10d": "distributed.adapt",
     "torchvision": "torchvision.adapt",
+    "transformers.generation.utils": "transformers.adapt_generation",
     "transformers.pipelines.base": "transformers.adapt_pipelines",
     "transformers.trainer": "transformers.adapt_trainer",
     "transformers.training_args": "transformers.adapt_arguments",

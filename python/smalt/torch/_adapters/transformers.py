@@ -1,11 +1,13 @@
-"""Transformers picks devices from lists of its own, in `Trainer` and in pipelines."""
+"""Transformers picks devices from lists of its own, in `Trainer`, pipelines and `generate`."""
 
 import functools
+from collections import deque
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from smalt.torch._adapters.patching import Function, around
 
@@ -59,6 +61,46 @@ def adapt_pipelines(base: ModuleType) -> None:
         original(self, model, *arguments, **keywords)
         if is_ours and is_spread:
             self.device = model.device
+
+
+def adapt_generation(utils: ModuleType) -> None:
+    """With a static cache on a GPU, `generate` compiles the model and runs ahead of the device."""
+
+    @around(utils.GenerationMixin, "_valid_auto_compile_criteria")
+    def compiles(original: Function, self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return original(_AsOnCuda(self) if _is_gpu(self.device) else self, *arguments, **keywords)
+
+    if not hasattr(utils, "DeferredStopCheck"):  # Earlier releases wait for each token.
+        return
+
+    @around(utils.DeferredStopCheck, "is_supported")
+    def defers(original: Function, device: torch.device, *arguments: Any, **keywords: Any) -> Any:
+        return original(_AsOnCuda.device if _is_gpu(device) else device, *arguments, **keywords)
+
+    @around(utils.DeferredStopCheck, "__init__")
+    def create(
+        original: Function, self: Any, tokens: Any, *arguments: Any, **keywords: Any
+    ) -> None:
+        original(self, tokens, *arguments, **keywords)
+        if _is_gpu(tokens.device):  # A copy to any other memory would wait.
+            self.slots = deque(tree_map_only(torch.Tensor, torch.Tensor.pin_memory, [*self.slots]))
+
+
+class _AsOnCuda:
+    """A model, for code that only asks it questions."""
+
+    device = torch.device("cuda")
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _is_gpu(device: torch.device) -> bool:
+    module = torch.get_device_module("smalt")
+    return device.type == "smalt" and module.get_device_properties(device).kind == "gpu"
 
 
 def _generator(arguments: Any) -> torch.Generator:

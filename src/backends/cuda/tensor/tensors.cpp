@@ -108,7 +108,13 @@ class CudaTensors final : public tensor::TunedTensors {
   }
 
   bool multiply(const Queue& queue, const tensor::Product& product) override {
-    return has_units_for(queue, product.result.dtype) && multiply_with_cublas(queue, product);
+    return multiply_with_epilogue(queue, product, tensor::Epilogue::none);
+  }
+
+  bool multiply_with_epilogue(const Queue& queue, const tensor::Product& product,
+                              tensor::Epilogue epilogue) override {
+    return has_units_for(queue, product.result.dtype) &&
+           multiply_with_cublas(queue, product, epilogue);
   }
 
   bool convolve(const Queue& queue, const tensor::Convolution& convolution) override {

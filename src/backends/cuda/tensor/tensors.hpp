@@ -12,7 +12,8 @@ KernelSource depthwise_source(DType dtype, tensor::Convolution::Unknown unknown,
 
 bool launch_depthwise(const Queue& queue, const tensor::Convolution& convolution,
                       const std::optional<tensor::Tensor>& bias);
-bool multiply_with_cublas(const Queue& queue, const tensor::Product& product);
+bool multiply_with_cublas(const Queue& queue, const tensor::Product& product,
+                          tensor::Epilogue epilogue);
 bool convolve_with_cudnn(const Queue& queue, const tensor::Convolution& convolution);
 
 // The libraries' fastest kernels need each row to be adjacent and to start on 16 bytes.
