@@ -36,6 +36,18 @@ TEST_P(InKernelOnCuda, AGridAndAWideMlpSpillNothing) {
   EXPECT_EQ(spilled_bytes(compile(kernel_that_calls(gpu(), config, DType::float16))), 0);
 }
 
+TEST_P(InKernelOnCuda, WholeRowsSpillNothing) {
+  const char* source = R"(
+    struct Rows {
+      smalt::StridedView<const float, 2> x;
+      smalt::StridedView<smalt::Half, 2> y;
+      void operator()(smalt::Group& group) const {
+        smalt::store_row(group, y, group.rank(), smalt::load_row<36>(group, x, group.rank()));
+      }
+    };)";
+  EXPECT_EQ(spilled_bytes(compile({.name = "Rows", .type = "Rows", .source = source})), 0);
+}
+
 TEST_P(InKernelOnCuda, FixedEncodingsCompileInTheOtherPrecisions) {
   const char* config = R"({"encoding": {"otype": "Composite", "nested": [
       {"otype": "SphericalHarmonics", "degree": 2, "dims_to_encode_begin": 0, "n_dims_to_encode": 3},
