@@ -61,7 +61,7 @@ def kmeans_plusplus(
         indices = model.seed_remote(rows.remote(sample_weight, n_clusters))
     else:
         weights = rows.weights(sample_weight)
-        model = create(rows.device(n_clusters))
+        model = create(rows.prepare_fit(n_clusters))
         indices = model.seed(rows.array, weights)
     centres = centres_of(model, (n_clusters, rows.columns), rows.work)
     return centres.astype(rows.dtype, copy=False), np.array(indices, np.int64)

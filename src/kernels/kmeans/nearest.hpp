@@ -207,6 +207,7 @@ SMALT_OUTLINED Scaled<T> precise_distance(const Data<T>& data, i64 row, const Po
   // Even a finite difference from T's maximum can overflow on the way to its rounding error.
   const int halvings = largest < power_of_two<T>(Real<T>::kBias - 1) ? 0 : 1;
   const int exponent = leading_exponent(largest);
+  if (kVectorWidth > 1 && largest == 0) return {{}, 2 * exponent};  // A row that is the point.
   const T before = power_of_two<T>(-halvings);
   const T after = power_of_two<T>(-exponent);
   T highs[kVectorWidth] = {};

@@ -279,6 +279,14 @@ def test_small_clusters_have_the_means_that_single_columns_get(tuned, dtype, sma
         np.testing.assert_array_equal(together[:, columns], means(columns))
 
 
+@pytest.mark.parametrize("columns", [9, 1030])
+@pytest.mark.parametrize("scale", [1, 2.0**-400])
+def test_float64_rows_with_weights_move_in_vectors(cpu, columns, scale):
+    X, rng = blobs(301, columns, centres=3) * scale, np.random.default_rng(0)
+    weights = rng.random(len(X)) * rng.choice([0, 1, 1e-9], len(X))
+    assert "MoveRows" in fit_both_ways(X, 7, iterations=4, weights=weights)
+
+
 @each_dtype
 @pytest.mark.parametrize("rows", [1, 300])
 def test_sparse_rows_need_no_scores_from_sparse_centres(cpu, dtype, rows):

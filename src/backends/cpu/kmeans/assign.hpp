@@ -206,11 +206,10 @@ struct FilterAndAssign : SearchArguments<T> {
     const int most = kmeans::SparseRow<T>::most_columns(columns);
     if (this->takes_only_crowded) return ceil_div(most, 4);
     // In cycles for a centre. Scores also need the row packed, at about a cycle for each column.
-    constexpr int kProductsPerCycle = 3 * kLanes<T>;
-    constexpr int kPerCentre = 6;
-    constexpr int kPerLookUp = 3;
+    // Without them n columns take about (n + 2)^2, as the more they are, the more a centre shares.
+    constexpr int kProductsPerCycle = 3 * kLanes<float>;
     const int scoring = columns / kProductsPerCycle + columns / pass.centres.count;
-    return min(most, (scoring - kPerCentre) / kPerLookUp);
+    return min(most, static_cast<int>(sqrt(static_cast<float>(scoring))) - 2);
   }
 
   // A very sparse row is measured from every centre sooner than it is scored again.

@@ -81,6 +81,9 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   bool prefers_move_rows(const kmeans::Pass<T>& pass) const {
     constexpr i64 kRowsPerCluster = 64;
     constexpr int kFewestColumns = 32;
+    // The tables cannot take such products, and the portable sums are slow.
+    if (has_long_products(pass.data))
+      return job_.data.columns() >= kFewestColumns / 4 && sums_suit_doubles(pass);
     const i64 tables = job_.device().compute_units * region_count();
     return job_.data.columns() >= kFewestColumns && sums_suit_doubles(pass) &&
            (pass.data.rows.rows <

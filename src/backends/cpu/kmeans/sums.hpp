@@ -13,13 +13,18 @@
 
 namespace smalt::cpu {
 
-// Whether each product of a value and a weight is exact in a double, in the units of its column.
+// Whether a product of a value and a weight takes two doubles.
+template <class T>
+bool has_long_products(const kmeans::Data<T>& data) {
+  return is_same<T, double> && data.weighted();
+}
+
+// Whether doubles hold each such product exactly, in the units of its column.
 template <class T>
 bool sums_suit_doubles(const kmeans::Pass<T>& pass) {
   constexpr int kMostExponent = 700;
   const i32* bottoms = pass.sums.bottoms.data();
-  return !pass.sums.words.empty() && (is_same<T, float> || !pass.data.weighted()) &&
-         pass.sums.depth <= kmeans::Sums::kUsualDepth &&
+  return !pass.sums.words.empty() && pass.sums.depth <= kmeans::Sums::kUsualDepth &&
          std::all_of(bottoms, bottoms + pass.sums.bottoms.size(),
                      [](i32 bottom) { return abs(bottom) < kMostExponent; });
 }
@@ -73,6 +78,13 @@ struct MoveRows {
     double scales[kStrip];
     for (i64 i = 0; i < width; ++i) scales[i] = highest_word_scale(pass.sums, first + i);
     const Strip strip{first, width, scales, &pass.sums.words[pass.sums.offset(cluster, 0) + first]};
+    if constexpr (is_same<T, double>) {
+      if (has_long_products(pass.data)) {
+        for (const i64 done : Range<i64>(0, own.size(), kAtOnce / 2))
+          add_rows<kAtOnce / 2, 2>(own.slice(done, own.size() - done), strip);
+        return;
+      }
+    }
     for (i64 done = 0; done < own.size(); done += kAtOnce) {
       const View<const i32> left = own.slice(done, own.size() - done);
       2 * left.size() > kAtOnce ? add_rows<kAtOnce>(left, strip)
@@ -80,8 +92,9 @@ struct MoveRows {
     }
   }
 
-  // Makes the first `Count` of these moves, or all if they are fewer.
-  template <int Count>
+  // Makes the first `Count` of these moves, or all if they are fewer. With two `Terms`, each
+  // product's rounding error is added too.
+  template <int Count, int Terms = 1>
   SMALT_OUTLINED void add_rows(View<const i32> own, const Strip strip) const {
     const Matrix& rows = pass.data.rows;
     const i64 values = min(strip.width, rows.columns - strip.first);
@@ -101,22 +114,39 @@ struct MoveRows {
       const double sign = r >= own.size() ? 0 : own[r] < 0 ? -1 : 1;
       weights[r] = sign * pass.data.weight(row_at(r));
     }
+    const auto term = [&](int index, auto value) __attribute__((always_inline)) {
+      const auto product = value * weights[index / Terms];
+      return index % Terms == 0 ? product : product_error(value, weights[index / Terms], product);
+    };
     const i64 pitch = pass.sums.bottoms.size();
     const i64 highest = (pass.sums.depth - 1) * pitch;
     i64 at = 0;
     for (const i64 size = size_of(rows.dtype); at + kLanes<double> <= values;
          at += kLanes<double>) {
-      add_words<Count, Vector<i64>>(strip.words + at, highest, pitch, [&](int r) {
-        __builtin_prefetch(ahead[r] + at * size, 0, 2);
-        return load_doubles(from[r] + at) * weights[r] * load(strip.scales + at);
-      });
+      add_words<Count * Terms, Vector<i64>>(
+          strip.words + at, highest, pitch, [&](int index) __attribute__((always_inline)) {
+            __builtin_prefetch(ahead[index / Terms] + at * size, 0, 2);
+            return term(index, load_doubles(from[index / Terms] + at)) * load(strip.scales + at);
+          });
     }
     SMALT_VECTORISE
     for (; at < strip.width; ++at) {
-      add_words<Count, i64>(strip.words + at, highest, pitch, [&](int r) {
-        return (at < values ? from[r][at] : 1) * weights[r] * strip.scales[at];
+      add_words<Count * Terms, i64>(strip.words + at, highest, pitch, [&](int index) {
+        return term(index, double{at < values ? from[index / Terms][at] : 1}) * strip.scales[at];
       });
     }
+  }
+
+  static SMALT_INLINE double product_error(double value, double weight, double product) {
+    return fma(value, weight, -product);
+  }
+  // multiply_add() is not fused on every processor.
+  static SMALT_INLINE Vector<double> product_error(Vector<double> values, double weight,
+                                                   Vector<double> products) {
+    if constexpr (kVectorBytes > 16) return multiply_add(values, broadcast(weight), -products);
+    for (int lane = 0; lane < kLanes<double>; ++lane)
+      values[lane] = product_error(values[lane], weight, products[lane]);
+    return values;
   }
 
   static SMALT_INLINE Vector<double> load_doubles(const T* from) {
@@ -167,7 +197,8 @@ class SumsUpdater {
   }
 
   static bool serves(const Group& group, const kmeans::Pass<T>& pass) {
-    return sums_suit_doubles(pass) && scratch_bytes(pass) <= group.scratch_capacity<u8>();
+    return !has_long_products(pass.data) && sums_suit_doubles(pass) &&
+           scratch_bytes(pass) <= group.scratch_capacity<u8>();
   }
 
   SumsUpdater(Group& group, const kmeans::Pass<T>& pass)
