@@ -279,6 +279,14 @@ def test_changed_inputs_are_read_as_they_were(device):
     assert_matches(compiled(change), device, *inputs)
 
 
+def test_a_log_sigmoid_fuses_each_way(device):
+    function, x = compiled(lambda x: F.logsigmoid(x * 30) * x), values(5, 8)
+    assert_accurate(function, device, x)
+    x = moved(x, device)
+    gradient = torch.ones_like(x)
+    assert launches(lambda: torch.autograd.grad(function(x), x, gradient)) == (2, 0)
+
+
 def test_a_dynamic_size_of_one_is_broadcast(device):
     assert_matches(compiled(lambda x: x + x[::5], dynamic=True), device, torch.randn(4, 8))
 

@@ -16,6 +16,7 @@ from smalt.torch._compiler.builder import compute_type
 _aten = torch.ops.aten
 _Function = Callable[..., Any]
 _NONE, _MEAN = 0, 1  # Of a loss's `reduction`.
+_LOG_SIGMOID = -1, 40  # The beta and the threshold that make it of softplus.
 
 _PYTORCHS_OWN = """
     _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax _softmax
@@ -95,6 +96,17 @@ def _batch_norm_with_fixed_statistics(*arguments: Any) -> Any:
     general = _aten._native_batch_norm_legit.default
     *tensors, momentum, epsilon = arguments
     return get_decompositions([general])[general](*tensors, False, momentum, epsilon)
+
+
+@_decomposes(_aten.log_sigmoid_forward.default)
+def _log_sigmoid(x: Tensor) -> Any:
+    """As the eager operator, whose empty buffer is not what tracing would foretell."""
+    return _aten.softplus(x, *_LOG_SIGMOID), x.new_empty(0)
+
+
+@_decomposes(_aten.log_sigmoid_backward.default)
+def _log_sigmoid_gradient(gradient: Tensor, x: Tensor, _buffer: Tensor) -> Any:
+    return _aten.softplus_backward(gradient, x, *_LOG_SIGMOID)
 
 
 def _is_target(x: Tensor, target: Tensor) -> Tensor:
