@@ -54,7 +54,8 @@ def assert_accurate(function, device, *arguments):
         torch.testing.assert_close(one.cpu().double(), theirs, rtol=0, atol=allowed)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(k, marks=slow) for k in range(2, 60))])
+# The last has a kernel whose results nothing reads.
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(k, marks=slow) for k in range(2, 60)), 101])
 def test_random_graphs(seed, device):
     graph = RandomGraph(seed, length=10 if seed < 2 else 20)
     inputs = [x.requires_grad_() for x in graph.inputs]

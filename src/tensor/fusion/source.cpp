@@ -99,6 +99,7 @@ class FusedPrinter {
 
   // Each pass computes all that it needs again, back to the loads and the earlier totals.
   std::set<Value> needed_by(const std::vector<Value>& goals) const {
+    if (goals.empty()) throw std::invalid_argument("a fused kernel must store something");
     std::set<Value> needed;
     for (const Value goal : goals) needed.insert(nodes_[goal].arguments[0]);
     for (Value value = goals.back(); value >= 0; --value) {  // Arguments come earlier.

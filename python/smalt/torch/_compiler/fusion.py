@@ -13,7 +13,12 @@ _NEARBY_STEPS = 16
 
 def fuse(items: list[Value | Call]) -> list[Step]:
     """The program's steps, in order."""
-    return _Fusion(items).steps
+    # A range that one root needed in memory may in the end be computed by all its users.
+    return [
+        step
+        for step in _Fusion(items).steps
+        if not isinstance(step, Kernel) or any(value.readers for value in step.made)
+    ]
 
 
 class _Fusion:
