@@ -1,7 +1,7 @@
-"""Compiles the installed SYCL module's kernels for Intel's GPUs, and checks the machine code.
+"""Compiles the installed SYCL module's kernels for Intel's GPUs and for AMX, and checks the code.
 
-It needs no GPU, only a recent `ocloc` on the PATH. It takes each kernel's SPIR-V from the module
-itself, which is what a GPU's driver is given.
+It needs neither, only a recent `ocloc` on the PATH. It takes each kernel's SPIR-V from the module
+itself, which is what a device's driver is given.
 """
 
 import os
@@ -13,14 +13,17 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 from smalt._oneapi import built_release, record_path
 
 # Each family's name for ocloc, and the sub-group size of its XMX units.
 FAMILIES = {"DG2": ("acm-g10", 8), "PVC": ("pvc", 16), "BMG": ("bmg-g21", 16)}
-XMX_KERNELS = {"Probe", "TileGemm", "TileAttention", "Search", "TileMarks"}
-XMX_KERNELS |= {"MlpForward", "MlpBackward", "MlpJets"}
+TILE_KERNELS = {"Probe", "TileGemm", "TileAttention", "Search", "TileMarks"}
+TILE_KERNELS |= {"MlpForward", "MlpBackward", "MlpJets"}
+AMX_SECONDS = 120  # A kernel takes a few, or never finishes; see Tile<Amx>.
 
 
 @dataclass
@@ -43,6 +46,10 @@ def output_of(*command, **options):
     return done.stdout
 
 
+def tool(name):
+    return Path(record_path().read_text().splitlines()[1]).parent / name
+
+
 def capabilities(spirv):
     """They follow the header, as instructions of two words."""
     op_capability, at = 2 << 16 | 17, 20
@@ -53,9 +60,8 @@ def capabilities(spirv):
 
 def extract(folder):
     float64 = 10
-    compiler = Path(record_path().read_text().splitlines()[1])
-    tool = compiler.parent / "compiler" / "clang-offload-extract"
-    output_of(tool, "-q", record_path().with_suffix(".so"), cwd=folder)
+    module = record_path().with_suffix(".so")
+    output_of(tool("compiler/clang-offload-extract"), "-q", module, cwd=folder)
     for path in sorted(folder.iterdir()):
         spirv = path.read_bytes()
         if mangled := re.search(rb"_ZTSN5smalt5intel3Run\w+", spirv):
@@ -64,7 +70,7 @@ def extract(folder):
             yield Image(path, kernel, float64 in capabilities(spirv))
 
 
-def check(image, family):
+def check_gpu(family, image):
     """Returns a line of facts, and any faults."""
     device, lanes = FAMILIES[family]
     if family == "DG2" and image.uses_float64:
@@ -96,21 +102,44 @@ def check(image, family):
     return f"{dpas} dpas, {spill} bytes spilled, {stack} bytes of stack", faults
 
 
+def check_amx(image):
+    """The same for Sapphire Rapids, through the CPU device's own compiler."""
+    source, program = (image.path.with_name(image.path.name + end) for end in (".spv", ".amx"))
+    shutil.copy(image.path, source)
+    command = [tool("opencl-aot"), "--device=cpu", "--march=spr", source, "-o", program]
+    try:
+        output_of(*command, timeout=AMX_SECONDS)
+    except (RuntimeError, subprocess.TimeoutExpired) as error:
+        return "", [f"does not compile: {error}"]
+    # The machine code is an ELF file inside another.
+    outer = program.read_bytes()
+    program.write_bytes(outer[outer.index(b"\x7fELF", 1) :])
+    products = output_of("objdump", "-d", program).count("tdpbf16ps")
+    return f"{products} tdpbf16ps", ["has no AMX product"] * (products == 0)
+
+
+def report(target, check, images):
+    """Returns the number of faults."""
+    failures = 0
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for image, (facts, faults) in zip(images, pool.map(check, images), strict=True):
+            failures += len(faults)
+            if findings := "; ".join(filter(None, [facts, *faults])):
+                print(target, image.name, findings, sep="  ", flush=True)
+    return failures
+
+
 def main():
     if built_release() is None or shutil.which("ocloc") is None:
         return "this needs `smalt install-sycl`, and ocloc on the PATH; see docs/intel-gpus.md"
-    failures = 0
     with tempfile.TemporaryDirectory() as folder:
         images = list(extract(Path(folder)))
+        tiles = {image.tile for image in images if image.tile and "Fma" not in image.name}
+        assert tiles == set(product(TILE_KERNELS, ["Amx", "Xmx<8>", "Xmx<16>"]))
+        failures = report("AMX", check_amx, [image for image in images if "Amx" in image.name])
         for family, (_, lanes) in FAMILIES.items():
             own = [image for image in images if not image.tile or f"<{lanes}>" in image.name]
-            assert {image.tile[0] for image in own if "Xmx" in image.name} == XMX_KERNELS
-            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-                results = list(pool.map(check, own, [family] * len(own)))
-            for image, (facts, faults) in zip(own, results, strict=True):
-                failures += len(faults)
-                if facts or faults:
-                    print(family, image.name, "; ".join(filter(None, [facts, *faults])), sep="  ")
+            failures += report(family, partial(check_gpu, family), own)
             left_out = sum(image.uses_float64 for image in own) * (family == "DG2")
             print(f"{family}: {len(own) - left_out} kernels; {left_out} need float64", flush=True)
     return f"{failures} faults" if failures else 0

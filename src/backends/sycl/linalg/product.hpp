@@ -74,7 +74,8 @@ struct Amx {
   }
 };
 
-// A sub-group's kTileRows x Unit::kLanes sums, zero at first. tile.hpp has one for each unit.
+// A sub-group's kTileRows x Unit::kLanes sums, zero at first. tile.hpp has one for each unit. A
+// sub-group has one at a time.
 //
 //   add(precision, left, right)  adds one strip's product, given the operands' corners
 //   store(sums)                  writes them to a strip in the scratchpad

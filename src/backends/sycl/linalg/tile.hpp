@@ -7,6 +7,8 @@
 
 namespace smalt::intel {
 
+using SyclBFloat16 = sycl::ext::oneapi::bfloat16;
+
 struct TileBase {
   static sycl::sub_group lanes() { return sycl::ext::oneapi::this_work_item::get_sub_group(); }
   static int lane() { return static_cast<int>(lanes().get_local_linear_id()); }
@@ -19,8 +21,15 @@ struct TileBase {
 template <int Lanes, bool Alternate>
 class JointSums : public TileBase {
  public:
-  SMALT_INLINE JointSums() {
+  SMALT_INLINE void clear() {
     for_parts([](Sums& part, int /*offset*/) { joint_matrix_fill(lanes(), part, 0.F); });
+  }
+
+  SMALT_INLINE void load(float* sums) {
+    for_parts([&](Sums& part, int offset) {
+      joint_matrix_load(lanes(), part, pointer<float, Space::scratch>(sums + offset), kPitch,
+                        Layout::row_major);
+    });
   }
 
   SMALT_INLINE void store(float* sums) {
@@ -29,9 +38,6 @@ class JointSums : public TileBase {
                          Layout::row_major);
     });
   }
-
- protected:
-  using BFloat = sycl::ext::oneapi::bfloat16;
 
   template <class T, Space Left, Space Right>
   SMALT_INLINE void add_as(u16* left, u16* right) {
@@ -80,47 +86,75 @@ template <int Lanes, Space Left, Space Right>
 class Tile<Xmx<Lanes>, Left, Right>
     : public JointSums<Lanes, Lanes == 16 && Left == Space::global> {
  public:
+  SMALT_INLINE Tile() { this->clear(); }
+
   SMALT_INLINE void add(DType precision, u16* left, u16* right) {
     if (precision == DType::float16) {
       this->template add_as<sycl::half, Left, Right>(left, right);
     } else {
-      this->template add_as<typename Tile::BFloat, Left, Right>(left, right);
+      this->template add_as<SyclBFloat16, Left, Right>(left, right);
     }
   }
 };
 
-// Where each sub-group lays out one term's operands. It is local memory beyond the scratchpad, of
-// which a CPU has plenty.
-struct TermOperands {
+// A sub-group's sums, and one term's operands. It is local memory beyond the scratchpad, of which a
+// CPU has plenty.
+struct AmxMemory {
+  float sums[kTileRows * kStrip];
   u16 left[kTileRows * kStrip];
   u16 right[kStrip * kStrip];
 };
-static sycl::ext::oneapi::experimental::work_group_static<TermOperands[kMostSubGroups]> all_terms;
+static sycl::ext::oneapi::experimental::work_group_static<AmxMemory[kMostSubGroups]> amx_memory;
 
-// Its rows alternate as those of Xmx<16> do, so that a run on a CPU tests that order.
+// Each joint matrix here is loaded, used and stored with no branch in between. Intel's CPU runtime
+// (2025.3) may never finish compiling a kernel in which one outlives a branch, and that includes
+// the zeros of joint_matrix_fill, which it moves out of loops. `make check-xmx` guards this.
 template <Space Left, Space Right>
-class Tile<Amx, Left, Right> : public JointSums<Amx::kLanes, Left == Space::global> {
+class Tile<Amx, Left, Right> : public TileBase {
  public:
+  SMALT_INLINE Tile() : own_((*&amx_memory)[sub_group()]) {
+    for (int row = 0; row < kTileRows; ++row) own_.sums[row * kStrip + lane()] = 0;
+    sycl::group_barrier(lanes());
+  }
+
   SMALT_INLINE void add(DType precision, u16* left, u16* right) {
-    using BFloat = Tile::BFloat;
-    if (precision != DType::float16) return this->template add_as<BFloat, Left, Right>(left, right);
-    TermOperands& own = (*&all_terms)[Tile::sub_group()];
+    if (precision != DType::float16) return add_term<Left, Right>(left, right);
     for (int term = 0; term < Amx::kTerms; ++term) {
-      split(left, own.left, term, (term & 1) != 0);
-      split(right, own.right, term, (term & 2) != 0);
-      sycl::group_barrier(Tile::lanes());
-      this->template add_as<BFloat, Space::scratch, Space::scratch>(own.left, own.right);
-      sycl::group_barrier(Tile::lanes());
+      split(left, own_.left, term, (term & 1) != 0);
+      split(right, own_.right, term, (term & 2) != 0);
+      sycl::group_barrier(lanes());
+      add_term<Space::scratch, Space::scratch>(own_.left, own_.right);
     }
+  }
+
+  SMALT_INLINE void store(float* sums) {
+    Sums joint;
+    joint.load(own_.sums);
+    joint.store(sums);
+    sycl::group_barrier(lanes());
   }
 
  private:
+  // Its rows alternate as those of Xmx<16> do, so that a run on a CPU tests that order.
+  using Sums = JointSums<Amx::kLanes, Left == Space::global>;
+
+  template <Space TermLeft, Space TermRight>
+  SMALT_INLINE void add_term(u16* left, u16* right) {
+    Sums joint;
+    joint.load(own_.sums);
+    joint.template add_as<SyclBFloat16, TermLeft, TermRight>(left, right);
+    joint.store(own_.sums);
+    sycl::group_barrier(lanes());
+  }
+
   template <int Size>
   static SMALT_INLINE void split(const u16* halves, u16 (&parts)[Size], int term, bool is_low) {
     for (int first = 0; first < Size; first += Amx::kLanes) {
-      parts[first + Tile::lane()] = Amx::part(halves[first + Tile::lane()], term, is_low);
+      parts[first + lane()] = Amx::part(halves[first + lane()], term, is_low);
     }
   }
+
+  AmxMemory& own_;
 };
 
 // A lane keeps one column of the sums and of the right operand, and lends the others its columns
