@@ -71,6 +71,23 @@ Choice specialise(const Queue& queue, Specialisation::Form form, const Function&
   return kernel == nullptr ? portable : Choice{kernel, plan.run, plan.largest_group()};
 }
 
+void stack_rows(Walk& walk, int length) {
+  if (walk.layout.near < 2) return;
+  walk.layout.stack = static_cast<i16>(std::clamp<i64>(length / walk.sizes[0], 1, walk.sizes[1]));
+}
+
+void find_steady_inputs(Walk& walk, int first, int last) {
+  for (int k = 0; k < walk.layout.inputs; ++k) {
+    const i64* const strides = walk.operands[k + 1].strides;
+    if (std::count(strides + first, strides + last, 0) == last - first)
+      walk.layout.steady |= 1 << k;
+  }
+}
+
+TunedTensors* serial_kernels(const Queue& queue, i64 elements) {
+  return elements > kSerialRun && is_serial(queue) ? queue.device().tuned<TunedTensors>() : nullptr;
+}
+
 LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements) {
   constexpr i64 kCostOfARun = 32;
   return shape_for_items(queue.device().info(), runs, kCostOfARun + elements / runs);

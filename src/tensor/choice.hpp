@@ -27,7 +27,16 @@ struct Choice {
 Choice specialise(const Queue& queue, Specialisation::Form form, const Function& function,
                   DType type, Walk& walk, Reduction reduction = {});
 
+// On a CPU, entering a run costs as much as dozens of elements. So one of `length` takes several
+// rows, if they are short.
+SMALT_API void stack_rows(Walk& walk, int length);
+// Marks the inputs that stay the same while a member moves along dimensions `first` up to `last`.
+void find_steady_inputs(Walk& walk, int first, int last);
+
+// The device's own kernels for CPU threads, if it has any and the work repays asking them.
+TunedTensors* serial_kernels(const Queue& queue, i64 elements);
+
 // For a kernel whose members loop over the runs, which have so many elements in all.
-LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements);
+SMALT_API LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements);
 
 }  // namespace smalt::tensor

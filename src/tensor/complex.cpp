@@ -1,7 +1,5 @@
 #include "tensor/complex.hpp"
 
-#include <numeric>
-
 #include "smalt/backend/tuned_scientific.hpp"
 #include "tensor/planning.hpp"
 
@@ -78,6 +76,7 @@ void map_complex(const Queue& queue, ComplexFunction function, const ComplexOper
     ComplexMap<T> kernel{.result = kernel_operand<T>(result),
                          .sizes = {1},
                          .rank = sizes.size(),
+                         .arity = static_cast<int>(inputs.size()),
                          .factor = narrowed_to<T>(factor),
                          .function = function};
     std::ranges::transform(inputs, kernel.inputs, kernel_operand<T>);
@@ -89,8 +88,14 @@ void map_complex(const Queue& queue, ComplexFunction function, const ComplexOper
 }
 
 // One real product: each number of `right` becomes the block [[re, im], [-im, re]].
+// NOLINTNEXTLINE(misc-no-recursion): once, to make the blocks of the smaller factor.
 void multiply_complex(const Queue& queue, const Tensor& result, const Tensor& left,
                       const Tensor& right, bool allows_tf32) {
+  if (left.sizes[1] < right.sizes[2] && right.transposed(1, 2).is_dense()) {
+    const Staged turned(queue, result.transposed(1, 2), result.dtype);
+    multiply_complex(queue, *turned, right.transposed(1, 2), left.transposed(1, 2), allows_tf32);
+    return turned.finish();
+  }
   const i64 batch = right.sizes[0];
   const i64 depth = right.sizes[1];
   const i64 columns = right.sizes[2];
@@ -127,26 +132,6 @@ void transform(const Queue& queue, const FourierTransform& task) {
                                  .inverse = task.inverse});
     }
   });
-}
-
-// Along adjacent numbers a CPU would load every second float. So a run of them is first summed with
-// the runs after it, both parts together.
-void sum_complex(const Queue& queue, const Tensor& result, const Tensor& x, i64 divisor) {
-  const int last = x.rank() - 2;
-  const i64 run = std::gcd(x.sizes[last], kSerialRun / 2);
-  Tensor terms = x;
-  if (is_serial(queue) && x.count() > 0 && x.strides[last] == 2 && result.sizes[last] == 1 &&
-      run >= 16 && x.count() >= 4 * run * result.count()) {
-    Tensor runs = x.with_unit(last);
-    runs.sizes[last] = x.sizes[last] / run;
-    runs.strides[last] = 2 * run;
-    runs.sizes[last + 1] = run;
-    Dims sizes = result.sizes;
-    sizes[last] = run;
-    terms = Tensor::empty(queue, compute_type(x.dtype), sizes);
-    reduce(queue, Fold::sum, terms.with_unit(last), runs);
-  }
-  reduce(queue, Fold::sum, kFunction<Copy>, result, std::array{Input(terms)}, divisor);
 }
 
 }  // namespace smalt::tensor

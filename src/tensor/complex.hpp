@@ -54,7 +54,4 @@ View<T> extent_of(const Tensor& tensor, i64 beyond = 0) {
   return {static_cast<T*>(tensor.data), last + 1};
 }
 
-// Sums over the dimensions where `result` has size 1, and divides. The parts are a last dimension.
-SMALT_API void sum_complex(const Queue& queue, const Tensor& result, const Tensor& x, i64 divisor);
-
 }  // namespace smalt::tensor

@@ -37,7 +37,8 @@ bool only_moves(const Walk& walk, DType type) {
                                          : input.source == Source::constant && !is_floating(type));
 }
 
-void launch_move(const Queue& queue, const Walk& walk, i64 elements) {
+void launch_move(const Queue& queue, Walk& walk, i64 elements) {
+  stack_rows(walk, Move<u8>::kRun);
   const auto launch = [&]<class Word>(Word) {
     queue.launch(Move<Word>{walk}, shape_for_runs(queue, walk.runs(Move<Word>::kRun), elements));
   };
@@ -70,10 +71,14 @@ void map(const Queue& queue, const Function& function, const Tensor& result, Inp
   Map<float> arguments{{function.number, axes.walk(type)}};  // The same for every type.
   Walk& walk = arguments.expression.walk;
   if (is_serial(queue)) {
+    const bool moves = function.number == kFunction<Copy>.number && only_moves(walk, type);
+    TunedTensors* tuned = serial_kernels(queue, result.count());
+    if (moves && tuned != nullptr && tuned->move(queue, walk)) return;
     tile_if_transposing(walk);
-    if (function.number == kFunction<Copy>.number && only_moves(walk, type)) {
-      return launch_move(queue, walk, result.count());
-    }
+    if (moves) return launch_move(queue, walk, result.count());
+    stack_rows(walk, kSerialRun);
+    find_steady_inputs(walk, 0, walk.layout.rank);
+    if (tuned != nullptr && tuned->map(queue, arguments.expression, type)) return;
   }
   Choice choice = specialise(queue, Specialisation::Form::map, function, type, walk);
   if (choice.kernel == nullptr) {

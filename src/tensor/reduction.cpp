@@ -18,12 +18,17 @@ void launch_in(const Queue& queue, const Lines& lines, const Axes& axes) {
                    {},
                    {T(length), T(epsilon), T(momentum)}};
   Walk& walk = kernel.expression.walk;
+  if (serial) {
+    stack_rows(walk, kSerialRun);
+    const Layout& layout = walk.layout;
+    find_steady_inputs(walk, along ? 0 : layout.near, along ? layout.near : layout.rank);
+  }
   const Choice choice = specialise(queue, Specialisation::Form::reduce, lines.function, lines.type,
                                    walk, kernel.reduction);
   const i64 runs = walk.runs(choice.run);
   const Divider divider(queue.device().info(), along ? walk.far_count : runs, along,
                         choice.largest_group);
-  const int width = along ? 1 : static_cast<int>(std::min<i64>(choice.run, walk.sizes[0]));
+  const int width = along ? 1 : static_cast<int>(walk.longest_run(choice.run));
 
   Buffer<u8> parts;
   i64 part_count = 0;
@@ -64,6 +69,14 @@ void launch_lines(const Queue& queue, const Lines& lines, const Tensor& result, 
     if (own < 0 || lines.per_line[own] == 1) reduced |= 1U << d;
   }
   const Axes axes(lines.shape, result, inputs, reduced);
+  TunedTensors* tuned =
+      lines.statistic == Statistic::fold ? serial_kernels(queue, lines.shape.product()) : nullptr;
+  if (tuned != nullptr) {
+    Expression terms{lines.function.number, axes.walk(lines.type, true)};
+    find_steady_inputs(terms.walk, 0, terms.walk.layout.rank);
+    const auto divisor = static_cast<i64>(lines.settings.length);
+    if (tuned->fold(queue, terms, lines.type, lines.fold, divisor)) return;
+  }
   with_compute_type(lines.type, [&]<class T>(T) { launch_in<T>(queue, lines, axes); });
 }
 

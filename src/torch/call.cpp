@@ -36,12 +36,31 @@ c10::Device device_of(c10::ArrayRef<c10::IValue> arguments) {
                    : c10::Device(kDeviceType, index);
 }
 
+void require_device(const at::Tensor& tensor, c10::Device device) {
+  TORCH_CHECK(tensor.device() == device,
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              device, " and ", tensor.device(), "!");
+}
+
+Tensor described(const at::Tensor& tensor, ScalarType type) {
+  const auto dtype = dtype_for(type);
+  TORCH_CHECK_NOT_IMPLEMENTED(dtype, "the smalt device has no kernel for ", tensor.scalar_type());
+  // A library's routine does not show the recorder its operands.
+  if (Recorder* recorder = Recorder::current()) recorder->hold_buffer(tensor.const_data_ptr());
+  return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
+          dims_of(tensor.strides())};
+}
+
 class Boxed final : public c10::OperatorKernel {
  public:
   explicit Boxed(const Operator& definition) : definition_(definition) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
                   torch::jit::Stack* stack) const {
+    run(op, stack, false);
+  }
+
+  void run(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool was_laid_out) const {
     std::optional<ScalarType> foreign;
     for_each_tensor(torch::jit::last(*stack, op.schema().arguments().size()),
                     [&](const at::Tensor& tensor) {
@@ -53,7 +72,7 @@ class Boxed final : public c10::OperatorKernel {
       return fall_back(op, stack);
     }
     try {
-      Call call(op, *stack);
+      Call call(op, *stack, was_laid_out);
       definition_.body(call);
       call.finish();
     } catch (const OutOfMemory& error) {
@@ -103,7 +122,7 @@ void add_short_cuts(torch::Library& aten, const Overloads& overloads, const std:
       aten.impl(c10::toString(at->second).c_str(),
                 short_cut_to(*out, [kernel = std::make_shared<Boxed>(definition)](
                                        const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-                  (*kernel)(op, {}, stack);
+                  kernel->run(op, stack, true);
                 }));
     }
   }
@@ -175,20 +194,23 @@ bool widens(ScalarType from, ScalarType to) {
          (c10::elementSize(from) < c10::elementSize(to) && c10::isSignedType(to));
 }
 
-Tensor view_of(const at::Tensor& tensor) {
-  const auto dtype = dtype_for(tensor.scalar_type());
-  TORCH_CHECK_NOT_IMPLEMENTED(dtype, "the smalt device has no kernel for ", tensor.scalar_type());
-  // A library's routine does not show the recorder its operands.
-  if (Recorder* recorder = Recorder::current()) recorder->hold_buffer(tensor.const_data_ptr());
-  return {const_cast<void*>(tensor.const_data_ptr()), *dtype, dims_of(tensor.sizes()),
-          dims_of(tensor.strides())};
+Tensor view_of(const at::Tensor& tensor) { return described(tensor, tensor.scalar_type()); }
+
+Tensor parts_of(const at::Tensor& tensor) {
+  Tensor parts = described(tensor, c10::toRealValueType(tensor.scalar_type()));
+  if (!tensor.is_complex()) return parts;
+  for (int d = 0; d < parts.rank(); ++d) parts.strides[d] *= 2;
+  parts.sizes.push_back(2);
+  parts.strides.push_back(1);
+  return parts;
 }
 
-Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack)
+Call::Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, bool was_laid_out)
     : op_(op),
       stack_(stack),
       arguments_(torch::jit::last(stack, op.schema().arguments().size())),
-      device_(device_of(arguments_)) {}
+      device_(device_of(arguments_)),
+      was_laid_out_(was_laid_out) {}
 
 const Queue& Call::queue() const {
   return queue_ ? *queue_ : queue_.emplace(current_queue(device_));
@@ -217,10 +239,13 @@ int Call::dim(const at::Tensor& of) const {
 }
 
 Tensor Call::view(const at::Tensor& tensor) const {
-  TORCH_CHECK(tensor.device() == device_,
-              "Expected all tensors to be on the same device, but found at least two devices, ",
-              device_, " and ", tensor.device(), "!");
+  require_device(tensor, device_);
   return view_of(tensor);
+}
+
+Tensor Call::parts(const at::Tensor& tensor) const {
+  require_device(tensor, device_);
+  return parts_of(tensor);
 }
 
 Tensor Call::line(const at::Tensor& tensor) const {

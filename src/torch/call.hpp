@@ -51,15 +51,20 @@ std::pair<i64, i64> whole_numbers(DType dtype);
 bool widens(ScalarType from, ScalarType to);
 // Throws if dtype_for() has none for it.
 Tensor view_of(const at::Tensor& tensor);
+// The same, but a complex tensor has a last dimension of its parts, as they are stored.
+Tensor parts_of(const at::Tensor& tensor);
 
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+  Call(const c10::OperatorHandle& op, torch::jit::Stack& stack, bool was_laid_out = false);
 
+  const c10::OperatorHandle& handle() const { return op_; }
   const c10::FunctionSchema& schema() const { return op_.schema(); }
   c10::ArrayRef<c10::IValue> arguments() const { return arguments_; }
   c10::Device device() const { return device_; }
   const Queue& queue() const;
+  // Whether the out= tensors are new, and as the operator's meta function wants them.
+  bool was_laid_out() const { return was_laid_out_; }
 
   // None if this overload has no such argument.
   const c10::IValue& operator[](std::string_view name) const;
@@ -75,6 +80,7 @@ class Call {
 
   // Throws if the tensor is on another device.
   Tensor view(const at::Tensor& tensor) const;
+  Tensor parts(const at::Tensor& tensor) const;
   Tensor input(std::string_view name = "self") const { return view(tensor(name)); }
   // The same, with a dimension if it had none.
   Tensor line(const at::Tensor& tensor) const;
@@ -104,6 +110,7 @@ class Call {
   torch::jit::Stack& stack_;
   c10::ArrayRef<c10::IValue> arguments_;
   c10::Device device_;
+  bool was_laid_out_;
   mutable std::optional<Queue> queue_;  // Asking for one starts the device, which a view need not.
   c10::SmallVector<c10::IValue, 3> results_;
   // Destinations of another dtype than their results: the result's number, and its stand-in.

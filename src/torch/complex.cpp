@@ -8,6 +8,7 @@
 #include <ATen/native/Resize.h>
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/view_as_real_native.h>
 
 #include <numbers>
 
@@ -25,8 +26,19 @@ bool holds_complex(const c10::IValue& value) {
                           : value.isComplexDouble();
 }
 
+// Even a conversion that changes nothing costs a dispatch.
+at::Tensor resolved(const at::Tensor& tensor, ScalarType dtype) {
+  if (tensor.scalar_type() == dtype && !tensor.is_conj()) return tensor;
+  return tensor.to(dtype).resolve_conj();
+}
+
 at::Tensor part(const at::Tensor& complex, int which) {
-  return at::view_as_real(complex.resolve_conj()).select(-1, which);
+  at::Tensor parts = at::native::view_as_real(resolved(complex, complex.scalar_type()));
+  const std::size_t rank = complex.dim();
+  parts.unsafeGetTensorImpl()->set_sizes_and_strides(complex.sizes(),
+                                                     at::DimVector(parts.strides().slice(0, rank)),
+                                                     parts.storage_offset() + which);
+  return parts;
 }
 
 ScalarType promoted_type(c10::ArrayRef<c10::IValue> values) {
@@ -57,14 +69,14 @@ at::Tensor evaluated(const Call& call, F function, ScalarType dtype,
     } else {
       const at::Tensor& tensor = input.toTensor();
       config.add_owned_const_input(
-          tensor.to(tensor.is_complex() ? c10::toComplexType(real) : real).resolve_conj());
+          resolved(tensor, tensor.is_complex() ? c10::toComplexType(real) : real));
       operands.emplace_back();  // Filled in below, once the dimensions are merged.
     }
   }
   const at::TensorIterator walk = config.build();
   const auto operand_at = [&](int index) {
     const at::Tensor& tensor = walk.tensor(index);
-    Tensor parts = call.view(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
+    Tensor parts = call.parts(tensor);
     parts.sizes = dims_of(walk.shape());
     parts.strides = dims_of(walk.strides(index));
     for (int d = 0; d < parts.rank(); ++d) parts.strides[d] /= size_of(parts.dtype);
@@ -76,7 +88,7 @@ at::Tensor evaluated(const Call& call, F function, ScalarType dtype,
   }
   map_complex(call.queue(), function, operand_at(0), operands,
               std::complex<double>(factor.toComplexDouble()));
-  return walk.output().to(dtype);
+  return stored == dtype ? walk.output() : walk.output().to(dtype);
 }
 
 // The inputs are the first arguments, and then comes the factor, if there is one.
@@ -115,22 +127,21 @@ void complex_from_reals(Call& call) {
                           1, call.destination()));
 }
 
-at::Tensor as_tensor(const Call& call, const c10::IValue& value, ScalarType dtype) {
-  return value.isTensor() ? value.toTensor().to(dtype)
-                          : empty_on(call.device(), {}, dtype).fill_(value.toScalar());
+void complex_power(Call& call) {
+  const c10::IValue& exponent = call["exponent"];
+  if (exponent.isTensor() || !exponent.toScalar().equal(2)) return apply_complex(call, F::pow, 2);
+  deliver(call, evaluated(call, F::multiply, promoted_type(call.arguments().slice(0, 2)),
+                          {call["self"], call["self"]}, 1, call.destination()));
 }
 
 void complex_comparison(Call& call) {
   const auto inputs = call.arguments().slice(0, 2);
-  const ScalarType dtype = promoted_type(inputs);
-  const at::Tensor one = as_tensor(call, inputs[0], dtype);
-  const at::Tensor other = as_tensor(call, inputs[1], dtype);
-  if (call.schema().name() == "aten::equal") {
-    return call.give(part(one, 0).equal(part(other, 0)) && part(one, 1).equal(part(other, 1)));
-  }
-  const at::Tensor same =
-      part(one, 0).eq(part(other, 0)).logical_and(part(one, 1).eq(part(other, 1)));
-  deliver(call, call.schema().name().starts_with("aten::eq") ? same : same.logical_not());
+  const bool is_whole = call.schema().name() == "aten::equal";
+  if (is_whole && call.tensor().sizes() != call.tensor("other").sizes()) return call.give(false);
+  const ScalarType real = at::toOpMathType(c10::toRealValueType(promoted_type(inputs)));
+  const at::Tensor differs = evaluated(call, F::differ, real, inputs);
+  if (is_whole) return call.give(!differs.any().item().toBool());
+  deliver(call, call.schema().name().starts_with("aten::eq") ? differs.eq(0) : differs.ne(0));
 }
 
 // Calls the operator again, with each complex input changed. A complex out= tensor gets the result.
@@ -142,7 +153,7 @@ c10::IValue called_again(const Call& call, ScalarType out, const Change& change)
     stack[i] =
         declared.is_out() ? empty_on(call.device(), {0}, out) : change(declared.name(), stack[i]);
   }
-  handle_of(call).callBoxed(stack);
+  call.handle().callBoxed(stack);
   return stack.at(0);
 }
 
@@ -178,10 +189,10 @@ at::Tensor on_part(const Call& call, ScalarType dtype, int which) {
   const auto change = [&](const std::string& name, const c10::IValue& value) -> c10::IValue {
     if (value.isNone() || names_places(name)) return value;
     if (name == "dtype") return real;
-    if (value.isTensor()) return part(value.toTensor().to(dtype), which);
+    if (value.isTensor()) return part(resolved(value.toTensor(), dtype), which);
     if (value.isTensorList()) {
       std::vector<at::Tensor> parts = value.toTensorVector();
-      for (at::Tensor& tensor : parts) tensor = part(tensor.to(dtype), which);
+      for (at::Tensor& tensor : parts) tensor = part(resolved(tensor, dtype), which);
       return parts;
     }
     if (std::ranges::count(kNumbers, name) == 0) return value;
@@ -222,7 +233,7 @@ void complex_move(Call& call) {
     }
   }
   if (!has_words) return complex_linear(call);
-  handle_of(call).callBoxed(stack);
+  call.handle().callBoxed(stack);
   const at::Tensor& words = stack.at(0).toTensor();
   if (written == nullptr) return call.give(words.view(at::kComplexFloat));
   // The view shares its storage, but was resized alone.
@@ -241,9 +252,9 @@ void complex_total(Call& call) {
     return complex_linear(call);
   }
   const Reduced reduced(call, x);
-  sum_complex(call.queue(), reduced.complex_result(x.scalar_type()),
-              call.view(at::view_as_real(x.resolve_conj())),
-              name_has(call, "mean") ? reduced.count() : 1);
+  const at::Tensor terms = resolved(x, x.scalar_type());
+  reduce(call.queue(), Fold::sum, kFunction<Copy>, reduced.complex_result(x.scalar_type()),
+         std::array{Input(call.parts(terms))}, name_has(call, "mean") ? reduced.count() : 1);
 }
 
 // A variance is the sum of the parts'.
@@ -274,20 +285,30 @@ void complex_norm(Call& call) {
   deliver(call, called_again(call, real, change).toTensor());
 }
 
-// Of two batches of matrices.
-at::Tensor batch_product(const Call& call, const at::Tensor& left, const at::Tensor& right) {
-  TORCH_CHECK(left.dtype() == right.dtype(),
-              "a product's tensors must have the same dtype, but are ", left.scalar_type(), " and ",
+// Of two matrices, or of two batches of them if the rank is 3.
+at::Tensor product_of_parts(const Call& call, const at::Tensor& left, const at::Tensor& right,
+                            int rank = 2) {
+  const ScalarType dtype = left.scalar_type();
+  TORCH_CHECK(dtype == right.scalar_type(),
+              "a product's tensors must have the same dtype, but are ", dtype, " and ",
               right.scalar_type());
-  TORCH_CHECK(left.dim() == 3 && right.dim() == 3 && left.size(0) == right.size(0) &&
-                  left.size(2) == right.size(1),
+  TORCH_CHECK(left.dim() == rank && right.dim() == rank && left.size(-1) == right.size(-2) &&
+                  (rank == 2 || left.size(0) == right.size(0)),
               call.schema().name(), ": these shapes cannot be multiplied");
-  at::Tensor product =
-      empty_on(call.device(), {left.size(0), left.size(1), right.size(2)}, left.scalar_type());
-  const std::array resolved{left.resolve_conj(), right.resolve_conj()};
-  const auto parts = [&](const at::Tensor& tensor) { return call.view(at::view_as_real(tensor)); };
+  Dims sizes = dims_of(left.sizes());
+  sizes[rank - 1] = right.size(-1);
+  const at::Tensor* written = call.destination();
+  const bool is_direct = written != nullptr && !call.has("beta") && written->dtype() == dtype &&
+                         written->sizes() == sizes_of(sizes) && written->is_contiguous() &&
+                         !written->is_conj() && !written->is_alias_of(left) &&
+                         !written->is_alias_of(right);
+  at::Tensor product = is_direct ? *written : empty_on(call.device(), sizes, dtype);
+  const std::array factors{resolved(left, dtype), resolved(right, dtype)};
+  const auto parts = [&](const at::Tensor& tensor) {
+    return rank == 3 ? call.parts(tensor) : call.parts(tensor).with_unit(0);
+  };
   multiply_complex(
-      call.queue(), parts(product), parts(resolved[0]), parts(resolved[1]),
+      call.queue(), parts(product), parts(factors[0]), parts(factors[1]),
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
           at::Float32Precision::TF32);
   return product;
@@ -299,23 +320,28 @@ void complex_product(Call& call) {
   const at::Tensor& left = call.arguments()[adds].toTensor();
   const at::Tensor& right = call.arguments()[adds + 1].toTensor();
   const auto is = [&](const char* word) { return name.find(word) != std::string::npos; };
-  const auto batch = [](const at::Tensor& matrix) { return matrix.unsqueeze(0); };
   at::Tensor product;
   if (is("bmm")) {
-    product = batch_product(call, left, right);
+    product = product_of_parts(call, left, right, 3);
     if (is("addbmm") && !is("baddbmm")) product = product.sum(0);
   } else if (is("mm")) {
-    product = batch_product(call, batch(left), batch(right))[0];
+    product = product_of_parts(call, left, right);
   } else if (is("addr")) {
-    product = batch_product(call, batch(left.unsqueeze(1)), batch(batch(right)))[0];
+    product = product_of_parts(call, left.unsqueeze(1), right.unsqueeze(0));
+  } else if (is("mv")) {
+    product = product_of_parts(call, left, right.unsqueeze(1)).squeeze(1);
   } else {
-    const at::Tensor rows = is("mv") ? left : batch(is("vdot") ? left.conj() : left);
-    product = batch_product(call, batch(rows), batch(right.unsqueeze(1)))[0].squeeze(1);
-    if (is("dot")) product = product[0];
+    TORCH_CHECK(left.dim() == 1 && left.sizes() == right.sizes() && left.dtype() == right.dtype(),
+                name, " takes two vectors of one length and dtype, but got ", left.sizes(), " of ",
+                left.scalar_type(), " and ", right.sizes(), " of ", right.scalar_type());
+    product = (is("vdot") ? left.conj_physical() : left).mul(right).sum();
   }
   if (adds) {
     const at::Scalar beta = call["beta"].toScalar();
-    if (const at::Scalar alpha = call["alpha"].toScalar(); !alpha.equal(1)) product.mul_(alpha);
+    const ScalarType dtype = product.scalar_type();
+    if (!call["alpha"].toScalar().equal(1)) {
+      product = evaluated(call, F::multiply, dtype, {product, call["alpha"]}, 1, &product);
+    }
     if (!beta.equal(0)) product.add_(call.tensor(), beta);
   }
   deliver(call, product);
@@ -349,7 +375,7 @@ const std::map<std::string, void (*)(Call&), std::less<>>& complex_bodies() {
         {"add sub", complex_elementwise<F::add, 2>},
         {"mul", complex_elementwise<F::multiply, 2>},
         {"div", complex_elementwise<F::divide, 2>},
-        {"pow", complex_elementwise<F::pow, 2>},
+        {"pow", complex_power},
         {"addcmul", complex_elementwise<F::add_product, 3>},
         {"addcdiv", complex_elementwise<F::add_quotient, 3>},
         {"lerp", complex_elementwise<F::lerp, 3>},

@@ -8,11 +8,6 @@ namespace smalt::shim {
 // Runs a call that involves complex numbers, if there is a way to. Otherwise changes nothing.
 bool run_complex(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
-inline c10::OperatorHandle handle_of(const Call& call) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(call.schema().name().c_str(),
-                                                        call.schema().overload_name().c_str());
-}
-
 // Gives a finished tensor of any dtype as the next result, or copies it to the destination.
 void deliver(Call& call, const at::Tensor& result);
 

@@ -5,11 +5,11 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/native/BatchLinearAlgebra.h>
 #include <ATen/native/TransposeType.h>
-#include <ATen/ops/view_as_real.h>
 
 #include <chrono>
 
 #include "complex.hpp"
+#include "idioms.hpp"
 #include "smalt/graph.hpp"
 #include "smalt/settings.hpp"
 
@@ -21,17 +21,50 @@ using native::TransposeType;
 
 // The front ends account for a tensor's lazy conjugation and negation themselves.
 at::Tensor as_stored(const at::Tensor& tensor) {
+  if (!tensor.is_conj() && !tensor.is_neg()) return tensor;
   at::Tensor alias = tensor.alias();
   alias._set_conj(false);
   alias._set_neg(false);
   return alias;
 }
 
+// Views through PyTorch would take longer than a small factoring does, so the stubs make their own.
+Tensor transposed_parts(const at::Tensor& matrices) {
+  const int rank = static_cast<int>(matrices.dim());
+  return parts_of(matrices).transposed(rank - 2, rank - 1);
+}
+
 MatrixBatch describe_matrices(const at::Tensor& dense) {
-  const Tensor parts = view_of(dense.is_complex() ? at::view_as_real(as_stored(dense)) : dense);
+  const Tensor parts = parts_of(dense);
   return {parts.data,         parts.dtype,
           dense.is_complex(), parts.sizes.product(0, static_cast<int>(dense.dim()) - 2),
           dense.size(-2),     dense.size(-1)};
+}
+
+// With the first `count` dimensions as one, of a copy if they cannot be merged.
+Tensor as_one_batch(const Queue& queue, Tensor tensor, int count) {
+  if (count == 0) return tensor.with_unit(0);
+  for (int d = 1; d < count; ++d) {
+    if (tensor.strides[d - 1] != tensor.sizes[d] * tensor.strides[d]) {
+      tensor = densely(queue, tensor, tensor.dtype);
+    }
+  }
+  for (; count > 1; --count) {
+    if (tensor.sizes[1] == 1) tensor.strides[1] = tensor.strides[0];
+    tensor.sizes[1] *= tensor.sizes[0];
+    tensor = tensor.selected(0, 0);
+  }
+  return tensor;
+}
+
+void make_identity(const at::Tensor& matrices) {
+  const Queue queue = current_queue(matrices.device());
+  Tensor real = parts_of(matrices);
+  if (matrices.is_complex()) {
+    copy(queue, real, 0);
+    real = real.selected(real.rank() - 1, 0);
+  }
+  map<Equal>(queue, real, counting(matrices.size(-2), 1), counting(matrices.size(-1)));
 }
 
 at::Tensor column_major_copy(const at::Tensor& matrices) {
@@ -43,7 +76,8 @@ class ColumnMajor {
  public:
   explicit ColumnMajor(const at::Tensor& given)
       : given_(given),
-        dense_(given.mT().is_contiguous() && !given.is_conj() ? given : column_major_copy(given)) {}
+        dense_(transposed_parts(given).is_dense() && !given.is_conj() ? given
+                                                                      : column_major_copy(given)) {}
 
   MatrixBatch operator*() const { return describe_matrices(dense_); }
   void write_back() const {
@@ -58,7 +92,8 @@ class ColumnMajor {
 // The front ends make the vectors beside a batch contiguous.
 template <class T = void>
 T* array_of(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.is_contiguous(), "pivots, taus and the like must be contiguous");
+  TORCH_CHECK(tensor.is_privateuseone() && tensor.is_contiguous(),
+              "pivots, taus and the like must be contiguous, and on the device");
   if (Recorder* recorder = Recorder::current()) recorder->hold_buffer(tensor.const_data_ptr());
   return static_cast<T*>(const_cast<void*>(tensor.const_data_ptr()));
 }
@@ -132,9 +167,19 @@ void unmqr(const at::Tensor& vectors, const at::Tensor& taus, const at::Tensor& 
 }
 
 at::Tensor& ungqr(at::Tensor& vectors, const at::Tensor& taus) {
-  const at::Tensor kept = column_major_copy(vectors.narrow(-1, 0, taus.size(-1)));
-  vectors.zero_().diagonal(0, -2, -1).fill_(1);
-  unmqr(kept, taus, vectors, true, false);
+  const Queue queue = current_queue(vectors.device());
+  const i64 steps = taus.size(-1);
+  const Tensor given =
+      transposed_parts(vectors).narrowed(static_cast<int>(vectors.dim()) - 2, 0, steps);
+  const Tensor kept = Tensor::empty(queue, given.dtype, given.sizes);
+  copy(queue, kept, given);
+  make_identity(vectors);
+  const ColumnMajor dense(vectors);
+  MatrixBatch reflections = *dense;
+  reflections.data = kept.data;
+  reflections.columns = steps;
+  apply_reflections(queue, *dense, reflections, array_of(taus), steps, false);
+  dense.write_back();
   return vectors;
 }
 
@@ -143,20 +188,21 @@ void trsm(const at::Tensor& a, const at::Tensor& b, bool left, bool upper, Trans
           bool unit_diagonal) {
   if (b.numel() == 0) return;
   const bool turns = (transpose != TransposeType::NoTranspose) == left;
-  const at::Tensor right = left ? as_stored(b) : as_stored(b).mT();
-  at::Tensor triangles = turns ? as_stored(a).mT() : as_stored(a);
-  if (transpose == TransposeType::ConjTranspose) triangles = triangles.conj().resolve_conj();
-  at::DimVector sizes(right.sizes());
-  const i64 rows = sizes.back() = right.size(-2);
-  triangles =
-      triangles.narrow(-2, 0, rows).narrow(-1, 0, rows).expand(sizes).reshape({-1, rows, rows});
-  const at::Tensor solution = right.reshape({-1, rows, right.size(-1)});
-  const auto parts = [](const at::Tensor& tensor) {
-    return view_of(tensor.is_complex() ? at::view_as_real(tensor) : tensor);
-  };
-  substitute(current_queue(b.device()), parts(triangles), parts(solution), upper != turns,
-             unit_diagonal);
-  if (!solution.is_alias_of(right)) right.copy_(solution.view(right.sizes()));
+  const bool conjugates = transpose == TransposeType::ConjTranspose;
+  const at::Tensor values = conjugates ? as_stored(a).conj().resolve_conj() : a;
+  const Queue queue = current_queue(b.device());
+  const Tensor right = left ? parts_of(b) : transposed_parts(b);
+  const int batch = static_cast<int>(b.dim()) - 2;
+  const int own = static_cast<int>(a.dim()) - 2;
+  Dims sizes = right.sizes;
+  const i64 rows = sizes[batch + 1] = sizes[batch];
+  const Tensor triangles = (turns ? transposed_parts(values) : parts_of(values))
+                               .narrowed(own, 0, rows)
+                               .narrowed(own + 1, 0, rows)
+                               .expanded(sizes);
+  const Tensor solution = as_one_batch(queue, right, batch);
+  substitute(queue, as_one_batch(queue, triangles, batch), solution, upper != turns, unit_diagonal);
+  if (solution.data != right.data) copy(queue, right, solution.viewed(right.sizes));
 }
 
 // A front end describes the memory of a row-major `a` as LAPACK would read it, as its transpose.
@@ -170,7 +216,7 @@ void laswp(const at::Tensor& matrices, const at::Tensor& given, bool undoes) {
   const Queue queue = current_queue(matrices.device());
   at::DimVector sizes(matrices.sizes().slice(0, matrices.dim() - 1));
   sizes.back() = given.size(-1);
-  const at::Tensor pivots = given.expand(sizes).contiguous();
+  const at::Tensor pivots = (given.sizes() == sizes ? given : given.expand(sizes)).contiguous();
   if (queue.device().info().uses_host_memory) {
     queue.synchronize();
     for (const i32 pivot : std::span(array_of<i32>(pivots), pivots.numel())) {
@@ -203,13 +249,28 @@ void potrs(const at::Tensor& factor, const at::Tensor& b, bool upper) {
   }
 }
 
+// Each line's place of one, counted from 1; or 0.
+at::Tensor first_zeros(const at::Tensor& lines, at::IntArrayRef shape) {
+  at::Tensor places = empty_on(lines.device(), dims_of(shape), at::kInt);
+  const Queue queue = current_queue(lines.device());
+  const at::Tensor magnitudes = lines.is_complex() ? lines.abs() : lines;
+  const Tensor values = view_of(magnitudes);
+  const i64 length = lines.size(-1);
+  Dims sizes = values.sizes;
+  sizes[sizes.size() - 1] = 1;
+  const Tensor first = view_of(places).viewed(sizes);
+  const std::array<Input, 3> choices{values, length, counting(length)};
+  reduce(queue, Fold::minimum, kFunction<Where>, first, choices);
+  map<Add>(queue, first, first, 1, 1);
+  map<WhereAtMost>(queue, first, first, length, first);
+  return places;
+}
+
 at::Tensor& potri(at::Tensor& a, at::Tensor& failures, bool upper) {
   const at::Tensor factor = a.clone();
-  if (a.numel() > 0) {
-    const auto [is_singular, first] = factor.diagonal(0, -2, -1).eq(0).max(-1);
-    failures.copy_(first.add(1).mul(is_singular).view(failures.sizes()));
-  }
-  a.zero_().diagonal(0, -2, -1).fill_(1);
+  // This front end keeps its failures on the host.
+  if (a.numel() > 0) failures.copy_(first_zeros(factor.diagonal(0, -2, -1), failures.sizes()));
+  make_identity(a);
   potrs(factor, a, upper);
   return a;
 }
@@ -235,7 +296,8 @@ bool prefers_lapack(const Call& call) {
 }
 
 // A front end is registered as the CPU's kernel. It would replace an out= tensor of the wrong
-// strides by one in the host's memory, so it gets new ones.
+// strides by one in the host's memory, so it gets new ones, unless it may lay them out itself or
+// has.
 void run_front_end(Call& call) {
   const bool on_host = prefers_lapack(call);
   const std::string name = c10::toString(call.schema().operator_name());
@@ -250,14 +312,18 @@ void run_front_end(Call& call) {
     TORCH_CHECK(given.device() == call.device(),
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 call.device(), " and ", given.device(), "!");
-    stack[i] = call.schema().arguments()[i].is_out()
-                   ? given.new_empty({0}, given.options().device(place))
-                   : given.to(place);
+    if (!call.schema().arguments()[i].is_out()) {
+      if (on_host) stack[i] = given.cpu();
+    } else if (on_host || !(call.was_laid_out() || given.sizes() == at::IntArrayRef{0})) {
+      stack[i] = given.new_empty({0}, given.options().device(place));
+    }
   }
   // A boxed call drops its arguments before it copies several results that refer to them.
   const torch::jit::Stack kept = stack;
-  handle_of(call).redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  for (const c10::IValue& result : stack) deliver(call, result.toTensor().to(call.device()));
+  call.handle().redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  for (const c10::IValue& result : stack) {
+    deliver(call, on_host ? result.toTensor().to(call.device()) : result.toTensor());
+  }
   if (!on_host) return;
   count_fallback(name, call.queue().device(),
                  std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());

@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/WrapDimUtilsMulti.h>
-#include <ATen/ops/view_as_real.h>
 
 namespace smalt::shim {
 
@@ -160,7 +159,7 @@ Tensor Reduced::result(ScalarType dtype, bool castable) const {
 }
 
 Tensor Reduced::complex_result(ScalarType dtype) const {
-  return with_reduced_dims(call_.view(at::view_as_real(call_.result(sizes_, dtype))), rank_ + 1);
+  return with_reduced_dims(call_.parts(call_.result(sizes_, dtype)), rank_ + 1);
 }
 
 Tensor Reduced::with_reduced_dims(Tensor result, int rank) const {

@@ -290,9 +290,7 @@ void can_swap_data(Call& call) {
 
 const Operators kStorageOperators{
     {"_has_compatible_shallow_copy_type.", can_swap_data, Takes::anything},
-    {"unfold. view_as_real. view_as_complex. is_set_to. "
-     "set_.source_Storage set_.source_Tensor",
-     describe_as_on_cpu, Takes::anything},
+    {"is_set_to. set_.source_Storage set_.source_Tensor", describe_as_on_cpu, Takes::anything},
     {"resize_.", resize, Takes::anything},
     {"set_. set_.source_Storage_storage_offset", set_storage, Takes::anything},
     {"_copy_from. _copy_from_and_resize.", copy_from, Takes::anything},

@@ -4,6 +4,9 @@
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 
 #include "call.hpp"
@@ -71,6 +74,9 @@ void install_unboxed(torch::Library& aten) {
   aten.impl("empty_strided", TORCH_FN(new_empty_strided));
   aten.impl("_to_copy", TORCH_FN(converted_copy));
   aten.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  aten.impl("unfold", TORCH_FN(at::native::unfold));
+  aten.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+  aten.impl("view_as_real", TORCH_FN(at::native::view_as_real));
   aten.impl("view", TORCH_FN(at::native::view));
   aten.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
 }

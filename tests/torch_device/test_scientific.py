@@ -219,3 +219,11 @@ def test_a_zeros_sign_chooses_the_side_of_a_branch_cut(device, name):
     torch.testing.assert_close(
         torch.view_as_real(ours), torch.view_as_real(exact), rtol=1e-6, atol=0
     )
+
+
+def test_a_singular_factor_is_named_when_it_is_inverted(device):
+    factors = torch.eye(4).repeat(3, 1, 1)
+    assert torch.equal(factors.to(device).cholesky_inverse().cpu(), factors)
+    factors[1, 2, 2] = factors[1, 3, 3] = 0
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 1.*element 3 is zero"):
+        factors.to(device).cholesky_inverse()

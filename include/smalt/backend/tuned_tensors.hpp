@@ -33,6 +33,17 @@ class TunedTensors {
   // A Map, MapEach, Reduce or StepEach with this plan, or null.
   virtual const Kernel* specialise(const Specialisation& /*plan*/) { return nullptr; }
 
+  // These three are for a device whose groups are CPU threads. They do what a Move, a Map or a
+  // folding Reduce would. A fold's near dimensions are the reduced ones.
+  virtual bool move(const Queue& /*queue*/, const Walk& /*walk*/) { return false; }
+  virtual bool map(const Queue& /*queue*/, const Expression& /*expression*/, DType /*type*/) {
+    return false;
+  }
+  virtual bool fold(const Queue& /*queue*/, const Expression& /*expression*/, DType /*type*/,
+                    Fold /*fold*/, i64 /*divisor*/) {
+    return false;
+  }
+
   // Whether multiply() takes large products of this type.
   virtual bool multiplies(Device /*device*/, DType /*dtype*/) const { return true; }
 

@@ -24,13 +24,15 @@ struct Complex {
     return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
   }
   // Smith's method, which squares nothing and so overflows only if the quotient does.
-  friend Complex operator/(Complex a, Complex b) {
-    if (b.re == 0 && b.im == 0) return a / T{0};
+  friend SMALT_INLINE Complex operator/(Complex a, Complex b) {
     const bool is_steep = smalt::abs(b.im) > smalt::abs(b.re);
-    const Complex top = is_steep ? Complex{a.im, -a.re} : a;
-    const Complex bottom = is_steep ? Complex{b.im, -b.re} : b;
+    const Complex top{is_steep ? a.im : a.re, is_steep ? -a.re : a.im};
+    const Complex bottom{is_steep ? b.im : b.re, is_steep ? -b.re : b.im};
     const T slope = bottom.im / bottom.re;
-    return top * Complex{1, -slope} / (bottom.re + bottom.im * slope);
+    const Complex turned = top * Complex{1, -slope};
+    const bool is_zero = (b.re == 0) & (b.im == 0);
+    return Complex{is_zero ? a.re : turned.re, is_zero ? a.im : turned.im} /
+           (is_zero ? T{0} : bottom.re + bottom.im * slope);
   }
   friend bool operator==(Complex a, Complex b) { return a.re == b.re && a.im == b.im; }
 };
@@ -61,7 +63,7 @@ SMALT_INLINE T modulus(T x) {
 }
 template <class T>
 SMALT_INLINE T modulus(Complex<T> z) {
-  return smalt::hypot(z.re, z.im);
+  return hypotenuse(z.re, z.im);
 }
 
 // Within a factor of the root of 2 of the modulus, and cheaper. LAPACK chooses pivots by it.

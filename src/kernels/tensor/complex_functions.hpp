@@ -18,14 +18,14 @@ Complex<T> over_i(Complex<T> z) {
 
 // A zero factor wins over an infinite one, so that the real axis stays real.
 template <class T>
-T scaled(T size, T factor) {
+SMALT_INLINE T scaled(T size, T factor) {
   return factor == 0 ? factor * smalt::copysign(T{1}, size) : size * factor;
 }
 
 template <class T>
-Complex<T> exp(Complex<T> z) {
-  const T size = smalt::exp(z.re);
-  return {size * smalt::cos(z.im), scaled(size, smalt::sin(z.im))};
+SMALT_INLINE Complex<T> exp(Complex<T> z) {
+  const T size = exponential(z.re);
+  return {size * cosine(z.im), scaled(size, sine(z.im))};
 }
 
 template <class T>

@@ -8,14 +8,14 @@ namespace smalt::tensor {
 
 // Of the inputs a, b and c, and a factor f. Most have PyTorch's names.
 enum class ComplexFunction : u8 {
-  add,          // a + f b
-  multiply,     // a b
-  add_product,  // a + f b c
-  abs,
+  add,           // a + f b
+  multiply,      // a b
+  add_product,   // a + f b c
   divide,        // a / b
   add_quotient,  // a + f b / c
   lerp,
-  pow,
+  differ,  // 1 or 0
+  abs,
   angle,
   sgn,
   polar,
@@ -23,9 +23,10 @@ enum class ComplexFunction : u8 {
   conj,
   neg,
   reciprocal,
+  exp,  // The last that vectorises.
+  pow,
   sqrt,
   rsqrt,
-  exp,
   exp2,
   expm1,
   log,
@@ -52,6 +53,40 @@ enum class ComplexFunction : u8 {
 };
 
 template <class T>
+SMALT_INLINE Complex<T> evaluate_inline(ComplexFunction function, Complex<T> a, Complex<T> b,
+                                        Complex<T> c, Complex<T> f) {
+  using F = ComplexFunction;
+  switch (function) {
+    case F::add: {  // A real factor keeps an infinity in its part.
+      const Complex<T> term = b * f;
+      return a + Complex<T>{f.im == 0 ? b.re * f.re : term.re, f.im == 0 ? b.im * f.re : term.im};
+    }
+    case F::multiply: return a * b;
+    case F::add_product: return a + f * b * c;
+    case F::divide: return a / b;
+    case F::add_quotient: return a + f * b / c;
+    case F::lerp: {
+      const bool is_near = squared_modulus(c) < T{1} / 4;
+      return Complex<T>{is_near ? a.re : b.re, is_near ? a.im : b.im} +
+             Complex<T>{is_near ? c.re : c.re - 1, c.im} * (b - a);
+    }
+    case F::differ: return static_cast<T>((a.re != b.re) | (a.im != b.im));
+    case F::abs: return modulus(a);
+    case F::angle: return angle_of(a.im, a.re);
+    case F::sgn: {
+      const T size = modulus(a);
+      return {size == 0 ? 0 : a.re / size, size == 0 ? 0 : a.im / size};
+    }
+    case F::polar: return {a.re * cosine(b.re), a.re * sine(b.re)};
+    case F::complex: return {a.re, b.re};
+    case F::conj: return conjugate(a);
+    case F::neg: return -a;
+    case F::reciprocal: return Complex<T>{1} / a;
+    default: return elementary::exp(a);
+  }
+}
+
+template <class T>
 Complex<T> evaluate(ComplexFunction function, Complex<T> a, Complex<T> b, Complex<T> c,
                     Complex<T> f) {
   namespace e = elementary;
@@ -60,24 +95,9 @@ Complex<T> evaluate(ComplexFunction function, Complex<T> a, Complex<T> b, Comple
   constexpr auto kLog2 = static_cast<T>(0.693147180559945309417);
   constexpr auto kLog10 = static_cast<T>(2.302585092994045684018);
   switch (function) {
-    case F::add: return a + (f.im == 0 ? b * f.re : b * f);  // Keeps an infinity in its part.
-    case F::multiply: return a * b;
-    case F::add_product: return a + f * b * c;
-    case F::abs: return modulus(a);
-    case F::divide: return a / b;
-    case F::add_quotient: return a + f * b / c;
-    case F::lerp: return modulus(c) < T{1} / 2 ? a + c * (b - a) : b - (b - a) * (one - c);
     case F::pow: return e::pow(a, b);
-    case F::angle: return smalt::atan2(a.im, a.re);
-    case F::sgn: return a == T{0} ? Complex<T>{0} : a / modulus(a);
-    case F::polar: return {a.re * smalt::cos(b.re), a.re * smalt::sin(b.re)};
-    case F::complex: return {a.re, b.re};
-    case F::conj: return conjugate(a);
-    case F::neg: return -a;
-    case F::reciprocal: return one / a;
     case F::sqrt: return e::sqrt(a);
     case F::rsqrt: return one / e::sqrt(a);
-    case F::exp: return e::exp(a);
     case F::exp2: return e::exp(a * kLog2);
     case F::expm1: return e::expm1(a);
     case F::log: return e::log(a);
@@ -101,8 +121,8 @@ Complex<T> evaluate(ComplexFunction function, Complex<T> a, Complex<T> b, Comple
     case F::asinh: return e::over_i(e::asin(e::times_i(a)));
     case F::acosh: return e::acosh(a);
     case F::atanh: return e::atanh(a);
+    default: return evaluate_inline(function, a, b, c, f);
   }
-  return a;
 }
 
 template <class T>
@@ -123,6 +143,7 @@ struct ComplexMap {
   Operand inputs[kInputs];
   i64 sizes[kRank];  // The innermost first.
   int rank;
+  int arity;
   i64 run;  // How many neighbours along the innermost dimension make an item.
   i64 items;
   Complex<T> factor;
@@ -156,6 +177,7 @@ struct ComplexMap {
   void compute(const i64* starts, i64 count) const {
     if constexpr (target::Member::kSerial) {
       if (compute_adjacent(starts, count)) return;
+      if (function <= ComplexFunction::exp) return compute_in_planes(starts, count);
     }
     for (i64 i = 0; i < count; ++i) {
       const Complex<T> z =
@@ -164,6 +186,63 @@ struct ComplexMap {
       const i64 at = starts[kInputs] + i * result.strides[0];
       result.values[at] = z.re;
       if (result.is_complex) result.values[at + 1] = z.im;
+    }
+  }
+
+  // With the real parts apart from the imaginary ones, each step is a loop that vectorises.
+  using Planes = T[kInputs][2][kSerialRun];
+
+  void compute_in_planes(const i64* starts, i64 total) const {
+    alignas(64) Planes planes;
+    for (i64 first = 0; first < total; first += kSerialRun) {
+      const i64 count = min(total - first, i64{kSerialRun});
+      for (int k = 0; k < arity; ++k) {
+        const Operand& input = inputs[k];
+        T* const re = planes[k][0];
+        T* const im = planes[k][1];
+        for (i64 i = 0; i < count && input.values.empty(); ++i) re[i] = input.constant.re;
+        for (i64 i = 0; i < count && input.values.empty(); ++i) im[i] = input.constant.im;
+        if (input.values.empty()) continue;
+        for (i64 i = 0; i < count && !input.is_complex; ++i) im[i] = 0;
+        move_parts(input, starts[k] + first * input.strides[0], count, planes[k],
+                   [](const T& stored, T& part) { part = stored; });
+      }
+      apply_in_planes<ComplexFunction::add>(planes, count);
+      move_parts(result, starts[kInputs] + first * result.strides[0], count, planes[0],
+                 [](T& stored, const T& part) { stored = part; });
+    }
+  }
+
+  template <class Move>
+  static SMALT_INLINE void move_parts(const Operand& operand, i64 start, i64 count,
+                                      T (&parts)[2][kSerialRun], const Move& move) {
+    T* __restrict const stored = operand.values.data() + start;
+    const auto both = [&](i64 stride) SMALT_LOOP_BODY {
+      for (i64 i = 0; i < count; ++i) {
+        move(stored[i * stride], parts[0][i]);
+        move(stored[i * stride + 1], parts[1][i]);
+      }
+    };
+    const i64 stride = operand.strides[0];
+    if (operand.is_complex) return stride == 2 ? both(2) : both(stride);
+    for (i64 i = 0; i < count; ++i) move(stored[i * stride], parts[0][i]);
+  }
+
+  // Of the function, which is `Least` or a later one.
+  template <ComplexFunction Least>
+  __attribute__((noinline)) void apply_in_planes(Planes& planes, i64 count) const {
+    if constexpr (Least < ComplexFunction::exp) {
+      constexpr auto kNext = static_cast<ComplexFunction>(static_cast<int>(Least) + 1);
+      if (function != Least) return apply_in_planes<kNext>(planes, count);
+    }
+    const Complex<T> f = factor;
+    for (i64 i = 0; i < count; ++i) {
+      const auto input = [&](int k) SMALT_LOOP_BODY {
+        return Complex<T>{planes[k][0][i], planes[k][1][i]};
+      };
+      const Complex<T> z = evaluate_inline(Least, input(0), input(1), input(2), f);
+      planes[0][0][i] = z.re;
+      planes[0][1][i] = z.im;
     }
   }
 

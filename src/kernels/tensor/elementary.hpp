@@ -1,5 +1,5 @@
 // Elementary functions of float or double. The C library's do not vectorise, so a CPU has its own
-// for float, without branches and to within a few ulps.
+// for float, and the commonest for double, without branches and to within a few ulps.
 #pragma once
 
 #include "kernels/tensor/run.hpp"
@@ -43,6 +43,27 @@ SMALT_INLINE T polynomial(T x, Plain<T> lowest, Higher... higher) {
   }
 }
 
+// x is a whole number of times log 2, and a rest whose exponential is 1 + excess.
+struct Doublings {
+  u64 biased;  // That number, plus twice a double's bias.
+  double excess;
+
+  SMALT_INLINE explicit Doublings(double x) {
+    constexpr double kRounder = 0x1.8p52;
+    const double shifted = multiply_add(x, 1 / kLn2<double>, kRounder);
+    const double n = shifted - kRounder;
+    const double r = multiply_add(n, -0x1.a39ef35793c76p-33, multiply_add(n, -0x1.62e42feep-1, x));
+    biased = bit_cast<u64>(shifted) - bit_cast<u64>(kRounder) + 2046;
+    // Even and odd powers apart, which halves the chain of operations.
+    const double s = r * r;
+    const double even =
+        polynomial(s, 0.5, 1. / 24, 1. / 720, 1. / 40320, 1. / 3628800, 1. / 479001600);
+    const double odd =
+        polynomial(s, 1. / 6, 1. / 120, 1. / 5040, 1. / 362880, 1. / 39916800, 1. / 6227020800);
+    excess = multiply_add(multiply_add(odd, r, even), s, r);
+  }
+};
+
 template <class T>
 SMALT_INLINE T exponential(T x) {
   if constexpr (kOwnSeries<T>) {
@@ -59,6 +80,13 @@ SMALT_INLINE T exponential(T x) {
     const u32 half = biased / 2;
     return vanishes ? 0
                     : sum * bit_cast<float>(half << 23) * bit_cast<float>((biased - half) << 23);
+  } else if constexpr (target::Member::kSerial) {
+    const bool vanishes = x < -746;
+    const Doublings e(vanishes ? 0 : min(x, 710.));
+    const u64 half = e.biased / 2;
+    return vanishes ? 0
+                    : (1 + e.excess) * bit_cast<double>(half << 52) *
+                          bit_cast<double>((e.biased - half) << 52);
   } else {
     return exp(x);
   }
@@ -71,6 +99,11 @@ SMALT_INLINE T hyperbolic_tangent(T x) {
     const float series = x * polynomial(s, 1, -1.F / 3, 2.F / 15, -17.F / 315, 62.F / 2835);
     const float outer = 1 - 2 / (exponential(2 * abs(x)) + 1);
     return s < 0.09F ? series : copysign(outer, x);
+  } else if constexpr (target::Member::kSerial) {
+    const Doublings e(2 * min(abs(x), 20.));
+    const auto power = bit_cast<double>((e.biased - 1023) << 52);
+    const double less_one = multiply_add(power, e.excess, power - 1);
+    return copysign(less_one / (less_one + 2), x);
   } else {
     return tanh(x);
   }
@@ -120,7 +153,33 @@ SMALT_INLINE T scaled_logarithm(T x, T per_octave, T scale) {
   return x > 0 ? (x < infinity<T>() ? sum : x) : x == 0 ? -infinity<T>() : not_a_number<T>();
 }
 
-SMALT_WITH_SERIES(logarithm, log) { return scaled_logarithm(x, kLn2<T>, 1.F); }
+SMALT_INLINE double logarithm_of_double(double x) {
+  constexpr u64 kOne = u64{1023} << 52;
+  const bool is_subnormal = x < 0x1p-1022;
+  const u64 bits = bit_cast<u64>(is_subnormal ? x * 0x1p52 : x);
+  const u64 biased = (bits - bit_cast<u64>(kRootHalf<double>) + kOne) >> 52;
+  const double octaves =
+      bit_cast<double>(biased | bit_cast<u64>(0x1p52)) - (0x1p52 + (is_subnormal ? 1075 : 1023));
+  const double excess = bit_cast<double>(bits - (biased << 52) + kOne) - 1;
+  const double s = excess / (2 + excess);
+  const double series = polynomial(s * s, 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13, 2. / 15,
+                                   2. / 17, 2. / 19, 2. / 21);
+  const double sum = multiply_add(octaves, kLn2<double>, excess - s * (excess - s * s * series));
+  return x > 0    ? (x < infinity<double>() ? sum : x)
+         : x == 0 ? -infinity<double>()
+                  : not_a_number<double>();
+}
+
+template <class T>
+SMALT_INLINE T logarithm(T x) {
+  if constexpr (kOwnSeries<T>) {
+    return scaled_logarithm(x, kLn2<T>, 1.F);
+  } else if constexpr (target::Member::kSerial) {
+    return logarithm_of_double(x);
+  } else {
+    return math::log(x);
+  }
+}
 SMALT_WITH_SERIES(binary_logarithm, log2) { return scaled_logarithm(x, 1.F, 1 / kLn2<T>); }
 SMALT_WITH_SERIES(decimal_logarithm, log10) {
   // The logarithm of a power of ten must be whole, which takes more than a float's digits.
@@ -188,6 +247,34 @@ SMALT_WITH_SERIES(hyperbolic_sine, sinh) {
   return abs(x) < 1 ? series : copysign(root / 2 * root - 0.5F / (root * root), x);
 }
 
+SMALT_WITH_SERIES(area_tangent, atanh) {
+  const T size = logarithm_of_one_plus(2 * abs(x) / (1 - abs(x))) / 2;
+  return abs(x) > 1 ? not_a_number<T>() : copysign(size, x);
+}
+
 #undef SMALT_WITH_SERIES
+
+template <class T>
+SMALT_INLINE T angle_of(T y, T x) {
+  if constexpr (kOwnSeries<T>) {
+    // Two zeros or two infinities have no quotient.
+    const T level = y == 0 ? 0 : 1;
+    const T acute = arc_tangent(abs(y) == abs(x) ? level : abs(y / x));
+    return copysign(bit_cast<i32>(x) < 0 ? kPi<T> - acute : acute, y);
+  } else {
+    return math::atan2(y, x);
+  }
+}
+
+template <class T>
+SMALT_INLINE T hypotenuse(T a, T b) {
+  if constexpr (kOwnSeries<T>) {
+    const auto root = static_cast<T>(sqrt(double{a} * a + double{b} * b));
+    const T known = abs(a) == infinity<T>() ? abs(a) : root;
+    return abs(b) == infinity<T>() ? abs(b) : known;
+  } else {
+    return math::hypot(a, b);
+  }
+}
 
 }  // namespace smalt::tensor

@@ -84,20 +84,26 @@ SMALT_ELEMENTWISE(TruncatedRemainder, any, T a, T b) {
     return a - b * TruncatedQuotient::at(a, b);
   }
 }
-SMALT_ELEMENTWISE(FlooredRemainder, any, T a, T b) {
-  const T remainder = TruncatedRemainder::at(a, b);
-  return remainder != 0 && (remainder < 0) != (b < 0) ? remainder + b : remainder;
+// These two start from the truncated remainder.
+template <class T>
+SMALT_INLINE T floored_remainder(T remainder, T b) {
+  return (b < 0 ? -remainder : remainder) < 0 ? remainder + b : remainder;
 }
-SMALT_ELEMENTWISE(FlooredQuotient, any, T a, T b) {
-  const T remainder = TruncatedRemainder::at(a, b);
-  const T excess = remainder != 0 && (remainder < 0) != (b < 0);
+template <class T>
+SMALT_INLINE T floored_quotient(T a, T b, T remainder) {
+  const T excess = (b < 0 ? -remainder : remainder) < 0 ? 1 : 0;
   if constexpr (is_real<T>) {
-    if (b == 0) return a / b;
     const T quotient = rint((a - remainder) / b) - excess;
-    return quotient == 0 ? copysign(T{0}, a / b) : quotient;
+    return b == 0 ? a / b : quotient == 0 ? copysign(T{0}, a / b) : quotient;
   } else {
     return TruncatedQuotient::at(a, b) - excess;
   }
+}
+SMALT_ELEMENTWISE(FlooredRemainder, any, T a, T b) {
+  return floored_remainder(TruncatedRemainder::at(a, b), b);
+}
+SMALT_ELEMENTWISE(FlooredQuotient, any, T a, T b) {
+  return floored_quotient(a, b, TruncatedRemainder::at(a, b));
 }
 
 // Choosing.
@@ -105,7 +111,14 @@ SMALT_ELEMENTWISE(Maximum, any, T a, T b) { return a > b || is_nan(a) ? a : b; }
 SMALT_ELEMENTWISE(Minimum, any, T a, T b) { return a < b || is_nan(a) ? a : b; }
 SMALT_ELEMENTWISE(MaximumNumber, any, T a, T b) { return a > b || is_nan(b) ? a : b; }
 SMALT_ELEMENTWISE(MinimumNumber, any, T a, T b) { return a < b || is_nan(b) ? a : b; }
-SMALT_ELEMENTWISE(Clamp, any, T x, T low, T high) { return Minimum::at(Maximum::at(x, low), high); }
+// GCC would not vectorise the Minimum of a Maximum.
+SMALT_ELEMENTWISE(Clamp, any, T x, T low, T high) {
+  const T raised = x <= low ? low : x;
+  const T within = raised >= high ? high : raised;
+  const bool lacks_low = is_nan(low);
+  const bool lacks_high = is_nan(high);
+  return (lacks_low | lacks_high) ? low + high : within;
+}
 SMALT_ELEMENTWISE(Where, any, T condition, T a, T b) { return condition != 0 ? a : b; }
 SMALT_ELEMENTWISE(Heaviside, any, T x, T at_zero) { return x == 0 ? at_zero : T(x > 0); }
 
@@ -128,8 +141,8 @@ SMALT_ELEMENTWISE(BothWithin, predicate, T a, T b, T low, T high) {
 SMALT_ELEMENTWISE(IsNan, predicate, T x) { return is_nan(x); }
 SMALT_ELEMENTWISE(IsNonzero, predicate, T x) { return x != 0; }
 SMALT_ELEMENTWISE(LogicalNot, predicate, T x) { return x == 0; }
-SMALT_ELEMENTWISE(LogicalAnd, predicate, T a, T b) { return a != 0 && b != 0; }
-SMALT_ELEMENTWISE(LogicalOr, predicate, T a, T b) { return a != 0 || b != 0; }
+SMALT_ELEMENTWISE(LogicalAnd, predicate, T a, T b) { return (a != 0) & (b != 0); }
+SMALT_ELEMENTWISE(LogicalOr, predicate, T a, T b) { return (a != 0) | (b != 0); }
 SMALT_ELEMENTWISE(LogicalXor, predicate, T a, T b) { return (a != 0) != (b != 0); }
 SMALT_ELEMENTWISE(SignBit, predicate, T x) {
   if constexpr (is_real<T>) x = copysign(T{1}, x);
@@ -188,15 +201,15 @@ SMALT_ELEMENTWISE(Tan, real, T x) { return tangent(x); }
 SMALT_ELEMENTWISE(Asin, real, T x) { return arc_sine(x); }
 SMALT_ELEMENTWISE(Acos, real, T x) { return arc_cosine(x); }
 SMALT_ELEMENTWISE(Atan, real, T x) { return arc_tangent(x); }
-SMALT_ELEMENTWISE(Atan2, real, T y, T x) { return math::atan2(y, x); }
+SMALT_ELEMENTWISE(Atan2, real, T y, T x) { return angle_of(y, x); }
 SMALT_ELEMENTWISE(Sinh, real, T x) { return hyperbolic_sine(x); }
 SMALT_ELEMENTWISE(Cosh, real, T x) { return hyperbolic_cosine(x); }
 SMALT_ELEMENTWISE(Tanh, real, T x) { return hyperbolic_tangent(x); }
 SMALT_ELEMENTWISE(Asinh, real, T x) { return math::asinh(x); }
 SMALT_ELEMENTWISE(Acosh, real, T x) { return math::acosh(x); }
-SMALT_ELEMENTWISE(Atanh, real, T x) { return math::atanh(x); }
+SMALT_ELEMENTWISE(Atanh, real, T x) { return area_tangent(x); }
 SMALT_ELEMENTWISE(Sinc, real, T x) { return x == 0 ? 1 : sin(kPi<T> * x) / (kPi<T> * x); }
-SMALT_ELEMENTWISE(Hypot, floating, T a, T b) { return math::hypot(a, b); }
+SMALT_ELEMENTWISE(Hypot, floating, T a, T b) { return hypotenuse(a, b); }
 SMALT_ELEMENTWISE(CopySign, real, T x, T sign) { return copysign(x, sign); }
 SMALT_ELEMENTWISE(XLogY, real, T x, T y) { return x == 0 && !is_nan(y) ? 0 : x * logarithm(y); }
 SMALT_ELEMENTWISE(XLog1pY, real, T x, T y) {
@@ -234,7 +247,7 @@ SMALT_ELEMENTWISE(BinaryExponent, floating, T x) {
 
 // Special functions.
 SMALT_ELEMENTWISE(Erf, real, T x) { return error_function(x); }
-SMALT_ELEMENTWISE(Erfc, real, T x) { return math::erfc(x); }
+SMALT_ELEMENTWISE(Erfc, real, T x) { return complementary_erf(x); }
 SMALT_ELEMENTWISE(ScaledErfc, real, T x) { return scaled_erfc(x); }
 SMALT_ELEMENTWISE(InverseErf, real, T x) { return copysign(inverse_erf(abs(x), 1 - abs(x)), x); }
 SMALT_ELEMENTWISE(NormalQuantile, real, T p) {

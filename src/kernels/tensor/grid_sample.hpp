@@ -36,6 +36,9 @@ struct GridSample {
   bool ordered;  // A member takes a whole image, and so needs no atomics.
 
   void operator()(Group& group) const {
+    if constexpr (target::Member::kSerial) {
+      if (suits_runs()) return sample_runs(group.items(images * points));
+    }
     for (i64 item : ordered ? long_items(group, images) : group.items(images * points)) {
       const i64 first = ordered ? 0 : take_digit(item, points);
       for (i64 point = first; point < (ordered ? points : first + 1); ++point) {
@@ -52,6 +55,71 @@ struct GridSample {
     T weight[4];
     T slope[4];  // Of the weight, against the grid's coordinate.
   };
+
+  // On a CPU, the forward pass of the usual kinds finds the corners of a run of points in vectors.
+  bool suits_runs() const {
+    return of_grid.size == 0 && rank == 2 && sampling.interpolation != Interpolation::cubic &&
+           image_stride > 0 && image_stride < i64{1} << 30 && (channel_stride > 1 || channels <= 4);
+  }
+
+  void sample_runs(const Range<i64>& items) const {
+    for (i64 item = *items.begin(); item < *items.end();) {
+      const i64 point = item % points;
+      const i64 count = min(min(*items.end() - item, points - point), i64{kSerialRun});
+      sample_run(item / points, point, count);
+      item += count;
+    }
+  }
+
+  void sample_run(i64 image, i64 first, i64 count) const {
+    const int taps = sampling.interpolation == Interpolation::linear ? 2 : 1;
+    alignas(64) int offsets[2][2][kSerialRun];  // For each dimension and tap.
+    alignas(64) T weights[2][2][kSerialRun];
+    alignas(64) T places[kSerialRun];
+    for (int d = 0; d < 2; ++d) {
+      const int size = sizes[d];
+      const auto stride = static_cast<int>(strides[d]);
+      for (i64 i = 0; i < count; ++i) {
+        T slope;
+        places[i] = position_of(grid.load(2 * (image * points + first + i) + d), size, slope);
+      }
+      for (i64 i = 0; i < count && sampling.outside != Outside::zeros; ++i) {
+        T slope = 0;
+        places[i] = confine(places[i], size, slope);
+      }
+      for (int k = 0; k < taps; ++k) {
+        for (i64 i = 0; i < count; ++i) {
+          const T below = taps == 2 ? floor(places[i]) : rint(places[i]);
+          const T fraction = taps == 2 ? places[i] - below : 0;
+          const T place = below + static_cast<T>(k);
+          const bool inside = (place >= 0) & (place < static_cast<T>(size));
+          offsets[d][k][i] = min(static_cast<int>(inside ? place : -1), size - 1) * stride;
+          weights[d][k][i] = k == 0 ? 1 - fraction : fraction;
+        }
+      }
+    }
+    for (i64 channel = 0; channel < channels; ++channel) {
+      const T* const plane =
+          input.template as<T>().data() + image * image_stride + channel * channel_stride;
+      T* __restrict const to =
+          samples.template as<T>().data() + (image * channels + channel) * points + first;
+      for (int corner = 0; corner < taps * taps; ++corner) {
+        const int* const x = offsets[0][corner % 2];
+        const int* const y = offsets[1][corner / 2];
+        for (i64 i = 0; i < count; ++i) places[i] = plane[max(x[i] + y[i], 0)];
+        for (i64 i = 0; i < count; ++i) {
+          const T weight = weights[0][corner % 2][i] * weights[1][corner / 2][i];
+          to[i] = (corner == 0 ? 0 : to[i]) + weight * ((x[i] | y[i]) < 0 ? 0 : places[i]);
+        }
+      }
+    }
+  }
+
+  // A coordinate in units of the input's places, with the derivative of that.
+  SMALT_INLINE T position_of(T coordinate, int size, T& slope) const {
+    slope = static_cast<T>(size - int{sampling.aligns_corners}) / 2;
+    return (coordinate + 1) * slope - (sampling.aligns_corners ? 0 : T{0.5F});
+  }
 
   // Brings a position into the input, and multiplies `slope` by the derivative of that.
   SMALT_INLINE T confine(T at, int size, T& slope) const {
@@ -72,8 +140,8 @@ struct GridSample {
 
   SMALT_INLINE void find_taps(T coordinate, int d, Taps& taps) const {
     const int size = sizes[d];
-    T slope = static_cast<T>(size - int{sampling.aligns_corners}) / 2;
-    T at = (coordinate + 1) * slope - (sampling.aligns_corners ? 0 : T{0.5F});
+    T slope;
+    T at = position_of(coordinate, size, slope);
     const auto set = [&](int k, T place, T weight, T rate) {
       const bool inside = place >= 0 && place < static_cast<T>(size);
       taps.offset[k] = inside ? min(static_cast<int>(place), size - 1) * strides[d] : -1;

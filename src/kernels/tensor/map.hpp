@@ -3,12 +3,24 @@
 
 #include "kernels/tensor/fold.hpp"
 #include "kernels/tensor/function_list.hpp"
+#include "kernels/tensor/moderate.hpp"
 
 namespace smalt::tensor {
 
 struct Expression {
   int function;
   Walk walk;
+
+  // Whether the values are those of the first input, which has them adjacent and as T.
+  template <class T>
+  SMALT_INLINE bool is_stored_as() const {
+    constexpr DType kOwn = is_same<T, float>    ? DType::float32
+                           : is_same<T, double> ? DType::float64
+                                                : DType::int64;
+    const Format format = walk.layout.formats[1];
+    return function == AllFunctions::number_of<Copy>() && format.dtype == kOwn &&
+           format.source == Source::memory && format.access == Access::adjacent;
+  }
 };
 
 // Replaces the first input's run with the function's.
@@ -28,10 +40,20 @@ SMALT_INLINE void apply(T (&runs)[kMaxInputs][N], int count) {
   });
 }
 
-// A plan that reads the function and the types from the arguments, so that one compiled kernel
-// serves them all. Specialised is the other kind.
-struct Interpreted {
+// Every function, and every stored type that a computation can take.
+struct Everything {
   static constexpr int kRun = kPortableRun;
+  template <class T>
+  static constexpr DTypes kTypes = kStorable<T>;
+  template <class Function, class T>
+  static constexpr bool kHas = kTakes<Function, T>;
+};
+
+// A plan that reads the function and the types from the arguments, so that one compiled kernel
+// serves all that `Range` has. Specialised is the other kind.
+template <class Range>
+struct InterpretedWithin {
+  static constexpr int kRun = Range::kRun;
 
   static SMALT_INLINE const Layout& layout(const Walk& walk) { return walk.layout; }
   static SMALT_INLINE void advance(const Walk& walk, Cursor& cursor, i64 index, int first,
@@ -48,24 +70,38 @@ struct Interpreted {
                                              T (&runs)[kMaxInputs][kRun], u32 wanted = ~0U) {
     for (int k = 1; k <= walk.layout.inputs; ++k) {
       if ((wanted >> (k - 1) & 1) == 0) continue;
-      load_run<kStorable<T>>(walk.operands[k], walk.layout.formats[k], cursor.at[k], count,
-                             runs[k - 1]);
+      if constexpr (kRun >= kSerialRun) {
+        if (walk.has_gaps(k, count)) {
+          load_rows<kTypes<T>>(walk.operands[k], walk.layout.formats[k], cursor.at[k],
+                               walk.sizes[0], count, runs[k - 1]);
+          continue;
+        }
+      }
+      load_run<kTypes<T>>(walk.operands[k], walk.layout.formats[k], cursor.at[k], count,
+                          runs[k - 1]);
     }
   }
 
   template <class T>
   static __attribute__((noinline)) void evaluate(const Expression& expression, const Cursor& cursor,
-                                                 int count, T (&runs)[kMaxInputs][kRun]) {
-    load(expression.walk, cursor, count, runs);
+                                                 int count, T (&runs)[kMaxInputs][kRun],
+                                                 u32 wanted = ~0U) {
+    load(expression.walk, cursor, count, runs, wanted);
     AllFunctions::with_function(expression.function, [&]<class Function>(Function) SMALT_LOOP_BODY {
-      if constexpr (kTakes<Function, T>) apply_alone<Function>(runs, count);
+      if constexpr (Range::template kHas<Function, T>) apply_alone<Function>(runs, count);
     });
   }
 
   template <class T>
   static __attribute__((noinline)) void store(const Walk& walk, i64 at, int count, T (&run)[kRun],
                                               int operand = 0) {
-    store_run<kStorable<T>>(walk.operands[operand], walk.layout.formats[operand], at, count, run);
+    if constexpr (kRun >= kSerialRun) {
+      if (walk.has_gaps(operand, count)) {
+        return store_rows<kTypes<T>>(walk.operands[operand], walk.layout.formats[operand], at,
+                                     walk.sizes[0], count, run);
+      }
+    }
+    store_run<kTypes<T>>(walk.operands[operand], walk.layout.formats[operand], at, count, run);
   }
 
   // Does nothing if the operand is a constant.
@@ -75,12 +111,17 @@ struct Interpreted {
   }
 
  private:
+  template <class T>
+  static constexpr DTypes kTypes = Range::template kTypes<T>;
+
   // Many small functions compile sooner than one huge one, and their loops vectorise.
   template <class Function, class T>
   static SMALT_SHARED_ON_A_CPU void apply_alone(T (&runs)[kMaxInputs][kRun], int count) {
-    apply<Function>(runs, count);
+    if (!apply_if_moderate<Function>(runs, count)) apply<Function>(runs, count);
   }
 };
+
+struct Interpreted : InterpretedWithin<Everything> {};
 
 template <class T, class Plan = Interpreted>
 struct Map {
@@ -91,11 +132,16 @@ struct Map {
   SMALT_INLINE void operator()(Group& group) const {
     const Walk& walk = expression.walk;
     alignas(64) T runs[kMaxInputs][Plan::kRun];
+    [[maybe_unused]] Reloads reloads;
     SMALT_ROLLED
     for (const i64 run : group.items(walk.runs(Plan::kRun))) {
       Cursor cursor = walk.start(Plan::layout(walk));
       const int count = Plan::enter_run(walk, cursor, run);
-      Plan::evaluate(expression, cursor, count, runs);
+      if constexpr (target::Member::kSerial) {  // The result replaces the first input.
+        Plan::evaluate(expression, cursor, count, runs, reloads.next(walk, count) | 1);
+      } else {
+        Plan::evaluate(expression, cursor, count, runs);
+      }
       Plan::template put<0>(walk, cursor, count, runs[0]);
     }
   }

@@ -24,23 +24,30 @@ struct Move {
     const bool is_constant = walk.layout.formats[1].source == Source::constant;
     for (const i64 run : group.items(walk.runs(kRun))) {
       Cursor cursor = walk.start(walk.layout);
-      const i64 count = walk.enter_run(walk.layout, cursor, run, kRun);
-      const i64 target = cursor.at[0];
-      const i64 source = cursor.at[1];
-      const auto put = [&](const auto& value) {
-        if (to_stride == 1) {
-          for (i64 i = 0; i < count; ++i) to[target + i] = value(i);
+      const i64 total = walk.enter_run(walk.layout, cursor, run, kRun);
+      const i64 count = min(total, walk.sizes[0]);
+      for (i64 done = 0; done < total; done += count) {
+        const i64 target = cursor.at[0];
+        const i64 source = cursor.at[1];
+        const auto put = [&](const auto& value) SMALT_LOOP_BODY {
+          if (to_stride == 1) {
+            for (i64 i = 0; i < count; ++i) to[target + i] = value(i);
+          } else {
+            for (i64 i = 0; i < count; ++i) to[target + i * to_stride] = value(i);
+          }
+        };
+        if (from_stride == 0) {
+          const auto word = is_constant ? static_cast<Word>(input.start) : Word{from[source]};
+          put([word](i64) { return word; });
+        } else if (from_stride == 1) {
+          put([=](i64 i) -> Word { return from[source + i]; });
+        } else if (from_stride == -1) {
+          put([=](i64 i) -> Word { return from[source - i]; });
         } else {
-          for (i64 i = 0; i < count; ++i) to[target + i * to_stride] = value(i);
+          put([=](i64 i) -> Word { return from[source + i * from_stride]; });
         }
-      };
-      if (from_stride == 0) {
-        const auto word = is_constant ? static_cast<Word>(input.start) : Word{from[source]};
-        put([word](i64) { return word; });
-      } else if (from_stride == 1) {
-        put([=](i64 i) -> Word { return from[source + i]; });
-      } else {
-        put([=](i64 i) -> Word { return from[source + i * from_stride]; });
+        cursor.at[0] += result.strides[1];
+        cursor.at[1] += input.strides[1];
       }
     }
   }

@@ -25,33 +25,60 @@ struct Scan {
     if constexpr (is_real<T>) {
       if (logarithms) return scan(group, [](T a, T b) { return LogAddExp::at(a, b); });
     }
-    if (fold == Fold::sum) return scan(group, [](T a, T b) { return a + b; });
-    scan(group, [&](T a, T b) { return folded(fold, a, b); });
+    if constexpr (target::Member::kSerial) {
+      with_fold<T>(fold, [&](auto combine) { scan(group, combine); });
+    } else if (fold == Fold::sum) {
+      scan(group, [](T a, T b) { return a + b; });
+    } else {
+      scan(group, [&](T a, T b) { return folded(fold, a, b); });
+    }
   }
 
  private:
   template <class Combine>
   SMALT_INLINE void scan(const Group& group, const Combine& combine) const {
-    const i64 chunks = ceil_div(length, chunk);
-    for (const i64 item : group.items(values.size() / length * chunks)) {
-      i64 outer = item;
-      const i64 column = take_digit(outer, inner);
-      const i64 first = take_digit(outer, chunks) * chunk;
-      const i64 line = outer * length * inner + column;
-      const i64 end = min(first + chunk, length);
-      T total = values[line + first * inner];
-      if (results.empty()) {
-        for (i64 i = first + 1; i < end; ++i) total = combine(total, values[line + i * inner]);
-        totals[item] = total;
-        continue;
-      }
-      if (first > 0) total = combine(totals[item - inner], total);
-      results[line + first * inner] = total;
-      for (i64 i = first + 1; i < end; ++i) {
-        total = combine(total, values[line + i * inner]);
-        results[line + i * inner] = total;
+    constexpr i64 kWorthVectors = 8;
+    const Range<i64> items = group.items(values.size() / length * ceil_div(length, chunk));
+    if constexpr (target::Member::kSerial) {
+      if (inner >= kWorthVectors) {
+        for (i64 item = *items.begin(); item < *items.end();) {
+          item += scan_columns<kSerialRun>(item, *items.end() - item, combine);
+        }
+        return;
       }
     }
+    for (const i64 item : items) scan_columns<1>(item, 1, combine);
+  }
+
+  // Takes up to `most` items that are neighbouring columns, and returns how many.
+  template <int N, class Combine>
+  SMALT_INLINE int scan_columns(i64 item, i64 most, const Combine& combine) const {
+    i64 outer = item;
+    const i64 column = take_digit(outer, inner);
+    const i64 first = take_digit(outer, ceil_div(length, chunk)) * chunk;
+    const i64 line = outer * length * inner + column;
+    const i64 end = min(first + chunk, length);
+    const int count = N == 1 ? 1 : static_cast<int>(min(min(most, inner - column), i64{N}));
+    T total[N];
+    const auto each = [&](const auto& body) SMALT_LOOP_BODY { for_lanes<N>(count, body); };
+    const auto add = [&](i64 i) SMALT_LOOP_BODY {
+      each([&](int j) { total[j] = combine(total[j], values[line + i * inner + j]); });
+    };
+    const auto put = [&](const View<T>& to, i64 at)
+                         SMALT_LOOP_BODY { each([&](int j) { to[at + j] = total[j]; }); };
+    each([&](int j) { total[j] = values[line + first * inner + j]; });
+    if (results.empty()) {
+      for (i64 i = first + 1; i < end; ++i) add(i);
+      put(totals, item);
+      return count;
+    }
+    if (first > 0) each([&](int j) { total[j] = combine(totals[item - inner + j], total[j]); });
+    put(results, line + first * inner);
+    for (i64 i = first + 1; i < end; ++i) {
+      add(i);
+      put(results, line + i * inner);
+    }
+    return count;
   }
 };
 

@@ -111,13 +111,21 @@ struct Reduce {
   using Members = Team<T, Plan, kLanes>;
   using Runs = T[kMaxInputs][kRun];
 
+  // A CPU keeps its inputs from run to run. Elsewhere that would tie up registers.
+  static SMALT_INLINE Runs& buffer(Runs& kept, Runs& fresh) {
+    return target::Member::kSerial ? kept : fresh;
+  }
+
   // Summarises by add(inputs, element, lane). `wanted` has a bit for each input that that reads.
   template <class Summary, class Add>
   SMALT_INLINE bool summarise(const Members& team, Summary& summary, u32 wanted,
                               const Add& add) const {
+    alignas(64) Runs kept;
+    Reloads reloads;
     return team.summarise(summary, [&](const Cursor& cursor, int count) {
-      alignas(64) Runs in;
-      Plan::load(expression.walk, cursor, count, in, wanted);
+      alignas(64) Runs fresh;
+      Runs& in = buffer(kept, fresh);
+      Plan::load(expression.walk, cursor, count, in, reloads.next(expression.walk, count, wanted));
       team.for_each_element(count, [&](int i, int lane) SMALT_LOOP_BODY { add(in, i, lane); });
       if constexpr (requires { summary.end_run(team); }) summary.end_run(team);
     });
@@ -126,10 +134,13 @@ struct Reduce {
   // Stores value(inputs, element, lane) as each element's result.
   template <class Value>
   SMALT_INLINE void give(const Members& team, u32 wanted, const Value& value) const {
+    alignas(64) Runs kept;
+    Reloads reloads;
     team.for_each_run([&](const Cursor& cursor, int count) {
-      alignas(64) Runs in;
       alignas(64) T results[kRun];
-      Plan::load(expression.walk, cursor, count, in, wanted);
+      alignas(64) Runs fresh;
+      Runs& in = buffer(kept, fresh);
+      Plan::load(expression.walk, cursor, count, in, reloads.next(expression.walk, count, wanted));
       team.for_each_element(kRun == kSerialRun ? count : kRun,
                             [&](int i, int lane)
                                 SMALT_LOOP_BODY { results[i] = value(in, i, lane); });
@@ -140,12 +151,22 @@ struct Reduce {
   SMALT_INLINE void fold_lines(const Members& team, Fold how) const {
     Folds<T, kLanes> summary(how);
     T* const lanes = summary.values[0];
+    alignas(64) Runs kept;
+    [[maybe_unused]] Reloads reloads;
     const bool whole = team.summarise(summary, [&](const Cursor& cursor, int count) {
-      alignas(64) Runs runs;
-      Plan::evaluate(expression, cursor, count, runs);
+      alignas(64) Runs fresh;
+      Runs& runs = buffer(kept, fresh);
+      const T* values = runs[0];
+      if constexpr (!target::Member::kSerial) {
+        Plan::evaluate(expression, cursor, count, runs);
+      } else if (expression.is_stored_as<T>() && !expression.walk.has_gaps(1, count)) {
+        values = static_cast<const T*>(expression.walk.operands[1].data) + cursor.at[1];
+      } else {
+        Plan::evaluate(expression, cursor, count, runs, reloads.next(expression.walk, count) | 1);
+      }
       with_fold<T>(how, [&](auto combine) {
         team.for_each_element(count, [&](int i, int lane) SMALT_LOOP_BODY {
-          lanes[lane] = combine(lanes[lane], runs[0][i]);
+          lanes[lane] = combine(lanes[lane], values[i]);
         });
       });
     });
@@ -182,10 +203,13 @@ struct Reduce {
       sum[lane] += logarithmic ? in[0][i] : in[0][i] * in[1][i];
     };
     if (!summarise(team, summary, logarithmic ? 0b01 : 0b11, add)) return;
+    if (logarithmic) {
+      return give(team, 0b11, [&](Runs& in, int i, int lane) SMALT_LOOP_BODY {
+        return in[0][i] - exponential(in[1][i]) * sum[lane];
+      });
+    }
     give(team, 0b11, [&](Runs& in, int i, int lane) SMALT_LOOP_BODY {
-      const T g = in[0][i];
-      const T y = in[1][i];
-      return logarithmic ? g - exponential(y) * sum[lane] : y * (g - sum[lane]);
+      return in[1][i] * (in[0][i] - sum[lane]);
     });
   }
 

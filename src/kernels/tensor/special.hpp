@@ -56,9 +56,26 @@ T scaled_erfc(T x) {
   return 1 / (kRootPi<T> * fraction);
 }
 
-// The y >= 0 with erf(y) = x. `rest` is 1 - x, which a caller may know more exactly.
+// The polynomials of this and of inverse_erf are Chebyshev interpolants.
 template <class T>
-T inverse_erf(T x, T rest) {
+SMALT_INLINE T complementary_erf(T x) {
+  if constexpr (kOwnSeries<T>) {
+    const T size = min(abs(x), 10.5F);
+    const T t = 2 / (2 + size);
+    const T scaled = t * polynomial(t - 0.5F, 0.510791361F, 0.687160969F, 0.55894506F, 0.145739824F,
+                                    -0.172095284F, -0.102855153F, 0.0982244834F, 0.0451907739F,
+                                    -0.0708666146F, 0.0172096286F);
+    const T square = size * size;
+    const auto lost = static_cast<T>(double{size} * size - square);
+    const T tail = exponential(-square) * (scaled - scaled * lost);
+    return x < 0 ? 2 - tail : x == 0 ? 1 : tail;
+  } else {
+    return math::erfc(x);
+  }
+}
+
+template <class T>
+T inverse_erf_by_newton(T x, T rest) {
   if (rest <= 0) return rest == 0 ? infinity<T>() : not_a_number<T>();
   const bool central = x < T{0.5F};
   T y = central ? x * kRootPi<T> / 2 : sqrt(-log(rest * (1 + x)));
@@ -68,6 +85,25 @@ T inverse_erf(T x, T rest) {
     y += miss * kRootPi<T> / 2;
   }
   return y;
+}
+
+// The y >= 0 with erf(y) = x. `rest` is 1 - x, which a caller may know more exactly.
+template <class T>
+SMALT_INLINE T inverse_erf(T x, T rest) {
+  if constexpr (kOwnSeries<T>) {
+    const T w = -logarithm(rest * (1 + x));
+    const T central =
+        x * polynomial(w - 2.5F, 1.50140941F, 0.24664028F, -0.00417739293F, -0.00125272642F,
+                       0.000218349393F, -4.9724199e-06F, -3.46398519e-06F, 4.68131361e-07F,
+                       2.33359678e-08F, -8.93192631e-09F);
+    const T root = sqrt(max(w, 5.F));
+    const T tail =
+        root * polynomial(1 / root - 0.25F, 0.959945858F, -0.198198676F, 0.0802333504F,
+                          0.554854274F, -0.870937109F, 0.726615608F, -3.67663956F, 5.49881887F);
+    return w < 5 ? central : tail;
+  } else {
+    return inverse_erf_by_newton(x, rest);
+  }
 }
 
 // exp(-|x|) times the modified Bessel function I of order 0 or 1.

@@ -26,7 +26,7 @@ class Team : public Seat {
       lines_ = Plan::enter_run(walk, origin_, unit_);
     }
     width_ = Lanes != kSerialRun ? Lanes
-             : along             ? static_cast<int>(min(walk.sizes[0], +kLanesAlong))
+             : along             ? static_cast<int>(walk.longest_run(kLanesAlong))
                                  : lines_;
   }
 
@@ -60,7 +60,7 @@ class Team : public Seat {
   // Gives each lane the fold of all its line's lanes, in all the team's members.
   SMALT_INLINE void fold(Fold how, Values& values) const {
     with_fold<T>(how, [&](auto combine) {
-      for (int half = min(Lanes, int{kLanesAlong}) / 2; along_ && half > 0; half /= 2) {
+      for (int half = min(Lanes, +kLanesAlong) / 2; along_ && half > 0; half /= 2) {
         for_lanes<Lanes>(min(width_ - half, half),
                          [&](int i) { values[i] = combine(values[i], values[i + half]); });
       }
@@ -134,7 +134,7 @@ class Team : public Seat {
   }
 
  private:
-  static constexpr i64 kLanesAlong = 64;  // On a CPU: enough to hide latency, and quick to fold.
+  static constexpr int kLanesAlong = 64;  // On a CPU: enough to hide latency, and quick to fold.
 
   const Walk& walk_;
   int lines_ = 1;  // In the unit.

@@ -47,6 +47,9 @@ struct Layout {
   int near = 1;
   Format formats[kOperands] = {};
   bool packed = false;  // For specialised kernels: each whole run is adjacent and aligned.
+  u8 steady = 0;  // On a CPU: a bit for each input that is the same in all of a member's runs.
+  // On a CPU, the short rows that one run takes whole, which are neighbours along dimension 1.
+  i16 stack = 1;
 };
 
 struct Operand {
@@ -94,7 +97,14 @@ struct Walk {
   i64 far_count;
   Operand operands[kOperands];
 
-  SMALT_INLINE i64 runs(int length) const { return ceil_div(sizes[0], length) * rows; }
+  SMALT_INLINE bool is_stacked() const { return target::Member::kSerial && layout.stack > 1; }
+  SMALT_INLINE i64 runs(int length) const {
+    return is_stacked() ? ceil_div(sizes[1], layout.stack) * (rows / sizes[1])
+                        : ceil_div(sizes[0], length) * rows;
+  }
+  SMALT_INLINE i64 longest_run(int length) const {
+    return min(sizes[0] * layout.stack, i64{length});
+  }
 
   // The methods take the layout from their caller, who may know it at compile time.
   SMALT_INLINE Cursor start(const Layout& known) const {
@@ -105,12 +115,28 @@ struct Walk {
 
   // Moves to a run of at most `length` elements, and returns how many it has.
   SMALT_INLINE int enter_run(const Layout& known, Cursor& cursor, i64 run, int length) const {
+    if (is_stacked()) return enter_stack(cursor, run);
     const i64 row_runs = ceil_div(sizes[0], length);
     const i64 row = known.near > 1 ? quotient(run, row_runs) : 0;
     const i64 first = (run - row * row_runs) * length;
     for_operands(known, [&](int k) { cursor.at[k] += first * run_stride(known, k); });
     advance(known, cursor, row, 1, known.near);
     return static_cast<int>(min(sizes[0] - first, i64{length}));
+  }
+
+  SMALT_INLINE int enter_stack(Cursor& cursor, i64 run) const {
+    const i64 plane_runs = quotient(sizes[1] - 1, i64{layout.stack}) + 1;
+    const i64 plane = quotient(run, plane_runs);
+    const i64 first = (run - plane * plane_runs) * layout.stack;
+    for_operands(layout, [&](int k) { cursor.at[k] += first * operands[k].strides[1]; });
+    advance(layout, cursor, plane, 2, layout.near);
+    return static_cast<int>(min(sizes[1] - first, i64{layout.stack}) * sizes[0]);
+  }
+
+  // Whether operand k's part of a run of `count` is several rows that do not continue each other.
+  SMALT_INLINE bool has_gaps(int k, i64 count) const {
+    return is_stacked() && count > sizes[0] &&
+           operands[k].strides[1] != operands[k].strides[0] * sizes[0];
   }
 
   SMALT_INLINE void enter_far(const Layout& known, Cursor& cursor, i64 index) const {
@@ -138,6 +164,21 @@ struct Walk {
       index = rest;
     }
   }
+};
+
+// Chooses the inputs to load into a buffer that a member keeps from run to run.
+class Reloads {
+ public:
+  // Of those that are wanted.
+  SMALT_INLINE u32 next(const Walk& walk, int count, u32 wanted = ~0U) {
+    if (!target::Member::kSerial) return wanted;
+    if (count <= filled_) return wanted & ~u32{walk.layout.steady};
+    filled_ = count;
+    return wanted;
+  }
+
+ private:
+  int filled_ = 0;
 };
 
 // Like Group::items, for items so long that neighbours should go to different CPU threads.
