@@ -12,6 +12,18 @@
 
 namespace smalt::cuda {
 
+// A copy of a point, in case it strays. A long one waits in local memory, and so leaves the
+// registers to the layers.
+template <int Count>
+struct KeptPoint {
+  float value[Count];
+};
+template <int Count>
+  requires(Count > 32)
+struct KeptPoint<Count> {
+  volatile float value[Count];
+};
+
 template <class Plan>
 class WarpEvaluator {
   using T = typename Plan::Operand;
@@ -27,16 +39,21 @@ class WarpEvaluator {
  public:
   static SMALT_INLINE Floats<kOutputs> evaluate(const detail::NetworkData& data, const Point& given,
                                                 bool active) {
+    Point point;  // Idle lanes all read the same entries of a grid.
+    KeptPoint<Plan::kInputs> kept;
+    SMALT_UNROLL
+    for (int i = 0; i < Plan::kInputs; ++i) {
+      point[i] = active ? given[i] : 0;
+      kept.value[i] = point[i];
+    }
     Floats<kOutputs> outputs{};
     // Part of a warp cannot use the tensor cores, and must not wait for lanes that may never come.
-    bool alone = __activemask() != ~0U;
-    if (!alone) {
-      Point point;  // Idle lanes all read the same entries of a grid.
+    const bool is_done = __activemask() == ~0U && WarpEvaluator(data).run(point, outputs);
+    if (!is_done && active) {
       SMALT_UNROLL
-      for (int i = 0; i < Plan::kInputs; ++i) point[i] = active ? given[i] : 0;
-      alone = !WarpEvaluator(data).run(point, outputs);
+      for (int i = 0; i < Plan::kInputs; ++i) point[i] = kept.value[i];
+      outputs = nn::PortableEvaluator<Plan>::evaluate(data, point, true);
     }
-    if (alone && active) outputs = nn::PortableEvaluator<Plan>::evaluate(data, given, true);
     SMALT_UNROLL
     for (int i = 0; i < kOutputs; ++i) outputs[i] = active ? outputs[i] : 0;
     return outputs;
@@ -55,6 +72,7 @@ class WarpEvaluator {
 
   // False if this lane's point has strayed from the precision's range; see kernels/nn/range.hpp.
   SMALT_INLINE bool run(const Point& point, Floats<kOutputs>& outputs) {
+    const float spoiled = nn::zero_if_finite(point);
     float features[kFeatures];
     Plan::encode(WarpEncoder<typename Math::Real>(data_), point.value, features);
     const bool is_tiny = are_tiny(features);
@@ -70,7 +88,7 @@ class WarpEvaluator {
     const bool odd = lane() % 2 == 1;
     const float hidden = lane() % 4 < 2 ? (odd ? strays_[1] : strays_[0])  //
                                         : (odd ? strays_[3] : strays_[2]);
-    const bool is_sound = hidden + nn::zero_if_finite(point) + nn::zero_if_finite(outputs) == 0;
+    const bool is_sound = hidden + spoiled + nn::zero_if_finite(outputs) == 0;
     constexpr nn::Activation kActivation = Plan::kShape.output_activation;
     SMALT_UNROLL
     for (int i = 0; i < kOutputs; ++i) outputs[i] = nn::activate(kActivation, outputs[i]);
