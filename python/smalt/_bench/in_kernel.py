@@ -18,11 +18,12 @@ from smalt._model import Model
 
 _STEPS = 64
 _CHECKED_ROWS = 4096
-_MODELS = {name: PROBLEMS[name] for name in ("field", "image")} | {
-    name + suffix: replace(PROBLEMS[name], **sizes)
-    for suffix, sizes in (("", {"inputs": 3, "outputs": 4}), ("-rows", {}))
-    for name in ("mlp16", "mlp32", "mlp64", "mlp128")
-}
+_MLPS = ("mlp16", "mlp32", "mlp64", "mlp128")
+_MODELS = (
+    {name: PROBLEMS[name] for name in ("field", "image")}
+    | {name: replace(PROBLEMS[name], inputs=3, outputs=4) for name in _MLPS}
+    | {f"{name}-rows": PROBLEMS[name] for name in _MLPS}
+)
 
 
 @cache

@@ -119,7 +119,7 @@ def _from_bytes(image: Image.Image) -> Pixels:
     else:
         colours = image if image.mode == "CMYK" else Image.fromarray(levels[..., :3])
         levels[..., :3] = np.asarray(_in_srgb(colours, image.info))
-    return np.asarray(levels, np.float32) / np.float32(255)
+    return np.asarray(levels / np.float32(255), np.float32)
 
 
 def _from_numbers(image: Image.Image, values: NDArray[Any]) -> tuple[Pixels, Units]:
