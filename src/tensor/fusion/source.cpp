@@ -17,6 +17,7 @@ class FusedPrinter {
       : graph_(graph), nodes_(graph.nodes()), accesses_(accesses) {}
 
   std::string print(const fused::Plan& plan) && {
+    for (const Node& node : nodes_) is_uniform_.push_back(is_uniform(node, plan));
     constexpr std::array kSweeps{"map", "along", "across"};
     constexpr std::array kSpacings{"consecutive", "packed", "interleaved"};
     line("#include \"kernels/tensor/fused/task.hpp\"\n\nnamespace smalt::tensor::fused {\n");
@@ -47,6 +48,16 @@ class FusedPrinter {
   }
 
  private:
+  // Whether all the lanes of a run have the same value.
+  bool is_uniform(const Node& node, const fused::Plan& plan) const {
+    if (node.kind == Kind::apply)
+      return std::ranges::all_of(node.arguments, [&](Value each) { return is_uniform_[each]; });
+    if (node.kind == Kind::load || node.kind == Kind::position)
+      return accesses_[node.detail] == Access::repeated;
+    if (node.kind == Kind::reduce) return plan.sweep == fused::Sweep::along;
+    return node.kind == Kind::number || node.kind == Kind::literal;
+  }
+
   void print_passes() {
     open("for (const i64 number : Seat::tasks_of(group, schedule.division)) {");
     line("const Task<kPlan> task(group, *this, number);");
@@ -115,8 +126,14 @@ class FusedPrinter {
     const std::set<Value> needed = needed_by(goals);
     for (const Value value : needed) print_operand(nodes_[value]);
     for (const Value goal : goals) print_operand(nodes_[goal]);
+    // A compiler would leave those that branch in the loop, and then not vectorise it.
+    for (const Value value : needed) {
+      if (is_uniform_[value]) print_value(value, "[0]");
+    }
     open("run.for_each_lane([&](int i) SMALT_LOOP_BODY {");
-    for (const Value value : needed) print_value(value);
+    for (const Value value : needed) {
+      if (!is_uniform_[value]) print_value(value, "[i]");
+    }
     for (const Value goal : goals) {
       const Node& node = nodes_[goal];
       const std::string given = name_of(node.arguments[0]);
@@ -145,16 +162,18 @@ class FusedPrinter {
       declare("auto out", "output", true);
   }
 
-  void print_value(Value value) {
+  void print_value(Value value, const char* lane) {
     const Node& node = nodes_[value];
     if (node.kind == Kind::number || node.kind == Kind::literal) return;
-    if (node.kind == Kind::reduce) return define(value, node.dtype, concat("total", value, "[i]"));
-    if (node.kind != Kind::apply)
-      return define(value, node.dtype, concat("in", node.detail, "[i]"));
+    if (node.kind == Kind::reduce) return define(value, node.dtype, concat("total", value, lane));
+    if (node.kind != Kind::apply) return define(value, node.dtype, concat("in", node.detail, lane));
     const DType type = graph_.computed_in(node);
     std::string arguments;
     for (const Value argument : node.arguments) {
-      arguments += (arguments.empty() ? "" : ", ") + name_of(argument);
+      // GCC vectorises this choice, but not a conversion from `bool`.
+      const bool chooses = nodes_[argument].dtype == DType::boolean && is_floating(type);
+      arguments +=
+          concat(arguments.empty() ? "" : ", ", name_of(argument), chooses ? " ? 1.0F : 0.0F" : "");
     }
     define(value, type,
            concat(ExpressionGraph::function_of(node).name, "::at<", element_source(type), ">(",
@@ -164,7 +183,8 @@ class FusedPrinter {
   void define(Value value, DType type, const std::string& expression) {
     const DType dtype = nodes_[value].dtype;
     const char* spelled = element_source(dtype);
-    line(concat("const ", spelled, " ", name_of(value), " = ",
+    // GCC keeps a constant structure in memory, so no loop with a 16-bit float would vectorise.
+    line(concat(spelled, " ", name_of(value), " = ",
                 dtype == DType::boolean ? expression + " != 0"
                 : dtype == type         ? expression
                                         : concat("narrowed<", spelled, ">(", expression, ")"),
@@ -189,6 +209,7 @@ class FusedPrinter {
   const ExpressionGraph& graph_;
   const std::vector<Node>& nodes_;
   std::span<const Access> accesses_;
+  std::vector<bool> is_uniform_;
   std::string text_;
   int indent_ = 0;
 };
