@@ -114,8 +114,13 @@ def check_amx(image):
     # The machine code is an ELF file inside another.
     outer = program.read_bytes()
     program.write_bytes(outer[outer.index(b"\x7fELF", 1) :])
-    products = output_of("objdump", "-d", program).count("tdpbf16ps")
-    return f"{products} tdpbf16ps", ["has no AMX product"] * (products == 0)
+    code = output_of("objdump", "-d", program)
+    functions = re.split(r"^\w+ <", code, flags=re.M)
+    multiplying = [text.partition(">")[0] for text in functions if "tdpbf16ps" in text]
+    faults = ["has no AMX product"] * (not multiplying)
+    # An entry is named after its kernel's type.
+    faults += ["multiplies outside its entry"] * any("_ZTS" not in name for name in multiplying)
+    return f"{code.count('tdpbf16ps')} tdpbf16ps", faults
 
 
 def report(target, check, images):

@@ -24,7 +24,8 @@ struct Run {
   sycl::local_accessor<ScratchUnit> local;
   i64 scratch_bytes;
 
-  [[sycl::reqd_sub_group_size(kSubGroupSizeOf<Kernel>)]] void operator()(
+  // Left to itself, DPC++ keeps a large body out of line, and such a kernel crashes on AMX.
+  [[sycl::reqd_sub_group_size(kSubGroupSizeOf<Kernel>), gnu::always_inline]] void operator()(
       [[maybe_unused]] sycl::nd_item<1> item) const {
     // DPC++ would compile and optimise a copy for the host too, which nothing calls.
 #ifdef __SYCL_DEVICE_ONLY__
