@@ -57,11 +57,13 @@ class RootsOfUnity {
   static Complex<T> exact(i64 k, i64 order) {
     const i64 quarters = (8 * k + order) / (2 * order);
     const T angle = static_cast<T>(4 * k - quarters * order) / static_cast<T>(order) * (kPi<T> / 2);
-    const T cosine = smalt::cos(angle);
-    const T sine = smalt::sin(angle);
+    Complex<T> rest{smalt::cos(angle), -smalt::sin(angle)};
+#ifdef __SYCL_DEVICE_ONLY__
     // SYCL's may be several roundings off, and an error of length would grow with every pass.
-    const T excess = smalt::fma(sine, sine, smalt::fma(cosine, cosine, T{-1})) / 2;
-    const Complex<T> rest{cosine - excess * cosine, excess * sine - sine};
+    // Elsewhere this correction would add more error than it removes.
+    const T excess = smalt::fma(rest.im, rest.im, smalt::fma(rest.re, rest.re, T{-1})) / 2;
+    rest = {rest.re - excess * rest.re, rest.im - excess * rest.im};
+#endif
     const Complex<T> turned = quarters % 2 == 0 ? rest : Complex<T>{rest.im, -rest.re};
     return quarters % 4 < 2 ? turned : -turned;
   }
