@@ -14,7 +14,13 @@ pytestmark = pytest.mark.quick
 FLOAT8 = [value for name, value in vars(torch).items() if name.startswith("float8_")]
 
 
-def test_the_profiler_gives_each_operator_its_kernels_and_memory(device, tmp_path):
+def test_the_profiler_gives_each_operator_its_kernels_and_memory(device, tmp_path, request):
+    if device != "smalt:0":
+        # The first device decides who traces, since a program's are all of one back end.
+        name = request.node.callspec.id
+        case = f"{__file__}::{request.node.name}"
+        run_python("-m", "pytest", case, f"--device={name}", SMALT_DEVICE=name)
+        return
     x = torch.randn(16, 16, device=device, requires_grad=True)
     (x @ x).sum().backward()
     torch.smalt.synchronize(device)  # Work that waits for a compile is launched by a later call.
