@@ -65,8 +65,6 @@ inline std::vector<sycl::device> stacks_of(const sycl::device& device) {
 inline MatrixShapes find_matrix_shapes(const sycl::device& device) {
   using experimental::matrix::matrix_type;
   if (!device.has(sycl::aspect::ext_intel_matrix)) return {};
-  // On AMX the fused MLP has never been seen to finish, so a CPU's tiles must be asked for.
-  if (device.is_cpu() && !backend::environment_flag("SMALT_SYCL_AMX")) return {};
   const auto shapes = device.get_info<experimental::info::device::matrix_combinations>();
   const auto has = [&](matrix_type type, std::size_t lanes) {
     return has_sub_groups_of(device, lanes) && std::ranges::any_of(shapes, [&](const auto& shape) {
