@@ -191,6 +191,8 @@ void bind_model(nb::module_& module) {
            });
 }
 
+using Objects = nb::typed<nb::sequence, nb::object>;
+
 // Scratch memory from the arrays' library: `allocate` returns (owner, address). That call takes as
 // long as a launch, so small blocks are kept and used again, by later passes or members.
 class ForeignScratch {
@@ -232,7 +234,7 @@ class BoundCall {
     call_.allocator = &allocator_;
   }
 
-  void add(const nb::sequence& directions, const nb::sequence& tape) {
+  void add(const Objects& directions, const Objects& tape) {
     for (std::size_t i = 0, count = nb::len(directions); i < count; ++i) {
       const nb::object parts = directions[i];
       directions_.push_back({matrix(parts[0], "a direction"), floats(parts[1], "a direction")});
@@ -259,7 +261,7 @@ class BoundCall {
   }
 
   // The value and its derivatives, in order. Those past the end are absent.
-  AxisDerivatives derivatives(const nb::sequence& all, const char* what) {
+  AxisDerivatives derivatives(const Objects& all, const char* what) {
     const auto at = [&](std::size_t order) {
       return order < nb::len(all) ? matrix(all[order], what) : Matrix{};
     };
@@ -323,8 +325,8 @@ void bind_module(nb::module_& module) {
       .def(
           "forward",
           [](const Module& self, nb::handle x, nb::handle parameters, nb::handle output,
-             const nb::sequence& directions, nb::handle allocate, std::optional<int> max_level,
-             const nb::sequence& tape, nb::handle borrow) {
+             const Objects& directions, nb::handle allocate, std::optional<int> max_level,
+             const Objects& tape, nb::handle borrow) {
             BoundCall bound(self, x, parameters, borrow, allocate, max_level);
             bound.add(directions, tape);
             const Matrix y = bound.matrix(output, "the output");
@@ -337,10 +339,9 @@ void bind_module(nb::module_& module) {
       .def(
           "backward",
           [](const Module& self, nb::handle x, nb::handle parameters, nb::handle upstream,
-             nb::handle input_gradient, nb::handle parameter_gradient,
-             const nb::sequence& directions, nb::handle allocate, bool deterministic,
-             std::optional<int> max_level, const nb::sequence& tape, nb::handle value_gradient,
-             nb::handle borrow) {
+             nb::handle input_gradient, nb::handle parameter_gradient, const Objects& directions,
+             nb::handle allocate, bool deterministic, std::optional<int> max_level,
+             const Objects& tape, nb::handle value_gradient, nb::handle borrow) {
             BoundCall bound(self, x, parameters, borrow, allocate, max_level, deterministic);
             bound.add(directions, tape);
             const Matrix dy = bound.matrix(upstream, "the output's gradient");
@@ -356,7 +357,7 @@ void bind_module(nb::module_& module) {
           "value_gradient"_a = nb::none(), "borrow"_a = nb::none())
       .def(
           "derivatives",
-          [](const Module& self, nb::handle x, nb::handle parameters, const nb::sequence& results,
+          [](const Module& self, nb::handle x, nb::handle parameters, const Objects& results,
              nb::handle allocate, std::optional<int> max_level, nb::handle borrow) {
             BoundCall bound(self, x, parameters, borrow, allocate, max_level);
             const AxisDerivatives all = bound.derivatives(results, "the output");
@@ -367,7 +368,7 @@ void bind_module(nb::module_& module) {
           "borrow"_a = nb::none())
       .def(
           "derivatives_backward",
-          [](const Module& self, nb::handle x, nb::handle parameters, const nb::sequence& upstream,
+          [](const Module& self, nb::handle x, nb::handle parameters, const Objects& upstream,
              nb::handle input_gradient, nb::handle parameter_gradient, nb::handle allocate,
              bool deterministic, std::optional<int> max_level, nb::handle borrow) {
             BoundCall bound(self, x, parameters, borrow, allocate, max_level, deterministic);

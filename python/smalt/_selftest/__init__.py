@@ -11,9 +11,8 @@ from smalt._core import Device
 from smalt._profile import profile
 from smalt._settings import settings
 
-PATIENCE = (
-    300  # Seconds in which no case ends, after which a kernel or its compiler is taken to hang.
-)
+# Seconds in which no case ends, after which a kernel or its compiler is taken to hang.
+PATIENCE = 300
 
 
 @dataclass(frozen=True)
