@@ -12,7 +12,6 @@ from smalt import tcnn
 from smalt._core import Device
 from smalt._devices import use_device
 from smalt._selftest import Case
-from smalt.tcnn._function import function_of
 
 _BATCH = {"gpu": 64, "cpu": 2, "emulator": 1}
 _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 5e-2}
@@ -44,7 +43,6 @@ def _apply(
 
 def _derivatives(device: Device) -> list[Any]:
     config = {"n_neurons": 64, "n_hidden_layers": 3, "activation": "Tanh"}
-    function_of.cache_clear()  # Or both runs would take the kernels that were planned first.
     with use_device("cpu"):  # A module cannot start on a device that PyTorch itself lacks.
         network = tcnn.Network(3, 1, config).to("smalt")
     x = torch.rand(_BATCH[device.kind] * 257, 3, generator=torch.Generator().manual_seed(0))

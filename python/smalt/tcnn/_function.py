@@ -35,6 +35,8 @@ _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_deterministic = torch._C._get_deterministic_algorithms
+_is_portable = _core.settings().portable.get
+_is_mma_sync = _core.settings().cuda_mma_sync.get
 
 # PyTorch is removing TorchScript.
 is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
@@ -208,8 +210,13 @@ class Function:
         return x.new_empty(*rows, self.outputs, dtype=dtype)
 
 
-@cache
 def function_of(spec: str) -> Function:
+    """A function plans its kernels once, so each choice of them has its own."""
+    return _function_under(spec, _is_portable(), _is_mma_sync())
+
+
+@cache
+def _function_under(spec: str, *_settings: bool) -> Function:
     """Kept for good, since a captured CUDA graph may outlive its module."""
     return Function(spec)
 

@@ -26,6 +26,14 @@ def passes(report):
     return sum(kernel.launches for kernel in report.kernels if kernel.name in names)
 
 
+def test_each_call_follows_the_setting_for_portable_kernels():
+    module, expected = make(None, NETWORK)
+    for portable in (False, True, False):
+        with smalt.settings.override(portable=portable), smalt.profile() as report:
+            check_loss(module, expected, eikonal, rand(150, 3))
+        assert (passes(report) == 0) == portable
+
+
 @pytest.mark.parametrize(("inputs", "order"), [(1, 2), (4, 2), (8, 1)])
 def test_derivatives_along_every_axis(inputs, order):
     module, expected = make(None, NETWORK, inputs=inputs)
