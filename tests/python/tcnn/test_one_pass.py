@@ -6,7 +6,7 @@ from torch import func
 
 import smalt
 from networks.support import TOLERANCE, error, mlp
-from tcnn.support import check_loss, eikonal, make, rand
+from tcnn.support import check_loss, eikonal, make, rand, squares
 from tcnn.test_autograd import laplacian
 from tcnn.test_axis_derivatives import results_of
 
@@ -55,6 +55,24 @@ def test_a_single_layer(loss, precision, place):
     with smalt.profile() as report:
         check_loss(module, expected, loss, rand(1500, 3), TOLERANCE[precision])
     assert place == "cpu" or "single layer" in {kernel.variant for kernel in report.kernels}
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs", "activation"),
+    [(1, 16, 4, "None"), (1500, 32, 1, "Sigmoid"), (203, 19, 3, "None"), (77, 101, 2, "ReLU")],
+)
+def test_a_linear_probe_in_any_layout(rows, inputs, outputs, activation, place):
+    network = mlp(16, 0, output_activation=activation, use_biases=outputs > 2)
+    module, expected = make(None, network, inputs=inputs, outputs=outputs)
+    with smalt.profile() as report:
+        check_loss(module, expected, squares, rand(rows, inputs))
+    assert place != "cpu" or "single layer" in {kernel.variant for kernel in report.kernels}
+
+    x = rand(rows + 1, inputs + 3, device=place)[:, 2:-1]
+    x[-1, -1] = torch.inf
+    y = module(x).detach()
+    assert y[-1].isnan().all()
+    assert torch.equal(y[:-1], module(x.T.contiguous().T)[:-1])
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ struct FusedMlp {
   nn::JetPass pass;
   TapePlanes tape;
   i64 task_rows;
+  bool is_single_layer;
   float* weights = nullptr;  // From PackWeights.
 
   i64 tasks() const { return ceil_div(pass.rows_each(), task_rows) * pass.members; }
@@ -57,8 +58,10 @@ class FusedMlp::Worker {
     for (first_ = start; first_ < end; first_ += count_) {
       count_ = static_cast<int>(min(end - first_, i64{layout_.block_rows}));
       strips_ = strips_for(count_);
-      look_ahead(end);
-      load_inputs();
+      if (!kernel_.is_single_layer) {
+        look_ahead(end);
+        load_inputs();
+      }
       for (const Layer& layer : layout_.layers) forward(layer);
       task_.backward ? backward() : store(activations(layout_.layers.back()), pass_.output);
     }
@@ -87,6 +90,10 @@ class FusedMlp::Worker {
   }
   Strips deltas(int layer) const {
     return block(layout_.deltas[layer % 2], layout_.layers[layer].units);
+  }
+
+  SingleLayer single_layer() const {
+    return {pass_.input.of[0].row_range(first_, count_), task_.shape.outputs};
   }
 
   // A ReLU of values alone needs no pass of its own: the GEMM's epilogue applies it, and its
@@ -233,9 +240,13 @@ class FusedMlp::Worker {
     const Epilogue last{layer.is_biased && known == 0 ? weights_ + layer.biases : nullptr, strips_,
                         is_in_epilogue(layer) && !is_left_to_packing(layer.links.front().layer)};
     for (const Link& link : layer.links) {
-      multiply_by_weights(link, kForward, source(link), sums, known, components_,
-                          &link != &layer.links.front(),
-                          &link == &layer.links.back() ? last : Epilogue{});
+      if (kernel_.is_single_layer) {
+        single_layer().forward(link.left_operand(weights_, kForward).first, last.biases, sums);
+      } else {
+        multiply_by_weights(link, kForward, source(link), sums, known, components_,
+                            &link != &layer.links.front(),
+                            &link == &layer.links.back() ? last : Epilogue{});
+      }
     }
     exchange(tape_.sums, known, layer, sums, 0, 1);
     if (has_own_pass(layer)) {
@@ -271,7 +282,11 @@ class FusedMlp::Worker {
       }
       if (sums_gradients() && layer.is_biased) gradients_.add_biases(layer, own, strips_);
       for (const Link& link : layer.links) {
-        if (sums_gradients()) gradients_.add(link, own, source(link), all_strips(), upcoming_);
+        if (sums_gradients()) {
+          kernel_.is_single_layer
+              ? gradients_.add(link, own, single_layer())
+              : gradients_.add(link, own, source(link), all_strips(), upcoming_);
+        }
         if (!link.from_inputs) {
           const Layer& below = layout_.layers[index - 1];
           multiply_by_weights(link, kReverse, own, deltas(index - 1), 0,

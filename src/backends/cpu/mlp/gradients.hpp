@@ -5,6 +5,7 @@
 
 #include "backends/cpu/linalg/block_gemm.hpp"
 #include "backends/cpu/mlp/layout.hpp"
+#include "backends/cpu/mlp/single_layer.hpp"
 
 namespace smalt::cpu {
 
@@ -65,6 +66,11 @@ class GradientSums {
               true,
               {},
               &upcoming});
+  }
+
+  void add(const Link& link, const Strips& deltas, const SingleLayer& source) const {
+    source.for_each_gradient(
+        deltas, [&](i64 output, i64 input, float sum) { *lanes_of(link, output, input) += sum; });
   }
 
   // In the parameters' order.

@@ -92,15 +92,18 @@ class CpuMlp final : public nn::FusedJets {
         {shape_, pass.form, pass.input.columns(), backward, matrix_unit(device_.info())},
         pass,
         tape,
-        task_rows};
+        task_rows,
+        SingleLayer::serves(shape_, pass)};
     const MlpLayout layout(kernel.task);
     const i64 size = layout.packed_size * pass.members;
     kernel.weights = workspace.take<float>(size).data();
     workspace.queue().launch(
         PackWeights{kernel.task, pass.parameters, kernel.weights, pass.members},
         shape_for_items(workspace.device(), size, 2));
-    workspace.queue().launch(kernel_on<FusedMlp>(layout.unit), kernel,
-                             {kernel.tasks(), 1, layout.scratch_size * i64{sizeof(float)}});
+    static const Kernel kSingleLayer(describe_kernel(typeid(FusedMlp), nullptr, "single layer"));
+    workspace.queue().launch(
+        kernel.is_single_layer ? kSingleLayer : kernel_on<FusedMlp>(layout.unit), kernel,
+        {kernel.tasks(), 1, layout.scratch_size * i64{sizeof(float)}});
   }
 
   Device device_;
