@@ -34,7 +34,7 @@ SMALT_API void stack_rows(Walk& walk, int length);
 void find_steady_inputs(Walk& walk, int first, int last);
 
 // The device's own kernels for CPU threads, if it has any and the work repays asking them.
-TunedTensors* serial_kernels(const Queue& queue, i64 elements);
+SMALT_API TunedTensors* serial_kernels(const Queue& queue, i64 elements);
 
 // For a kernel whose members loop over the runs, which have so many elements in all.
 SMALT_API LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements);

@@ -5,6 +5,7 @@
 
 #include "kernels/tensor/order.hpp"
 #include "kernels/tensor/sort.hpp"
+#include "tensor/choice.hpp"
 #include "tensor/elements.hpp"
 #include "tensor/indexing.hpp"
 
@@ -270,6 +271,10 @@ void search(const Queue& queue, const Tensor& counts, const Tensor& edges, const
   const Tensor dense_edges = densely(queue, edges, type);
   const Tensor dense_values = densely(queue, values, type);
   const Staged found(queue, counts, DType::int64);
+  TunedTensors* tuned = serial_kernels(queue, values.count());
+  if (tuned != nullptr && tuned->search(queue, *found, dense_edges, dense_values, passes_equal)) {
+    return found.finish();
+  }
   const int last = edges.rank() - 1;
   with_compute_type(type, [&]<class T>(T) {
     launch_items(

@@ -56,6 +56,8 @@ void moments(const Queue& queue, const Tensor& mean, const Tensor& variance, con
 
 void normalize(const Queue& queue, const Normalization& task) {
   if (task.x.count() == 0) return fill_each(queue, {task.mean, task.scale}, not_a_number<double>());
+  TunedTensors* tuned = serial_kernels(queue, task.x.count());
+  if (tuned != nullptr && tuned->normalize(queue, task)) return;
   launch_statistic(
       queue, task.mean.source == Source::memory ? Statistic::normalize : Statistic::rms_normalize,
       task.scale.sizes, task.result,
@@ -70,6 +72,8 @@ void differentiate(const Queue& queue, const NormalizationGradients& task) {
   const auto stored = [](const std::optional<Tensor>& sums) { return sums ? Input(*sums) : 0; };
   std::array<Input, 7> inputs{x, weight, gradient, mean, scale, stored(of_weight), stored(of_bias)};
   if (x.count() == 0) return fill_each(queue, {inputs[5], inputs[6]}, 0);
+  TunedTensors* tuned = serial_kernels(queue, x.count());
+  if (tuned != nullptr && tuned->differentiate(queue, task)) return;
   const std::optional<Tensor>& parameter = of_weight ? of_weight : of_bias;
   const bool whole = of_x && own_moments;
   const bool centred = mean.source == Source::memory;

@@ -4,6 +4,7 @@
 #include <bitset>
 
 #include "call.hpp"
+#include "tensor/choice.hpp"
 #include "tensor/indexing.hpp"
 
 namespace smalt::shim {

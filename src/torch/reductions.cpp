@@ -137,13 +137,31 @@ void spread(Call& call) {
   if (name_has(call, "mean")) copy(call.queue(), reduced.result(x.scalar_type()), mean);
 }
 
+// A CPU waits for nothing, so it compares ever larger parts, and stops at one that differs.
+bool all_equal(const Call& call, const Tensor& x, const Tensor& other) {
+  constexpr i64 kWorthALaunch = 1 << 10;
+  const bool serial = is_serial(call.queue());
+  const auto compare = [&](const Tensor& ours, const Tensor& theirs) {
+    const Tensor all = temporary(call, serial ? compute_type(x.dtype) : DType::boolean, {});
+    reduce<Equal>(call.queue(), Fold::minimum, all, ours, theirs);
+    return read_number(call, all) != 0;
+  };
+  if (!serial || x.count() <= kWorthALaunch) return compare(x, other);
+  int slowest = 0;
+  for (int d = 1; d < x.rank(); ++d) {
+    if (x.sizes[slowest] == 1 || (x.sizes[d] > 1 && x.strides[d] > x.strides[slowest])) slowest = d;
+  }
+  const i64 head = ceil_div(x.sizes[slowest], 4);
+  const i64 rest = x.sizes[slowest] - head;
+  return all_equal(call, x.narrowed(slowest, 0, head), other.narrowed(slowest, 0, head)) &&
+         compare(x.narrowed(slowest, head, rest), other.narrowed(slowest, head, rest));
+}
+
 void are_equal(Call& call) {
   const Tensor x = call.input();
   const Tensor other = call.input("other");
   if (x.sizes != other.sizes || x.count() == 0) return call.give(x.sizes == other.sizes);
-  const Tensor all = temporary(call, DType::boolean, {});
-  reduce<Equal>(call.queue(), Fold::minimum, all, x, other);
-  call.give(read_number(call, all) != 0);
+  call.give(all_equal(call, x, other));
 }
 
 // The message outlives the call, since a GPU's fault is raised later.

@@ -1,4 +1,4 @@
-// segment_reduce, as a scatter into the segments, and its gradient.
+// segment_reduce and its gradient. A CPU walks each segment, and other devices scatter into them.
 #include "idioms.hpp"
 #include "tensor/order.hpp"
 
@@ -26,7 +26,7 @@ class Segments {
     const i64 length = data_.sizes[axis_];
     Dims sizes = given.sizes;
     sizes[axis_] = count + 1;
-    const Tensor offsets =
+    const Tensor& offsets = offsets_ =
         has_offsets ? densely(queue, given, DType::int64) : filled(call, DType::int64, sizes, 0);
     if (!has_offsets) scan(queue, Fold::sum, offsets.narrowed(axis_, 1, count), given, axis_);
     lengths_ = with_rank(mapped<Subtract>(call, DType::int64, offsets.narrowed(axis_, 1, count),
@@ -38,11 +38,7 @@ class Segments {
       require_within(call, offsets.selected(axis_, count), length, length, length,
                      "segment_reduce(): the lengths must sum to the data's size");
     }
-    sizes[axis_] = length;
-    const Tensor numbers = temporary(call, DType::int64, sizes);
-    search(queue, numbers, offsets, filled(call, DType::int64, sizes, counting(length)), true);
-    map<Subtract>(queue, numbers, numbers, 1, 1);
-    indices_ = unchecked_indices({{with_rank(numbers, data_.rank()), axis_}});
+    if (!is_serial(queue)) indices();
   }
 
   Tensor reduced() const {
@@ -89,22 +85,60 @@ class Segments {
     return how_.ends_with("max") ? Fold::maximum : Fold::minimum;
   }
 
-  Tensor folded(const Tensor& values, Fold fold, double initial) const {
+  Dims total_sizes() const {
     Dims sizes = data_.sizes;
     sizes[axis_] = lengths_.sizes[axis_];
-    Tensor totals = filled(call_, compute_type(data_.dtype), sizes, initial);
-    scatter(call_.queue(), totals, densely(call_.queue(), values, totals.dtype), indices_, fold);
+    return sizes;
+  }
+
+  Tensor folded(const Tensor& values, Fold fold, double initial) const {
+    Tensor totals = filled(call_, compute_type(data_.dtype), total_sizes(), initial);
+    if (TunedTensors* tuned = walker()) {
+      const DType stored = is_floating(values.dtype) ? values.dtype : totals.dtype;
+      const SegmentWalk walk{densely(call_.queue(), values, stored), totals, offsets_, fold};
+      if (tuned->walk_segments(call_.queue(), walk)) return totals;
+    }
+    scatter(call_.queue(), totals, densely(call_.queue(), values, totals.dtype), indices(), fold);
     return totals;
   }
 
-  Tensor spread(const Tensor& by_segment) const { return gathered(call_, by_segment, indices_); }
+  Tensor spread(const Tensor& by_segment) const {
+    if (TunedTensors* tuned = walker()) {
+      TORCH_CHECK(by_segment.sizes == total_sizes() && is_floating(by_segment.dtype),
+                  "segment_reduce(): expected a floating gradient and output of ", total_sizes(),
+                  ", but got ", by_segment.dtype, " of ", by_segment.sizes);
+      const SegmentWalk walk{filled(call_, by_segment.dtype, data_.sizes, 0),
+                             densely(call_.queue(), by_segment, compute_type(by_segment.dtype)),
+                             offsets_};
+      if (tuned->walk_segments(call_.queue(), walk)) return walk.elements;
+    }
+    return gathered(call_, by_segment, indices());
+  }
+
+  TunedTensors* walker() const {
+    const bool walks = is_serial(call_.queue()) && data_.count() > 0 && lengths_.count() > 0;
+    return walks ? call_.queue().device().tuned<TunedTensors>() : nullptr;
+  }
+
+  // Each element's segment.
+  const Indices& indices() const {
+    if (!indices_.picks.empty()) return indices_;
+    Dims sizes = offsets_.sizes;
+    sizes[axis_] = data_.sizes[axis_];
+    const Tensor numbers = temporary(call_, DType::int64, sizes);
+    search(call_.queue(), numbers, offsets_,
+           filled(call_, DType::int64, sizes, counting(sizes[axis_])), true);
+    map<Subtract>(call_.queue(), numbers, numbers, 1, 1);
+    return indices_ = unchecked_indices({{with_rank(numbers, data_.rank()), axis_}});
+  }
 
   const Call& call_;
   Tensor data_;
   std::string how_;
   int axis_ = 0;
+  Tensor offsets_;
   Tensor lengths_;
-  Indices indices_;
+  mutable Indices indices_;  // Without picks until they are needed.
 };
 
 void reduce_segments(Call& call) {

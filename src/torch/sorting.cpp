@@ -226,6 +226,21 @@ bool distinct_by_counting(Call& call, const Tensor& x) {
   return true;
 }
 
+// The origins of a lexicographic sort, as a column.
+Tensor sorted_rows(const Call& call, const Tensor& rows) {
+  if (TunedTensors* tuned = serial_kernels(call.queue(), rows.count())) {
+    Tensor origins = temporary(call, DType::int64, {rows.sizes[0], 1});
+    if (tuned->sort_rows(call.queue(), origins, rows)) return origins;
+  }
+  Tensor order = sorted_origins(call, rows.narrowed(1, rows.sizes[1] - 1, 1), 0);
+  for (i64 column = rows.sizes[1] - 2; column >= 0; --column) {
+    const Tensor origins =
+        sorted_origins(call, picked(call, rows.narrowed(1, column, 1), order, 0), 0);
+    order = picked(call, order, origins, 0);
+  }
+  return order;
+}
+
 // Serves all of unique's forms. Without a dimension, each element is a row.
 void distinct(Call& call) {
   const Queue& queue = call.queue();
@@ -240,12 +255,7 @@ void distinct(Call& call) {
   if (sorts && !has_dim && distinct_by_counting(call, items)) return;
   const i64 count = items.sizes[0];
   Tensor rows = reshaped(call, items, {count, items.sizes.product(1)});
-  std::optional<Tensor> order;
-  for (i64 column = sorts ? rows.sizes[1] - 1 : -1; column >= 0; --column) {
-    const Tensor keys = rows.narrowed(1, column, 1);
-    const Tensor origins = sorted_origins(call, order ? picked(call, keys, *order, 0) : keys, 0);
-    order = order ? picked(call, *order, origins, 0) : origins;
-  }
+  const std::optional<Tensor> order = sorts ? std::optional(sorted_rows(call, rows)) : std::nullopt;
   if (order) rows = picked(call, rows, *order, 0);
   const Tensor starts = filled(call, DType::boolean, {count + 1, 1}, true);  // And the end.
   if (count > 1) {

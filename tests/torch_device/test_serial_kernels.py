@@ -1,15 +1,17 @@
-"""What a CPU thread does in a way of its own: short rows, folds, transposes and narrow integers."""
+"""What a CPU thread does in a way of its own: rows, folds, transposes, integers and series."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 import torch.nn.functional as F
 
 import smalt
 from conftest import NAMES
-from support import assert_matches, values
+from support import TOLERANCE, assert_matches, values
 
 CPU = f"smalt:{NAMES.index('cpu')}"
 
@@ -87,6 +89,152 @@ def test_float64_products_are_tiled(shape):
         assert_matches_by("DoubleProduct", function, left, right, bias)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32], ids=str)
+@pytest.mark.parametrize("shape", [(1, 9, 131, 1), (3, 5, 3, 600), (2, 4, 600, 530)], ids=str)
+def test_integer_products_wrap(shape, dtype):
+    batch, rows, depth, columns = shape
+    sizes = [(batch, rows, depth), (batch, depth, columns), (columns,)]
+    left, right, bias = (torch.randint(2**40, size).to(dtype) for size in sizes)
+    for function in (
+        lambda left, right, _: left.bmm(right),
+        lambda left, right, bias: bias.baddbmm(left, right.mT.contiguous().mT, alpha=3, beta=2),
+    ):
+        assert_matches_by("IntegerProduct", function, left, right, bias)
+
+
+def assert_normalizes(kernels, function, *arguments):
+    """Outputs and gradients, against float64."""
+
+    def results(place, dtype):
+        inputs = [x.detach().to(place, dtype).requires_grad_(x.requires_grad) for x in arguments]
+        y = function(*inputs)
+        weights = torch.rand(y.shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+        return y, *torch.autograd.grad(y, [x for x in inputs if x.requires_grad], weights.to(y))
+
+    dtype = arguments[0].dtype
+    with smalt.profile() as report:
+        found = results(CPU, dtype)
+    for kernel in kernels:
+        assert any(kernel in each.name for each in report.kernels), report
+    for ours, exact in zip(found, results("cpu", torch.float64), strict=True):
+        allowed = TOLERANCE[dtype] * float(exact.detach().abs().max())
+        torch.testing.assert_close(ours.cpu().double(), exact, rtol=0, atol=allowed)
+
+
+ROW_KERNELS = ("NormalizeRows", "DifferentiateRows")
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 300), (7, 19, 21), (2, 1, 2500)], ids=str)
+def test_layers_are_normalized_in_place(shape, dtype):
+    x, weight, bias = (values(*size, dtype=dtype) for size in (shape, shape[2:], shape[2:]))
+    for function, *arguments in (
+        (lambda x, w, b: F.layer_norm(x, shape[2:], w, b), x, weight, bias),
+        (lambda x, w: F.layer_norm(x, shape[2:], w), x.detach(), weight),
+        (lambda x, b: F.layer_norm(x, shape[2:], None, b), x, bias),
+        (lambda x: F.layer_norm(x, shape[1:]), x),
+        (lambda x, w: F.rms_norm(x, shape[2:], w, 1e-3), x, weight),
+    ):
+        assert_normalizes(ROW_KERNELS, function, *arguments)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("shape", [(40, 60), (19, 12, 3, 3), (1, 6, 9, 9), (4, 6, 40, 37)], ids=str)
+def test_groups_are_normalized_in_place(shape, groups, dtype):
+    x, weight, bias = (values(*size, dtype=dtype) for size in (shape, shape[1:2], shape[1:2]))
+    assert_normalizes(ROW_KERNELS, lambda x, w, b: F.group_norm(x, groups, w, b), x, weight, bias)
+    assert_normalizes(ROW_KERNELS, lambda x: F.group_norm(x, groups), x)
+    if shape[-1] == 37:
+        assert_normalizes(ROW_KERNELS, lambda x, w: F.instance_norm(x, weight=w), x, weight)
+
+
+def test_normalized_rows_keep_their_digits_and_their_nans():
+    x = torch.randn(6, 100_000)
+    x[0] += 1000
+    x[1], x[2, 0], x[3, 0], x[4, 7] = 1e37, 1e4, math.inf, math.nan
+    ours = F.layer_norm(x.to(CPU), x.shape[1:]).cpu()
+    centred = x.double() - x.double().mean(1, keepdim=True)
+    exact = centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt()
+    torch.testing.assert_close(ours, exact.float(), rtol=1e-5, atol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("how", ["sum", "mean", "max", "min", "prod"])
+@pytest.mark.parametrize("shape", [(2, 1500), (2, 1500, 3), (2, 9, 1100)], ids=str)
+def test_segments_are_walked(shape, how, dtype):
+    x = (1 + torch.randn(shape, dtype=dtype) / 100).requires_grad_()
+    offsets = torch.tensor([[0, 2, 2, shape[1]], [1, 2, 5, 7]])
+
+    def reduced(x, offsets):
+        return torch.segment_reduce(x, how, offsets=offsets, axis=1, initial=1.0)
+
+    assert_matches_by("WalkSegments", reduced, x, offsets)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.bfloat16, torch.float64], ids=str)
+def test_wide_rows_are_sorted_by_comparison(dtype):
+    x = values(40, 30, dtype=dtype).detach()
+    x[:, :20] = x[torch.randint(3, (40,)), :20]
+    x = x[torch.randint(40, (100,))]
+    assert_matches_by("SortRows", lambda x: x.unique(dim=0, return_inverse=True), x)
+    assert_matches_by("SortRows", lambda x: x.T.unique(dim=1, return_counts=True), x)
+
+
+def test_equal_stops_early_and_misses_nothing():
+    x = torch.randn(1, 3, 70, 500).transpose(1, 3).to(CPU)
+
+    def launches(other, expected):
+        with smalt.profile() as report:
+            assert torch.equal(x, other) == expected
+        return sum(each.launches for each in report.kernels)
+
+    assert launches(x + 1, False) < launches(x.contiguous(), True)
+    for place in itertools.product([0], [0, 499], [0, 4, 5, 17, 18, 69], range(3)):
+        other = x.clone()
+        other[place] += 1
+        assert not torch.equal(x, other)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+def test_nextafter_steps_exactly(dtype):
+    x = torch.cat([spread_over(torch.float32)[::50], torch.tensor([0, -0.0, math.inf, math.nan])])
+    x, toward = torch.cartesian_prod(x, torch.cat([x[::40], x[-4:], -x[-2:]])).to(dtype).unbind(1)
+    with smalt.profile() as report:
+        ours, exact = x.to(CPU).nextafter(toward.to(CPU)).cpu(), x.nextafter(toward)
+    assert any("NextAfterWord" in each.name for each in report.kernels), report
+    torch.testing.assert_close(ours, exact, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(ours.nan_to_num().signbit(), exact.nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_signs_of_16_bit_floats_are_set_in_their_bits(dtype):
+    x = torch.arange(-(2**15), 2**15).short().view(dtype)
+    x = x[~x.isnan()].view(2, -1)
+    for function in (torch.neg, torch.abs, lambda x: x.copysign(x[0].roll(9) * x[1] + 1)):
+        assert_matches_by("Word", lambda x, f=function: f(x).view(torch.int16), x)
+
+
+def test_floats_are_truncated_to_int32():
+    x = spread_over(torch.float32)
+    x = torch.cat([x[x.abs() < 2**62], torch.tensor([2.0**31, -(2.0**31), 3 * 2.0**31])])
+    with smalt.profile() as report:
+        assert torch.equal(x.to(CPU).int().cpu(), x.long().int())
+    assert any("TruncateWord" in each.name for each in report.kernels), report
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize("length", [1, 2, 7, 64, 1000])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_values_are_searched_for_abreast(side, length, dtype):
+    edges = torch.randint(-50, 50, (3, length)).to(dtype).sort().values
+    x = torch.randint(-60, 60, (3, 101)).to(dtype)
+    if dtype.is_floating_point:
+        x[0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+    for each in (edges, edges[0]):
+        assert_matches_by("SearchAbreast", lambda *a: torch.searchsorted(*a, side=side), each, x)
+
+
 def test_every_float16_converts_exactly():
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     between = torch.cat(
@@ -141,3 +289,32 @@ def test_a_series_is_within_a_few_roundings(dtype, name):
     torch.testing.assert_close(ours, exact, **allowed, equal_nan=True)
     if name != "ndtri":
         assert torch.equal(ours.nan_to_num().signbit(), exact.nan_to_num().signbit())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "floor"),
+    [(torch.float32, name, 0) for name in ("i0", "i1", "i0e", "i1e", "gammaln")]
+    + [(torch.float32, name, 0.1) for name in ("j0", "j1")]
+    + [(dtype, "polygamma", 0) for dtype in (torch.float32, torch.float64)],
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_fixed_series_is_within_a_few_roundings(dtype, name, floor):
+    x = spread_over(dtype)
+    x = x[~(x.abs() > 88)] if name in ("i0", "i1") else x
+    wide = x.double().numpy()
+    if name == "polygamma":
+        reflected = (np.pi / np.sin(np.pi * (wide - wide.round()))) ** 2 - scipy.special.zeta(
+            2, 1 + abs(wide)
+        )
+        exact = np.where(wide < 0, reflected, scipy.special.zeta(2, abs(wide)))
+        exact[wide == -math.inf] = math.inf
+    else:
+        exact = getattr(scipy.special, name)(wide)
+        exact[np.isinf(wide) & np.isinf(exact)] = math.inf
+    arguments = (1, x.to(CPU)) if name == "polygamma" else (x.to(CPU),)
+    with smalt.profile() as report:
+        ours = getattr(torch.special, f"bessel_{name}" if floor else name)(*arguments).cpu()
+    assert any("FixedSeries" in each.name for each in report.kernels), report
+    info, roundings = torch.finfo(dtype), 8
+    allowed = {"rtol": roundings * info.eps, "atol": roundings * info.eps * (floor or info.tiny)}
+    torch.testing.assert_close(ours, torch.from_numpy(exact).to(dtype), **allowed, equal_nan=True)

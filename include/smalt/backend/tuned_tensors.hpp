@@ -24,6 +24,15 @@ struct Specialisation {
   int largest_group() const { return form != Form::reduce ? 256 : reduction.along ? 1024 : 512; }
 };
 
+// Dense tensors, whose segments lie along the last dimension of the int64 offsets. The totals have
+// the elements' compute_type(), which is floating, and are not empty.
+struct SegmentWalk {
+  Tensor elements;
+  Tensor totals;
+  Tensor offsets;
+  std::optional<Fold> fold;  // Into the totals. Without one, each element becomes its total.
+};
+
 class TunedTensors {
  public:
   static constexpr const char* kName = "smalt::tensor::TunedTensors";
@@ -33,7 +42,7 @@ class TunedTensors {
   // A Map, MapEach, Reduce or StepEach with this plan, or null.
   virtual const Kernel* specialise(const Specialisation& /*plan*/) { return nullptr; }
 
-  // These three are for a device whose groups are CPU threads. They do what a Move, a Map or a
+  // These are for a device whose groups are CPU threads. The first three do what a Move, a Map or a
   // folding Reduce would. A fold's near dimensions are the reduced ones.
   virtual bool move(const Queue& /*queue*/, const Walk& /*walk*/) { return false; }
   virtual bool map(const Queue& /*queue*/, const Expression& /*expression*/, DType /*type*/) {
@@ -41,6 +50,21 @@ class TunedTensors {
   }
   virtual bool fold(const Queue& /*queue*/, const Expression& /*expression*/, DType /*type*/,
                     Fold /*fold*/, i64 /*divisor*/) {
+    return false;
+  }
+  virtual bool normalize(const Queue& /*queue*/, const Normalization& /*task*/) { return false; }
+  virtual bool differentiate(const Queue& /*queue*/, const NormalizationGradients& /*task*/) {
+    return false;
+  }
+  virtual bool walk_segments(const Queue& /*queue*/, const SegmentWalk& /*walk*/) { return false; }
+  // Fills a dense int64 tensor with the origins of a stable, lexicographic sort of a matrix's rows.
+  virtual bool sort_rows(const Queue& /*queue*/, const Tensor& /*origins*/,
+                         const Tensor& /*rows*/) {
+    return false;
+  }
+  // Of dense tensors: int64 counts, and edges and values that have one compute_type().
+  virtual bool search(const Queue& /*queue*/, const Tensor& /*counts*/, const Tensor& /*edges*/,
+                      const Tensor& /*values*/, bool /*passes_equal*/) {
     return false;
   }
 

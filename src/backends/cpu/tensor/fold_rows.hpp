@@ -2,9 +2,7 @@
 // the parts of complex numbers or the coordinates of points do.
 #pragma once
 
-#include <utility>
-
-#include "backends/cpu/simd/vector.hpp"
+#include "backends/cpu/simd/fold_lanes.hpp"
 #include "smalt/kernel/list.hpp"
 #include "tensor/choice.hpp"
 
@@ -108,21 +106,9 @@ struct FoldRows {
       }
     }
     const Vector<T> all = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
-    store<T>(lanes,
-             fold_lanes<kWidth / 2>(all, combine, std::make_integer_sequence<int, kWidth>{}));
+    store<T>(lanes, fold_lanes<T>(all, combine, lines));
     for (i64 i = 0; i < left; ++i)
       lanes[i & (lines - 1)] = combine(lanes[i & (lines - 1)], from[i]);
-  }
-
-  template <int Half, class Combine, int... Lane>
-  SMALT_INLINE Vector<T> fold_lanes(Vector<T> vector, const Combine& combine,
-                                    std::integer_sequence<int, Lane...> all) const {
-    if constexpr (Half > 0) {
-      if (Half < lines) return vector;
-      const Vector<T> partners = __builtin_shufflevector(vector, vector, (Lane ^ Half)...);
-      return fold_lanes<Half / 2>(combine(vector, partners), combine, all);
-    }
-    return vector;
   }
 
   template <class Values, class Combine>

@@ -4,8 +4,15 @@
 #include "backends/cpu/tensor/depthwise.hpp"
 #include "backends/cpu/tensor/double_product.hpp"
 #include "backends/cpu/tensor/fold_rows.hpp"
+#include "backends/cpu/tensor/integer_product.hpp"
 #include "backends/cpu/tensor/narrow.hpp"
+#include "backends/cpu/tensor/normalization.hpp"
+#include "backends/cpu/tensor/search.hpp"
+#include "backends/cpu/tensor/segments.hpp"
+#include "backends/cpu/tensor/sort_rows.hpp"
+#include "backends/cpu/tensor/special.hpp"
 #include "backends/cpu/tensor/transposition.hpp"
+#include "backends/cpu/tensor/words.hpp"
 #include "kernels/tensor/list.hpp"
 #include "smalt/backend/tuned_tensors.hpp"
 
@@ -25,7 +32,10 @@ class CpuTensors final : public tensor::TunedTensors {
   }
 
   bool map(const Queue& queue, const tensor::Expression& expression, DType type) override {
-    return type == DType::int64 && launch_narrow(queue, expression);
+    if (launch_words(queue, expression)) return true;
+    return type == DType::int64     ? launch_narrow(queue, expression)
+           : type == DType::float32 ? launch_fixed_series<float>(queue, expression)
+                                    : launch_fixed_series<double>(queue, expression);
   }
 
   bool fold(const Queue& queue, const tensor::Expression& expression, DType type, tensor::Fold fold,
@@ -33,10 +43,33 @@ class CpuTensors final : public tensor::TunedTensors {
     return launch_fold_rows(queue, expression, type, fold, divisor);
   }
 
+  bool normalize(const Queue& queue, const tensor::Normalization& task) override {
+    return launch_normalize_rows(queue, task);
+  }
+
+  bool differentiate(const Queue& queue, const tensor::NormalizationGradients& task) override {
+    return launch_differentiate_rows(queue, task);
+  }
+
+  bool walk_segments(const Queue& queue, const tensor::SegmentWalk& walk) override {
+    launch_segments(queue, walk);
+    return true;
+  }
+
+  bool sort_rows(const Queue& queue, const tensor::Tensor& origins,
+                 const tensor::Tensor& rows) override {
+    return launch_sort_rows(queue, origins, rows);
+  }
+
+  bool search(const Queue& queue, const tensor::Tensor& counts, const tensor::Tensor& edges,
+              const tensor::Tensor& values, bool passes_equal) override {
+    return launch_search(queue, counts, edges, values, passes_equal);
+  }
+
   bool multiply(const Queue& queue, const tensor::Product& product) override {
     const tensor::Tensor& result = product.result;
     if (result.dtype == DType::float64) return launch_double_product(queue, product);
-    if (tensor::compute_type(result.dtype) != DType::float32) return false;
+    if (!tensor::is_floating(result.dtype)) return launch_integer_product(queue, product);
     TiledProduct kernel{.result = matrices_of(result),
                         .left = matrices_of(product.left),
                         .right = matrices_of(product.right),
@@ -63,7 +96,9 @@ class CpuTensors final : public tensor::TunedTensors {
 
 const RegisterKernels<decltype(tensor::Kernels{} +
                                KernelList<DepthwiseConvolution, DoubleProduct>{} +
-                               Transpositions{} + NarrowMaps{} + RowFolds{})>
+                               Transpositions{} + NarrowMaps{} + RowFolds{} + RowNormalizations{} +
+                               IntegerProducts{} + SegmentWalks{} + RowSorts{} + SeriesMaps{} +
+                               WordMaps{} + Searches{})>
     kKernels;
 const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
 
