@@ -6,6 +6,7 @@
 #include "kernels/kmeans/bit_range.hpp"
 #include "kmeans/checks.hpp"
 #include "smalt/error.hpp"
+#include "smalt/graph.hpp"
 
 namespace smalt::kmeans {
 namespace {
@@ -41,7 +42,7 @@ std::vector<i64> evenly_spread(const Problem& problem, i64 count = kSampleRows) 
 
 // Of a few rows. An odd-even transposition sort has no branches, so it takes many columns at once.
 template <class T>
-std::vector<T> column_medians(const std::vector<T>& rows, i64 columns) {
+std::vector<T> column_medians(std::span<const T> rows, i64 columns) {
   constexpr i64 kStrip = 16;
   const i64 count = std::ssize(rows) / columns;
   std::vector<T> medians;
@@ -154,10 +155,14 @@ template <class T>
 SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
   const i64 columns = source.problem().columns;
   const i64 count = std::ssize(sample);
-  std::vector<T> rows = source.gather(sample).to_host();
+  // A CPU needs no second copy, but a recording must still refuse the download.
+  const bool is_in_place = source.device().uses_host_memory && !Recorder::current();
+  const Buffer<T> gathered = source.gather(sample);
+  std::vector<T> copy = is_in_place ? std::vector<T>() : gathered.to_host();
+  const std::span<T> rows(is_in_place ? gathered.data() : copy.data(), gathered.size());
   std::vector<T> sizes(count);
   for (i64 row = 0; row < count; ++row) {
-    const std::span<T> values = std::span(rows).subspan(row * columns, columns);
+    const std::span<T> values = rows.subspan(row * columns, columns);
     sizes[row] = largest_or_nan<T>(values);
     if (is_finite(sizes[row])) continue;
     for (T& value : values) value = is_finite(value) ? value : 0;  // The survey will report it.
@@ -168,7 +173,7 @@ SampleStats<T>::SampleStats(Source<T>& source, const std::vector<i64>& sample) {
   if (2 * std::ssize(sizes) > count && count >= kFewestSampled)
     least_size = std::ranges::min(sizes);
 
-  origin = column_medians(rows, columns);
+  origin = column_medians<T>(rows, columns);
   std::vector<Total> squares(count);
   for (i64 row = 0; row < count; ++row) {
     const T* const values = &rows[row * columns];

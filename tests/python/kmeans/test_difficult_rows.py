@@ -13,7 +13,7 @@ from kmeans.support import (
     with_centres,
 )
 from smalt import _core, _interop
-from smalt.sklearn import KMeans
+from smalt.sklearn import KMeans, MiniBatchKMeans
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 each_dtype = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -117,6 +117,8 @@ def test_a_second_search_keeps_labels_exact(tuned, dtype, make):
         assert "SettleCrowd" in kernels
     elif make in (one_hot, words):
         assert "DescribeCentres" in kernels
+    elif make is repeats:
+        assert "DescribeCentres" not in kernels  # The copies among the centres get no scores.
     elif make is not standardised:
         assert "vector direct" in kernels
 
@@ -152,6 +154,16 @@ def test_whole_numbers_whose_squares_differ_by_one(tuned, dtype, clusters, heigh
     np.testing.assert_array_equal(assigned(tuned, centres, X), expected)
 
 
+@each_dtype
+def test_whole_numbers_that_tie_beyond_the_filters_reach(tuned, dtype):
+    """The last column makes every square too large for a filter to tell it from the next."""
+    X = np.random.default_rng(0).integers(2, size=(304, 150)).astype(dtype)
+    centres, X = X[:4], X[4:]
+    centres[:, -1], X[:, -1] = 0, 2000
+    expected = squared_distances(X, centres).argmin(axis=1)
+    np.testing.assert_array_equal(assigned(tuned, centres, X), expected)
+
+
 @pytest.mark.usefixtures("cpu")
 @each_dtype
 @pytest.mark.parametrize(("columns", "clusters"), [(7, 90), (70, 301)])
@@ -161,6 +173,62 @@ def test_known_copies_of_centres_need_no_second_search(dtype, columns, clusters)
     labels, searches = searches_of_predict(centres, X)
     np.testing.assert_array_equal(labels, squared_distances(X, centres).argmin(axis=1))
     assert len(searches) == 1
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize(("columns", "clusters"), [(70, 90), (1100, 10)])
+def test_copies_of_centres_in_a_fit_need_no_second_search(dtype, columns, clusters):
+    X = blobs(500, columns, dtype)
+    centres = X[np.random.default_rng(0).integers(3, size=clusters)]
+    model = MiniBatchKMeans(clusters, init=centres, reassignment_ratio=0, compute_labels=False)
+    with smalt.profile() as report:
+        model.partial_fit(X)
+    assert sum(k.launches for k in report.kernels if "FilterAndAssign" in k.name) == 1
+    labels = squared_distances(X, centres).argmin(axis=1)
+    np.testing.assert_array_equal(model._counts, np.bincount(labels, minlength=clusters))
+
+
+@pytest.mark.usefixtures("cpu")
+@each_dtype
+@pytest.mark.parametrize(("columns", "groups"), [(70, 9), (1100, 3)])
+def test_a_copy_takes_rows_once_its_original_has_moved(dtype, columns, groups):
+    """Each group's rows are its centre or lie to one side, and the groups are far apart."""
+    rng = np.random.default_rng(0)
+    places = 100 * rng.standard_normal((groups, columns))
+    X = places[np.arange(600) % groups]
+    X[300:] += 1
+    X = X.astype(dtype)
+    centres = np.vstack([X[:groups]] * 2)
+    model = MiniBatchKMeans(len(centres), init=centres, reassignment_ratio=0).partial_fit(X)
+    assert_exact(X, model.cluster_centers_, model.labels_)
+    assert (model.labels_[:300] >= groups).all()
+
+
+def exact_labels(X, centres):
+    """In Python's integers, for values that are multiples of 2^-80."""
+    X, centres = (np.frompyfunc(int, 1, 1)(points * np.float64(2**80)) for points in (X, centres))
+    origin = sorted(centres[0])[centres.shape[1] // 2]
+    X, centres = X - origin, centres - origin
+    norms = (centres**2).sum(axis=1)
+    return [(norms - 2 * centres[:, row != 0] @ row[row != 0]).argmin() for row in X]
+
+
+@each_dtype
+@pytest.mark.parametrize(("columns", "origin"), [(37, 0), (37, 0.5), (301, 0), (301, -0.25)])
+@pytest.mark.parametrize("sizes", [[0.3], [0.3, 0.7], [1.1, 1.1 * 2**-20], [0.75, 2**-60]])
+def test_ties_of_sparse_rows_with_few_values(cpu, dtype, columns, origin, sizes):
+    """Integers hold the scores of the first two kinds. The others may have too many bits."""
+    rng = np.random.default_rng(0)
+    points = np.zeros((1040, columns), dtype)
+    for _ in range(4):
+        points[np.arange(1040), rng.integers(columns, size=1040)] = rng.choice(sizes, 1040)
+    points[45::50] *= 100  # Too long for the centres' unit.
+    X, centres = points[40:] + dtype(origin), points[:40] + dtype(origin)
+    labels = with_centres(centres).predict(X)
+    np.testing.assert_array_equal(labels[:300], exact_labels(X[:300], centres))
+    if min(sizes) > 0.1:
+        assert len(searches_of_predict(centres, np.tile(X[:5], (200, 1)))[1]) == 1
 
 
 @each_dtype
@@ -221,12 +289,12 @@ def test_a_cpu_renews_gaps_by_the_centres_that_moved(dtype, spread):
 @pytest.mark.usefixtures("cpu")
 @each_dtype
 @pytest.mark.parametrize(
-    ("rows", "columns", "clusters"), [(23, 97, 22), (200, 515, 7), (70, 1031, 2)]
+    ("rows", "columns", "clusters"), [(23, 97, 22), (200, 515, 7), (70, 1031, 2), (99, 2100, 12)]
 )
 def test_few_rows_or_centres_are_measured_where_they_lie(dtype, rows, columns, clusters):
     X = blobs(rows, columns, dtype, centres=2)
     X[:, 1] *= 1e6  # The last columns then count for less than a rounding.
-    for stored in (X, X[:, ::-1]):
+    for stored in (X, X[:, ::-1], np.asfortranarray(X)):
         assert "PackCentres" not in (kernels := fit_both_ways(stored, clusters, iterations=5))
         assert "vector direct" in kernels
 

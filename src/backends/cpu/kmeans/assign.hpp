@@ -21,6 +21,7 @@
 #include "backends/cpu/kmeans/filter.hpp"
 #include "backends/cpu/kmeans/repeats.hpp"
 #include "backends/cpu/kmeans/shortcuts.hpp"
+#include "backends/cpu/kmeans/sparse.hpp"
 #include "backends/cpu/kmeans/sums.hpp"
 #include "backends/cpu/kmeans/survivors.hpp"
 #include "kernels/kmeans/hamerly.hpp"
@@ -90,8 +91,9 @@ struct SearchArguments {
   View<SearchTally> tallies = {};  // One for each group. Without them no row is crowded.
   // If present, the launch settles crowded rows itself. They belong to `frame`.
   kmeans::CentreNotes<T> notes = {};
-  bool has_whole_centres = false;   // Whether their coordinates are all whole numbers.
-  bool has_sparse_centres = false;  // Whether they seem so. There are then notes.
+  bool has_whole_centres = false;    // Whether their coordinates are all whole numbers.
+  bool has_sparse_centres = false;   // Whether they seem so. There are then notes.
+  ExactScores<T> exact_scores = {};  // About the origin that the notes have.
   // A launch may be for those rows alone that an earlier one left, or that lie in one region.
   bool takes_only_crowded = false;
   View<const u8> regions = {};
@@ -155,6 +157,7 @@ struct FilterAndAssign : SearchArguments<T> {
     VectorLabelWriter<T> writer;
     Repeats repeats = Repeats();
     SearchTally tally = {};
+    int spared = 0;
   };
 
   struct alignas(kVectorBytes) PanelResults {
@@ -180,6 +183,14 @@ struct FilterAndAssign : SearchArguments<T> {
     return max(kFewest, pass.centres.count * columns / (kSlowdown * (columns + kOverhead)));
   }
 
+  // A direct search settles its first few crowded rows itself, which takes less than the notes do.
+  bool spares_notes(State& state) const {
+    constexpr int kMostSpared = 16;
+    if (!is_direct() || !notes.squares.empty() || state.spared == kMostSpared) return false;
+    ++state.spared;
+    return true;
+  }
+
   // Updates the gaps of the rows that this launch is for.
   SMALT_OUTLINED int collect_due(DueRows rows, State& state) const {
     const kmeans::HamerlyBounds<T> local = hamerly;
@@ -189,7 +200,8 @@ struct FilterAndAssign : SearchArguments<T> {
       local.gaps[row] = gap;
       return !(gap > 0);
     };
-    const bool tries_all = this->has_sparse_centres && most_unscored_columns() > 0;
+    const bool tries_all =
+        this->has_sparse_centres && most_unscored_columns(has_exact_scores()) > 0;
     if (this->regions.empty() && !this->takes_only_crowded && !tries_all)
       return rows.append(is_used_up);
     return rows.append([&](i64 row) {
@@ -200,30 +212,39 @@ struct FilterAndAssign : SearchArguments<T> {
     });
   }
 
+  bool has_exact_scores() const { return !this->exact_scores.empty(); }
+
   // How many columns a sparse row may have, for settles_without_scores().
-  int most_unscored_columns() const {
+  int most_unscored_columns(bool in_integers) const {
     const int columns = pass.centres.columns;
     const int most = kmeans::SparseRow<T>::most_columns(columns);
     if (this->takes_only_crowded) return ceil_div(most, 4);
     // In cycles for a centre. Scores also need the row packed, at about a cycle for each column.
-    // Without them n columns take about (n + 2)^2, as the more they are, the more a centre shares.
+    // Without them n columns take about 3n in integers, and leave no ties. Else they take about
+    // (n + 2)^2, as the more they are, the more a centre shares.
     constexpr int kProductsPerCycle = 3 * kLanes<float>;
     const int scoring = columns / kProductsPerCycle + columns / pass.centres.count;
-    return min(most, static_cast<int>(sqrt(static_cast<float>(scoring))) - 2);
+    return min(most,
+               in_integers ? scoring / 3 : static_cast<int>(sqrt(static_cast<float>(scoring))) - 2);
   }
 
   // A very sparse row is measured from every centre sooner than it is scored again.
   SMALT_OUTLINED bool settles_without_scores(i64 row, State& state) const {
-    if (notes.squares.empty()) return false;
+    const T* const origin = frame.origin.data();
+    SparseColumns<T> sparse;
+    if (notes.squares.empty() ||
+        !sparse.find(pass.data.rows, row, origin, most_unscored_columns(has_exact_scores())))
+      return false;
     const kmeans::Distinct<kmeans::EveryCentre> centres{{}, notes.duplicates};
     const auto search = [&] {
-      return nearest_if_sparse<T>(pass, frame, notes.squares, row, centres,
-                                  most_unscored_columns());
+      const int label = this->exact_scores.nearest(sparse, pass.centres, kmeans::EveryCentre{});
+      if (label >= 0 || sparse.count() > most_unscored_columns(false)) return label;
+      return sparse.nearest(pass, frame, notes.squares, row, centres);
     };
-    // With few centres, looking for an earlier copy of the row takes longer than the search.
+    // With few centres, comparing the row with an earlier copy takes longer than the search.
     const int label = 8 * pass.centres.count < pass.centres.columns
                           ? search()
-                          : state.repeats.label(pass.data.rows, row, search);
+                          : state.repeats.label(pass.data.rows, row, sparse.hash(), search);
     if (label < 0) return false;
     hamerly.gaps[row] = 0;
     state.writer.assign(row, label);
@@ -232,12 +253,20 @@ struct FilterAndAssign : SearchArguments<T> {
   }
 
   // For a row that ties with many centres.
-  SMALT_OUTLINED int break_ties(i64 row, const Survivors<S>& survivors) const {
+  SMALT_OUTLINED int break_ties(i64 row, const Survivors<S>& survivors, Repeats& repeats) const {
+    const Matrix& rows = pass.data.rows;
     const kmeans::Distinct<Survivors<S>> distinct{survivors, notes.duplicates};
-    const int label = nearest_if_sparse<T>(pass, frame, notes.squares, row, distinct,
-                                           kmeans::SparseRow<T>::most_columns(pass.data.columns()));
-    return label >= 0 ? label
-                      : kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
+    const auto measure = [&] {
+      return kmeans::nearest<kmeans::Solo>(pass.data, row, pass.centres, distinct);
+    };
+    SparseColumns<T> sparse;
+    const int most = kmeans::SparseRow<T>::most_columns(pass.data.columns());
+    if (!sparse.find(rows, row, frame.origin.data(), most))
+      return repeats.label(rows, row, measure);
+    return repeats.label(rows, row, sparse.hash(), [&] {
+      const int label = sparse.nearest(pass, frame, notes.squares, row, distinct);
+      return label >= 0 ? label : measure();
+    });
   }
 
   SMALT_OUTLINED void decide(std::span<const i32> rows, State& state) const {
@@ -279,11 +308,14 @@ struct FilterAndAssign : SearchArguments<T> {
       if (!std::exchange(has_masks, true))
         Survivors<S>::find_masks(state.minima, filter.runs(), results.limit, state.masks);
       const Survivors<S> survivors{state.masks + lane, filter.runs()};
-      if (const int label = break_whole_ties(row, survivors, results, lane); label >= 0) {
+      int label = break_whole_ties(row, survivors, results, lane);
+      if (label < 0 && has_exact_scores()) label = break_sparse_ties(row, survivors);
+      if (label >= 0) {
         state.writer.assign(row, label);
         continue;
       }
-      if (const i64 size = survivors.size(); tallies.empty() || size <= most_candidates()) {
+      if (const i64 size = survivors.size();
+          tallies.empty() || size <= most_candidates() || spares_notes(state)) {
         state.tally.measured += size;
         state.writer.assign(row, resolve(row, survivors, results, lane));
         continue;
@@ -292,15 +324,15 @@ struct FilterAndAssign : SearchArguments<T> {
       if (notes.squares.empty()) {
         gaps[row] = kCrowdedGap;
       } else {
-        const auto search = [&] { return break_ties(row, survivors); };
-        state.writer.assign(row, state.repeats.label(pass.data.rows, row, search));
+        state.writer.assign(row, break_ties(row, survivors, state.repeats));
       }
     }
   }
 
   // Between points of whole numbers, as in codes and counts, squared distances that do not tie
   // differ by one at least. So the first candidate that is within one of a lower bound on them all
-  // is the label, and those that tie with it need no measuring. Returns -1 if it finds none such.
+  // is the label, and those that tie with it need no measuring. If the bound is too loose for that,
+  // a few candidates are all measured, which is exact. Returns -1 if neither way finds the label.
   SMALT_INLINE int break_whole_ties(i32 row, const Survivors<S>& survivors,
                                     const PanelResults& results, int lane) const {
     if (!this->has_whole_centres || !are_whole<T>(pass.data.rows, row)) return -1;
@@ -312,12 +344,23 @@ struct FilterAndAssign : SearchArguments<T> {
     const S guess = gap_beyond(0);
     const T lower = (guess > 0 ? guess + gap_beyond(guess) : 0) / (is_direct() ? 1 : frame.scale);
     // Below this power of two, every step of distance() is exact.
-    const T ceiling =
-        min(lower * lower + 1, kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits));
+    const T exact = kmeans::power_of_two<T>(kmeans::Real<T>::kFractionBits);
+    const T ceiling = min(lower * lower + 1, exact);
     const kmeans::Data<T> data{pass.data.rows, {}, 1, 1};
-    return survivors.find_in_first_run(pass.centres.count, [&](int centre) {
+    const int first = survivors.find_in_first_run(pass.centres.count, [&](int centre) {
       return kmeans::distance<kmeans::Solo>(data, row, pass.centres[centre]) < ceiling;
     });
+    if (first >= 0 || !(ceiling < exact) || survivors.size() > kCentres) return first;
+    const auto found = kmeans::two_nearest<kmeans::Solo>(data, row, pass.centres, survivors);
+    return found.best < exact ? found.label : -1;
+  }
+
+  SMALT_OUTLINED int break_sparse_ties(i32 row, const Survivors<S>& survivors) const {
+    SparseColumns<T> sparse;
+    const ExactScores<T>& exact = this->exact_scores;
+    if (!sparse.find(pass.data.rows, row, exact.origin(), kmeans::SparseRow<T>::kMostColumns))
+      return -1;
+    return exact.nearest(sparse, pass.centres, survivors);
   }
 
   // Does what nearest() does. The distances that it measures give the row a gap too.

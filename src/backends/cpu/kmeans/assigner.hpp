@@ -4,6 +4,7 @@
 #include <numeric>
 #include <optional>
 
+#include "backends/cpu/kmeans/copies.hpp"
 #include "backends/cpu/kmeans/movers.hpp"
 #include "kmeans/algorithm/regions.hpp"
 #include "smalt/backend/tuned_kmeans.hpp"
@@ -68,6 +69,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   struct Notes {
     Buffer<kmeans::FramedSquare<T>> squares;
     Buffer<u32> duplicates;
+    Buffer<typename ExactScores<T>::Score> exact_norms;
   };
 
   // Every row moves in the first pass, and shorter slices would not repay gathering their sums.
@@ -115,10 +117,24 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   }
 
   SMALT_PLANNING void search(const kmeans::Pass<T>& pass) {
+    constexpr i64 kFewestValues = 1 << 15;  // Of the rows, that repay a look at each centre.
+    if (job_.earlier_copies.empty() && gaps_.size() * job_.data.columns() >= kFewestValues)
+      copies_ = Recorder::current() ? Copies() : Copies::among(pass.centres);
     if (!std::exchange(has_probed_, true)) probe(pass);
     const Search search{pass, job_.frame, {gaps_.view(), drifts_.view()}, job_.nonfinite_flag};
     update_drifts(search);
     search_in_stages(search);
+    if (copies_.is_copied.empty() || !kmeans::is_running(pass.progress)) return;
+    // A copy is as near as its original, which the gaps do not know, and the two may part.
+    for (i64 row = 0; row < gaps_.size(); ++row) {
+      if (copies_.is_copied[pass.labels[row]] != 0) gaps_.data()[row] = 0;
+    }
+  }
+
+  // Nonzero for the centres that the filters leave out, or empty.
+  View<const i32> excluded() const {
+    if (copies_.is_copy.empty()) return job_.earlier_copies;
+    return {copies_.is_copy.data(), job_.clusters};
   }
 
   // Searches a few of the rows and drops their labels, so that the pass knows what suits them.
@@ -140,7 +156,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   // Each stage leaves its crowded rows to the next, and what they find shapes the next pass.
   SMALT_PLANNING void search_in_stages(Search search) {
     const i64 rows = search.pass.labels.size();
-    const Filter<T> direct = Filter<T>::direct(search.pass.centres);
+    const Filter<T> direct = Filter<T>::direct(search.pass.centres, excluded());
     const Scoring used = scoring_;
     const bool is_direct = used == Scoring::direct || direct_passes_ > 0;
     direct_passes_ = std::max(direct_passes_ - 1, 0);
@@ -150,6 +166,16 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     search.has_sparse_centres = origins_.empty() && seem_sparse(search.pass.centres);
     has_ties_ = has_ties_ || search.has_sparse_centres;
     if (has_ties_) search.notes = describe(search.pass, notes);
+    constexpr i64 kRowsPerSparseLook = 32;  // That repay another look at such centres.
+    constexpr i64 kRowsPerLook = 1000;
+    const bool may_tie = search.has_sparse_centres
+                             ? rows >= kRowsPerSparseLook
+                             : rows >= kRowsPerLook && !search.has_whole_centres;
+    if (may_tie && !Recorder::current()) {
+      notes.exact_norms = {job_.queue, job_.clusters};
+      search.exact_scores = {search.pass.centres, job_.frame.origin.data(),
+                             notes.exact_norms.view()};
+    }
     const SearchTally first =
         is_direct ? launch(search, direct, rows, direct_slicer_) : filter(search);
     if (!is_direct && used == Scoring::tiles && !repays_tiles(first)) scoring_ = Scoring::integer;
@@ -163,13 +189,16 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       left = filter(search).crowded;
       if (left == 0) return;
     }
-    // Only ties need the notes, and a few crowded rows seldom tie.
-    if (!is_direct && 16 * left <= first.searched) {
-      left = launch(search, direct, left, direct_slicer_).crowded;
-      if (left == 0) return;
+    // Only ties need the notes, which cost as much as a direct search of some hundred rows. And a
+    // few crowded rows seldom tie.
+    constexpr i64 kRowsPerNotes = 400;
+    i64 tied = left;
+    if (!is_direct && left <= std::max(first.searched / 16, kRowsPerNotes))
+      tied = launch(search, direct, left, direct_slicer_).crowded;
+    if (tied > 0) {
+      search.notes = describe(search.pass, notes);
+      tied = launch(search, direct, tied, direct_slicer_).crowded;
     }
-    search.notes = describe(search.pass, notes);
-    const i64 tied = launch(search, direct, left, direct_slicer_).crowded;
     has_ties_ = 4 * tied > first.searched && 8 * (left - tied) < tied && origins_.empty();
     if (is_direct || (used == Scoring::tiles ? 12 : 3) * (left - tied) <= first.searched) return;
     // So many second searches cost more than the filter saves.
@@ -327,7 +356,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
       const auto in = [&]<class S>(S /*type*/) {
         const auto packed =
             PackedCentres<S>::of(job_.queue, scoring_, search.pass.centres, search.frame);
-        packed.exclude(job_.earlier_copies, columns);
+        packed.exclude(excluded(), columns);
         return launch(search, packed.filter, search.pass.labels.size(), slicer_);
       };
       total = total + (has_float_scores() ? in(float{}) : in(T{}));
@@ -339,7 +368,8 @@ class VectorAssigner final : public kmeans::Assigner<T> {
     using Describe = kmeans::DescribeCentres<T>;
     const Queue& queue = job_.queue;
     const kmeans::Centres<T>& centres = pass.centres;
-    memory = {{queue, centres.count}, Buffer<u32>::zeros(queue, centres.count)};
+    memory.squares = {queue, centres.count};
+    memory.duplicates = Buffer<u32>::zeros(queue, centres.count);
     const auto table = Buffer<u32>::zeros(queue, Describe::table_size(centres.count));
     const kmeans::CentreNotes<T> notes{memory.squares.view(), memory.duplicates.view()};
     queue.launch(Describe{pass.progress,
@@ -390,6 +420,7 @@ class VectorAssigner final : public kmeans::Assigner<T> {
   Buffer<T> drifts_;
   Buffer<T> previous_;  // The last pass's centres.
   std::vector<u8> touched_;
+  Copies copies_;  // Among this pass's centres.
   bool has_probed_ = false;
   bool has_ties_ = false;  // Whether so many rows tie that the first stage should settle them.
   bool has_sought_regions_ = false;

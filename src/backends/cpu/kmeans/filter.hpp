@@ -26,10 +26,11 @@ const Kernel& kernel_for(Scoring scoring) {
   return kernels[static_cast<int>(scoring)];
 }
 
-// Whether packing a row would cost more than direct differences add to its scores.
+// Whether packing a row would cost more than direct differences add to its scores. The longer the
+// rows, the less of a panel stays in the cache.
 template <class T>
 constexpr bool has_few_long_centres(i64 columns, i64 clusters) {
-  return clusters <= 8 && columns >= 16 * kLanes<T>;
+  return clusters <= min(8 + columns / 512, i64{16}) && columns >= 16 * kLanes<T>;
 }
 
 template <class S>
@@ -41,10 +42,11 @@ struct Filter {
   View<const S> centres;  // In the microkernel's form.
   int count;
   kmeans::CentreExtremes<S> extremes = {};  // Only for tiles, which measure the residuals.
+  View<const i32> excluded = {};            // Only for direct scoring. See PackedCentres::exclude.
 
   // Direct scoring packs nothing, so it serves only where S is the centres' own type.
-  static Filter direct(const kmeans::Centres<S>& own) {
-    return {Scoring::direct, DirectScorer<S>::bound(own.columns), own.values, own.count};
+  static Filter direct(const kmeans::Centres<S>& own, View<const i32> flags) {
+    return {Scoring::direct, DirectScorer<S>::bound(own.columns), own.values, own.count, {}, flags};
   }
 
   constexpr int runs() const { return ceil_div(count, kCentres); }
@@ -185,7 +187,9 @@ class Panel {
     } else if (filter_.scoring == Scoring::direct) {
       work([&](i64 run, S* slots, S* least) {
         const auto count = static_cast<int>(min(filter_.count - run * kCentres, i64{kCentres}));
-        direct_.score(centres + run * kCentres * columns, count, slots, least);
+        const i32* const excluded =
+            filter_.excluded.empty() ? nullptr : &filter_.excluded[run * kCentres];
+        direct_.score(centres + run * kCentres * columns, count, excluded, slots, least);
       });
     } else if constexpr (is_same<S, float>) {
       if (filter_.scoring == Scoring::integer) {

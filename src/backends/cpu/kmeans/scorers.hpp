@@ -150,19 +150,27 @@ class DirectScorer : public ScorerShape<T> {
     columns_ = rows.columns;
     count_ = count;
     if (!reads_in_place(columns_)) return load_panel<T>(rows, listed, kRows, nullptr, 1, panel);
-    for (int lane = 0; lane < round_up(count, Tile::kThree); ++lane)
-      rows_[lane] = kmeans::row_values(rows, listed[lane], 0, columns_, panel + lane * columns_);
+    const int lanes = round_up(count, Tile::kThree);
+    if (rows.column_stride != 1) gather(rows, listed, round_up(lanes, kStripColumns<T>), panel);
+    for (int lane = 0; lane < lanes; ++lane) {
+      T* const own = panel + lane * columns_;
+      rows_[lane] =
+          rows.column_stride != 1 ? own : kmeans::row_values(rows, listed[lane], 0, columns_, own);
+    }
   }
 
-  // For `count` row-major centres. The run's other slots score infinity.
-  SMALT_OUTLINED void score(const T* centres, int count, T* slots, T* run) const {
+  // For `count` row-major centres. The run's other slots score infinity, as does a centre with a
+  // nonzero flag in `excluded`, which may be null.
+  SMALT_OUTLINED void score(const T* centres, int count, const i32* excluded, T* slots,
+                            T* run) const {
     const T* points[kCentres];
     for (int c = 0; c < kCentres; ++c) points[c] = centres + min(c, count - 1) * columns_;
     alignas(kVectorBytes) T squares[kCentres][kRows];
     reads_in_place(columns_) ? along_rows(points, count, squares) : across_panel(points, squares);
     Shape::keep_minima(
         [&](int c, int v) {
-          return c < count ? cpu::load(squares[c] + v * kLanes<T>) / 2 : broadcast(infinity<T>());
+          const bool counts = c < count && (excluded == nullptr || excluded[c] == 0);
+          return counts ? cpu::load(squares[c] + v * kLanes<T>) / 2 : broadcast(infinity<T>());
         },
         slots, run);
   }
@@ -171,6 +179,39 @@ class DirectScorer : public ScorerShape<T> {
   using Tile = PairTile<T>;
   static constexpr int kRows = Shape::kRows;
   static constexpr i64 kBlock = 256;  // No narrower than a panel that is read across.
+
+  // Copies rows whose values lie apart. Column-major ones share their cache lines, so all take a
+  // few columns at a time, and neighbours are transposed in registers.
+  SMALT_OUTLINED void gather(const Matrix& rows, const i32* listed, int lanes, T* panel) const {
+    constexpr i64 kPiece = 32;
+    constexpr int kStep = kStripColumns<T>;
+    const bool has_strips = rows.dtype == dtype_of<T> && rows.row_stride == 1;
+    const auto address = [&, size = size_of(rows.dtype)](i64 row, i64 column) {
+      return static_cast<const u8*>(rows.data) + rows.offset(row, column) * size;
+    };
+    for (i64 first = 0; first < columns_; first += kPiece) {
+      const i64 width = min(kPiece, columns_ - first);
+      for (int lane = 0; lane < lanes; lane += kStep) {
+        for (i64 ahead = first + kPiece; ahead < min(first + 2 * kPiece, columns_); ++ahead)
+          __builtin_prefetch(address(listed[lane], ahead), 0, 2);
+        T* const to = panel + lane * columns_ + first;
+        if (!has_strips || width < kPiece || lane + kStep > count_ ||
+            listed[lane + kStep - 1] - listed[lane] >= kStep) {
+          for (int i = 0; i < kStep; ++i)
+            kmeans::widen(rows, listed[lane + i], first, width, to + i * columns_);
+          continue;
+        }
+        for (i64 at = 0; at < kPiece; at += kLanes<T>) {
+          const T* const from =
+              static_cast<const T*>(rows.data) + rows.offset(listed[lane], first + at);
+          Strip<T> strip;
+          load_strip<T>([&](int i) { return from + i * rows.column_stride; }, strip);
+          SMALT_UNROLL
+          for (int i = 0; i < kStep; ++i) store<T>(to + i * columns_ + at, strip[i]);
+        }
+      }
+    }
+  }
 
   SMALT_INLINE void along_rows(const T* const* points, int count, T (*squares)[kRows]) const {
     for (int c = 0; c < count; c += Tile::kFour) {

@@ -23,10 +23,11 @@ bool has_long_products(const kmeans::Data<T>& data) {
 template <class T>
 bool sums_suit_doubles(const kmeans::Pass<T>& pass) {
   constexpr int kMostExponent = 700;
-  const i32* bottoms = pass.sums.bottoms.data();
-  return !pass.sums.words.empty() && pass.sums.depth <= kmeans::Sums::kUsualDepth &&
-         std::all_of(bottoms, bottoms + pass.sums.bottoms.size(),
-                     [](i32 bottom) { return abs(bottom) < kMostExponent; });
+  if (pass.sums.words.empty() || pass.sums.depth > kmeans::Sums::kUsualDepth) return false;
+  i32 farthest = 0;
+  for (i64 column = 0; column < pass.sums.bottoms.size(); ++column)
+    farthest = max(farthest, abs(pass.sums.bottoms[column]));
+  return farthest < kMostExponent;
 }
 
 // Makes a column's highest word the integer part of a product.
