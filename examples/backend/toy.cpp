@@ -7,6 +7,7 @@
 #include <smalt/backend/registry.hpp>
 #include <smalt/backend/threads.hpp>
 #include <smalt/backend/tuned_gemm.hpp>
+#include <smalt/interrupt.hpp>
 
 namespace {
 
@@ -46,6 +47,7 @@ class ToyQueue final : public backend::ImmediateQueue {
   void launch(const backend::Launch& launch) override {
     const auto entry = reinterpret_cast<Entry>(launch.loaded);
     backend::parallel_for(launch.shape.groups, [&](i64 group) {
+      check_interrupt();  // The caller waits here, so this is where Ctrl-C can end a long launch.
       alignas(kAlignment) u8 scratchpad[kScratchpadBytes];
       entry(launch.arguments.data(),
             {group, launch.shape.groups, scratchpad, launch.shape.scratch_bytes});

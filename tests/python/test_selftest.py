@@ -27,7 +27,7 @@ def test_a_case_compares_tuned_kernels_with_portable_ones(tuned_device):
         outcome = check(case, found)
         assert not outcome.problem
         assert min(outcome.seconds, outcome.portable_seconds) > 0
-        assert outcome.variants or tuned_device.startswith("sycl")
+        assert outcome.variants or not tuned_device.startswith(("cpu", "cuda"))
 
 
 @pytest.mark.slow

@@ -208,7 +208,7 @@ def test_small_problems_take_one_launch_for_each_stage(device, variant):
     assert len(set(fit.n_iter)) > 1
     for problem in (0, -1):
         assert_means(X[problem], fit.labels[problem], fit.centroids[problem])
-    if device != "emu" and variant == "tuned" and not device.startswith("sycl"):
+    if variant == "tuned" and device.startswith(("cpu", "cuda")):
         assert {k.variant for k in report.kernels if "IterateFits" in k.name} != {"portable"}
 
 

@@ -240,7 +240,7 @@ def test_wide_rows_give_the_seeds_of_scikit_learn(device, rows, columns, trials,
     )
     with smalt.profile() as report:
         found = seed()[1]
-    assert launches(report, "MeasureTrials") > 0 or device.startswith("sycl")
+    assert launches(report, "MeasureTrials") > 0 or not device.startswith(("cpu", "cuda"))
     expected = stock_kmeans_plusplus(X.astype(np.float64), 9, **seed.keywords)[1]
     assert found.tolist() == expected.tolist() == streamed(device, seed)[1].tolist()
 

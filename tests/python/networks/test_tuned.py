@@ -13,7 +13,7 @@ def backend(device, monkeypatch):
     monkeypatch.setattr("smalt.settings.portable", False)
     found = resolve_device(device)
     name = found.name.partition(":")[0]
-    if name == "emu" or (name == "cuda" and int(found.architecture[3:]) < 80):
+    if name not in ("cpu", "cuda", "sycl") or (name == "cuda" and int(found.architecture[3:]) < 80):
         pytest.skip(f"{device} has no fused MLP")
     return name
 

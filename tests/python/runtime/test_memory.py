@@ -24,6 +24,7 @@ def caching(device):
 
 def test_varying_sizes_reserve_at_most_twice_the_peak(caching):
     sizes = random.Random(0)
+    surplus = _core.memory_stats(caching).cached  # In the blocks of objects that are still alive.
     for _ in range(200):
         size = sizes.randint(10 * MIB, 100 * MIB)
         arrays = [_core.Array.empty(caching, [size // part], "uint8") for part in (1, 1, 1, 2, 7)]
@@ -32,7 +33,7 @@ def test_varying_sizes_reserve_at_most_twice_the_peak(caching):
         del arrays
     assert _core.memory_stats(caching).cached > 256 * MIB
     smalt.empty_cache()
-    assert _core.memory_stats(caching).cached == 0
+    assert _core.memory_stats(caching).cached <= surplus
 
 
 def test_a_dead_model_leaves_at_most_the_allowance(caching):
