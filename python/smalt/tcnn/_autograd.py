@@ -86,6 +86,10 @@ class Outputs(torch.autograd.Function):
         if upstream is None:
             return (None,) * len(ctx.needs_input_grad)
         (x, params, *parts), tape = _saved(ctx)
+        is_first_order = not (parts or torch.is_grad_enabled() or may_be_legacy_batch(upstream))
+        if is_first_order and is_plain(x, params):  # The usual pass takes the shortest way.
+            own = ctx.function.launch_backward(x, params, upstream, (), wanted_by(ctx), tape or ())
+            return None, None, *own
         point, origin = (x, params, upstream), None if parts or ctx.transformed else ctx
         own = gradients(ctx.function, wanted_by(ctx), *point, *parts, tape=tape, origin=origin)
         return None, None, *own, *(_for_directions(ctx, point, parts, ()) if parts else ())

@@ -12,7 +12,7 @@ A tape is a list of byte tensors, in which a wide network leaves its work for la
 
 import json
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 import torch
@@ -35,6 +35,7 @@ _CPU = torch.device("cpu")
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _is_deterministic = torch._C._get_deterministic_algorithms
+_tape_bytes = lru_cache(_core.Module.tape_bytes)  # Asking takes a fiftieth of a small step.
 _is_portable = _core.settings().portable.get
 _is_mma_sync = _core.settings().cuda_mma_sync.get
 
@@ -139,7 +140,7 @@ class Function:
         return dx if wanted[0] else None, dparams if wanted[1] else None
 
     def _extend(self, tape: list[Tensor], x: Tensor) -> None:
-        size = self.native(x).tape_bytes(x.numel() // self.inputs, len(tape))
+        size = _tape_bytes(self.native(x), x.numel() // self.inputs, len(tape))
         if size and x.is_cpu:
             tape.append(_from_the_cache((size,), "uint8"))
         elif size:
