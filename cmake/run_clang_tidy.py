@@ -16,7 +16,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-_GCC_ONLY = re.compile(r" -f(vect-cost-model|version-loops)\S*")
+_GCC_ONLY = re.compile(
+    r" -f(vect-cost-model|version-loops|no-schedule-insns2|no-ipa-icf|no-gcse)\S*"
+)
 
 
 def units_of(build: Path) -> dict[str, dict[str, str]]:

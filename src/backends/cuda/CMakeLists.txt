@@ -9,7 +9,7 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(smalt_cuda OBJECT ${sources})
 smalt_unite(smalt_cuda)
-target_compile_options(smalt_cuda PRIVATE $<$<CONFIG:Release>:-O2>)
+target_compile_options(smalt_cuda PRIVATE $<$<CONFIG:Release>:-O2> ${SMALT_QUICKER})
 target_link_libraries(smalt_cuda PUBLIC smalt smalt_internal CudaDriverHeader::CudaDriverHeader
                                         ${CMAKE_DL_LIBS})
 smalt_add_module(smalt_backend_cuda)

@@ -18,18 +18,22 @@ using GridKernels =
 
 template <int Order>
 using JetKernels =
-    decltype(GridKernels<Order>{} +
-             KernelList<Activate<Order>, ApplySlopes<Order>, Combine<Order>,
-                        Encode<ScalarFeatures, Order>, EncodeBackward<ScalarFeatures, Order>,
-                        Encode<HarmonicFeatures, Order>,
-                        EncodeBackward<HarmonicFeatures, Order>>{});
+    KernelList<Activate<Order>, ApplySlopes<Order>, Combine<Order>, Encode<ScalarFeatures, Order>,
+               EncodeBackward<ScalarFeatures, Order>, Encode<HarmonicFeatures, Order>,
+               EncodeBackward<HarmonicFeatures, Order>>;
 
-// Nearly every grid has two or three dimensions and two features.
-using Kernels =
-    decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} + GridKernels<0, 2, 2>{} +
-             GridKernels<0, 3, 2>{} +
-             KernelList<RedoInFloat32, MapColumns, FillInOverflow, ScaleHiddenLayers, SpoilRows,
-                        EvaluateLoss, AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep,
-                        SumSquares, NovogradStep, WrapperStep, SetWord, WeighLoss, MaskLevels>{});
+// Those that a CPU's tuned kernels replace. Nearly every grid has two or three dimensions and two
+// features.
+using ReplacedKernels =
+    decltype(GridKernels<0>{} + GridKernels<1>{} + GridKernels<2>{} + GridKernels<0, 2, 2>{} +
+             GridKernels<0, 3, 2>{} + KernelList<RedoInFloat32>{});
+
+using UsualKernels =
+    decltype(JetKernels<0>{} + JetKernels<1>{} + JetKernels<2>{} +
+             KernelList<MapColumns, FillInOverflow, ScaleHiddenLayers, SpoilRows, EvaluateLoss,
+                        AddFixedPointSums, SumPartials, FinishStep, SgdStep, AdamStep, SumSquares,
+                        NovogradStep, WrapperStep, SetWord, WeighLoss, MaskLevels>{});
+
+using Kernels = decltype(ReplacedKernels{} + UsualKernels{});
 
 }  // namespace smalt::nn
