@@ -188,13 +188,17 @@ def test_tensors_on_different_devices_are_refused(device):
 def test_memory_is_counted_cached_and_can_run_out(device):
     gc.collect()
     torch.smalt.synchronize(device)
+    torch.smalt.empty_cache()
     before = torch.smalt.memory_allocated(device)
+    reserved = torch.smalt.memory_reserved(device)  # More, if a live tensor took a larger block.
     x = torch.empty(1 << 20, dtype=torch.uint8, device=device)
     assert torch.smalt.memory_allocated(device) == before + (1 << 20)
+    assert torch.smalt.memory_reserved(device) == reserved + (1 << 20)
     del x
     assert torch.smalt.max_memory_allocated(device) >= before + (1 << 20)
     torch.smalt.empty_cache()
-    assert torch.smalt.memory_reserved(device) == torch.smalt.memory_allocated(device) == before
+    assert torch.smalt.memory_allocated(device) == before
+    assert torch.smalt.memory_reserved(device) == reserved
     with pytest.raises(torch.OutOfMemoryError, match="cannot allocate"):
         torch.empty(1 << 45, device=device)
     assert torch.ones(3, device=device).sum().item() == 3
