@@ -2,8 +2,8 @@
 add_library(smalt_internal INTERFACE)
 target_include_directories(smalt_internal INTERFACE ${PROJECT_SOURCE_DIR}/include
                                                     ${PROJECT_SOURCE_DIR}/src)
-# For all but the tuned kernels. These passes take a twentieth of the time to compile, and gain next
-# to nothing on a core that reorders instructions itself.
+# For host code and the CPU's modest kernels, where these passes take a twentieth of the time to
+# compile and gain next to nothing. Vectorised exponentials would lose a seventh of their speed.
 set(SMALT_QUICKER $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns2 -fno-ipa-icf -fno-gcse>)
 # Products and sums fuse only where the code says so. Kernels read neither errno nor the
 # floating-point flags, and saying so lets their loops vectorise.

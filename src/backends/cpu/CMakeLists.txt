@@ -45,7 +45,7 @@ function(add_kernel_library isa modest_isa)
     return()
   endif()
   # The longest first, so that no core idles at the end of the build.
-  add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${SMALT_QUICKER} ${flags_${isa}})
+  add_kernels(smalt_portable_${isa} "${portable}" "${light}" ${flags_${isa}})
   add_kernels(smalt_kmeans_${isa} "${kmeans}" "${light}" ${flags_${isa}})
   add_kernels(smalt_tuned_${isa} "${tuned}" ${flags_${isa}})
   if(NOT TARGET smalt_modest_${modest_isa})
