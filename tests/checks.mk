@@ -98,6 +98,8 @@ define sanitized
 	SMALT_CPU_ISA=generic SMALT_NUM_THREADS=4 $(1)/bin/smalt_tests --gtest_brief=1
 endef
 ADDRESS_FLAGS := -O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# GCC 12 misreads the thread-local storage of some loaded modules, and its leak check then crashes.
+test-sanitizers: export ASAN_OPTIONS := intercept_tls_get_addr=0
 
 test-sanitizers: .venv/build-tools
 	$(call sanitized,build/asan,$(ADDRESS_FLAGS))
