@@ -62,9 +62,11 @@ class SMALT_API Kernel {
 SMALT_API std::string type_name(const std::type_info& type);
 SMALT_API KernelSource describe_kernel(const std::type_info& type, const char* header,
                                        const char* variant);
-// Such a Kernel, which lasts as long as the process.
-SMALT_API const Kernel& keep_kernel(const std::type_info& type, const char* header,
-                                    const char* variant);
+// Such a Kernel, which `slot` keeps as long as the process. A function's static would do, but its
+// guard stays locked in a child that is forked while another thread is initialising it.
+using KernelSlot = std::atomic<const Kernel*>;
+SMALT_API const Kernel& keep_kernel(KernelSlot& slot, const std::type_info& type,
+                                    const char* header, const char* variant);
 
 // The Kernel of one of the library's own structs. A portable one names its header in `kHeader`;
 // a tuned one names its variant in `kVariant`.
@@ -74,8 +76,8 @@ const Kernel& kernel_of() {
   const char* variant = "portable";
   if constexpr (requires { Arguments::kHeader; }) header = Arguments::kHeader;
   if constexpr (requires { Arguments::kVariant; }) variant = Arguments::kVariant;
-  static const Kernel& kernel = keep_kernel(typeid(Arguments), header, variant);
-  return kernel;
+  static constinit KernelSlot slot;
+  return keep_kernel(slot, typeid(Arguments), header, variant);
 }
 
 }  // namespace smalt

@@ -50,8 +50,12 @@ KernelSource describe_kernel(const std::type_info& type, const char* header, con
   return kernel;
 }
 
-const Kernel& keep_kernel(const std::type_info& type, const char* header, const char* variant) {
-  return *new Kernel(describe_kernel(type, header, variant));
+const Kernel& keep_kernel(KernelSlot& slot, const std::type_info& type, const char* header,
+                          const char* variant) {
+  const Kernel* kept = slot.load();
+  if (kept != nullptr) return *kept;
+  auto made = std::make_unique<const Kernel>(describe_kernel(type, header, variant));
+  return slot.compare_exchange_strong(kept, made.get()) ? *made.release() : *kept;
 }
 
 }  // namespace smalt

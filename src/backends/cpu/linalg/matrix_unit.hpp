@@ -55,16 +55,16 @@ struct GemmFormat {
 // The kernel under a variant that tells profiles which unit it ran on.
 template <class Arguments>
 const Kernel& kernel_on(MatrixUnit unit) {
-  const auto named = [](const char* suffix) {
-    const std::string variant = Arguments::kVariant + std::string(suffix);
-    return Kernel(describe_kernel(typeid(Arguments), nullptr, variant.c_str()));
-  };
 #ifdef __AVX512F__
-  static const Kernel kernels[] = {named(""), named(" bf16"), named(" amx")};
+  constexpr const char* kSuffixes[] = {"", " bf16", " amx"};
 #else
-  static const Kernel kernels[] = {named(""), named(" bf16"), named(" plain-tiles")};
+  constexpr const char* kSuffixes[] = {"", " bf16", " plain-tiles"};
 #endif
-  return kernels[static_cast<int>(unit)];
+  static constinit KernelSlot slots[3];
+  const int index = static_cast<int>(unit);
+  if (const Kernel* kept = slots[index].load()) return *kept;
+  const std::string variant = Arguments::kVariant + std::string(kSuffixes[index]);
+  return keep_kernel(slots[index], typeid(Arguments), nullptr, variant.c_str());
 }
 
 }  // namespace smalt::cpu

@@ -100,10 +100,11 @@ class CpuMlp final : public nn::FusedJets {
     workspace.queue().launch(
         PackWeights{kernel.task, pass.parameters, kernel.weights, pass.members},
         shape_for_items(workspace.device(), size, 2));
-    static const Kernel kSingleLayer(describe_kernel(typeid(FusedMlp), nullptr, "single layer"));
-    workspace.queue().launch(
-        kernel.is_single_layer ? kSingleLayer : kernel_on<FusedMlp>(layout.unit), kernel,
-        {kernel.tasks(), 1, layout.scratch_size * i64{sizeof(float)}});
+    static constinit KernelSlot single_layer;
+    workspace.queue().launch(kernel.is_single_layer ? keep_kernel(single_layer, typeid(FusedMlp),
+                                                                  nullptr, "single layer")
+                                                    : kernel_on<FusedMlp>(layout.unit),
+                             kernel, {kernel.tasks(), 1, layout.scratch_size * i64{sizeof(float)}});
   }
 
   Device device_;
