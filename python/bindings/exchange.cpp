@@ -20,13 +20,29 @@ struct ExchangeTable {
   int (*current_stream)(i32 device_type, i32 device_id, void** stream);
 };
 
-const ExchangeTable* table_of(nb::handle object) {
-  static const nb::handle kName = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
-  const nb::object capsule = nb::getattr(object.type(), kName, nb::none());
+const ExchangeTable* table_in(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
   const auto* table =
       static_cast<ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   return table->major_version == 1 && table->describe != nullptr ? table : nullptr;
+}
+
+// Null for a subclass other than Parameter, since the table would bypass whatever it overrides.
+const ExchangeTable* table_of(nb::handle object) {
+  // The GIL guards these. An initialiser that ran Python could deadlock with it.
+  static constinit struct {
+    PyObject* tensor;
+    PyObject* parameter;
+    const ExchangeTable* table;
+  } plain{};
+  if (plain.tensor == nullptr) {
+    const nb::module_ torch = nb::module_::import_("torch");
+    const nb::object tensor = torch.attr("Tensor");
+    plain = {tensor.ptr(), torch.attr("nn").attr("Parameter").ptr(), table_in(tensor)};
+  }
+  const PyObject* type = object.type().ptr();
+  return type == plain.tensor || type == plain.parameter ? plain.table : nullptr;
 }
 
 Device cuda_device(int index) {

@@ -154,6 +154,8 @@ def test_modules_run_on_the_current_stream_with_pytorch_s_memory(other, stream):
     x, params, upstream = (
         t.detach().clone().as_subclass(Xpu) for t in (late, module.params, upstream)
     )
+    # On few cores another queue's work may wait for the slow copy too, so results can hide this.
+    assert smalt.tcnn._function._borrow(x, "x", False).device == _interop.xpu_device(0)
     function.forward(x, params, (), torch.float32)  # Compiling it would outlast the slow copy.
     other.wait_for(stream)
     x.zero_()
