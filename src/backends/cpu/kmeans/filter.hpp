@@ -13,17 +13,14 @@ namespace smalt::cpu {
 
 enum class Scoring : u8 { native, integer, direct, tiles };
 
-SMALT_PLANNING inline const Kernel* new_variants(const std::type_info& type) {
-  const auto named = [&](const char* name) { return Kernel(describe_kernel(type, nullptr, name)); };
-  return new Kernel[4]{named("vector"), named("vector int16"), named("vector direct"),
-                       named(kVectorBytes == 64 ? "amx" : "plain-tiles")};
-}
-
 // A kernel, under a variant that tells traces which microkernel it has been given.
 template <class Arguments>
 const Kernel& kernel_for(Scoring scoring) {
-  static const Kernel* const kernels = new_variants(typeid(Arguments));
-  return kernels[static_cast<int>(scoring)];
+  static constexpr const char* kVariants[] = {"vector", "vector int16", "vector direct",
+                                              kVectorBytes == 64 ? "amx" : "plain-tiles"};
+  static constinit KernelSlot slots[std::size(kVariants)];
+  const int index = static_cast<int>(scoring);
+  return keep_kernel(slots[index], typeid(Arguments), nullptr, kVariants[index]);
 }
 
 // Whether packing a row would cost more than direct differences add to its scores. The longer the
