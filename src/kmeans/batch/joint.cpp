@@ -91,7 +91,14 @@ std::optional<JointFits<T>> JointFits<T>::plan(const Queue& queue, const KMeansP
   i64 room = std::max(std::min({wanted, 2 * kMostBytes, device.memory_bytes / 8}), bytes);
   if (has_budget) room = std::min(room, memory_budget(queue.device()));
   if (room < bytes) return std::nullopt;
-  joint.slice_length_ = ceil_div(problems.count, ceil_div(problems.count, room / bytes));
+  i64 longest = room / bytes;
+  if (!device.throughput.runs_behind_host) {
+    // One launch may run a slice's fits to their ends, and an interrupt has to wait for it.
+    constexpr i64 kMostWorkPerUnit = i64{1} << 23;  // In one pass.
+    const i64 fits = device.compute_units * std::max(kProblemsPerUnit, kMostWorkPerUnit / work);
+    longest = std::min(longest, ceil_div(fits, options.starts));
+  }
+  joint.slice_length_ = ceil_div(problems.count, ceil_div(problems.count, longest));
   return joint;
 }
 
