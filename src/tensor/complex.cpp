@@ -40,7 +40,7 @@ void transform_lines(const Queue& queue, Fourier<T> kernel) {
   constexpr i64 kTileBytes = 1 << 20;  // Within a processor's second cache, where that is possible.
   constexpr i64 kMostLanes = 32;
   constexpr i64 kWorkspaceBytes = 256 << 20;
-  kernel.padded = padded_length(kernel.length);
+  kernel.padded = padded_length(kernel.points());
   const i64 lanes = kTileBytes / (4 * kernel.padded * i64{sizeof(T)});
   kernel.lanes = std::min(std::clamp<i64>(std::bit_floor<u64>(lanes), 1, kMostLanes), kernel.lines);
   const DeviceInfo& device = queue.device().info();
@@ -51,6 +51,49 @@ void transform_lines(const Queue& queue, Fourier<T> kernel) {
   const Buffer<T> workspaces(queue, groups * kernel.workspace_size());
   kernel.workspaces = workspaces.view();
   queue.launch(kernel, {groups});
+}
+
+// A dense batch of complex matrices as real ones of twice the width.
+Tensor flattened(const Tensor& dense) {
+  return dense.viewed({dense.sizes[0], dense.sizes[1], 2 * dense.sizes[2]});
+}
+
+// Each number of `right` becomes the block [[re, im], [-im, re]].
+void multiply_by_blocks(const Queue& queue, const Tensor& result, const Tensor& left,
+                        const Tensor& right, bool allows_tf32) {
+  const i64 batch = right.sizes[0];
+  const i64 depth = right.sizes[1];
+  const i64 columns = right.sizes[2];
+  const Tensor blocks = Tensor::empty(queue, right.dtype, {batch, depth, 2, columns, 2});
+  copy(queue, blocks.selected(2, 0), right);
+  map<Negate>(queue, blocks.selected(2, 1).selected(3, 0), right.selected(3, 1));
+  copy(queue, blocks.selected(2, 1).selected(3, 1), right.selected(3, 0));
+  multiply(queue, {.result = flattened(result),
+                   .left = flattened(densely(queue, left, left.dtype)),
+                   .right = blocks.viewed({batch, 2 * depth, 2 * columns}),
+                   .allows_tf32 = allows_tf32});
+}
+
+// The real and the imaginary parts of `left` become rows of their own, which gives the four
+// products of parts.
+void multiply_by_parts(const Queue& queue, const Tensor& result, const Tensor& left,
+                       const Tensor& right, bool allows_tf32) {
+  const i64 batch = left.sizes[0];
+  const i64 rows = left.sizes[1];
+  const i64 depth = left.sizes[2];
+  const i64 columns = right.sizes[2];
+  const Tensor parts = Tensor::empty(queue, left.dtype, {batch, rows, 2, depth});
+  copy(queue, parts, left.transposed(2, 3));
+  const Tensor terms = Tensor::empty(queue, left.dtype, {batch, rows, 2, columns, 2});
+  multiply(queue, {.result = terms.viewed({batch, 2 * rows, 2 * columns}),
+                   .left = parts.viewed({batch, 2 * rows, depth}),
+                   .right = flattened(densely(queue, right, right.dtype)),
+                   .allows_tf32 = allows_tf32});
+  const auto term = [&](int of_left, int of_right) {
+    return terms.selected(2, of_left).selected(3, of_right);
+  };
+  map<Add>(queue, result.selected(3, 0), term(0, 0), term(1, 1), -1);
+  map<Add>(queue, result.selected(3, 1), term(0, 1), term(1, 0), 1);
 }
 
 }  // namespace
@@ -87,29 +130,24 @@ void map_complex(const Queue& queue, ComplexFunction function, const ComplexOper
   });
 }
 
-// One real product: each number of `right` becomes the block [[re, im], [-im, re]].
-// NOLINTNEXTLINE(misc-no-recursion): once, to make the blocks of the smaller factor.
+// One real product, which reads the larger factor in place if that is dense either way round.
+// NOLINTNEXTLINE(misc-no-recursion): once, for the product of the transposes.
 void multiply_complex(const Queue& queue, const Tensor& result, const Tensor& left,
                       const Tensor& right, bool allows_tf32) {
-  if (left.sizes[1] < right.sizes[2] && right.transposed(1, 2).is_dense()) {
+  const i64 rows = left.sizes[1];
+  const i64 columns = right.sizes[2];
+  const i64 depth = left.sizes[2];
+  const auto is_column_major = [](const Tensor& factor) {
+    return factor.transposed(1, 2).is_dense() && !factor.is_dense();
+  };
+  if (rows < columns ? is_column_major(right)
+                     : columns < std::min(rows, depth) && is_column_major(left)) {
     const Staged turned(queue, result.transposed(1, 2), result.dtype);
     multiply_complex(queue, *turned, right.transposed(1, 2), left.transposed(1, 2), allows_tf32);
     return turned.finish();
   }
-  const i64 batch = right.sizes[0];
-  const i64 depth = right.sizes[1];
-  const i64 columns = right.sizes[2];
-  const Tensor blocks = Tensor::empty(queue, right.dtype, {batch, depth, 2, columns, 2});
-  copy(queue, blocks.selected(2, 0), right);
-  map<Negate>(queue, blocks.selected(2, 1).selected(3, 0), right.selected(3, 1));
-  copy(queue, blocks.selected(2, 1).selected(3, 1), right.selected(3, 0));
-  const auto flat = [](const Tensor& dense) {
-    return dense.viewed({dense.sizes[0], dense.sizes[1], 2 * dense.sizes[2]});
-  };
-  multiply(queue, {.result = flat(result),
-                   .left = flat(densely(queue, left, left.dtype)),
-                   .right = blocks.viewed({batch, 2 * depth, 2 * columns}),
-                   .allows_tf32 = allows_tf32});
+  const bool has_few_rows = rows < std::min(columns, depth);
+  (has_few_rows ? multiply_by_parts : multiply_by_blocks)(queue, result, left, right, allows_tf32);
 }
 
 // The last length first, since a real input's spectrum is halved there. A group has read its lines

@@ -298,8 +298,7 @@ bool prefers_lapack(const Call& call) {
 // A front end is registered as the CPU's kernel. It would replace an out= tensor of the wrong
 // strides by one in the host's memory, so it gets new ones, unless it may lay them out itself or
 // has.
-void run_front_end(Call& call) {
-  const bool on_host = prefers_lapack(call);
+void run_front_end(Call& call, bool on_host) {
   const std::string name = c10::toString(call.schema().operator_name());
   // Where the device is the host, LAPACK is its vendor's library, and no user need be told.
   if (on_host && !call.queue().device().info().uses_host_memory) announce_fallback(name);
@@ -329,6 +328,11 @@ void run_front_end(Call& call) {
                  std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
 }
 
+void factorisation(Call& call) { run_front_end(call, prefers_lapack(call)); }
+
+// With the factors at hand the work is mostly matrix products, which any device does well.
+void substitution(Call& call) { run_front_end(call, false); }
+
 [[maybe_unused]] const bool kHasStubs = [] {
   native::lu_factor_stub.set_privateuse1_dispatch_ptr(getrf);
   native::lu_solve_stub.set_privateuse1_dispatch_ptr(getrs);
@@ -347,9 +351,9 @@ void run_front_end(Call& call) {
 const Operators kFactoringOperators{
     {"_linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd cholesky "
      "cholesky_inverse geqrf linalg_cholesky_ex linalg_householder_product linalg_inv_ex linalg_lu "
-     "linalg_lu_factor_ex linalg_lu_solve linalg_qr linalg_solve_triangular lu_unpack ormqr "
-     "triangular_solve",
-     run_front_end, Takes::anything},
+     "linalg_lu_factor_ex linalg_qr lu_unpack ormqr",
+     factorisation, Takes::anything},
+    {"linalg_lu_solve linalg_solve_triangular triangular_solve", substitution, Takes::anything},
     {"_cholesky_solve_helper.", solve_with_cholesky, Takes::anything},
 };
 

@@ -1,5 +1,6 @@
 """Complex numbers, Fourier transforms and factorisations, beyond the sizes of OpInfo's samples."""
 
+import itertools
 import math
 
 import numpy as np
@@ -35,7 +36,7 @@ def is_cuda(device):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("length", [1, 2, 12, 35, 64, 13, 97, 400])
+@pytest.mark.parametrize("length", [1, 2, 6, 12, 35, 64, 13, 26, 97, 400])
 def test_transforms_of_any_length_match_float64(device, length):
     x = torch.randn(3, length, 2, dtype=torch.complex64)
     with smalt.profile() as profile:
@@ -106,6 +107,19 @@ def test_complex_elements_are_moved_and_summed(dtype, device):
     z, order = torch.randn(3, 40, 5, dtype=dtype), torch.tensor([2, 0, 1])
     for ours, theirs in zip(work(z.to(device), order.to(device)), work(z, order), strict=True):
         torch.testing.assert_close(ours.cpu(), theirs)
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS[1::2])
+@pytest.mark.parametrize(
+    "sizes", [*itertools.permutations((1, 5, 18)), (5, 9, 5), (2, 9, 7)], ids=str
+)
+def test_complex_products_in_any_layout_match_float64(device, dtype, sizes):
+    rows, depth, columns = sizes
+    factors = torch.randn(2, rows, depth, dtype=dtype), torch.randn(2, depth, columns, dtype=dtype)
+    exact = torch.matmul(*map(widened, factors))
+    layouts = [(x.to(device), x.mH.contiguous().to(device).mH) for x in factors]
+    for left, right in itertools.product(*layouts):
+        assert_near(left @ right, exact)
 
 
 def sizes_on(device):
@@ -183,6 +197,19 @@ def test_large_matrices_go_to_a_library_unless_that_is_forbidden(device):
         variants = variants_of("", profile)
         assert ("cuSOLVER" in variants) == (hardware == "cuda")
         assert ("fallback" in variants) == (hardware == "cpu" and not strict)
+
+
+@pytest.mark.parametrize("columns", [1, 7])
+def test_solving_with_given_factors_stays_on_the_device(device, columns):
+    size = 36 if is_emulated(device) else 150
+    a, b = torch.randn(size, size) / size + torch.eye(size), torch.randn(size, columns)
+    lu, pivots, right = (each.to(device) for each in (*torch.linalg.lu_factor(a), b))
+    with smalt.profile() as profile:
+        whole = torch.linalg.lu_solve(lu, pivots, right)
+        half = torch.linalg.solve_triangular(lu, right, upper=True)
+    assert "fallback" not in variants_of("", profile)
+    assert_near(whole, torch.linalg.solve(a.double(), b.double()), 20)
+    assert_near(half, torch.linalg.solve(widened(lu).triu(), b.double()), 20)
 
 
 @pytest.mark.quick

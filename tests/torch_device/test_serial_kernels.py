@@ -76,8 +76,15 @@ def test_a_grid_is_sampled_in_runs(mode, outside):
         assert_matches(lambda x, grid, o=options: F.grid_sample(x, grid, **o), CPU, image, grid)
 
 
-@pytest.mark.parametrize("shape", [(2, 5, 3, 7), (1, 200, 131, 197), (3, 13, 300, 9)], ids=str)
-def test_float64_products_are_tiled(shape):
+@pytest.mark.parametrize(
+    ("kernel", "shape"),
+    [
+        *(("DoubleProduct", each) for each in [(2, 5, 3, 7), (1, 200, 131, 197), (3, 13, 300, 9)]),
+        *(("DoubleGemv", each) for each in [(2, 300, 531, 1), (3, 2, 531, 300), (2, 1, 35, 1)]),
+    ],
+    ids=str,
+)
+def test_float64_products_have_kernels_of_their_own(kernel, shape):
     batch, rows, depth, columns = shape
     sizes = [(batch, rows, depth), (batch, depth, columns), (columns,)]
     left, right, bias = (values(*size, dtype=torch.float64) for size in sizes)
@@ -86,7 +93,7 @@ def test_float64_products_are_tiled(shape):
         lambda left, right, bias: (bias.detach() / 0).baddbmm(left, right, beta=0),
         lambda left, right, _: (left @ right).detach().baddbmm_(left, right.mT.contiguous().mT),
     ):
-        assert_matches_by("DoubleProduct", function, left, right, bias)
+        assert_matches_by(kernel, function, left, right, bias)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32], ids=str)

@@ -3,7 +3,8 @@
 // A group takes a tile of lines into its workspace, with the lines side by side and the real and
 // imaginary parts apart, so that every loop is over adjacent values. Stockham's passes then go back
 // and forth between two such planes. A length with a prime factor above 7 becomes a convolution of
-// a longer, smooth length (Bluestein's algorithm).
+// a longer, smooth length (Bluestein's algorithm). A real line of even length is taken as half as
+// many complex points, whose spectrum one more pass turns into its own.
 #pragma once
 
 #include "kernels/tensor/complex.hpp"
@@ -87,7 +88,7 @@ struct Fourier {
   View<T> output;
   View<T> workspaces;  // Of workspace_size(), one for each group.
   i64 length;
-  i64 padded;  // The length of the passes: the same, or the convolution's.
+  i64 padded;  // The length of the passes: points(), or the convolution's.
   i64 lines;
   i64 inner;
   i64 lanes;  // Lines in a tile.
@@ -95,9 +96,13 @@ struct Fourier {
   FourierKind kind;
   bool inverse;
 
+  // Whether two real values make each point. `inner` is then 1.
+  constexpr bool is_paired() const { return kind != FourierKind::complex && length % 2 == 0; }
+  constexpr i64 points() const { return is_paired() ? length / 2 : length; }
+
   constexpr i64 workspace_size() const {
-    return 4 * padded * lanes + 2 * Roots::table_size(padded) +
-           (padded > length ? 2 * padded + 2 * Roots::table_size(2 * length) : 0);
+    return 4 * plane_size() + 2 * Roots::table_size(padded) + 2 * Roots::table_size(2 * points()) +
+           (padded > points() ? 2 * padded : 0);
   }
 
   void operator()(Group& group) const {
@@ -110,16 +115,17 @@ struct Fourier {
       return Roots(group, take(order > 0 ? 2 * Roots::table_size(order) : 0).template as<Z>(),
                    order);
     };
-    const bool convolves = padded > length;
-    Plane data{take(padded * lanes), take(padded * lanes)};
-    Plane spare{take(padded * lanes), take(padded * lanes)};
+    const i64 points = this->points();
+    const bool convolves = padded > points;
+    Plane data{take(plane_size()), take(plane_size())};
+    Plane spare{take(plane_size()), take(plane_size())};
     const Roots roots = roots_of(padded);
-    const Roots halves = roots_of(convolves ? 2 * length : 0);
+    const Roots halves = roots_of(convolves || is_paired() ? 2 * points : 0);
     const View<Z> response = take(convolves ? 2 * padded : 0).template as<Z>();
     if (convolves) {
       for (const i64 j : group.each(padded)) {
         const i64 distance = min(j, padded - j);
-        data.set(j, distance < length ? conjugate(chirp(halves, distance)) : Z{0});
+        data.set(j, distance < points ? conjugate(chirp(halves, distance)) : Z{0});
       }
       transform(group, roots, data, spare, 1);
       for (const i64 j : group.each(padded)) response[j] = data.get(j) / static_cast<T>(padded);
@@ -127,20 +133,22 @@ struct Fourier {
     for (const i64 tile : group.tasks(ceil_div(lines, lanes))) {
       const i64 count = min(lanes, lines - tile * lanes);
       group.barrier();
-      for (i64 lane = 0; lane < count; ++lane) load(group, data, tile * lanes + lane, lane, count);
+      load(group, data, tile * lanes, count);
+      if (is_paired() && kind == FourierKind::to_real) pair_up(group, halves, data, spare, count);
       if (convolves) {
         // The second transform is an inverse one, by way of conjugates.
-        update(group, data, count,
-               [&](i64 j, Z z) { return j < length ? z * chirp(halves, j) : Z{0}; });
+        for (const i64 at : group.each((padded - points) * count))
+          data.set(points * count + at, Z{0});
+        multiply(group, data, points, count, false, [&](i64 j) { return chirp(halves, j); });
         transform(group, roots, data, spare, count);
-        update(group, data, count,
-               [&](i64 j, Z z) { return conjugate(z * static_cast<Z>(response[j])); });
+        multiply(group, data, padded, count, true,
+                 [&](i64 j) { return conjugate(static_cast<Z>(response[j])); });
       }
       transform(group, roots, data, spare, count);
-      if (convolves) {
-        update(group, data, count, [&](i64 j, Z z) { return conjugate(z) * chirp(halves, j); });
-      }
-      for (i64 lane = 0; lane < count; ++lane) store(group, data, tile * lanes + lane, lane, count);
+      if (convolves)
+        multiply(group, data, points, count, true, [&](i64 j) { return chirp(halves, j); });
+      if (is_paired() && kind == FourierKind::from_real) pair_up(group, halves, data, spare, count);
+      store(group, data, tile * lanes, count);
     }
   }
 
@@ -159,50 +167,115 @@ struct Fourier {
     }
   };
 
-  // exp(-pi i j^2 / length)
-  Z chirp(const Roots& halves, i64 j) const { return halves(j * j % (2 * length)); }
+  // Half a spectrum has one value more than its paired line has points.
+  constexpr i64 plane_size() const { return (padded + 1) * lanes; }
+
+  // exp(-pi i j^2 / points)
+  Z chirp(const Roots& halves, i64 j) const { return halves(j * j % (2 * points())); }
 
   i64 half_length() const { return length / 2 + 1; }
-  i64 start_of(i64 line, i64 stored) const { return line / inner * stored * inner + line % inner; }
+
+  // Calls move(place in a plane, place in the tensor) for the values of `count` lines, of
+  // `stored` each. A processor takes a few from each line in turn, so that both stay in its cache.
+  template <class Move>
+  SMALT_INLINE void for_each_value(const Group& group, i64 first, i64 count, i64 stored,
+                                   const Move& move) const {
+    constexpr i64 kRun = target::Member::kSerial ? 16 : 1;
+    const i64 first_start = first / inner * stored * inner + first % inner;
+    const i64 first_left = inner - first % inner;  // Lines until the next block of `inner`.
+    for (const i64 run : group.each(ceil_div(stored, kRun))) {
+      const i64 end = min(run * kRun + kRun, stored);
+      for (i64 lane = 0, start = first_start, left = first_left; lane < count; ++lane, ++start) {
+        for (i64 j = run * kRun; j < end; ++j) move(j * count + lane, start + j * inner);
+        if (--left > 0) continue;
+        left = inner;
+        start += (stored - 1) * inner;
+      }
+    }
+  }
 
   // An inverse transform is the conjugate of the conjugates' forward one.
-  void load(const Group& group, Plane data, i64 line, i64 lane, i64 count) const {
-    const i64 stored = kind == FourierKind::to_real ? half_length() : length;
-    const i64 start = start_of(line, stored);
+  void load(const Group& group, Plane data, i64 first, i64 count) const {
+    if (kind == FourierKind::from_real && !is_paired()) {
+      return for_each_value(group, first, count, length,
+                            [&](i64 to, i64 at) { data.set(to, Z{input[at]}); });
+    }
     const T sign = inverse ? -1 : 1;
-    for (const i64 j : group.each(padded)) {
-      if (j >= length) {
-        data.set(j * count + lane, T{0});
-      } else if (kind == FourierKind::from_real) {
-        data.set(j * count + lane, Z{input[start + j * inner]});
-      } else {
-        const i64 at = 2 * (start + (j < stored ? j : length - j) * inner);
-        data.set(j * count + lane, {input[at], (j < stored ? sign : -sign) * input[at + 1]});
+    for_each_value(
+        group, first, count, kind == FourierKind::to_real ? half_length() : points(),
+        [&](i64 to, i64 at) { data.set(to, {input[2 * at], sign * input[2 * at + 1]}); });
+    if (kind != FourierKind::to_real) return;
+    make_ends_real(group, data, count);
+    for (const i64 j : group.each(is_paired() ? 0 : length / 2)) {
+      for (i64 lane = 0; lane < count; ++lane) {
+        data.set((length - 1 - j) * count + lane, conjugate(data.get((j + 1) * count + lane)));
       }
     }
   }
 
-  void store(const Group& group, Plane data, i64 line, i64 lane, i64 count) const {
-    const i64 stored = kind == FourierKind::from_real ? half_length() : length;
-    const i64 start = start_of(line, stored);
-    const T imaginary_scale = inverse ? -scale : scale;
-    for (const i64 j : group.each(stored)) {
-      const Z z = data.get(j * count + lane);
-      if (kind == FourierKind::to_real) {
-        output[start + j * inner] = z.re * scale;
-      } else {
-        const bool is_real = kind == FourierKind::from_real && (j == 0 || 2 * j == length);
-        output[2 * (start + j * inner)] = z.re * scale;
-        output[2 * (start + j * inner) + 1] = is_real ? T{0} : z.im * imaginary_scale;
-      }
+  void store(const Group& group, Plane data, i64 first, i64 count) const {
+    if (kind == FourierKind::to_real && !is_paired()) {
+      return for_each_value(group, first, count, length,
+                            [&](i64 from, i64 at) { output[at] = data.re[from] * scale; });
     }
+    const bool is_half = kind == FourierKind::from_real;
+    if (is_half) make_ends_real(group, data, count);
+    const T real_scale = is_half && is_paired() ? scale / 2 : scale;
+    const T imaginary_scale = inverse ? -real_scale : real_scale;
+    for_each_value(group, first, count, is_half ? half_length() : points(), [&](i64 from, i64 at) {
+      output[2 * at] = data.re[from] * real_scale;
+      output[2 * at + 1] = data.im[from] * imaginary_scale;
+    });
   }
 
-  template <class Change>
-  void update(const Group& group, Plane data, i64 count, const Change& change) const {
+  // The values of half a spectrum that are their own mirror images.
+  void make_ends_real(const Group& group, Plane data, i64 count) const {
     group.barrier();
-    for (const i64 j : group.each(padded)) {
-      for (i64 at = j * count; at < (j + 1) * count; ++at) data.set(at, change(j, data.get(at)));
+    for (const i64 lane : group.each(count)) {
+      data.im[lane] = 0;
+      if (is_paired()) data.im[points() * count + lane] = 0;
+    }
+    group.barrier();
+  }
+
+  // With a value a and its mirror image's conjugate b, a + b is twice the spectrum of a line's even
+  // values and (a - b) / i that of its odd ones, which one butterfly joins. The same arithmetic
+  // turns the conjugate of half a spectrum back into that of the points' spectrum.
+  void pair_up(const Group& group, const Roots& halves, Plane& data, Plane& spare,
+               i64 count) const {
+    const i64 points = this->points();
+    const i64 period = kind == FourierKind::from_real ? points : 0;
+    const Plane from = data;
+    const Plane to = spare;
+    for (const i64 k : group.each(points / 2 + 1)) {
+      const Z turn = halves(k);
+      const i64 mirror = points - k;
+      const i64 source = k == 0 ? points - period : mirror;
+      SMALT_INDEPENDENT
+      for (i64 lane = 0; lane < count; ++lane) {
+        const Z a = from.get(k * count + lane);
+        const Z b = conjugate(from.get(source * count + lane));
+        const Z odd = (a - b) * Z{turn.im, -turn.re};
+        to.set(k * count + lane, a + b + odd);
+        to.set(mirror * count + lane, conjugate(a + b - odd));
+      }
+    }
+    group.barrier();
+    data = to;
+    spare = from;
+  }
+
+  // Multiplies point j of each line, or its conjugate, by factor(j).
+  template <class Factor>
+  void multiply(const Group& group, Plane data, i64 points, i64 count, bool conjugates,
+                const Factor& factor) const {
+    const T sign = conjugates ? -1 : 1;
+    group.barrier();
+    for (const i64 j : group.each(points)) {
+      const Z by = factor(j);
+      SMALT_INDEPENDENT
+      for (i64 at = j * count; at < (j + 1) * count; ++at)
+        data.set(at, Z{data.re[at], sign * data.im[at]} * by);
     }
     group.barrier();
   }

@@ -7,13 +7,7 @@
 
 namespace smalt::cpu {
 
-struct DoubleProduct {
-  static constexpr i64 kTileRows = 6;
-  static constexpr i64 kTileColumns = 2 * kLanes<double>;
-  static constexpr i64 kSide = 192;   // Of a block,
-  static constexpr i64 kDepth = 128;  // whose two slices fit in a core's second cache.
-  static constexpr i64 kScratchBytes = 2 * kSide * kDepth * sizeof(double);
-
+struct DoubleOperands {
   struct Factor {
     double* data = nullptr;
     i64 strides[3] = {};
@@ -44,6 +38,40 @@ struct DoubleProduct {
   double alpha;
   double beta;
 
+  DoubleOperands() = default;
+  explicit DoubleOperands(const tensor::Product& product)
+      : result(product.result),
+        left(product.left.transposed(1, 2)),
+        right(product.right),
+        addend(product.addend && product.beta != 0 ? Factor(*product.addend) : Factor()),
+        batch(product.result.sizes[0]),
+        rows(product.result.sizes[1]),
+        columns(product.result.sizes[2]),
+        depth(product.left.sizes[2]),
+        alpha(product.alpha),
+        beta(product.beta) {}
+
+  // To those of the result's transpose.
+  void transpose() {
+    std::swap(left, right);
+    std::swap(rows, columns);
+    for (Factor* each : {&result, &addend}) std::swap(each->strides[1], each->strides[2]);
+  }
+
+  SMALT_INLINE void put(double sum, const Factor& to, const Factor& earlier, double share, i64 row,
+                        i64 column) const {
+    const double term = alpha * sum;
+    to.at(row, column) = earlier.data == nullptr ? term : term + share * earlier.at(row, column);
+  }
+};
+
+struct DoubleProduct : DoubleOperands {
+  static constexpr i64 kTileRows = 6;
+  static constexpr i64 kTileColumns = 2 * kLanes<double>;
+  static constexpr i64 kSide = 192;   // Of a block,
+  static constexpr i64 kDepth = 128;  // whose two slices fit in a core's second cache.
+  static constexpr i64 kScratchBytes = 2 * kSide * kDepth * sizeof(double);
+
   i64 blocks() const { return batch * ceil_div(rows, kSide) * ceil_div(columns, kSide); }
 
   void operator()(Group& group) const {
@@ -65,10 +93,10 @@ struct DoubleProduct {
           for (i64 i = 0; i < height; i += kTileRows) {
             alignas(kVectorBytes) double tile[kTileRows][kTileColumns];
             sum_tile(lefts + i * terms, rights + j * terms, terms, tile);
-            put(tile, min(height - i, kTileRows), min(width - j, kTileColumns),
-                result.from(matrix, row + i, column + j),
-                (first == 0 ? addend : result).from(matrix, row + i, column + j),
-                first == 0 ? beta : 1);
+            put_tile(tile, min(height - i, kTileRows), min(width - j, kTileColumns),
+                     result.from(matrix, row + i, column + j),
+                     (first == 0 ? addend : result).from(matrix, row + i, column + j),
+                     first == 0 ? beta : 1);
           }
         }
       }
@@ -111,32 +139,18 @@ struct DoubleProduct {
     }
   }
 
-  void put(const double (&tile)[kTileRows][kTileColumns], i64 height, i64 width, const Factor to,
-           const Factor earlier, double share) const {
+  void put_tile(const double (&tile)[kTileRows][kTileColumns], i64 height, i64 width,
+                const Factor to, const Factor earlier, double share) const {
     for (i64 i = 0; i < height; ++i) {
-      for (i64 j = 0; j < width; ++j) {
-        const double term = alpha * tile[i][j];
-        to.at(i, j) = earlier.data == nullptr ? term : term + share * earlier.at(i, j);
-      }
+      for (i64 j = 0; j < width; ++j) put(tile[i][j], to, earlier, share, i, j);
     }
   }
 };
 
 inline bool launch_double_product(const Queue& queue, const tensor::Product& product) {
-  using Factor = DoubleProduct::Factor;
   const tensor::Dims& sizes = product.result.sizes;
   if (sizes[1] < 3 || sizes[2] < 3) return false;  // Most of each tile would be padding.
-  const bool adds = product.addend && product.beta != 0;
-  const DoubleProduct kernel{.result = Factor(product.result),
-                             .left = Factor(product.left.transposed(1, 2)),
-                             .right = Factor(product.right),
-                             .addend = adds ? Factor(*product.addend) : Factor(),
-                             .batch = sizes[0],
-                             .rows = sizes[1],
-                             .columns = sizes[2],
-                             .depth = product.left.sizes[2],
-                             .alpha = product.alpha,
-                             .beta = product.beta};
+  const DoubleProduct kernel{DoubleOperands(product)};
   LaunchShape shape =
       tensor::shape_for_runs(queue, kernel.blocks(), sizes.product() * ceil_div(kernel.depth, 8));
   shape.scratch_bytes = DoubleProduct::kScratchBytes;
