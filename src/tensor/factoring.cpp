@@ -20,10 +20,13 @@ Columns<Number> columns_of(const MatrixBatch& batch) {
           batch.columns};
 }
 
+i64 factored_at_once(const Queue& queue, const MatrixBatch& matrices) {
+  return std::min<i64>(matrices.count, queue.device().info().compute_units);
+}
+
 // Past this, cuSOLVER and LAPACK are faster, though they take one matrix after another.
 bool is_too_large_for_groups(const Queue& queue, const MatrixBatch& matrices) {
-  const i64 at_once = std::min<i64>(matrices.count, queue.device().info().compute_units);
-  return matrices.rows * matrices.columns > i64{32} * 32 * at_once;
+  return matrices.rows * matrices.columns > i64{32} * 32 * factored_at_once(queue, matrices);
 }
 
 // A group for each task, with a member for each few of its values.
@@ -91,8 +94,13 @@ typename Substitute<Number>::Strided strided_numbers(const Tensor& batch) {
 
 }  // namespace
 
-bool factors_slowly(const Queue& queue, const MatrixBatch& matrices) {
-  return is_too_large_for_groups(queue, matrices) &&
+bool factors_slowly(const Queue& queue, const MatrixBatch& matrices, bool is_spectral) {
+  // Jacobi's sweeps are level with LAPACK at this order, and fall behind in proportion to it. That
+  // decides where LAPACK needs no transfer.
+  constexpr i64 kLevelOrder = 6;
+  const bool sweeps_slowly = is_spectral && queue.device().info().uses_host_memory &&
+                             matrices.steps() > kLevelOrder * factored_at_once(queue, matrices);
+  return (sweeps_slowly || is_too_large_for_groups(queue, matrices)) &&
          queue.device().tuned<TunedFactoring>() == nullptr;
 }
 

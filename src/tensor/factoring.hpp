@@ -42,8 +42,9 @@ struct Factoring {
 SMALT_API void factor(const Queue& queue, const Factoring& task);
 
 // The portable kernels give each matrix to one group, which leaves a device idle if there are a
-// few large ones. This says whether that is so, and the device has no library for them.
-SMALT_API bool factors_slowly(const Queue& queue, const MatrixBatch& matrices);
+// few large ones. This says whether that is so, and the device has no library for them. A spectral
+// factorisation finds eigenvalues or singular values.
+SMALT_API bool factors_slowly(const Queue& queue, const MatrixBatch& matrices, bool is_spectral);
 
 // matrices = Q * matrices, or Q's adjoint, where Q is what qr left in `vectors` and `taus`.
 SMALT_API void apply_reflections(const Queue& queue, const MatrixBatch& matrices,

@@ -291,8 +291,10 @@ bool prefers_lapack(const Call& call) {
   const MatrixBatch shape{.count = matrices.numel() / (matrices.size(-2) * matrices.size(-1)),
                           .rows = matrices.size(-2),
                           .columns = matrices.size(-1)};
-  return factors_slowly(call.queue(), shape) && !call.queue().device().info().finds_races &&
-         !settings().strict.get() && !settings().portable.get() && Recorder::current() == nullptr;
+  const bool is_spectral = name_has(call, "eigh") || name_has(call, "svd");
+  return factors_slowly(call.queue(), shape, is_spectral) &&
+         !call.queue().device().info().finds_races && !settings().strict.get() &&
+         !settings().portable.get() && Recorder::current() == nullptr;
 }
 
 // A front end is registered as the CPU's kernel. It would replace an out= tensor of the wrong

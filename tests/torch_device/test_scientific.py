@@ -187,15 +187,16 @@ def test_a_matrix_that_is_not_finite_is_named(device, factor):
             factor(a.to(device))
 
 
-def test_large_matrices_go_to_a_library_unless_that_is_forbidden(device):
-    size = 6 if is_emulated(device) else 80
+@pytest.mark.parametrize("size", [20, 80])
+def test_large_matrices_go_to_a_library_unless_that_is_forbidden(device, size):
+    size = 6 if is_emulated(device) else size
     a = torch.randn(size, size)
     hardware = torch.smalt.get_device_properties(device).name.partition(":")[0]
     for strict in [True] + [False] * (hardware in ("cpu", "cuda")):
         with smalt.settings.override(strict=strict), smalt.profile() as profile:
             assert_near(torch.linalg.svdvals(a.to(device)), torch.linalg.svdvals(a.double()), 100)
         variants = variants_of("", profile)
-        assert ("cuSOLVER" in variants) == (hardware == "cuda")
+        assert ("cuSOLVER" in variants) == (hardware == "cuda" and size > 32)
         assert ("fallback" in variants) == (hardware == "cpu" and not strict)
 
 

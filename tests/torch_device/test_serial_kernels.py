@@ -77,17 +77,24 @@ def test_a_grid_is_sampled_in_runs(mode, outside):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "shape"),
+    ("kernel", "dtype", "shape"),
     [
-        *(("DoubleProduct", each) for each in [(2, 5, 3, 7), (1, 200, 131, 197), (3, 13, 300, 9)]),
-        *(("DoubleGemv", each) for each in [(2, 300, 531, 1), (3, 2, 531, 300), (2, 1, 35, 1)]),
+        ("DoubleProduct", torch.float64, (2, 5, 4, 7)),
+        ("DoubleProduct", torch.float64, (1, 200, 131, 197)),
+        ("DoubleProduct", torch.float64, (3, 13, 300, 9)),
+        ("ThinProduct", torch.float64, (2, 300, 531, 1)),
+        ("ThinProduct", torch.float64, (3, 2, 531, 300)),
+        ("ThinProduct", torch.float64, (2, 1, 135, 1)),
+        ("ThinProduct", torch.float32, (2, 300, 37, 1)),
+        ("TinyProducts", torch.float32, (700, 3, 4, 2)),
+        ("TinyProducts", torch.float64, (2, 5, 3, 7)),
     ],
     ids=str,
 )
-def test_float64_products_have_kernels_of_their_own(kernel, shape):
+def test_float64_and_thin_products_have_kernels_of_their_own(kernel, dtype, shape):
     batch, rows, depth, columns = shape
     sizes = [(batch, rows, depth), (batch, depth, columns), (columns,)]
-    left, right, bias = (values(*size, dtype=torch.float64) for size in sizes)
+    left, right, bias = (values(*size, dtype=dtype) for size in sizes)
     for function in (
         lambda left, right, bias: bias.baddbmm(left, right, alpha=-2, beta=0.5),
         lambda left, right, bias: (bias.detach() / 0).baddbmm(left, right, beta=0),

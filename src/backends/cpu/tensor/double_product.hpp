@@ -3,69 +3,11 @@
 #pragma once
 
 #include "backends/cpu/simd/vector.hpp"
-#include "tensor/choice.hpp"
+#include "backends/cpu/tensor/product_operands.hpp"
 
 namespace smalt::cpu {
 
-struct DoubleOperands {
-  struct Factor {
-    double* data = nullptr;
-    i64 strides[3] = {};
-
-    Factor() = default;
-    explicit Factor(const tensor::Tensor& batch)
-        : data(static_cast<double*>(batch.data)),
-          strides{batch.strides[0], batch.strides[1], batch.strides[2]} {}
-
-    // From this element on.
-    Factor from(i64 matrix, i64 row, i64 column) const {
-      Factor part = *this;
-      if (data != nullptr)
-        part.data += matrix * strides[0] + row * strides[1] + column * strides[2];
-      return part;
-    }
-    double& at(i64 row, i64 column) const { return data[row * strides[1] + column * strides[2]]; }
-  };
-
-  Factor result;
-  Factor left;  // Transposed, so that both factors have a row for each term.
-  Factor right;
-  Factor addend;  // May have no data.
-  i64 batch;
-  i64 rows;
-  i64 columns;
-  i64 depth;
-  double alpha;
-  double beta;
-
-  DoubleOperands() = default;
-  explicit DoubleOperands(const tensor::Product& product)
-      : result(product.result),
-        left(product.left.transposed(1, 2)),
-        right(product.right),
-        addend(product.addend && product.beta != 0 ? Factor(*product.addend) : Factor()),
-        batch(product.result.sizes[0]),
-        rows(product.result.sizes[1]),
-        columns(product.result.sizes[2]),
-        depth(product.left.sizes[2]),
-        alpha(product.alpha),
-        beta(product.beta) {}
-
-  // To those of the result's transpose.
-  void transpose() {
-    std::swap(left, right);
-    std::swap(rows, columns);
-    for (Factor* each : {&result, &addend}) std::swap(each->strides[1], each->strides[2]);
-  }
-
-  SMALT_INLINE void put(double sum, const Factor& to, const Factor& earlier, double share, i64 row,
-                        i64 column) const {
-    const double term = alpha * sum;
-    to.at(row, column) = earlier.data == nullptr ? term : term + share * earlier.at(row, column);
-  }
-};
-
-struct DoubleProduct : DoubleOperands {
+struct DoubleProduct : ProductOperands<double> {
   static constexpr i64 kTileRows = 6;
   static constexpr i64 kTileColumns = 2 * kLanes<double>;
   static constexpr i64 kSide = 192;   // Of a block,
@@ -150,7 +92,7 @@ struct DoubleProduct : DoubleOperands {
 inline bool launch_double_product(const Queue& queue, const tensor::Product& product) {
   const tensor::Dims& sizes = product.result.sizes;
   if (sizes[1] < 3 || sizes[2] < 3) return false;  // Most of each tile would be padding.
-  const DoubleProduct kernel{DoubleOperands(product)};
+  const DoubleProduct kernel{ProductOperands<double>(product)};
   LaunchShape shape =
       tensor::shape_for_runs(queue, kernel.blocks(), sizes.product() * ceil_div(kernel.depth, 8));
   shape.scratch_bytes = DoubleProduct::kScratchBytes;

@@ -2,7 +2,7 @@
 #include "backends/cpu/linalg/tiled_gemm.hpp"
 #include "backends/cpu/runtime/kernel_table.hpp"
 #include "backends/cpu/tensor/depthwise.hpp"
-#include "backends/cpu/tensor/double_gemv.hpp"
+#include "backends/cpu/tensor/double_product.hpp"
 #include "backends/cpu/tensor/fold_rows.hpp"
 #include "backends/cpu/tensor/integer_product.hpp"
 #include "backends/cpu/tensor/narrow.hpp"
@@ -11,6 +11,7 @@
 #include "backends/cpu/tensor/segments.hpp"
 #include "backends/cpu/tensor/sort_rows.hpp"
 #include "backends/cpu/tensor/special.hpp"
+#include "backends/cpu/tensor/thin_product.hpp"
 #include "backends/cpu/tensor/transposition.hpp"
 #include "backends/cpu/tensor/words.hpp"
 #include "kernels/tensor/list.hpp"
@@ -69,7 +70,10 @@ class CpuTensors final : public tensor::TunedTensors {
   bool multiply(const Queue& queue, const tensor::Product& product) override {
     const tensor::Tensor& result = product.result;
     if (result.dtype == DType::float64)
-      return launch_double_product(queue, product) || launch_double_gemv(queue, product);
+      return launch_thin_product<double>(queue, product) || launch_double_product(queue, product);
+    if (result.dtype == DType::float32 && product.left.dtype == DType::float32 &&
+        launch_thin_product<float>(queue, product))
+      return true;
     if (!tensor::is_floating(result.dtype)) return launch_integer_product(queue, product);
     TiledProduct kernel{.result = matrices_of(result),
                         .left = matrices_of(product.left),
@@ -96,7 +100,7 @@ class CpuTensors final : public tensor::TunedTensors {
 };
 
 const RegisterKernels<decltype(tensor::Kernels{} +
-                               KernelList<DepthwiseConvolution, DoubleProduct, DoubleGemv>{} +
+                               KernelList<DepthwiseConvolution, DoubleProduct>{} + ThinProducts{} +
                                Transpositions{} + NarrowMaps{} + RowFolds{} + RowNormalizations{} +
                                IntegerProducts{} + SegmentWalks{} + RowSorts{} + SeriesMaps{} +
                                WordMaps{} + Searches{})>
