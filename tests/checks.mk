@@ -108,14 +108,17 @@ test-threads: .venv/build-tools
 	$(call sanitized,build/tsan,-O0 -g1 -fsanitize=thread)
 
 # The C++ tests for 64-bit Arm. Needs Debian's g++-aarch64-linux-gnu, qemu-user and googletest.
+# A program under qemu cannot start itself again, so the test that would gets its own process.
+ARM_TESTS := CXX=aarch64-linux-gnu-g++ \
+  qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/smalt_tests --gtest_brief=1
 test-aarch64: .venv/build-tools
 	$(CONFIGURE) -B build/aarch64 -DSMALT_TESTS=ON -DCMAKE_SYSTEM_NAME=Linux \
 	  -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 	  -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON \
 	  -DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=/usr/src/googletest
 	cmake --build build/aarch64 -j $(JOBS) -t $(TESTED_TARGETS)
-	CXX=aarch64-linux-gnu-g++ \
-	  qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/bin/smalt_tests --gtest_brief=1
+	$(ARM_TESTS) --gtest_filter='-*OnPlainTiles'
+	SMALT_CPU_ISA=plain-tiles $(ARM_TESTS) --gtest_filter='*OnPlainTiles'
 
 # Needs clang 16 or later. A finding lands in build/fuzz/; once it is fixed, add it to the corpus.
 fuzz: .venv/build-tools

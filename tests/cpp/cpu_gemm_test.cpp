@@ -132,18 +132,23 @@ TEST(CpuGemm, MatchesFloat64InEveryTypeAndLayout) { check_types_and_layouts(); }
 
 TEST(CpuGemm, KeepsInfinitiesAndTinyValues) { check_extremes_on_any_threads(); }
 
-// A process chooses its instruction set once, so this starts another.
+// A process chooses its instruction set once, so this starts another unless it has that one.
 TEST(CpuGemm, DoesBothOnPlainTiles) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
-  // The sanitizers' builds have only the generic library.
-  const bool is_generic = backend::environment("SMALT_CPU_ISA").value_or("").starts_with("generic");
-  const ScopedVariable set("SMALT_CPU_ISA", is_generic ? "generic-plain-tiles" : "plain-tiles");
-  const auto check = [] {
+  const auto passes = [] {
     check_types_and_layouts();
     check_extremes_on_any_threads();
-    _exit(HasFailure() || variant_for(DType::float32) != "tiled plain-tiles" ? 1 : 0);
+    return !HasFailure() && variant_for(DType::float32) == "tiled plain-tiles";
   };
-  EXPECT_EXIT(check(), ::testing::ExitedWithCode(0), "");
+  const std::string chosen = backend::environment("SMALT_CPU_ISA").value_or("");
+  if (chosen.ends_with("plain-tiles")) {
+    EXPECT_TRUE(passes());
+    return;
+  }
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  // The sanitizers' builds have only the generic library.
+  const ScopedVariable set("SMALT_CPU_ISA",
+                           chosen.starts_with("generic") ? "generic-plain-tiles" : "plain-tiles");
+  EXPECT_EXIT(_exit(passes() ? 0 : 1), ::testing::ExitedWithCode(0), "");
 }
 
 }  // namespace
