@@ -3,6 +3,7 @@
 
 #include <numeric>
 
+#include "tensor/choice.hpp"
 #include "tensor/elements.hpp"
 
 namespace smalt::tensor {
@@ -36,6 +37,7 @@ class Transferring {
     const bool computes = kind == Transfer::fold || kind == Transfer::add_atomically;
     if (!computes) widen_words();
     const Tensor& plain = inputs_[0].tensor;
+    if (ordered && is_serial(queue_)) ordered = !collides_only_within_runs();
     Indexing task{.walk = Axes(plain.sizes, unmoved_, inputs_, ordered ? dims_in_order() : 0)
                               .walk(DType::int64, ordered),
                   .run = 1,
@@ -115,21 +117,34 @@ class Transferring {
     for (Indexing::Bound& bound : bounds_) bound.stride /= factor;
   }
 
-  // Those along which elements may collide, and on a CPU also that of adjacent elements.
+  // On a CPU one member takes a short row, in order.
+  bool collides_only_within_runs() const {
+    const Axes axes(unmoved_.sizes, unmoved_, inputs_);
+    if (axes.first_size() > kSerialRun || !axes.fits_kernel()) return false;
+    const Walk walk = axes.walk(DType::int64);
+    const i64* const strides = walk.operands[0].strides;
+    return std::count(strides + 1, strides + walk.layout.rank, 0) == 0;
+  }
+
+  // Those along which elements may collide, and on a CPU also those of adjacent elements.
   u32 dims_in_order() const {
     u32 dims = 0;
     for (int d = 0; d < unmoved_.rank(); ++d) {
       const i64 stride = unmoved_.strides[d];
-      if (stride == 0 || (stride == 1 && is_serial(queue_))) dims |= 1U << d;
+      const bool is_adjacent = stride == 1 || inputs_[0].tensor.strides[d] == 1;
+      if (stride == 0 || (is_adjacent && is_serial(queue_))) dims |= 1U << d;
     }
     return dims;
   }
 
   LaunchShape divide(Indexing& task, i64 elements) const {
     const DeviceInfo& device = queue_.device().info();
-    const Walk& walk = task.walk;
+    Walk& walk = task.walk;
     if (is_serial(queue_)) {
       task.run = 4 * kSerialRun;
+      // Going down the columns would change the order of elements that collide along both.
+      const i64* const strides = walk.operands[0].strides;
+      if (task.owners == 0 || strides[0] != 0 || strides[1] != 0) stack_rows(walk, task.run);
       // Every owner reads all the indices, which pays only if each stands for a row.
       if (task.owners > 0 && walk.operands[2].strides[0] == 0 && walk.sizes[0] >= 32 &&
           elements > 4 * device.throughput.least_group_work) {

@@ -190,6 +190,31 @@ void with_sorter(const Queue& queue, const Tensor& x, int dim, bool descending, 
   body(Sorter<u32>(queue, x, dim, descending));
 }
 
+// On a CPU, if the dimensions that `wanted` lacks are neighbours.
+bool find_first_places(const Queue& queue, Tensor positions, Tensor x, Tensor wanted) {
+  int end = x.rank();
+  while (end > 0 && wanted.sizes[end - 1] == x.sizes[end - 1]) --end;
+  int begin = end;
+  while (begin > 0 && wanted.sizes[begin - 1] == 1) --begin;
+  i64 inner = x.sizes.product(end);
+  if (x.sizes.product(0, begin) * inner != wanted.count()) return false;
+  if (end == 0) inner = 1;
+  if (inner > 1 && x.strides[end - 1] == 1 && x.sizes.product(begin, end - 1) == 1) {
+    for (Tensor* each : {&positions, &x, &wanted}) *each = each->transposed(end - 1, x.rank() - 1);
+    inner = 1;
+  }
+  const DType type = compute_type(x.dtype);
+  const Tensor lines = densely(queue, x, type);
+  const Tensor values = densely(queue, wanted, type);
+  const Staged places(queue, positions, DType::int64);
+  with_compute_type(type, [&]<class T>(T) {
+    const FindFirst<T> kernel{lines.view<T>(), values.view<T>(), places->view<i64>(), inner};
+    launch_items(queue, kernel, kernel.items(), x.count() / kernel.items());
+  });
+  places.finish();
+  return true;
+}
+
 }  // namespace
 
 void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, int dim,
@@ -241,19 +266,7 @@ void find_extreme(const Queue& queue, Fold fold, const Tensor& values, const Ten
                   const Tensor& x) {
   reduce(queue, fold, values, x);
   if (values.count() == 0) return;
-  int kept = x.rank();
-  while (kept > 0 && values.sizes[kept - 1] == 1) --kept;
-  if (is_serial(queue) && x.sizes.product(0, kept) == values.count()) {
-    const DType type = compute_type(x.dtype);
-    const Tensor lines = densely(queue, x, type);
-    const Tensor wanted = densely(queue, values, type);
-    const Staged places(queue, positions, DType::int64);
-    with_compute_type(type, [&]<class T>(T) {
-      launch_items(queue, FindFirst<T>{lines.view<T>(), wanted.view<T>(), places->view<i64>()},
-                   values.count(), x.sizes.product(kept));
-    });
-    return places.finish();
-  }
+  if (is_serial(queue) && find_first_places(queue, positions, x, values)) return;
   const Tensor is_extreme = Tensor::empty(queue, DType::boolean, x.sizes);
   map<Same>(queue, is_extreme, x, values);
   Dims reduced = x.sizes;

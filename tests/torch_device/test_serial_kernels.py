@@ -35,6 +35,37 @@ def test_short_rows_share_a_run(shape, dtype):
         assert_matches(function, CPU, x, row, column)
 
 
+@pytest.mark.parametrize("shape", [(1500, 3), (5000, 40), (7, 300)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16], ids=str)
+@pytest.mark.parametrize("turned", [False, True])
+def test_stacks_of_rows_are_indexed_in_order(shape, dtype, turned):
+    x = values(*shape[::-1], dtype=dtype).T if turned else values(*shape, dtype=dtype)
+    for dim, size in enumerate(shape):
+        line, each = torch.randint(size, (size,)), torch.randint(size, shape)
+
+        def work(x, line, each, dim=dim, size=size):
+            wrapped = (slice(None),) * dim + (line - size * (line % 2),)
+            return (
+                *(x.index_select(dim, line), x[wrapped], x.gather(dim, each)),
+                *(x.index_add(dim, line, x), x.scatter_add(dim, each, x)),
+                x.detach().scatter(dim, each, x.detach()),  # The last of equal indices wins.
+                x.detach().scatter_reduce(dim, each, x.detach(), "amax"),
+            )
+
+        assert_matches(work, CPU, x, line, each)
+        line[-2] = size
+        with pytest.raises(IndexError, match=f"index {size} "):
+            x.detach().to(CPU).index_select(dim, line.to(CPU))
+
+
+@pytest.mark.parametrize("shape", [(500, 3), (2, 70, 131), (3, 1, 9, 5)], ids=str)
+def test_the_first_extreme_is_found_along_any_dimension(shape):
+    x = torch.randint(40, shape).float()
+    x.view(-1)[[7, 19, 22]] = math.nan
+    for given, dim in itertools.product([x, x.mT.contiguous().mT], range(len(shape))):
+        assert_matches_by("FindFirst", lambda x, dim=dim: (*x.max(dim), x.argmin(dim)), given)
+
+
 @pytest.mark.parametrize("lines", [1, 2, 3, 8, 100])
 @pytest.mark.parametrize(("rows", "length"), [(9, 37), (3, 768), (1, 20_011)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])

@@ -16,7 +16,8 @@ inline constexpr i64 kNoIndex = -0x7fffffffffffffff - 1;
 struct Indexing {
   static constexpr int kMostIndices = kOperands - 2;
   static constexpr int kSharers = 32;
-  static constexpr int kMostEach = 4;  // The elements that a GPU's member moves at once.
+  static constexpr int kMostEach = 4;   // The elements that a GPU's member moves at once.
+  static constexpr int kShortRow = 16;  // A CPU takes a stack of such rows column by column.
 
   // A dimension that an index runs along.
   struct Bound {
@@ -59,8 +60,12 @@ struct Indexed {
       for (i64 run = first; run < (ordered ? runs : first + 1); ++run) {
         Cursor cursor = far;
         const int count = walk.enter_run(walk.layout, cursor, run, task.run);
-        transfer_run(group, cursor, static_cast<int>(item & (lanes - 1)), lanes, count,
-                     task.owners > 1 ? item % task.owners : -1);
+        const i64 owner = task.owners > 1 ? item % task.owners : -1;
+        if constexpr (kSerial) {
+          transfer_stack(group, cursor, count, owner);
+        } else {
+          transfer_run(group, cursor, 0, static_cast<int>(item & (lanes - 1)), lanes, count, owner);
+        }
       }
     }
   }
@@ -118,35 +123,65 @@ struct Indexed {
     return signs >> 63 == 0;
   }
 
-  // Of the run's `length` elements, this member takes every `lanes`th from `lane` on.
-  SMALT_INLINE void transfer_run(const Group& group, const Cursor& cursor, int lane, int lanes,
-                                 int length, i64 owner) const {
+  // A CPU's run, which may be several whole rows.
+  void transfer_stack(const Group& group, Cursor cursor, int count, i64 owner) const {
+    const Walk& walk = task.walk;
+    const int width = walk.is_stacked() ? static_cast<int>(walk.sizes[0]) : count;
+    const int rows = quotient(count, width);
+    if (rows > 1 && transfer_picked_rows(cursor, rows, width, owner)) return;
+    const int along = width <= Indexing::kShortRow && width < rows ? 1 : 0;
+    for (int line = 0; line < (along == 0 ? rows : width); ++line) {
+      transfer_run(group, cursor, along, 0, 1, along == 0 ? width : rows, owner);
+      for_operands(walk.layout,
+                   [&](int k) { cursor.at[k] += walk.operands[k].strides[1 - along]; });
+    }
+  }
+
+  // If one good index picks each row, and transfer_row has a loop for them.
+  bool transfer_picked_rows(const Cursor& cursor, int rows, int width, i64 owner) const {
+    const Operand* operands = task.walk.operands;
+    if (task.walk.layout.inputs != 2 || operands[2].strides[0] != 0 || !moves_rows(0)) return false;
+    const View<const i64> indices = view<const i64>(2);
+    const i64 step = operands[2].strides[1];
+    if (!are_usual(indices, cursor.at[2], step, rows)) return false;
+    T* const indexed = view<T>(0).data() + cursor.at[0];
+    T* const plain = view<T>(1).data() + cursor.at[1];
+    for (i64 row = 0; row < rows; ++row) {
+      const i64 index = indices[cursor.at[2] + row * step];
+      if (owner >= 0 && index % task.owners != owner) continue;
+      transfer_row(indexed + row * operands[0].strides[1] + index * task.bounds[0].stride,
+                   plain + row * operands[1].strides[1], width);
+    }
+    return true;
+  }
+
+  // Of the `length` elements along a dimension, this member takes every `lanes`th from `lane` on.
+  SMALT_INLINE void transfer_run(const Group& group, const Cursor& cursor, int along, int lane,
+                                 int lanes, int length, i64 owner) const {
     const Operand* operands = task.walk.operands;
     const int end = task.walk.layout.inputs + 1;
     const int count = lanes == 1 ? length : ceil_div(length - lane, Indexing::kSharers);
-    const i64 stride = operands[0].strides[0];
-    const i64 plain_stride = operands[1].strides[0];
+    const i64 stride = operands[0].strides[along];
+    const i64 plain_stride = operands[1].strides[along];
     // An index that stays the same along the run is looked up once.
     i64 start[1] = {cursor.at[0]};
     bool varies = false;
     for_indices<kOperands>(2, end, [&](int k) {
-      const bool stays = operands[k].strides[0] == 0;
+      const bool stays = operands[k].strides[along] == 0;
       if (stays) locate(group, k, cursor.at[k], 0, 1, owner, start);
       varies |= !stays;
     });
     if (!varies && start[0] < 0 && task.transfer != Transfer::gather) return;
     if constexpr (kSerial) {
-      const bool is_row = !varies && start[0] >= 0 && stride == 1 && plain_stride == 1;
-      if (is_row &&
-          transfer_row(view<T>(0).data() + start[0], view<T>(1).data() + cursor.at[1], count))
-        return;
+      if (!varies && start[0] >= 0 && moves_rows(along))
+        return transfer_row(view<T>(0).data() + start[0], view<T>(1).data() + cursor.at[1], count);
     }
     for (int done = 0; done < count; done += kMostEach) {
       const int batch = min(count - done, int{kMostEach});
       const int first = lane + done * lanes;
       const i64 plain = cursor.at[1] + first * plain_stride;
       if constexpr (kSerial) {  // One good index for each element needs no table of places.
-        const i64 step = operands[2].strides[0];
+        const i64 step = operands[2].strides[along];
         const View<const i64> indices = view<const i64>(2);
         const i64 at = cursor.at[2] + first * step;
         if (end == 3 && varies && owner < 0 && are_usual(indices, at, step, batch)) {
@@ -162,7 +197,7 @@ struct Indexed {
       for_lanes<kMostEach>(batch,
                            [&](int i) { places[i] = start[0] + (first + i * lanes) * stride; });
       for_indices<kOperands>(2, varies ? end : 0, [&](int k) {
-        const i64 step = operands[k].strides[0];
+        const i64 step = operands[k].strides[along];
         if (step != 0)
           locate(group, k, cursor.at[k] + first * step, lanes * step, batch, owner, places);
       });
@@ -170,16 +205,20 @@ struct Indexed {
     }
   }
 
-  // In loops that vectorise, if there is one for the task.
-  bool transfer_row(T* indexed, T* plain, int count) const {
-    const bool gathers = task.transfer == Transfer::gather;
-    if (gathers || task.transfer == Transfer::assign) {
-      __builtin_memmove(gathers ? plain : indexed, gathers ? indexed : plain, count * sizeof(T));
-      return true;
+  // Whether transfer_row, whose loops vectorise, can do the task along that dimension.
+  bool moves_rows(int along) const {
+    const bool adds = sizeof(T) >= 4 && task.transfer == Transfer::fold && task.fold == Fold::sum;
+    return task.walk.operands[0].strides[along] == 1 && task.walk.operands[1].strides[along] == 1 &&
+           (adds || task.transfer == Transfer::gather || task.transfer == Transfer::assign);
+  }
+
+  SMALT_INLINE void transfer_row(T* indexed, T* plain, int count) const {
+    if (task.transfer == Transfer::fold) {
+      for (int i = 0; i < count; ++i) indexed[i] += plain[i];
+      return;
     }
-    if (sizeof(T) < 4 || task.transfer != Transfer::fold || task.fold != Fold::sum) return false;
-    for (int i = 0; i < count; ++i) indexed[i] += plain[i];
-    return true;
+    const bool gathers = task.transfer == Transfer::gather;
+    __builtin_memmove(gathers ? plain : indexed, gathers ? indexed : plain, count * sizeof(T));
   }
 
   // Element i goes with place_of(i) in the indexed tensor, unless that is negative.

@@ -11,6 +11,7 @@ template <class Word>
 struct Move {
   static constexpr const char* kHeader = "kernels/tensor/move.hpp";
   static constexpr int kRun = 4 * kSerialRun;
+  static constexpr int kShortRow = 6;
 
   Walk walk;
 
@@ -19,13 +20,15 @@ struct Move {
     const Operand& input = walk.operands[1];
     const View<Word> to(static_cast<Word*>(result.data), result.extent);
     const View<const Word> from(static_cast<const Word*>(input.data), input.extent);
-    const i64 to_stride = result.strides[0];
-    const i64 from_stride = input.strides[0];
+    // Starting a loop costs more than the shortest rows, so a stack of those goes by columns.
+    const int along = walk.sizes[0] <= kShortRow && walk.layout.stack > kShortRow ? 1 : 0;
+    const i64 to_stride = result.strides[along];
+    const i64 from_stride = input.strides[along];
     const bool is_constant = walk.layout.formats[1].source == Source::constant;
     for (const i64 run : group.items(walk.runs(kRun))) {
       Cursor cursor = walk.start(walk.layout);
       const i64 total = walk.enter_run(walk.layout, cursor, run, kRun);
-      const i64 count = min(total, walk.sizes[0]);
+      const i64 count = along == 0 ? min(total, walk.sizes[0]) : total / walk.sizes[0];
       for (i64 done = 0; done < total; done += count) {
         const i64 target = cursor.at[0];
         const i64 source = cursor.at[1];
@@ -46,8 +49,8 @@ struct Move {
         } else {
           put([=](i64 i) -> Word { return from[source + i * from_stride]; });
         }
-        cursor.at[0] += result.strides[1];
-        cursor.at[1] += input.strides[1];
+        cursor.at[0] += result.strides[1 - along];
+        cursor.at[1] += input.strides[1 - along];
       }
     }
   }

@@ -83,18 +83,23 @@ struct Scan {
 };
 
 // The first place in each line that holds its wanted value, which must be there. One member takes a
-// line, a block at a time, as suits a CPU.
+// line, a block at a time, as suits a CPU; or a block of lines, if they lie side by side.
 template <class T>
 struct FindFirst {
   static constexpr const char* kHeader = "kernels/tensor/order.hpp";
 
-  View<const T> lines;
+  static constexpr int kBlock = 64;
+
+  View<const T> lines;  // [outer, length, inner]
   View<const T> wanted;
   View<i64> places;
+  i64 inner;
+
+  constexpr i64 items() const { return wanted.size() / inner * ceil_div(inner, kBlock); }
 
   void operator()(Group& group) const {
-    constexpr int kBlock = 64;
     const i64 length = lines.size() / wanted.size();
+    if (inner > 1) return find_across(group, length);
     for (const i64 item : long_items(group, wanted.size())) {
       const View<const T> line = lines.slice(item * length, length);
       const T value = wanted[item];
@@ -106,6 +111,24 @@ struct FindFirst {
       }
       while (place + 1 < length && Same::at<T>(line[place], value) == 0) ++place;
       places[item] = place;
+    }
+  }
+
+ private:
+  // Few rows hold any wanted value, so each is first tested as a whole.
+  void find_across(const Group& group, i64 length) const {
+    for (i64 outer : long_items(group, items())) {
+      const i64 first = take_digit(outer, ceil_div(inner, kBlock)) * kBlock;
+      const i64 count = min(inner - first, i64{kBlock});
+      const View<const T> values = wanted.slice(outer * inner + first, count);
+      const View<i64> found = places.slice(outer * inner + first, count);
+      for (i64 place = length - 1; place >= 0; --place) {
+        const View<const T> row = lines.slice((outer * length + place) * inner + first, count);
+        int any = 0;
+        for (i64 i = 0; i < count; ++i) any |= Same::at<T>(row[i], values[i]) != 0;
+        for (i64 i = 0; i < count && any != 0; ++i)
+          found[i] = Same::at<T>(row[i], values[i]) != 0 ? place : static_cast<i64>(found[i]);
+      }
     }
   }
 };

@@ -107,6 +107,12 @@ struct FoldRows {
     }
     const Vector<T> all = combine(combine(chains[0], chains[1]), combine(chains[2], chains[3]));
     store<T>(lanes, fold_lanes<T>(all, combine, lines));
+    if (lines == 1) {  // In a register, and apart from the lanes' fold so that the two overlap.
+      T rest = tensor::identity<T>(fold);
+      for (i64 i = 0; i < left; ++i) rest = combine(rest, from[i]);
+      lanes[0] = combine(lanes[0], rest);
+      return;
+    }
     for (i64 i = 0; i < left; ++i)
       lanes[i & (lines - 1)] = combine(lanes[i & (lines - 1)], from[i]);
   }
@@ -133,15 +139,18 @@ using RowFolds = KernelList<FoldRows<float>, FoldRows<double>, FoldRows<i64>>;
 inline bool launch_fold_rows(const Queue& queue, tensor::Expression expression, DType type,
                              tensor::Fold fold, i64 divisor) {
   using tensor::Tensor;
-  constexpr i64 kShortestLine = 20;
   tensor::Walk& walk = expression.walk;
   tensor::Operand& input = walk.operands[1];
   const tensor::Operand& output = walk.operands[0];
   const i64 lines = input.strides[0];
+  // Each row has a cost of its own, which only a plain sum repays this soon.
+  bool is_plain = fold == tensor::Fold::sum;
+  tensor::with_compute_type(type, [&]<class T>(T) { is_plain &= expression.is_stored_as<T>(); });
+  const i64 shortest_line = is_plain || lines > 1 ? 20 : 32;
   const int outer = lines > 1 ? 2 : 1;  // The dimension of the rows, if there are several.
   if (fold == tensor::Fold::product || (lines > 1 && walk.layout.inputs > 1) ||
       walk.layout.near != 1 || walk.layout.formats[1].source != tensor::Source::memory ||
-      walk.layout.rank > outer + 1 || walk.sizes[0] < kShortestLine || lines < 1 ||
+      walk.layout.rank > outer + 1 || walk.sizes[0] < shortest_line || lines < 1 ||
       lines > FoldRows<float>::kMostLines ||
       (lines > 1 && (walk.sizes[1] != lines || input.strides[1] != 1))) {
     return false;
