@@ -120,10 +120,11 @@ class Transferring {
   // On a CPU one member takes a short row, in order.
   bool collides_only_within_runs() const {
     const Axes axes(unmoved_.sizes, unmoved_, inputs_);
-    if (axes.first_size() > kSerialRun || !axes.fits_kernel()) return false;
+    if (!axes.fits_kernel()) return false;
     const Walk walk = axes.walk(DType::int64);
     const i64* const strides = walk.operands[0].strides;
-    return std::count(strides + 1, strides + walk.layout.rank, 0) == 0;
+    const int first = axes.first_size() <= kSerialRun ? 1 : 0;
+    return std::count(strides + first, strides + walk.layout.rank, 0) == 0;
   }
 
   // Those along which elements may collide, and on a CPU also those of adjacent elements.

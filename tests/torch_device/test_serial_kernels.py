@@ -66,6 +66,18 @@ def test_the_first_extreme_is_found_along_any_dimension(shape):
         assert_matches_by("FindFirst", lambda x, dim=dim: (*x.max(dim), x.argmin(dim)), given)
 
 
+@pytest.mark.parametrize("plane", [(7, 7), (1, 30), (9, 2), (33, 31)], ids=str)
+@pytest.mark.parametrize(
+    ("taps", "dilation", "padding"), [((3, 3), 1, 1), ((2, 5), 3, (4, 6)), ((1, 3), 1, (0, 1))]
+)
+def test_the_patches_of_small_planes_are_shifted_copies(plane, taps, dilation, padding):
+    x, weight = values(3, 4, *plane), values(5, 4, *taps)
+    options = {"dilation": dilation, "padding": padding}
+    patches = values(*F.unfold(x, taps, **options).shape)
+    assert_matches_by("Patches", lambda x, weight: F.conv2d(x, weight, **options), x, weight)
+    assert_matches_by("Patches", lambda y: F.fold(y, plane, taps, **options), patches)
+
+
 @pytest.mark.parametrize("lines", [1, 2, 3, 8, 100])
 @pytest.mark.parametrize(("rows", "length"), [(9, 37), (3, 768), (1, 20_011)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])

@@ -89,6 +89,12 @@ struct Patches {
 
   void operator()(Group& group) const {
     const auto& [z, y, x] = windows;
+    if constexpr (target::Member::kSerial) {
+      if (has_small_shifted_planes()) {
+        for (const i64 plane : group.items(image_count * channels)) shift(plane);
+        return;
+      }
+    }
     if (adjoint) {
       PlanePart::for_each(group, image_count * channels, z.input, y.input, x.input,
                           [&](const PlanePart& part) { sum(part); });
@@ -99,6 +105,55 @@ struct Patches {
   }
 
  private:
+  static constexpr i64 kSmallPlane = 1024;
+
+  // Whether each tap's patch is the plane itself, shifted, and rows are too short to take singly.
+  bool has_small_shifted_planes() const {
+    const auto& [z, y, x] = windows;
+    return x.input == x.output && windows.output_size() <= kSmallPlane && x.stride == 1 &&
+           y.stride == 1 && z.input == 1 && z.output == 1 && z.taps == 1 && z.padding == 0;
+  }
+
+  // One loop takes all the rows. What it wraps round from one row to the next is padding, and is
+  // cleared afterwards.
+  void shift(i64 plane) const {
+    const Slide x = windows.x;
+    const Slide y = windows.y;
+    const i64 width = x.input;
+    const i64 size = windows.output_size();
+    T* const image = images.data() + plane * windows.input_size();
+    T* patch = patches.data() +
+               (plane % channels * windows.taps() * image_count + plane / channels) * size;
+    for (i64 i = 0; adjoint && i < windows.input_size(); ++i) image[i] = 0;
+    for (int ky = 0; ky < y.taps; ++ky) {
+      const i64 down = ky * y.dilation - y.padding;
+      const i64 top = clamp(-down, i64{0}, i64{y.output});
+      const i64 bottom = clamp(y.input - down, top, i64{y.output});
+      for (int kx = 0; kx < x.taps; ++kx, patch += image_count * size) {
+        const i64 across = kx * x.dilation - x.padding;
+        const i64 left = clamp(-across, i64{0}, width);
+        const i64 right = clamp(width - across, left, width);
+        const bool is_empty = top == bottom || left == right;
+        const i64 first = is_empty ? 0 : top * width + left;
+        const i64 end = is_empty ? 0 : (bottom - 1) * width + right;
+        const i64 offset = down * width + across;
+        T terms[kSmallPlane];
+        T* const to = adjoint ? terms : patch;
+        const T* const from = adjoint ? patch : image;
+        for (i64 i = first, skew = adjoint ? 0 : offset; i < end; ++i) to[i] = from[i + skew];
+        for (i64 column = right; column < width + left; ++column) {
+          for (i64 i = top * width + column; i < end; i += width) to[i] = 0;
+        }
+        if (adjoint) {
+          for (i64 i = first; i < end; ++i) image[i + offset] += terms[i];
+        } else {
+          for (i64 i = 0; i < first; ++i) patch[i] = 0;
+          for (i64 i = end; i < size; ++i) patch[i] = 0;
+        }
+      }
+    }
+  }
+
   void extract(const PlanePart& part) const {
     const Slide x = windows.x;
     const int tap = static_cast<int>(part.plane / image_count % windows.taps());
