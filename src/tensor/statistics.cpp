@@ -28,6 +28,15 @@ void fill_each(const Queue& queue, std::initializer_list<Input> tensors, double 
   }
 }
 
+// Whether a few lines interleave, as a batch's channels do if they come last.
+bool has_few_adjacent_lines(const Tensor& x, const Dims& per_line) {
+  constexpr i64 kFew = 64;
+  for (int d = 0; d < per_line.size() && per_line.size() == x.rank(); ++d) {
+    if (per_line[d] > 1 && per_line[d] <= kFew && x.strides[d] == 1) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 void softmax(const Queue& queue, SoftmaxKind kind, const Tensor& result, const Tensor& x, int dim) {
@@ -58,12 +67,24 @@ void normalize(const Queue& queue, const Normalization& task) {
   if (task.x.count() == 0) return fill_each(queue, {task.mean, task.scale}, not_a_number<double>());
   TunedTensors* tuned = serial_kernels(queue, task.x.count());
   if (tuned != nullptr && tuned->normalize(queue, task)) return;
-  launch_statistic(
-      queue, task.mean.source == Source::memory ? Statistic::normalize : Statistic::rms_normalize,
-      task.scale.sizes, task.result,
-      std::array<Input, 7>{task.x, task.weight, task.bias, task.mean, task.scale, task.running_mean,
-                           task.running_variance},
-      {.epsilon = task.epsilon, .momentum = task.momentum});
+  const std::array<Input, 7> inputs{task.x,
+                                    task.weight,
+                                    task.bias,
+                                    task.mean,
+                                    task.scale,
+                                    task.running_mean,
+                                    task.running_variance};
+  const LineSettings<double> settings{.epsilon = task.epsilon, .momentum = task.momentum};
+  const bool centred = task.mean.source == Source::memory;
+  if (tuned != nullptr && centred && has_few_adjacent_lines(task.x, task.scale.sizes)) {
+    // On a CPU a Map takes many short rows in a run, and a Reduce across lines only one.
+    launch_statistic(queue, Statistic::moments, task.scale.sizes, task.x, inputs, settings);
+    map<InverseDeviation>(queue, task.scale, task.scale, task.epsilon);
+    return map<Normalize>(queue, task.result, task.x, task.mean, task.scale, task.weight,
+                          task.bias);
+  }
+  launch_statistic(queue, centred ? Statistic::normalize : Statistic::rms_normalize,
+                   task.scale.sizes, task.result, inputs, settings);
 }
 
 void differentiate(const Queue& queue, const NormalizationGradients& task) {

@@ -78,6 +78,20 @@ def test_the_patches_of_small_planes_are_shifted_copies(plane, taps, dilation, p
     assert_matches_by("Patches", lambda y: F.fold(y, plane, taps, **options), patches)
 
 
+@pytest.mark.parametrize("shape", [(700, 3), (2, 9, 11, 24)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_map_normalises_few_channels_that_come_last(shape, dtype):
+    x = (values(*shape, dtype=dtype) + 5).movedim(-1, 1)
+    running, parameters = torch.rand(2, shape[-1], dtype=dtype), values(2, shape[-1], dtype=dtype)
+
+    def work(x, mean, variance, parameters):
+        return F.batch_norm(x, mean, variance, *parameters, training=True)
+
+    assert_matches(work, CPU, x, *running, parameters)
+    with torch.no_grad():
+        assert_matches_by("Map", lambda x: F.batch_norm(x, None, None, training=True), x.detach())
+
+
 @pytest.mark.parametrize("lines", [1, 2, 3, 8, 100])
 @pytest.mark.parametrize(("rows", "length"), [(9, 37), (3, 768), (1, 20_011)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.int64])
