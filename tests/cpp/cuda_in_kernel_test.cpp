@@ -9,15 +9,19 @@ namespace {
 using InKernelOnCuda = CompileTest;
 SMALT_FOR_EVERY_GPU(InKernelOnCuda);
 
-KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType precision) {
-  const Model model(3, 2, config, {.device = "cpu", .precision = precision});
+std::string networks_of(const cuda::Gpu& gpu, const Model& model) {
   const nn::KernelPlan* const plan = &nn::KernelPlan::of(model, "the model");
   const nn::EvaluatorSource evaluator =
       gpu.matrix_unit() == cuda::MatrixUnit::none
           ? nn::EvaluatorSource{"smalt::nn::PortableEvaluator", "kernels/in_kernel/evaluator.hpp"}
           : nn::EvaluatorSource{"smalt::cuda::WarpEvaluator",
                                 "backends/cuda/in_kernel/evaluator.cuh"};
-  return {.name = "Walk", .type = "Walk", .source = nn::networks_source(evaluator, {&plan, 1}) + R"(
+  return nn::networks_source(evaluator, {&plan, 1});
+}
+
+KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType precision) {
+  const Model model(3, 2, config, {.device = "cpu", .precision = precision});
+  return {.name = "Walk", .type = "Walk", .source = networks_of(gpu, model) + R"(
     struct Walk {
       smalt::Network<3, 2> network;
       smalt::View<float> x;
@@ -34,6 +38,22 @@ TEST_P(InKernelOnCuda, AGridAndAWideMlpSpillNothing) {
       R"({"encoding": {"otype": "HashGrid", "n_levels": 2, "log2_hashmap_size": 13},
                            "network": {"n_neurons": 128, "n_hidden_layers": 3}})";
   EXPECT_EQ(spilled_bytes(compile(kernel_that_calls(gpu(), config, DType::float16))), 0);
+}
+
+TEST_P(InKernelOnCuda, ALongPointSpillsNothing) {
+  const Model model(64, 64, R"({"encoding": {"otype": "Identity"},
+                                "network": {"n_neurons": 128, "n_hidden_layers": 3}})",
+                    {.device = "cpu", .precision = DType::float16});
+  const std::string source = networks_of(gpu(), model) + R"(
+    struct Long {
+      smalt::Network<64, 64> network;
+      smalt::StridedView<float, 2> x;
+      void operator()(smalt::Group& group) const {
+        const auto point = smalt::load_row<64>(group, x, group.rank());
+        smalt::store_row(group, x, group.rank(), network(group, point));
+      }
+    };)";
+  EXPECT_EQ(spilled_bytes(compile({.name = "Long", .type = "Long", .source = source})), 0);
 }
 
 TEST_P(InKernelOnCuda, WholeRowsSpillNothing) {

@@ -18,50 +18,70 @@ template <class Plan>
 class PortableEvaluator {
   static constexpr int kFeatures = Plan::kShape.inputs;
   static constexpr int kOutputs = Plan::kShape.outputs;
-  static constexpr int kWidest = max(Plan::kShape.width, kOutputs);
+  static constexpr int kWidest = round_up(max(Plan::kShape.width, kOutputs), 16);
 
  public:
-  // Not inlined, so that its arrays cost a tuned evaluator nothing until it calls this.
-  __attribute__((noinline)) static Floats<kOutputs> evaluate(detail::NetworkData data,
-                                                             Floats<Plan::kInputs> point,
-                                                             bool active) {
-    static constexpr MlpShape kShape = Plan::kShape;
-    constexpr i64 kFirstBias = kShape.bias_offset(0);
-    Floats<kOutputs> outputs{};
-    if (!active) return outputs;
+  // A point on its way through the layers.
+  struct Progress {
+    int layer;  // The next one.
     float features[kFeatures];
-    Plan::encode(PointEncoder(data), point.value, features);
+    float values[kWidest];  // Those of the layer below, and in the end the outputs.
+  };
 
-    float below[kWidest];
-    float sums[kWidest];
-    i64 weights = 0;
-    i64 biases = kFirstBias;
-    for (int layer = 0; layer < kShape.layers(); ++layer) {
-      const int units = kShape.units(layer);
-      const int fan_in = kShape.fan_in(layer);
-      const int units_below = kShape.units_below(layer);
-      for (int unit = 0; unit < units; ++unit) {
-        sums[unit] = kShape.biases ? data.parameters[biases + unit] : 0.F;
-      }
-      add_products(data.parameters, weights, fan_in, below, units_below, sums, units);
-      add_products(data.parameters, weights + units_below, fan_in, features, fan_in - units_below,
-                   sums, units);
-      weights += kShape.fan_out(layer) * fan_in;
-      biases += kShape.fan_out(layer);
-      if (layer == kShape.hidden_layers) break;
-      for (int unit = 0; unit < units; ++unit) {
-        below[unit] = activate(kShape.activation, sums[unit] * Plan::kFrequency);
-      }
-    }
+  static SMALT_INLINE Floats<kOutputs> evaluate(const detail::NetworkData& data,
+                                                const Floats<Plan::kInputs>& point, bool active) {
+    if (!active) return {};
+    Progress progress;
+    start(data, point, progress);
+    return finish(data, progress);
+  }
+
+  // This and run_layers() are not inlined, so they cost a tuned evaluator no registers.
+  __attribute__((noinline)) static void start(detail::NetworkData data, Floats<Plan::kInputs> point,
+                                              Progress& progress) {
+    progress.layer = 0;
+    Plan::encode(PointEncoder(data), point.value, progress.features);
     // An input that is not finite spoils every output, even if no feature shows it.
-    const float spoiled = zero_if_finite(point);
-    for (int i = 0; i < kOutputs; ++i) {
-      outputs[i] = activate(kShape.output_activation, sums[i] + spoiled);
-    }
+    progress.features[0] += zero_if_finite(point);
+  }
+
+  static SMALT_INLINE Floats<kOutputs> finish(const detail::NetworkData& data, Progress& progress) {
+    run_layers(data.parameters, progress);
+    Floats<kOutputs> outputs;
+    SMALT_UNROLL
+    for (int i = 0; i < kOutputs; ++i) outputs[i] = progress.values[i];
     return outputs;
   }
 
  private:
+  __attribute__((noinline)) static void run_layers(View<const float> parameters,
+                                                   Progress& progress) {
+    static constexpr MlpShape kShape = Plan::kShape;
+    float sums[kWidest];
+    i64 weights = kShape.weight_offset(progress.layer);
+    i64 biases = kShape.biases ? kShape.bias_offset(progress.layer) : 0;
+    for (int layer = progress.layer; layer < kShape.layers(); ++layer) {
+      const int units = kShape.units(layer);
+      const int fan_in = kShape.fan_in(layer);
+      const int units_below = kShape.units_below(layer);
+      for (int unit = 0; unit < units; ++unit) {
+        sums[unit] = kShape.biases ? parameters[biases + unit] : 0.F;
+      }
+      add_products(parameters, weights, fan_in, progress.values, units_below, sums, units);
+      add_products(parameters, weights + units_below, fan_in, progress.features,
+                   fan_in - units_below, sums, units);
+      weights += kShape.fan_out(layer) * fan_in;
+      biases += kShape.fan_out(layer);
+      if (layer == kShape.hidden_layers) break;
+      for (int unit = 0; unit < units; ++unit) {
+        progress.values[unit] = activate(kShape.activation, sums[unit] * Plan::kFrequency);
+      }
+    }
+    for (int i = 0; i < kOutputs; ++i) {
+      progress.values[i] = activate(kShape.output_activation, sums[i]);
+    }
+  }
+
   // sums += W x, for a W of `units` x `count` whose rows are `pitch` apart. A CPU sums each row in
   // several lanes, which become one vector.
   static SMALT_INLINE void add_products(View<const float> parameters, i64 first, int pitch,

@@ -168,6 +168,38 @@ def test_float16_has_the_range_of_float32(device):
         assert np.nanmax(errors / np.linalg.norm(np.float64(expected), axis=1)) < 0.02
 
 
+LONG_POINTS = {
+    "looped": (48, 3, mlp(64, 6)),
+    "skipping": (40, 20, mlp(32, 3, skip_connections=[2, 3], use_biases=True)),
+    "tile by tile": (64, 2, mlp(144, 2)),
+    "linear": (48, 9, mlp(16, 0)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize("name", LONG_POINTS)
+def test_a_long_point_may_leave_the_range_in_any_layer(name, precision, device):
+    model = make_model(*LONG_POINTS[name], IDENTITY, device, precision)
+    exact = make_model(*LONG_POINTS[name], IDENTITY, "cpu", "float32")
+    rows = 19 if is_emulated(device) else 75
+    # Each layer multiplies the sizes, so neighbouring rows overflow in different ones.
+    sizes = np.float32([1, 1e9, 1e-9, 6e4, 1e-2, 1e4, 1e3, 1e2, 10])[np.arange(rows) % 9, None]
+    x = uniform(rows, model.n_input_dims) * sizes
+    x[4, 0], x[9, 33] = np.nan, np.inf
+    grown = exact.params * 10
+    with_huge_weights = [grown.copy(), grown.copy()]
+    with_huge_weights[0][5] = 1e6
+    with_huge_weights[1][len(grown) * 7 // 8 :: 7] = 1e6
+    for params in grown, *with_huge_weights:
+        model.params = exact.params = params
+        found, expected = within_a_kernel(model, x), np.float64(exact(x))
+        assert_array_equal((~np.isfinite(found)).any(1).nonzero()[0], [4, 9])
+        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert np.nanmedian(errors) < TOLERANCE[precision]
+        assert np.nanmax(errors) < 10 * TOLERANCE[precision]
+
+
 def test_members_finish_apart_and_chain_two_models(device):
     first = make_model(2, 2, mlp(16, 1), grid(2), device)
     second = make_model(2, 2, mlp(8, 1, output_activation="Sigmoid"), IDENTITY, device)

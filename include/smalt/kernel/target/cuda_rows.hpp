@@ -16,13 +16,20 @@ class WarpRows {
  public:
   static SMALT_INLINE bool load(const T* row, i64 stride, float* values) {
     if (!can_share(stride)) return false;
+    // Lanes without a row read another's, and drop it.
+    const u32 present = __ballot_sync(~0U, row != nullptr);
+    if (present == 0) return false;
+    const T* const spare = of_lane<32>(row, __ffs(present) - 1);
+    const T* const from = row != nullptr ? row : spare;
     __syncwarp();
-    if (has_vectors(row)) {
-      load_as<4, 4>(row, values);
+    if (has_vectors(from)) {
+      load_as<4, 4>(from, values);
     } else {
-      load_as<8, 1>(row, values);
+      load_as<8, 1>(from, values);
     }
     __syncwarp();
+    SMALT_UNROLL
+    for (int i = 0; i < Count; ++i) values[i] = row != nullptr ? values[i] : 0;
     return true;
   }
 
@@ -44,6 +51,34 @@ class WarpRows {
     T value[Width];
   };
 
+  // Rows pass once, and in the L1 cache they would displace what does not, such as a network's
+  // weights.
+  template <int Width>
+  static SMALT_INLINE Vector<Width> read(const T* from) {
+#if __CUDA_ARCH__ >= 700
+    if constexpr (sizeof(Vector<Width>) == 16) {
+      uint4 words;
+      asm volatile("ld.L1::evict_first.v4.u32 {%0,%1,%2,%3}, [%4];"
+                   : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                   : "l"(from));
+      return bit_cast<Vector<Width>>(words);
+    }
+#endif
+    return *reinterpret_cast<const Vector<Width>*>(from);
+  }
+  template <int Width>
+  static SMALT_INLINE void write(T* to, const Vector<Width>& piece) {
+#if __CUDA_ARCH__ >= 700
+    if constexpr (sizeof piece == 16) {
+      const auto words = bit_cast<uint4>(piece);
+      asm volatile("st.L1::evict_first.v4.u32 [%4], {%0,%1,%2,%3};" ::"r"(words.x), "r"(words.y),
+                   "r"(words.z), "r"(words.w), "l"(to));
+      return;
+    }
+#endif
+    *reinterpret_cast<Vector<Width>*>(to) = piece;
+  }
+
   static SMALT_INLINE bool can_share(i64 stride) {
     return Count > 4 && __activemask() == ~0U && __all_sync(~0U, stride == 1) != 0;
   }
@@ -64,14 +99,20 @@ class WarpRows {
     const T* rows[Lanes];
     SMALT_UNROLL
     for (int r = 0; r < Lanes; ++r) rows[r] = of_lane<Lanes>(row, r);
+    // No load depends on a condition, and all come first, so that they are in flight together.
+    constexpr int kBlock = Lanes * Width;
+    Vector<Width> blocks[ceil_div(Count, kBlock)][Lanes];
     SMALT_UNROLL
-    for (int first = 0; first < Count; first += Lanes * Width) {
-      Vector<Width> pieces[Lanes] = {};
+    for (int first = 0; first < Count; first += kBlock) {
+      const int column = first + kBlock <= Count ? first + own : min(first + own, Count - Width);
       SMALT_UNROLL
       for (int r = 0; r < Lanes; ++r) {
-        if (rows[r] == nullptr || first + own >= Count) continue;
-        pieces[r] = *reinterpret_cast<const Vector<Width>*>(rows[r] + first + own);
+        blocks[first / kBlock][r] = read<Width>(rows[r] + column);
       }
+    }
+    SMALT_UNROLL
+    for (int first = 0; first < Count; first += kBlock) {
+      const Vector<Width>* const pieces = blocks[first / kBlock];
       SMALT_UNROLL
       for (int i = 0; i < Width; ++i) {
         float column[Lanes];
@@ -110,7 +151,7 @@ class WarpRows {
       SMALT_UNROLL
       for (int r = 0; r < Lanes; ++r) {
         if (rows[r] == nullptr || first + own >= Count) continue;
-        *reinterpret_cast<Vector<Width>*>(rows[r] + first + own) = pieces[r];
+        write(rows[r] + first + own, pieces[r]);
       }
     }
   }

@@ -3,6 +3,11 @@
 // A warp's 32 points are the rows of two 16-row tiles. mma.sync gives each quad of lanes two rows
 // of a tile, so a quad's four rows are chosen to be its own four points: row r, of lane r, is in
 // tile r / 2. Features and outputs then move only within quads, and nothing needs shared memory.
+//
+// A point that strays from the precision's range is done in float32; see kernels/nn/range.hpp. A
+// short one is kept, and starts again. The registers have no room to keep a long one, and local
+// memory would push the weights out of the L1 cache. So it is checked after each layer instead,
+// and resumes from the operands of the first that fails.
 #pragma once
 
 #include "backends/cuda/in_kernel/encoder.cuh"
@@ -12,47 +17,39 @@
 
 namespace smalt::cuda {
 
-// A copy of a point, in case it strays. A long one waits in local memory, and so leaves the
-// registers to the layers.
-template <int Count>
-struct KeptPoint {
-  float value[Count];
-};
-template <int Count>
-  requires(Count > 32)
-struct KeptPoint<Count> {
-  volatile float value[Count];
-};
-
 template <class Plan>
 class WarpEvaluator {
   using T = typename Plan::Operand;
   using Math = Operands<T>;
   using Pair = typename Math::Pair;
   using Point = Floats<Plan::kInputs>;
+  using Portable = nn::PortableEvaluator<Plan>;
+  using Progress = typename Portable::Progress;
   static constexpr int kFeatures = Plan::kShape.inputs;
   static constexpr int kOutputs = Plan::kShape.outputs;
   static constexpr int kLast = Plan::kShape.hidden_layers;
   // Both tiles share each load of the weights, if the registers hold two layers of both.
   static constexpr int kTogether = Plan::kShape.width <= (sizeof(T) == 2 ? 128 : 32) ? 2 : 1;
+  static constexpr bool kResumes = Plan::kInputs > 32;
 
  public:
   static SMALT_INLINE Floats<kOutputs> evaluate(const detail::NetworkData& data, const Point& given,
                                                 bool active) {
     Point point;  // Idle lanes all read the same entries of a grid.
-    KeptPoint<Plan::kInputs> kept;
     SMALT_UNROLL
-    for (int i = 0; i < Plan::kInputs; ++i) {
-      point[i] = active ? given[i] : 0;
-      kept.value[i] = point[i];
-    }
+    for (int i = 0; i < Plan::kInputs; ++i) point[i] = active ? given[i] : 0;
     Floats<kOutputs> outputs{};
+    Progress progress;
+    bool is_done = false;
     // Part of a warp cannot use the tensor cores, and must not wait for lanes that may never come.
-    const bool is_done = __activemask() == ~0U && WarpEvaluator(data).run(point, outputs);
+    if (__activemask() == ~0U) {
+      is_done = WarpEvaluator(data, progress).run(point, outputs);
+    } else if (kResumes) {
+      Portable::start(data, point, progress);
+    }
     if (!is_done && active) {
-      SMALT_UNROLL
-      for (int i = 0; i < Plan::kInputs; ++i) point[i] = kept.value[i];
-      outputs = nn::PortableEvaluator<Plan>::evaluate(data, point, true);
+      if (!kResumes) Portable::start(data, point, progress);
+      outputs = Portable::finish(data, progress);
     }
     SMALT_UNROLL
     for (int i = 0; i < kOutputs; ++i) outputs[i] = active ? outputs[i] : 0;
@@ -68,14 +65,14 @@ class WarpEvaluator {
   // Of 16 units: for each tile, two blocks of 8 in an Accumulator's order.
   using Sums = float[kTogether][2][4];
 
-  SMALT_INLINE explicit WarpEvaluator(const detail::NetworkData& data) : data_(data) {}
+  SMALT_INLINE WarpEvaluator(const detail::NetworkData& data, Progress& progress)
+      : data_(data), progress_(progress) {}
 
-  // False if this lane's point has strayed from the precision's range; see kernels/nn/range.hpp.
+  // False if this lane's point has strayed.
   SMALT_INLINE bool run(const Point& point, Floats<kOutputs>& outputs) {
-    const float spoiled = nn::zero_if_finite(point);
     float features[kFeatures];
     Plan::encode(WarpEncoder<typename Math::Real>(data_), point.value, features);
-    const bool is_tiny = are_tiny(features);
+    check_features(features, nn::zero_if_finite(point));
     spread(features);
     layers_from<0, 0>(Tiles<0>{});
     if constexpr (kTogether == 1) layers_from<0, 1>(Tiles<0>{});
@@ -85,23 +82,74 @@ class WarpEvaluator {
       if (column % 8 < 2) target::transpose_among_lanes(results_[column / 8][column % 2]);
       outputs[column] = results_[column / 8][column % 2][column % 8 / 2];
     }
-    const bool odd = lane() % 2 == 1;
-    const float hidden = lane() % 4 < 2 ? (odd ? strays_[1] : strays_[0])  //
-                                        : (odd ? strays_[3] : strays_[2]);
-    const bool is_sound = hidden + spoiled + nn::zero_if_finite(outputs) == 0;
+    if constexpr (!kResumes) {
+      has_strayed_ |= of_own_row(strays_) + nn::zero_if_finite(outputs) != 0;
+    }
     constexpr nn::Activation kActivation = Plan::kShape.output_activation;
     SMALT_UNROLL
     for (int i = 0; i < kOutputs; ++i) outputs[i] = nn::activate(kActivation, outputs[i]);
-    return is_sound && !is_tiny;
+    return !has_strayed_;
   }
 
-  // Only plain inputs without the padding's ones can all be too small for float16.
-  static SMALT_INLINE bool are_tiny(const float (&features)[kFeatures]) {
-    if constexpr (!is_same<T, Half> || Plan::kInputs != kFeatures) return false;
+  static SMALT_INLINE float of_own_row(const float (&rows)[4]) {
+    const bool odd = lane() % 2 == 1;
+    return lane() % 4 < 2 ? (odd ? rows[1] : rows[0]) : (odd ? rows[3] : rows[2]);
+  }
+
+  // `spoiled` is NaN if an input is not finite, which no feature need show.
+  SMALT_INLINE void check_features(const float (&features)[kFeatures], float spoiled) {
     float largest = 0;
     SMALT_UNROLL
     for (const float feature : features) largest = fmaxf(largest, abs(feature));
-    return nn::is_tiny(largest);
+    // Only plain inputs without the padding's ones can all be too small for float16.
+    constexpr bool kMayBeTiny = is_same<T, Half> && Plan::kInputs == kFeatures;
+    has_strayed_ = spoiled != 0 || (kMayBeTiny && nn::is_tiny(largest));
+    if constexpr (kResumes) {
+      constexpr float kRoundsToInfinity = is_same<T, Half> ? 65520.F : 0x1.ffp127F;
+      has_strayed_ |= largest >= kRoundsToInfinity;
+      if (has_strayed_) {
+        progress_.layer = 0;
+        SMALT_UNROLL
+        for (int i = 0; i < kFeatures; ++i) progress_.features[i] = features[i] + spoiled;
+      }
+      __syncwarp();
+    }
+  }
+
+  // Notes the operands of a layer for the points that first stray in it, as `strays_` tells. Each
+  // lane has seen only its own columns.
+  template <int L, int FirstTile, int Below>
+  SMALT_INLINE void check_layer(int layer, const Tiles<Below>& below) {
+    if (__all_sync(~0U, strays_[0] + strays_[1] + strays_[2] + strays_[3] == 0)) [[likely]] {
+      return;
+    }
+    target::transpose_among_lanes(strays_);
+    const bool is_first = !has_strayed_ && strays_[0] + strays_[1] + strays_[2] + strays_[3] != 0;
+    SMALT_UNROLL
+    for (float& stray : strays_) stray = 0;
+    has_strayed_ |= is_first;
+    if (is_first) progress_.layer = layer;
+    gather<Below>(below.pair, is_first, progress_.values);
+    if constexpr (L == 0 || Plan::kShape.skips >> min(L, 63) != 0) {
+      gather<kFeatures>(inputs_ + FirstTile, is_first, progress_.features);
+    }
+  }
+
+  // The reverse of spread(), for the lanes that want their row. Without `volatile`, the compiler
+  // would hold the row in registers throughout a loop over layers.
+  template <int Columns, int Pairs>
+  static SMALT_INLINE void gather(const Pair (*tiles)[Pairs], bool is_wanted, volatile float* row) {
+    SMALT_UNROLL
+    for (int first = 0; first < Columns; first += 8) {
+      Pair pairs[4];
+      SMALT_UNROLL
+      for (int i = 0; i < 4; ++i) pairs[i] = tiles[i / 2 % kTogether][first / 4 + i % 2];
+      target::transpose_among_lanes(pairs);
+      SMALT_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        if (is_wanted) row[first + i] = Math::value(pairs[i / 2], i % 2);
+      }
+    }
   }
 
   // From each lane's own row to the first layer's left operand.
@@ -142,33 +190,52 @@ class WarpEvaluator {
         SMALT_UNROLL
         for (int i = 0; i < 8 * kTogether; ++i) {
           const int row = 2 * (FirstTile + i / 8) + i / 2 % 2;
-          results_[unit / 8 + i / 4 % 2][i % 2][row] = sums[i / 8][i / 4 % 2][i % 4];
+          const float sum = sums[i / 8][i / 4 % 2][i % 4];
+          results_[unit / 8 + i / 4 % 2][i % 2][row] = sum;
+          if constexpr (kResumes) strays_[row] = fma(sum, 0.F, strays_[row]);
         }
       });
+      if constexpr (kResumes) check_layer<L, FirstTile>(L, below);
     } else if constexpr (constexpr int kRepeats = repeats(L); kRepeats > 1) {
 #pragma unroll 1
-      for (int i = 0; i < kRepeats; ++i) below = hidden<L, FirstTile>(weights + i * kBytes, below);
+      for (int i = 0; i < kRepeats; ++i) {
+        below = hidden<L, FirstTile>(L + i, weights + i * kBytes, below);
+      }
       layers_from<L + kRepeats, FirstTile>(below);
     } else {
-      layers_from<L + 1, FirstTile>(hidden<L, FirstTile>(weights, below));
+      layers_from<L + 1, FirstTile>(hidden<L, FirstTile>(L, weights, below));
     }
   }
 
+  // `layer` is L, or a later one of its shape.
   template <int L, int FirstTile, int Below>
-  SMALT_INLINE auto hidden(const u8* weights, const Tiles<Below>& below) {
+  SMALT_INLINE auto hidden(int layer, const u8* weights, const Tiles<Below>& below) {
     constexpr nn::Activation kActivation = Plan::kShape.activation;
     Tiles<PackedLayer(Plan::kShape, L).units> above;
+    Pair spoiled[2 * kTogether] = {};
     multiply<L, FirstTile>(weights, below, [&](int unit, const Sums& sums) {
       SMALT_UNROLL
       for (int i = 0; i < 4 * kTogether; ++i) {
         const float* const two = &sums[i / 4][i / 2 % 2][i % 2 * 2];
-        above.pair[i / 4][unit / 4 + i % 4] = Math::template activated<kActivation>(two[0], two[1]);
-        // An operand that is not finite spoils its whole row of sums, which the activation may
-        // hide.
-        float& stray = strays_[2 * (FirstTile + i / 4) + i % 2];
-        if (unit == 0 && i / 2 % 2 == 0) stray = fma(two[0], 0.F, stray);
+        const Pair pair = Math::template activated<kActivation>(two[0], two[1]);
+        above.pair[i / 4][unit / 4 + i % 4] = pair;
+        const int row = 2 * (i / 4) + i % 2;
+        if constexpr (kResumes) {
+          spoiled[row] = Math::spoil(spoiled[row], pair);
+        } else if (unit == 0 && i / 2 % 2 == 0) {
+          // An operand that is not finite spoils its whole row of sums, which the activation may
+          // hide.
+          strays_[2 * FirstTile + row] = fma(two[0], 0.F, strays_[2 * FirstTile + row]);
+        }
       }
     });
+    if constexpr (kResumes) {
+      SMALT_UNROLL
+      for (int row = 0; row < 2 * kTogether; ++row) {
+        strays_[2 * FirstTile + row] = Math::value(spoiled[row], 0) + Math::value(spoiled[row], 1);
+      }
+      check_layer<L, FirstTile>(layer, below);
+    }
     return above;
   }
 
@@ -208,6 +275,8 @@ class WarpEvaluator {
   }
 
   const detail::NetworkData& data_;
+  Progress& progress_;  // Written only when this lane's point strays, and if it is to resume.
+  bool has_strayed_ = false;
   Pair inputs_[2][kFeatures / 4];
   // By block of 8 outputs, the column within this lane's pair, and the quad's row.
   float results_[round_up(kOutputs, 16) / 8][2][4];

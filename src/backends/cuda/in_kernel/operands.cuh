@@ -23,6 +23,13 @@ struct Operands {
   using Real = QuickFloat;
 
   static SMALT_INLINE Pair pair(float first, float second) { return pack<T>(first, second); }
+  static SMALT_INLINE float value(Pair pair, int which) { return unpack<T>(pair, which); }
+  // sum + 0 * pair, which is NaN wherever `pair` is not finite.
+  static SMALT_INLINE Pair spoil(Pair sum, Pair pair) {
+    if constexpr (is_same<T, Half>) return propagate_nan(sum, pair);
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
+    return sum;
+  }
   template <nn::Activation Kind>
   static SMALT_INLINE Pair activated(float first, float second) {
     if constexpr (Kind == nn::Activation::relu) return pack<T, true>(first, second);
@@ -42,6 +49,10 @@ struct Operands<float> {
   using Real = float;
 
   static SMALT_INLINE Pair pair(float first, float second) { return {first, second}; }
+  static SMALT_INLINE float value(Pair pair, int which) { return which == 0 ? pair.x : pair.y; }
+  static SMALT_INLINE Pair spoil(Pair sum, Pair pair) {
+    return {fma(pair.x, 0.F, sum.x), fma(pair.y, 0.F, sum.y)};
+  }
   template <nn::Activation Kind>
   static SMALT_INLINE Pair activated(float first, float second) {
     return {nn::activate(Kind, first), nn::activate(Kind, second)};
