@@ -244,6 +244,27 @@ void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, 
   results.finish();
 }
 
+void running_extreme(const Queue& queue, Fold fold, const Tensor& values, const Tensor& places,
+                     const Tensor& x, int dim) {
+  if (x.count() == 0) return;
+  if (TunedTensors* tuned = is_serial(queue) ? queue.device().tuned<TunedTensors>() : nullptr) {
+    const DType type = compute_type(x.dtype);
+    const Staged extremes(queue, values, type);
+    const Staged found(queue, places, DType::int64);
+    if (tuned->running_extreme(queue, fold, *extremes, *found, densely(queue, x, type), dim)) {
+      extremes.finish();
+      return found.finish();
+    }
+  }
+  scan(queue, fold, values, x, dim);
+  const Tensor is_reached = Tensor::empty(queue, DType::boolean, x.sizes);
+  map<Same>(queue, is_reached, x, values);
+  Dims steps = Dims::filled(x.rank(), 0);
+  steps[dim] = 1;
+  map<Multiply>(queue, places, is_reached, Input::positions(x.sizes, steps));
+  scan(queue, Fold::maximum, places, places, dim);
+}
+
 void sort(const Queue& queue, const Tensor& origins, const Tensor& x, int dim, bool descending) {
   if (origins.count() == 0) return;
   with_sorter(queue, x, dim, descending,

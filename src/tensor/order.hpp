@@ -7,6 +7,9 @@ namespace smalt::tensor {
 
 SMALT_API void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, int dim,
                     bool logarithms = false);
+// A scan for the maximum or the minimum, with the last place at which each was reached.
+SMALT_API void running_extreme(const Queue& queue, Fold fold, const Tensor& values,
+                               const Tensor& places, const Tensor& x, int dim);
 
 // The origins of the first elements of a stable sort along `dim`, as many as the result holds.
 SMALT_API void sort(const Queue& queue, const Tensor& origins, const Tensor& x, int dim,

@@ -68,16 +68,10 @@ void cumulative(Call& call) {
        Logarithms);
 }
 
-// The place of a running extreme is the last at which it was reached.
-void running_extreme(Call& call) {
-  const Tensor x = call.line(call.tensor());
-  const Tensor values = call.line(call.tensor("values"));
-  const int dim = call.dim(call.tensor());
-  scan(call.queue(), name_has(call, "max") ? Fold::maximum : Fold::minimum, values, x, dim);
-  const Tensor places = call.line(call.tensor("indices"));
-  map<Multiply>(call.queue(), places, mapped<Same>(call, DType::boolean, x, values),
-                counting(x.sizes[dim], x.rank() - 1 - dim));
-  scan(call.queue(), Fold::maximum, places, places, dim);
+void cumulative_extreme(Call& call) {
+  running_extreme(call.queue(), name_has(call, "max") ? Fold::maximum : Fold::minimum,
+                  call.line(call.tensor("values")), call.line(call.tensor("indices")),
+                  call.line(call.tensor()), call.dim(call.tensor()));
 }
 
 void both_extremes(Call& call) {
@@ -215,7 +209,7 @@ const Operators kReductionOperators{
     {"cumsum", cumulative<Fold::sum>, Takes::words},
     {"cumprod", cumulative<Fold::product>, Takes::words},
     {"_logcumsumexp", cumulative<Fold::sum, true>},
-    {"_cummax_helper. _cummin_helper.", running_extreme},
+    {"_cummax_helper. _cummin_helper.", cumulative_extreme},
     {"aminmax", both_extremes},
     {"nansum", sum_of_numbers},
     {"count_nonzero.dim_IntList", count_nonzero, Takes::words},

@@ -306,6 +306,19 @@ def test_values_are_searched_for_abreast(side, length, dtype):
         assert_matches_by("SearchAbreast", lambda *a: torch.searchsorted(*a, side=side), each, x)
 
 
+@pytest.mark.parametrize("shape", [(1,), (700,), (3, 40, 300), (50, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.bool], ids=str)
+def test_running_extremes_take_one_pass(shape, dtype):
+    x = torch.randint(-9, 9, shape).to(dtype)
+    if dtype.is_floating_point:
+        x.view(-1)[70::97] = math.nan
+    for dim, function in itertools.product(range(x.ndim), (torch.cummax, torch.cummin)):
+        with smalt.profile() as report:
+            found = [each.cpu() for each in function(x.to(CPU), dim)]
+        assert any("RunningExtreme" in each.name for each in report.kernels), report
+        torch.testing.assert_close(found, list(function(x, dim)), rtol=0, atol=0, equal_nan=True)
+
+
 def test_every_float16_converts_exactly():
     halves = torch.arange(-(2**15), 2**15).short().view(torch.float16)
     between = torch.cat(

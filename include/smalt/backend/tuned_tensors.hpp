@@ -62,6 +62,11 @@ class TunedTensors {
                          const Tensor& /*rows*/) {
     return false;
   }
+  // Of dense tensors: int64 places, and values and `x` that have one compute_type().
+  virtual bool running_extreme(const Queue& /*queue*/, Fold /*fold*/, const Tensor& /*values*/,
+                               const Tensor& /*places*/, const Tensor& /*x*/, int /*dim*/) {
+    return false;
+  }
   // Of dense tensors: int64 counts, and edges and values that have one compute_type().
   virtual bool search(const Queue& /*queue*/, const Tensor& /*counts*/, const Tensor& /*edges*/,
                       const Tensor& /*values*/, bool /*passes_equal*/) {

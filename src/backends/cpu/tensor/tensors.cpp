@@ -7,6 +7,7 @@
 #include "backends/cpu/tensor/integer_product.hpp"
 #include "backends/cpu/tensor/narrow.hpp"
 #include "backends/cpu/tensor/normalization.hpp"
+#include "backends/cpu/tensor/running_extreme.hpp"
 #include "backends/cpu/tensor/search.hpp"
 #include "backends/cpu/tensor/segments.hpp"
 #include "backends/cpu/tensor/sort_rows.hpp"
@@ -62,6 +63,12 @@ class CpuTensors final : public tensor::TunedTensors {
     return launch_sort_rows(queue, origins, rows);
   }
 
+  bool running_extreme(const Queue& queue, tensor::Fold fold, const tensor::Tensor& values,
+                       const tensor::Tensor& places, const tensor::Tensor& x, int dim) override {
+    launch_running_extreme(queue, fold, values, places, x, dim);
+    return true;
+  }
+
   bool search(const Queue& queue, const tensor::Tensor& counts, const tensor::Tensor& edges,
               const tensor::Tensor& values, bool passes_equal) override {
     return launch_search(queue, counts, edges, values, passes_equal);
@@ -103,7 +110,7 @@ const RegisterKernels<decltype(tensor::Kernels{} +
                                KernelList<DepthwiseConvolution, DoubleProduct>{} + ThinProducts{} +
                                Transpositions{} + NarrowMaps{} + RowFolds{} + RowNormalizations{} +
                                IntegerProducts{} + SegmentWalks{} + RowSorts{} + SeriesMaps{} +
-                               WordMaps{} + Searches{})>
+                               WordMaps{} + Searches{} + RunningExtremes{})>
     kKernels;
 const backend::RegisterExtension<tensor::TunedTensors, CpuTensors> kExtension;
 
