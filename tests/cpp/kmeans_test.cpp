@@ -106,9 +106,20 @@ TEST_P(SplitKMeans, StreamedRowsGiveTheSameFit) {
     return std::pair(labels, centres_of(model));
   };
   const auto expected = fit();
-  const ScopedVariable budget("SMALT_KMEANS_MEMORY",
-                              GetParam() == "cpu" || GetParam() == "emu" ? "50K" : "80K");
-  EXPECT_EQ(fit(), expected);
+  // The least budget depends on the device and on its threads. A refusal names it, as far as the
+  // fit has come.
+  std::string least = "1K";
+  for (int refusals = 0; refusals < 4; ++refusals) {
+    const ScopedVariable budget("SMALT_KMEANS_MEMORY", least);
+    try {
+      EXPECT_EQ(fit(), expected);
+      return;
+    } catch (const OutOfMemory& error) {
+      const std::string message = error.what();
+      least = concat(std::stoi(message.substr(message.find("need ") + 5)), 'K');
+    }
+  }
+  FAIL() << "even " << least << " was refused";
 }
 
 TEST_P(SplitKMeans, RemoteBlocksGiveTheSameFit) {
