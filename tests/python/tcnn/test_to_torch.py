@@ -39,6 +39,9 @@ def test_every_encoding(name, place):
         assert b"smalt" not in stored
         plain = pickle.loads(stored)
         assert error(plain(x), module(x)) < 2e-5
+    if name == "harmonics":
+        # Off the sphere they reach 500, and the Tanh's slope then has too few digits in float32.
+        x = 0.5 + 0.5 * torch.nn.functional.normalize(x - 0.5)
     assert error(slope(plain(x).square(), x), slope(module(x).square(), x)) < 2e-5
 
 
