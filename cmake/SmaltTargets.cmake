@@ -20,6 +20,14 @@ endif()
 target_compile_options(smalt_internal
                        INTERFACE $<$<CXX_COMPILER_ID:GNU>:--param=ggc-min-heapsize=786432>)
 
+# Ninja would run two compilers more than there are cores. Each wants a gigabyte, so that is slower.
+if(SKBUILD AND NOT DEFINED ENV{CMAKE_BUILD_PARALLEL_LEVEL})
+  include(ProcessorCount)
+  ProcessorCount(cores)
+  set_property(GLOBAL APPEND PROPERTY JOB_POOLS compilers=${cores})
+  set(CMAKE_JOB_POOL_COMPILE compilers)
+endif()
+
 # A library that the runtime opens from lib/smalt/. It exports its entry points and nothing else.
 function(smalt_add_module name)
   add_library(${name} MODULE ${ARGN})
