@@ -10,6 +10,7 @@ import os
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # Imported later, as Adam would, it keeps the process group for good.
 from torch.nn.parallel import DistributedDataParallel
 
 import smalt.tcnn as tcnn
@@ -58,8 +59,9 @@ def main():
 
     if arguments.save and rank == 0:
         torch.save(field.state_dict(), arguments.save)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # With the model gone, this ends gloo's threads, which could otherwise abort Python's exit.
+    dist.destroy_process_group()

@@ -49,6 +49,8 @@ def main():
             dist.all_reduce(mean, dist.ReduceOp.AVG)
             if rank == 0:
                 print(f"step {step}: loss {mean.item():.6f}")
+    # Under FSDP2 gloo's threads outlive the group, and a busy one would abort Python's exit.
+    dist.barrier()
     dist.destroy_process_group()
 
 
