@@ -36,7 +36,9 @@ struct RunningExtreme {
  private:
   // The later of equals wins, and so does NaN.
   SMALT_INLINE bool replaces(T value, T best) const {
-    return (is_maximum ? value >= best : value <= best) | (value != value);
+    const bool is_beyond = is_maximum ? value >= best : value <= best;
+    if constexpr (std::is_floating_point_v<T>) return is_beyond | is_nan(value);
+    return is_beyond;
   }
 
   SMALT_INLINE void along(i64 first) const {
