@@ -28,25 +28,32 @@ class PortableEvaluator {
     float values[kWidest];  // Those of the layer below, and in the end the outputs.
   };
 
-  static SMALT_INLINE Floats<kOutputs> evaluate(const detail::NetworkData& data,
-                                                const Floats<Plan::kInputs>& point, bool active) {
-    if (!active) return {};
-    Progress progress;
-    start(data, point, progress);
-    return finish(data, progress);
+  __attribute__((noinline)) static Floats<kOutputs> evaluate(detail::NetworkData data,
+                                                             Floats<Plan::kInputs> point,
+                                                             bool active) {
+    Floats<kOutputs> outputs{};
+    if (!active) return outputs;
+    float features[kFeatures];
+    float values[kWidest];
+    Plan::encode(PointEncoder(data), point.value, features);
+    run_layers(data.parameters, 0, features, values);
+    // An input that is not finite spoils every output, even if no feature shows it.
+    const float spoiled = zero_if_finite(point);
+    for (int i = 0; i < kOutputs; ++i) outputs[i] = spoiled == 0 ? values[i] : spoiled;
+    return outputs;
   }
 
-  // This and run_layers() are not inlined, so they cost a tuned evaluator no registers.
+  // The same in two steps, for a tuned evaluator, which may take some of the layers between them.
+  // Their work is not inlined, so it costs that evaluator no registers.
   __attribute__((noinline)) static void start(detail::NetworkData data, Floats<Plan::kInputs> point,
                                               Progress& progress) {
     progress.layer = 0;
     Plan::encode(PointEncoder(data), point.value, progress.features);
-    // An input that is not finite spoils every output, even if no feature shows it.
     progress.features[0] += zero_if_finite(point);
   }
 
   static SMALT_INLINE Floats<kOutputs> finish(const detail::NetworkData& data, Progress& progress) {
-    run_layers(data.parameters, progress);
+    resume(data.parameters, progress);
     Floats<kOutputs> outputs;
     SMALT_UNROLL
     for (int i = 0; i < kOutputs; ++i) outputs[i] = progress.values[i];
@@ -54,31 +61,35 @@ class PortableEvaluator {
   }
 
  private:
-  __attribute__((noinline)) static void run_layers(View<const float> parameters,
-                                                   Progress& progress) {
+  __attribute__((noinline)) static void resume(View<const float> parameters, Progress& progress) {
+    run_layers(parameters, progress.layer, progress.features, progress.values);
+  }
+
+  static SMALT_INLINE void run_layers(View<const float> parameters, int first,
+                                      const float* features, float* values) {
     static constexpr MlpShape kShape = Plan::kShape;
     float sums[kWidest];
-    i64 weights = kShape.weight_offset(progress.layer);
-    i64 biases = kShape.biases ? kShape.bias_offset(progress.layer) : 0;
-    for (int layer = progress.layer; layer < kShape.layers(); ++layer) {
+    i64 weights = kShape.weight_offset(first);
+    i64 biases = kShape.biases ? kShape.bias_offset(first) : 0;
+    for (int layer = first; layer < kShape.layers(); ++layer) {
       const int units = kShape.units(layer);
       const int fan_in = kShape.fan_in(layer);
       const int units_below = kShape.units_below(layer);
       for (int unit = 0; unit < units; ++unit) {
         sums[unit] = kShape.biases ? parameters[biases + unit] : 0.F;
       }
-      add_products(parameters, weights, fan_in, progress.values, units_below, sums, units);
-      add_products(parameters, weights + units_below, fan_in, progress.features,
-                   fan_in - units_below, sums, units);
+      add_products(parameters, weights, fan_in, values, units_below, sums, units);
+      add_products(parameters, weights + units_below, fan_in, features, fan_in - units_below, sums,
+                   units);
       weights += kShape.fan_out(layer) * fan_in;
       biases += kShape.fan_out(layer);
       if (layer == kShape.hidden_layers) break;
       for (int unit = 0; unit < units; ++unit) {
-        progress.values[unit] = activate(kShape.activation, sums[unit] * Plan::kFrequency);
+        values[unit] = activate(kShape.activation, sums[unit] * Plan::kFrequency);
       }
     }
     for (int i = 0; i < kOutputs; ++i) {
-      progress.values[i] = activate(kShape.output_activation, sums[i]);
+      values[i] = activate(kShape.output_activation, sums[i]);
     }
   }
 
