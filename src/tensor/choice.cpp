@@ -84,8 +84,12 @@ void find_steady_inputs(Walk& walk, int first, int last) {
   }
 }
 
+TunedTensors* serial_kernels(const Queue& queue) {
+  return is_serial(queue) ? queue.device().tuned<TunedTensors>() : nullptr;
+}
+
 TunedTensors* serial_kernels(const Queue& queue, i64 elements) {
-  return elements > kSerialRun && is_serial(queue) ? queue.device().tuned<TunedTensors>() : nullptr;
+  return elements > kSerialRun ? serial_kernels(queue) : nullptr;
 }
 
 LaunchShape shape_for_runs(const Queue& queue, i64 runs, i64 elements) {

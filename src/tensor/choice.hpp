@@ -33,7 +33,9 @@ SMALT_API void stack_rows(Walk& walk, int length);
 // Marks the inputs that stay the same while a member moves along dimensions `first` up to `last`.
 void find_steady_inputs(Walk& walk, int first, int last);
 
-// The device's own kernels for CPU threads, if it has any and the work repays asking them.
+// The device's own kernels for CPU threads, if it has any.
+SMALT_API TunedTensors* serial_kernels(const Queue& queue);
+// The same, if the work repays asking them.
 SMALT_API TunedTensors* serial_kernels(const Queue& queue, i64 elements);
 
 // For a kernel whose members loop over the runs, which have so many elements in all.

@@ -247,7 +247,7 @@ void scan(const Queue& queue, Fold fold, const Tensor& result, const Tensor& x, 
 void running_extreme(const Queue& queue, Fold fold, const Tensor& values, const Tensor& places,
                      const Tensor& x, int dim) {
   if (x.count() == 0) return;
-  if (TunedTensors* tuned = is_serial(queue) ? queue.device().tuned<TunedTensors>() : nullptr) {
+  if (TunedTensors* tuned = serial_kernels(queue)) {
     const DType type = compute_type(x.dtype);
     const Staged extremes(queue, values, type);
     const Staged found(queue, places, DType::int64);
