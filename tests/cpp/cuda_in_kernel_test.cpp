@@ -1,4 +1,5 @@
 // Networks within users' kernels compile for the tensor cores, and stay in registers.
+#include "backends/cuda/in_kernel/evaluators.hpp"
 #include "backends/cuda/in_kernel/pack.cuh"
 #include "cuda_support.hpp"
 #include "nn/in_kernel/plan.hpp"
@@ -11,17 +12,11 @@ SMALT_FOR_EVERY_GPU(InKernelOnCuda);
 
 std::string networks_of(const cuda::Gpu& gpu, const Model& model) {
   const nn::KernelPlan* const plan = &nn::KernelPlan::of(model, "the model");
-  const nn::EvaluatorSource evaluator =
-      gpu.matrix_unit() == cuda::MatrixUnit::none
-          ? nn::EvaluatorSource{"smalt::nn::PortableEvaluator", "kernels/in_kernel/evaluator.hpp"}
-          : nn::EvaluatorSource{"smalt::cuda::WarpEvaluator",
-                                "backends/cuda/in_kernel/evaluator.cuh"};
-  return nn::networks_source(evaluator, {&plan, 1});
+  const bool is_old = gpu.matrix_unit() == cuda::MatrixUnit::none;
+  return nn::networks_source(is_old ? nn::kPortableEvaluator : cuda::kWarpEvaluator, {&plan, 1});
 }
 
-KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType precision) {
-  const Model model(3, 2, config, {.device = "cpu", .precision = precision});
-  return {.name = "Walk", .type = "Walk", .source = networks_of(gpu, model) + R"(
+constexpr const char* kWalk = R"(
     struct Walk {
       smalt::Network<3, 2> network;
       smalt::View<float> x;
@@ -30,7 +25,11 @@ KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType p
         while (group.team_any(at < 1)) at += network(group, {at, at, 0}, at < 1)[1];
         x[group.rank()] = at;
       }
-    };)"};
+    };)";
+
+KernelSource kernel_that_calls(const cuda::Gpu& gpu, const char* config, DType precision) {
+  const Model model(3, 2, config, {.device = "cpu", .precision = precision});
+  return {.name = "Walk", .type = "Walk", .source = networks_of(gpu, model) + kWalk};
 }
 
 TEST_P(InKernelOnCuda, AGridAndAWideMlpSpillNothing) {
@@ -54,6 +53,16 @@ TEST_P(InKernelOnCuda, ALongPointSpillsNothing) {
       }
     };)";
   EXPECT_EQ(spilled_bytes(compile({.name = "Long", .type = "Long", .source = source})), 0);
+}
+
+TEST_P(InKernelOnCuda, StagedWeightsSpillNothing) {
+  if (gpu().matrix_unit() == cuda::MatrixUnit::none) GTEST_SKIP() << "it needs tensor cores";
+  const Model model(3, 2, R"({"network": {"n_neurons": 128, "n_hidden_layers": 4}})",
+                    {.device = "cpu", .precision = DType::float16});
+  const nn::KernelPlan* const plan = &nn::KernelPlan::of(model, "the model");
+  const std::string networks = nn::networks_source(cuda::kStagedWarpEvaluator, {&plan, 1});
+  const std::string type = concat(cuda::kStagedWarpEvaluator.stager, "<Walk, 0>");
+  EXPECT_EQ(spilled_bytes(compile({.name = "Walk", .type = type, .source = networks + kWalk})), 0);
 }
 
 TEST_P(InKernelOnCuda, WholeRowsSpillNothing) {

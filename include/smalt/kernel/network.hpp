@@ -12,7 +12,8 @@ struct NetworkData {
   View<const float> parameters;
   View<const u8> packed;        // The MLP's, in a tuned evaluator's own format.
   View<const i32> level_limit;  // One value.
-  i64 plan = 0;                 // Its number among the kernel's plans.
+  i32 plan = 0;                 // Its number among the kernel's plans.
+  i32 staged_at = 0;            // Where the scratchpad has a copy of `packed`, if it has one.
 };
 
 // NetworkKernel specialises it, ahead of the kernel's source, for the models that a launch is

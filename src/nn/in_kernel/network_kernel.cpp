@@ -11,9 +11,6 @@
 namespace smalt {
 namespace {
 
-constexpr nn::EvaluatorSource kPortableEvaluator{"smalt::nn::PortableEvaluator",
-                                                 "kernels/in_kernel/evaluator.hpp"};
-
 detail::ForkSafeMutex variants_mutex;
 
 void check_model(const ModelArgument& argument, Device device) {
@@ -36,10 +33,11 @@ void check_model(const ModelArgument& argument, Device device) {
 struct NetworkKernel::Variant {
   const nn::EvaluatorSource* evaluator;
   std::vector<const nn::KernelPlan*> plans;
+  std::vector<i64> offsets;  // Of the Networks, which are the same at every launch.
 
-  i64 number_of(const nn::KernelPlan* plan) {
+  i32 number_of(const nn::KernelPlan* plan) {
     if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
-    return std::ranges::find(plans, plan) - plans.begin();
+    return static_cast<i32>(std::ranges::find(plans, plan) - plans.begin());
   }
 };
 
@@ -50,6 +48,10 @@ const Kernel& NetworkKernel::kernel_for(const Variant& variant) const {
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
   KernelSource whole = source();
   whole.source.insert(0, nn::networks_source(*variant.evaluator, variant.plans));
+  if (const char* stager = variant.evaluator->stager) {
+    for (const i64 offset : variant.offsets) whole.type += concat(", ", offset);
+    whole.type = concat(stager, "<", whole.type, ">");
+  }
   return kernels_.try_emplace(key, whole).first->second;
 }
 
@@ -69,8 +71,9 @@ void NetworkKernel::launch_bytes(const Queue& queue, std::span<const std::byte> 
 
   auto* const tuned = queue.device().tuned<nn::TunedInKernel>();
   const nn::EvaluatorSource* const faster = tuned ? tuned->evaluator(queue.device()) : nullptr;
-  Variant variant{faster ? faster : &kPortableEvaluator};
+  Variant variant{faster ? faster : &nn::kPortableEvaluator};
   nn::Workspace workspace(queue);
+  i64 packed_bytes = 0;
   for (const ModelArgument& argument : models) {
     nn::Trainer& trainer = *argument.model->trainer_;
     if (!trainer.kernel_plan)
@@ -84,6 +87,14 @@ void NetworkKernel::launch_bytes(const Queue& queue, std::span<const std::byte> 
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access)
     data.packed = tuned->pack(workspace, trainer.network.mlp()->shape(),
                               trainer.kernel_plan->frequency, data.parameters);
+    data.staged_at = static_cast<i32>(packed_bytes);
+    packed_bytes += data.packed.size();
+    variant.offsets.push_back(reinterpret_cast<const std::byte*>(&data) - arguments.data());
+  }
+  if (const nn::EvaluatorSource* staged =
+          faster ? tuned->staged_evaluator(queue.device(), shape, packed_bytes) : nullptr) {
+    variant.evaluator = staged;
+    shape.scratch_bytes += packed_bytes;
   }
   queue.launch_bytes(kernel_for(variant), arguments, shape);
 }

@@ -26,6 +26,9 @@ struct SMALT_API KernelPlan {
   static const KernelPlan& of(const Model& model, std::string_view what);
 };
 
+inline constexpr EvaluatorSource kPortableEvaluator{"smalt::nn::PortableEvaluator",
+                                                    "kernels/in_kernel/evaluator.hpp"};
+
 // Defines detail::Networks for a kernel with these plans.
 SMALT_API std::string networks_source(const EvaluatorSource& evaluator,
                                       std::span<const KernelPlan* const> plans);

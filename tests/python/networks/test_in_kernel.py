@@ -1,5 +1,6 @@
 """Networks that a user's kernel calls give what the model itself gives."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,29 @@ struct Iterate {
         if (left <= 0) point[0] += next[0] + next[1];
       }
       for (int d = 0; d < 2 && exists; ++d) x(i, d) = point[d];
+    }
+  }
+};"""
+
+# The points wait in the scratchpad while the networks run.
+SHARING = """
+struct Sharing {
+  smalt::View<int> capacity;
+  smalt::Network<2, 2> first;
+  smalt::StridedView<float, 2> x;
+  smalt::Network<2, 2> second;
+
+  void operator()(smalt::Group& group) const {
+    const auto bytes = group.scratch_capacity<char>();
+    if (group.index() == 0 && group.rank() == 0) capacity[0] = bytes;
+    const auto kept = group.scratch<float>(group.size());
+    for (const auto i : group.padded_items(x.size(0))) {
+      const bool exists = i < x.size(0);
+      const auto point = smalt::load_row<2>(group, x, i, exists);
+      kept[group.rank()] = point[0];
+      auto result = second(group, first(group, point, exists), exists);
+      result[1] += kept[group.rank()];
+      smalt::store_row(group, x, i, result, exists);
     }
   }
 };"""
@@ -173,6 +197,7 @@ LONG_POINTS = {
     "skipping": (40, 20, mlp(32, 3, skip_connections=[2, 3], use_biases=True)),
     "tile by tile": (64, 2, mlp(144, 2)),
     "linear": (48, 9, mlp(16, 0)),
+    "in shared memory": (128, 17, mlp(128, 2, use_biases=True)),
 }
 
 
@@ -209,6 +234,27 @@ def test_members_finish_apart_and_chain_two_models(device):
         expected[turns > turn] = second(first(expected))[turns > turn]
     smalt.Kernel.from_source(ITERATE)(first, second, turns, x)
     assert error(x, expected) < TOLERANCE[first.precision]
+
+
+def test_large_weights_share_the_scratchpad_with_the_kernel(device, tmp_path):
+    if not device.startswith("cuda"):
+        pytest.skip("only there are weights staged")
+    first = make_model(2, 2, mlp(128, 2, use_biases=True), grid(2), device, "float16")
+    second = make_model(2, 2, mlp(64, 4, use_biases=True), IDENTITY, device, "float16")
+    sharing, points = smalt.Kernel.from_source(SHARING), uniform(1001, 2)
+    most = first.device.scratchpad_bytes
+    results = []
+    for group_size, asked, is_staged in (256, 1024, True), (64, 1024, False), (256, most, False):
+        x, capacity = points.copy(), np.zeros(1, np.int32)
+        with smalt.profile() as report:
+            sharing(capacity, first, x, second, group_size=group_size, scratch_bytes=asked)
+        report.save_trace(tmp_path / "trace.json")
+        launch = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]
+        assert (launch["args"]["scratch_bytes"] > asked) == is_staged
+        assert capacity[0] == asked
+        results.append(x)
+    assert error(x - points[:, :1] * [0, 1], second(first(points))) < TOLERANCE["float16"]
+    assert_array_equal(results, [x] * 3)
 
 
 def test_the_emulator_reports_misuse():

@@ -2,7 +2,7 @@
 //
 // A warp's 32 points are the rows of two 16-row tiles. mma.sync gives each quad of lanes two rows
 // of a tile, so a quad's four rows are chosen to be its own four points: row r, of lane r, is in
-// tile r / 2. Features and outputs then move only within quads, and nothing needs shared memory.
+// tile r / 2. Features and outputs then move only within quads, and need no shared memory.
 //
 // A point that strays from the precision's range is done in float32; see kernels/nn/range.hpp. A
 // short one is kept, and starts again. The registers have no room to keep a long one, and local
@@ -17,7 +17,7 @@
 
 namespace smalt::cuda {
 
-template <class Plan>
+template <class Plan, Space Weights = Space::global>
 class WarpEvaluator {
   using T = typename Plan::Operand;
   using Math = Operands<T>;
@@ -184,7 +184,9 @@ class WarpEvaluator {
   SMALT_INLINE void layers_from(Tiles<Below> below) {
     constexpr int kOffset = PackedLayer::offset(Plan::kShape, L);
     constexpr int kBytes = PackedLayer(Plan::kShape, L).bytes();
-    const u8* const weights = data_.packed.data() + kOffset;
+    const u8* const weights =
+        kOffset +
+        (Weights == Space::shared ? target::shared_memory + data_.staged_at : data_.packed.data());
     if constexpr (L == kLast) {
       multiply<L, FirstTile>(weights, below, [&](int unit, const Sums& sums) {
         SMALT_UNROLL
@@ -259,8 +261,8 @@ class WarpEvaluator {
       for (int step = 0; step < kSteps; ++step) {
         const u8* const own = tiles + (unit / 16 * kSteps + step) * kLayer.tile_bytes;
         Pair right[4];
-        load_16_bytes(right, own);
-        if constexpr (sizeof right > 16) load_16_bytes(right + 2, own + 16);
+        load_16_bytes<Weights>(right, own);
+        if constexpr (sizeof right > 16) load_16_bytes<Weights>(right + 2, own + 16);
         SMALT_UNROLL
         for (int tile = 0; tile < kTogether; ++tile) {
           const Pair* const left = 16 * step < Below

@@ -8,12 +8,21 @@
 
 namespace smalt::cuda {
 
+enum class Space : u8 { global, shared };
+
 // `volatile` keeps the compiler from hoisting a network's weights out of the caller's loop.
+template <Space From>
 SMALT_INLINE void load_16_bytes(void* to, const u8* from) {
   u32 words[4];
-  asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(__cvta_generic_to_global(from)));
+  if constexpr (From == Space::shared) {
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(static_cast<u32>(__cvta_generic_to_shared(from))));
+  } else {
+    asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(__cvta_generic_to_global(from)));
+  }
   memcpy(to, words, sizeof words);
 }
 
