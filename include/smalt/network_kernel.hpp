@@ -26,6 +26,10 @@ struct ModelArgument {
   std::string_view what;  // Names it in errors.
 };
 
+// Whether a launch may take fewer groups than its shape says, as one that loops over its items may.
+// A GPU can then afford to give each group a copy of a large network's weights.
+enum class Groups : u8 { exactly, at_most };
+
 // A kernel with Network members. It is compiled once for each combination of architectures that
 // they are given, and reads the weights as they are when it runs. Any thread may launch it.
 class SMALT_API NetworkKernel {
@@ -37,12 +41,13 @@ class SMALT_API NetworkKernel {
   // Fills in the members of `arguments` that `models` name, which must be all its Networks.
   template <class Arguments>
   void launch(const Queue& queue, Arguments& arguments, const std::vector<ModelArgument>& models,
-              LaunchShape shape) const {
+              LaunchShape shape, Groups groups = Groups::exactly) const {
     static_assert(std::is_trivially_copyable_v<Arguments>, "kernels travel as bytes");
-    launch_bytes(queue, std::as_bytes(std::span(&arguments, 1)), models, shape);
+    launch_bytes(queue, std::as_bytes(std::span(&arguments, 1)), models, shape, groups);
   }
   void launch_bytes(const Queue& queue, std::span<const std::byte> arguments,
-                    const std::vector<ModelArgument>& models, LaunchShape shape) const;
+                    const std::vector<ModelArgument>& models, LaunchShape shape,
+                    Groups groups) const;
 
  private:
   struct Variant;

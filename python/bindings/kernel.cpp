@@ -122,7 +122,8 @@ class CustomKernel {
     kernel_.launch_bytes(
         queue, arguments, given,
         {groups.value_or(shape.groups), group_size.value_or(shape.group_size),
-         scratch_bytes.value_or(std::min(kDefaultScratchBytes, info.scratchpad_bytes))});
+         scratch_bytes.value_or(std::min(kDefaultScratchBytes, info.scratchpad_bytes))},
+        groups ? Groups::exactly : Groups::at_most);
 
     if (const auto* emulator = device.extension<Emulator>(); emulator && groups != 0) {
       for (std::size_t index = 0; index < views_.size(); ++index) {

@@ -55,6 +55,11 @@ TEST_P(InKernelOnCuda, ALongPointSpillsNothing) {
   EXPECT_EQ(spilled_bytes(compile({.name = "Long", .type = "Long", .source = source})), 0);
 }
 
+TEST_P(InKernelOnCuda, TilesTakenInTurnSpillNothing) {
+  const char* config = R"({"network": {"n_neurons": 64, "n_hidden_layers": 2}})";
+  EXPECT_EQ(spilled_bytes(compile(kernel_that_calls(gpu(), config, DType::float32))), 0);
+}
+
 TEST_P(InKernelOnCuda, StagedWeightsSpillNothing) {
   if (gpu().matrix_unit() == cuda::MatrixUnit::none) GTEST_SKIP() << "it needs tensor cores";
   const Model model(3, 2, R"({"network": {"n_neurons": 128, "n_hidden_layers": 4}})",

@@ -2,6 +2,8 @@
 // kernels. Without it they use nn::PortableEvaluator, whose header shows what an evaluator does.
 #pragma once
 
+#include <optional>
+
 #include "kernels/nn/mlp.hpp"
 #include "smalt/backend/workspace.hpp"
 
@@ -16,6 +18,11 @@ struct EvaluatorSource {
   const char* stager = nullptr;
 };
 
+struct Staging {
+  const EvaluatorSource* evaluator;  // One with a stager.
+  i64 most_groups;                   // Each makes a copy, so more would lose by it.
+};
+
 class TunedInKernel {
  public:
   static constexpr const char* kName = "smalt::nn::TunedInKernel";
@@ -24,8 +31,8 @@ class TunedInKernel {
 
   // Null if the device is too old for it. It lasts as long as the process.
   virtual const EvaluatorSource* evaluator(Device device) = 0;
-  // One with a stager, if so many bytes of weights fit beside what `shape` asks for, and pay.
-  virtual const EvaluatorSource* staged_evaluator(Device device, LaunchShape shape, i64 bytes) = 0;
+  // For so many bytes of packed weights, if they fit beside what `shape` asks for, and it pays.
+  virtual std::optional<Staging> staging(Device device, LaunchShape shape, i64 bytes) = 0;
   // Makes NetworkData::packed. The hidden layers' weights and biases count `frequency` times.
   virtual View<const u8> pack(Workspace& workspace, const MlpShape& shape, float frequency,
                               View<const float> parameters) = 0;

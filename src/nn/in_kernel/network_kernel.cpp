@@ -56,8 +56,8 @@ const Kernel& NetworkKernel::kernel_for(const Variant& variant) const {
 }
 
 void NetworkKernel::launch_bytes(const Queue& queue, std::span<const std::byte> arguments,
-                                 const std::vector<ModelArgument>& models,
-                                 LaunchShape shape) const {
+                                 const std::vector<ModelArgument>& models, LaunchShape shape,
+                                 Groups groups) const {
   if (models.empty()) return queue.launch_bytes(plain_, arguments, shape);
   // Taken in the order of their addresses, so that two threads cannot each wait for the other's.
   std::set<nn::Trainer*> trainers;
@@ -91,9 +91,10 @@ void NetworkKernel::launch_bytes(const Queue& queue, std::span<const std::byte> 
     packed_bytes += data.packed.size();
     variant.offsets.push_back(reinterpret_cast<const std::byte*>(&data) - arguments.data());
   }
-  if (const nn::EvaluatorSource* staged =
-          faster ? tuned->staged_evaluator(queue.device(), shape, packed_bytes) : nullptr) {
-    variant.evaluator = staged;
+  const auto staging = faster ? tuned->staging(queue.device(), shape, packed_bytes) : std::nullopt;
+  if (staging && (groups == Groups::at_most || shape.groups <= staging->most_groups)) {
+    variant.evaluator = staging->evaluator;
+    shape.groups = std::min(shape.groups, staging->most_groups);
     shape.scratch_bytes += packed_bytes;
   }
   queue.launch_bytes(kernel_for(variant), arguments, shape);

@@ -197,7 +197,7 @@ LONG_POINTS = {
     "skipping": (40, 20, mlp(32, 3, skip_connections=[2, 3], use_biases=True)),
     "tile by tile": (64, 2, mlp(144, 2)),
     "linear": (48, 9, mlp(16, 0)),
-    "in shared memory": (128, 17, mlp(128, 2, use_biases=True)),
+    "in shared memory": (128, 17, mlp(128, 4, use_biases=True)),
 }
 
 
@@ -239,22 +239,31 @@ def test_members_finish_apart_and_chain_two_models(device):
 def test_large_weights_share_the_scratchpad_with_the_kernel(device, tmp_path):
     if not device.startswith("cuda"):
         pytest.skip("only there are weights staged")
-    first = make_model(2, 2, mlp(128, 2, use_biases=True), grid(2), device, "float16")
-    second = make_model(2, 2, mlp(64, 4, use_biases=True), IDENTITY, device, "float16")
-    sharing, points = smalt.Kernel.from_source(SHARING), uniform(1001, 2)
-    most = first.device.scratchpad_bytes
+    second = make_model(2, 2, mlp(64, 2, use_biases=True), IDENTITY, device, "float16")
+    most = second.device.scratchpad_bytes
+    layers = most // 2 // (2 * 128 * 128) + 1  # Together they take over half of it.
+    first = make_model(2, 2, mlp(128, layers, use_biases=True), grid(2), device, "float16")
+    sharing, points = smalt.Kernel.from_source(SHARING), uniform(100_001, 2)
     results = []
-    for group_size, asked, is_staged in (256, 1024, True), (64, 1024, False), (256, most, False):
+    for wishes, is_staged in [
+        ({}, True),
+        ({"groups": 3}, True),
+        ({"groups": 5000}, False),
+        ({"group_size": 64}, False),
+        ({"scratch_bytes": most}, False),
+    ]:
         x, capacity = points.copy(), np.zeros(1, np.int32)
+        asked = wishes.setdefault("scratch_bytes", 1024)
         with smalt.profile() as report:
-            sharing(capacity, first, x, second, group_size=group_size, scratch_bytes=asked)
+            sharing(capacity, first, x, second, **wishes)
         report.save_trace(tmp_path / "trace.json")
-        launch = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]
-        assert (launch["args"]["scratch_bytes"] > asked) == is_staged
+        launch = json.loads((tmp_path / "trace.json").read_text())["traceEvents"][-1]["args"]
+        assert (launch["scratch_bytes"] > asked) == is_staged
+        assert launch["groups"] == wishes.get("groups", launch["groups"])
         assert capacity[0] == asked
         results.append(x)
     assert error(x - points[:, :1] * [0, 1], second(first(points))) < TOLERANCE["float16"]
-    assert_array_equal(results, [x] * 3)
+    assert_array_equal(results, [x] * 5)
 
 
 def test_the_emulator_reports_misuse():

@@ -75,7 +75,11 @@ class WarpEvaluator {
     check_features(features, nn::zero_if_finite(point));
     spread(features);
     layers_from<0, 0>(Tiles<0>{});
-    if constexpr (kTogether == 1) layers_from<0, 1>(Tiles<0>{});
+    if constexpr (kTogether == 1) {
+      __syncwarp();  // Or the assembler would keep the first tile's weights for this one, and
+                     // spill.
+      layers_from<0, 1>(Tiles<0>{});
+    }
 
     SMALT_UNROLL
     for (int column = 0; column < kOutputs; ++column) {

@@ -8,23 +8,22 @@
 namespace smalt::cuda {
 namespace {
 
-// More weights than this do not stay in the L1 cache, which a kernel's own data pass through.
-constexpr i64 kMostCachedBytes = 64 << 10;
-// Their copy may leave room for only one group on a multiprocessor, which it must keep busy.
-constexpr int kFewestSharers = 256;
-
 class CudaInKernel final : public nn::TunedInKernel {
  public:
   const nn::EvaluatorSource* evaluator(Device device) override {
     return Gpu::of(device.info()).matrix_unit() == MatrixUnit::none ? nullptr : &kWarpEvaluator;
   }
 
-  const nn::EvaluatorSource* staged_evaluator(Device device, LaunchShape shape,
-                                              i64 bytes) override {
-    const i64 room = device.info().scratchpad_bytes - bytes;
-    const bool fits = shape.scratch_bytes >= 0 && shape.scratch_bytes <= room;
-    const bool pays = bytes > kMostCachedBytes && shape.group_size >= kFewestSharers;
-    return fits && pays ? &kStagedWarpEvaluator : nullptr;
+  // Weights that take less than half of the L1 cache stay there, though a kernel's own data pass
+  // through it. A copy of larger ones leaves room for one group on a multiprocessor, which must
+  // then have warps enough to keep it busy.
+  std::optional<nn::Staging> staging(Device device, LaunchShape shape, i64 bytes) override {
+    constexpr int kFewestMembers = 256;
+    const Gpu gpu = Gpu::of(device.info());
+    const bool fits = shape.scratch_bytes >= 0 && shape.scratch_bytes <= gpu.shared_bytes - bytes;
+    const bool pays = bytes > gpu.shared_bytes / 2 && shape.group_size >= kFewestMembers;
+    if (!fits || !pays) return std::nullopt;
+    return nn::Staging{&kStagedWarpEvaluator, gpu.multiprocessors};
   }
 
   View<const u8> pack(nn::Workspace& workspace, const nn::MlpShape& shape, float frequency,
