@@ -1,19 +1,14 @@
 // Attention's tiles of 64 rows, on their way from device memory to shared memory and back.
 #pragma once
 
+#include "backends/cuda/ptx/async_copy.cuh"
 #include "backends/cuda/ptx/warpgroup.cuh"
 
 namespace smalt::cuda {
 
-// Copies `bytes`, and zeros up to 16.
-SMALT_INLINE void copy_piece(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
-}
-
 // Makes the whole block's copies visible to its GEMMs.
 SMALT_INLINE void await_copies() {
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_own_copies();
   fence_async_proxy();
   __syncthreads();
 }

@@ -17,7 +17,7 @@ SMALT_INLINE void load_16_bytes(void* to, const u8* from) {
   if constexpr (From == Space::shared) {
     asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(static_cast<u32>(__cvta_generic_to_shared(from))));
+                 : "r"(shared_address(from)));
   } else {
     asm volatile("ld.global.v4.u32 {%0,%1,%2,%3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/in_kernel/evaluator.cuh"
+#include "backends/cuda/ptx/async_copy.cuh"
 
 namespace smalt::cuda {
 
@@ -17,6 +18,7 @@ struct WithStagedWeights {
   SMALT_INLINE void operator()(Group& group) const {
     const auto* const members = reinterpret_cast<const u8*>(&kernel);
     (stage(group, *reinterpret_cast<const detail::NetworkData*>(members + Offsets)), ...);
+    await_own_copies();
     group.barrier();
     kernel(group);
   }
@@ -24,11 +26,10 @@ struct WithStagedWeights {
  private:
   static SMALT_INLINE void stage(Group& group, const detail::NetworkData& data) {
     group.scratch<u8>(data.packed.size());
-    auto* const to = reinterpret_cast<uint4*>(target::shared_memory + data.staged_at);
-    const auto* const from = reinterpret_cast<const uint4*>(data.packed.data());
-    const int count = static_cast<int>(data.packed.size() / sizeof(uint4));
-#pragma unroll 8
-    for (int i = group.rank(); i < count; i += group.size()) to[i] = __ldcg(from + i);
+    const u32 to = shared_address(target::shared_memory) + data.staged_at;
+    for (int at = 16 * group.rank(); at < data.packed.size(); at += 16 * group.size()) {
+      copy_piece(to + at, data.packed.data() + at, 16);
+    }
   }
 };
 
