@@ -22,6 +22,8 @@ from smalt.sklearn import KMeans, _dask, kmeans_plusplus
 @pytest.fixture(scope="module")
 def cluster():
     with (
+        # That long after a worker dies, Dask gives up on it if it is down, even from a later death.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None) as cluster,
         Client(cluster) as client,
     ):
