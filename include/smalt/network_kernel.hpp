@@ -53,8 +53,9 @@ class SMALT_API NetworkKernel {
   struct Variant;
   const Kernel& kernel_for(const Variant& variant) const;
 
-  Kernel plain_;                                                // For a launch without models.
-  mutable std::map<std::vector<const void*>, Kernel> kernels_;  // By evaluator and plans.
+  Kernel plain_;  // For a launch without models.
+  // By plans and evaluator, and by the bound on a group's size.
+  mutable std::map<std::pair<std::vector<const void*>, int>, Kernel> kernels_;
 };
 
 }  // namespace smalt

@@ -33,6 +33,8 @@ class TunedInKernel {
   virtual const EvaluatorSource* evaluator(Device device) = 0;
   // For so many bytes of packed weights, if they fit beside what `shape` asks for, and it pays.
   virtual std::optional<Staging> staging(Device device, LaunchShape shape, i64 bytes) = 0;
+  // KernelSource::group_size for a kernel that reads so many bytes of weights in place, or zero.
+  virtual int largest_group(Device device, i64 bytes) = 0;
   // Makes NetworkData::packed. The hidden layers' weights and biases count `frequency` times.
   virtual View<const u8> pack(Workspace& workspace, const MlpShape& shape, float frequency,
                               View<const float> parameters) = 0;

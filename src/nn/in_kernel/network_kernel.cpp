@@ -34,6 +34,7 @@ struct NetworkKernel::Variant {
   const nn::EvaluatorSource* evaluator;
   std::vector<const nn::KernelPlan*> plans;
   std::vector<i64> offsets;  // Of the Networks, which are the same at every launch.
+  int largest_group = 0;
 
   i32 number_of(const nn::KernelPlan* plan) {
     if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
@@ -42,11 +43,13 @@ struct NetworkKernel::Variant {
 };
 
 const Kernel& NetworkKernel::kernel_for(const Variant& variant) const {
-  std::vector<const void*> key(variant.plans.begin(), variant.plans.end());
-  key.push_back(variant.evaluator);
+  std::pair key{std::vector<const void*>(variant.plans.begin(), variant.plans.end()),
+                variant.largest_group};
+  key.first.push_back(variant.evaluator);
   const std::scoped_lock lock(variants_mutex);
   if (const auto found = kernels_.find(key); found != kernels_.end()) return found->second;
   KernelSource whole = source();
+  if (whole.group_size == 0) whole.group_size = variant.largest_group;
   whole.source.insert(0, nn::networks_source(*variant.evaluator, variant.plans));
   if (const char* stager = variant.evaluator->stager) {
     for (const i64 offset : variant.offsets) whole.type += concat(", ", offset);
@@ -96,6 +99,8 @@ void NetworkKernel::launch_bytes(const Queue& queue, std::span<const std::byte> 
     variant.evaluator = staging->evaluator;
     shape.groups = std::min(shape.groups, staging->most_groups);
     shape.scratch_bytes += packed_bytes;
+  } else if (faster != nullptr) {
+    variant.largest_group = tuned->largest_group(queue.device(), packed_bytes);
   }
   queue.launch_bytes(kernel_for(variant), arguments, shape);
 }

@@ -46,7 +46,10 @@ struct Sharing {
 
   void operator()(smalt::Group& group) const {
     const auto bytes = group.scratch_capacity<char>();
-    if (group.index() == 0 && group.rank() == 0) capacity[0] = bytes;
+    if (group.index() == 0 && group.rank() == 0) {
+      capacity[0] = bytes;
+      capacity[1] = group.size();
+    }
     const auto kept = group.scratch<float>(group.size());
     for (const auto i : group.padded_items(x.size(0))) {
       const bool exists = i < x.size(0);
@@ -252,7 +255,7 @@ def test_large_weights_share_the_scratchpad_with_the_kernel(device, tmp_path):
         ({"group_size": 64}, False),
         ({"scratch_bytes": most}, False),
     ]:
-        x, capacity = points.copy(), np.zeros(1, np.int32)
+        x, capacity = points.copy(), np.zeros(2, np.int32)
         asked = wishes.setdefault("scratch_bytes", 1024)
         with smalt.profile() as report:
             sharing(capacity, first, x, second, **wishes)
@@ -264,6 +267,21 @@ def test_large_weights_share_the_scratchpad_with_the_kernel(device, tmp_path):
         results.append(x)
     assert error(x - points[:, :1] * [0, 1], second(first(points))) < TOLERANCE["float16"]
     assert_array_equal(results, [x] * 5)
+
+
+def test_weights_too_large_to_stage_get_every_register(device):
+    """A narrow network needs few registers, so only the launch bounds can limit its groups."""
+    if not device.startswith("cuda"):
+        pytest.skip("only there are registers budgeted")
+    small = make_model(2, 2, mlp(32, 1, use_biases=True), IDENTITY, device, "float16")
+    layers = small.device.scratchpad_bytes // (2 * 48 * 48) + 2
+    large = make_model(2, 2, mlp(48, layers, use_biases=True), IDENTITY, device, "float16")
+    sharing, points = smalt.Kernel.from_source(SHARING), uniform(10_001, 2)
+    for first, members in (small, 384), (large, 256):
+        x, capacity = points.copy(), np.zeros(2, np.int32)
+        sharing(capacity, first, x, small, group_size=384)
+        assert capacity[1] == members
+        assert error(x - points[:, :1] * [0, 1], small(first(points))) < TOLERANCE["float16"]
 
 
 def test_the_emulator_reports_misuse():

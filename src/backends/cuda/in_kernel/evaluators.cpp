@@ -8,22 +8,32 @@
 namespace smalt::cuda {
 namespace {
 
+// The largest group whose members can each have every register.
+constexpr int kLoneGroupSize = 256;
+
+// A kernel's own data pass through the cache too, so weights get half of it.
+bool stays_in_l1(const Gpu& gpu, i64 bytes) { return bytes <= gpu.shared_bytes / 2; }
+
 class CudaInKernel final : public nn::TunedInKernel {
  public:
   const nn::EvaluatorSource* evaluator(Device device) override {
     return Gpu::of(device.info()).matrix_unit() == MatrixUnit::none ? nullptr : &kWarpEvaluator;
   }
 
-  // Weights that take less than half of the L1 cache stay there, though a kernel's own data pass
-  // through it. A copy of larger ones leaves room for one group on a multiprocessor, which must
-  // then have warps enough to keep it busy.
+  // A copy leaves room for one group on a multiprocessor, which must have warps enough to keep it
+  // busy.
   std::optional<nn::Staging> staging(Device device, LaunchShape shape, i64 bytes) override {
-    constexpr int kFewestMembers = 256;
     const Gpu gpu = Gpu::of(device.info());
     const bool fits = shape.scratch_bytes >= 0 && shape.scratch_bytes <= gpu.shared_bytes - bytes;
-    const bool pays = bytes > gpu.shared_bytes / 2 && shape.group_size >= kFewestMembers;
+    const bool pays = !stays_in_l1(gpu, bytes) && shape.group_size >= kLoneGroupSize;
     if (!fits || !pays) return std::nullopt;
     return nn::Staging{&kStagedWarpEvaluator, gpu.multiprocessors};
+  }
+
+  // Weights from the L2 cache must be asked for a dozen loads ahead. The assembler does that only
+  // if launch bounds promise it every register; otherwise it keeps two loads in flight.
+  int largest_group(Device device, i64 bytes) override {
+    return stays_in_l1(Gpu::of(device.info()), bytes) ? 0 : kLoneGroupSize;
   }
 
   View<const u8> pack(nn::Workspace& workspace, const nn::MlpShape& shape, float frequency,
