@@ -76,8 +76,8 @@ class WarpEvaluator {
     spread(features);
     layers_from<0, 0>(Tiles<0>{});
     if constexpr (kTogether == 1) {
-      __syncwarp();  // Or the assembler would keep the first tile's weights for this one, and
-                     // spill.
+      // Or the assembler would keep the first tile's weights for this one, and spill.
+      __syncwarp();
       layers_from<0, 1>(Tiles<0>{});
     }
 
